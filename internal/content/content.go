@@ -1,0 +1,80 @@
+// Package content is the plain data that the controller and the agent share.
+// Its JSON form is stored in revisions and on cache disks: add fields, never rename one.
+package content
+
+import "time"
+
+// MaxFiles is the most files that a directory or an archive may hold.
+const MaxFiles = 1_000_000
+
+// UnknownSize is the size of a blob whose source does not state one.
+const UnknownSize = -1
+
+// Kind is the form in which an item is served.
+type Kind string
+
+// The kinds of item.
+const (
+	File      Kind = "File"
+	Directory Kind = "Directory"
+	Archive   Kind = "Archive"
+)
+
+// Blob is one object at a source, pinned to a version. It holds no credential.
+type Blob struct {
+	// Path is the blob's slash-separated place in a directory, and empty for a lone file.
+	Path string `json:"path,omitempty"`
+	// Version is opaque to all but its source. It is empty if the source cannot tell one version from the next.
+	Version string `json:"version,omitempty"`
+	// Size is in bytes, or UnknownSize.
+	Size int64 `json:"size"`
+	// ModTime is in Unix seconds, or 0 if the source states none.
+	ModTime int64 `json:"modTime,omitempty"`
+	// Digest is what the source says the bytes hash to, if it does: "sha256:HEX", or "git-sha1:HEX" for a git blob id.
+	Digest string `json:"digest,omitempty"`
+}
+
+// Entry describes one thing in a node's cache. Items of any name, in any JobCache, may share it.
+type Entry struct {
+	// Key hashes all that decides the entry's bytes, and who may see them.
+	Key Key `json:"key"`
+	// DigestKey is a second key, under which the entry is found once SHA256 has been verified. Empty without SHA256.
+	DigestKey Key `json:"digestKey,omitempty"`
+	// Lineage is the same for every version of a directory. Empty for other kinds.
+	Lineage Key  `json:"lineage,omitempty"`
+	Kind    Kind `json:"kind"`
+	// URI is redacted: fit to show, not to fetch.
+	URI     string `json:"uri"`
+	Version string `json:"version,omitempty"`
+	// Size is that of the bytes as published, or UnknownSize.
+	Size int64 `json:"size"`
+	// Namespace is the only one that may use a private entry. Empty for a public one.
+	Namespace string `json:"namespace,omitempty"`
+	// SHA256 is the digest that the user demands, in lower-case hex.
+	SHA256          string `json:"sha256,omitempty"`
+	StripComponents int    `json:"stripComponents,omitempty"`
+}
+
+// Item is an entry under the name that pods see.
+type Item struct {
+	Entry
+	Name      string `json:"name"`
+	Classpath bool   `json:"classpath,omitempty"`
+}
+
+// Revision is a JobCache's items, each pinned to a version.
+type Revision struct {
+	ID    string `json:"id"`
+	Items []Item `json:"items"`
+	// Retention is how long its entries stay on a node with no job.
+	Retention time.Duration `json:"retention"`
+}
+
+// Job is a set of pods that must all see the same bytes.
+type Job struct {
+	// ID is unique within the namespace.
+	ID        string `json:"id"`
+	Namespace string `json:"namespace"`
+	Kind      string `json:"kind"`
+	Name      string `json:"name"`
+}

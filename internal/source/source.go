@@ -1,0 +1,60 @@
+// Package source is what every kind of origin has in common: the interface, the
+// network that it may use, and its credentials. Each scheme has a package below this one.
+package source
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net/url"
+
+	"github.com/jobcache/jobcache/internal/content"
+)
+
+// ErrNoRanges is what Open returns when the source would not start at the offset asked for.
+// The blob can still be read from offset 0.
+var ErrNoRanges = errors.New("the source does not serve byte ranges")
+
+// Opener reads blobs. It is safe for concurrent use.
+type Opener interface {
+	// Open reads length bytes of blob from offset, or all the rest if length is negative.
+	//
+	// The reader returns io.EOF only if every byte came, and came from blob.Version: trust
+	// nothing before that. Another version, or a blob that has gone, is fault.SourceChanged.
+	// Open tries once; fault.SourceUnavailable tells the caller that another try may work.
+	// Cancelling ctx unblocks a Read.
+	Open(ctx context.Context, blob content.Blob, offset, length int64) (io.ReadCloser, error)
+}
+
+// Source is one item's URI, with that item's credentials.
+type Source interface {
+	Opener
+	// Resolve pins what the URI names now, and proves that the credentials may read it.
+	// Of a directory it lists the files that keep accepts. An unreachable source fails within seconds.
+	Resolve(ctx context.Context, keep func(path string) bool) (Resolution, error)
+	// Close drops the source's connections.
+	Close() error
+}
+
+// Resolution is what a URI named at one moment.
+type Resolution struct {
+	// Origin names the object or directory as really dialled (endpoint, NameNode addresses, path), without
+	// its version. Equal origins and equal blobs mean equal bytes. It is only ever hashed, never shown.
+	Origin string
+	// Version is short and fit to show. It is empty for a directory that has none of its own, and for a file with none.
+	Version   string
+	Directory bool
+	// Private is true if the bytes may not be shared with other namespaces.
+	Private bool
+	// Blobs has one element, unless Directory.
+	Blobs []content.Blob
+}
+
+// Config is all that a Source may use. It never falls back on the process's environment or identity.
+type Config struct {
+	// URI is absolute, with a lower-case scheme and no fragment.
+	URI *url.URL
+	// Secret is nil if the item has no secretRef.
+	Secret  Secret
+	Network *Network
+}

@@ -1,4 +1,162 @@
 package source
 
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+const (
+	dialTimeout      = 6 * time.Second
+	handshakeTimeout = 10 * time.Second
+	headerTimeout    = 30 * time.Second
+	idleTimeout      = 30 * time.Second
+	// idleConnections is more than a directory's fill uses at once.
+	idleConnections = 128
+	maxRedirects    = 10
+)
+
+// Policy is the platform team's say in how sources are reached: the chart's sources.* values.
+type Policy struct {
+	// Allow and Deny hold host patterns, IP addresses and CIDRs. Deny wins.
+	// An Allow that is not empty admits only what matches it, by name or by address.
+	Allow, Deny []string
+	// CABundle is PEM certificates to trust beside the system's.
+	CABundle []byte
+	// Proxy carries HTTP and HTTPS, except to the hosts in NoProxy, a list in the form of NO_PROXY.
+	Proxy, NoProxy string
+}
+
 // Network is the only way out for a source: the platform team's address guard, proxy and CA bundle.
-type Network struct{}
+type Network struct {
+	guard guard
+	roots *x509.CertPool
+	proxy *proxy // nil if there is none
+}
+
+// NewNetwork checks policy. The zero Policy allows every address.
+func NewNetwork(policy Policy) (*Network, error) {
+	allow, allowErr := parseRules("sources.allow", policy.Allow)
+	deny, denyErr := parseRules("sources.deny", policy.Deny)
+	via, proxyErr := parseProxy(policy.Proxy, policy.NoProxy)
+	if err := errors.Join(allowErr, denyErr, proxyErr); err != nil {
+		return nil, err
+	}
+	roots, err := x509.SystemCertPool()
+	if err != nil {
+		return nil, fmt.Errorf("reading the system's certificates: %w", err)
+	}
+	if len(bytes.TrimSpace(policy.CABundle)) > 0 && !roots.AppendCertsFromPEM(policy.CABundle) {
+		return nil, errors.New("sources.caBundle holds no PEM certificate")
+	}
+	return &Network{guard: guard{allow: allow, deny: deny}, roots: roots, proxy: via}, nil
+}
+
+// DialContext connects directly, if the guard admits both the name and the address that it resolves to.
+func (n *Network) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	host, _, err := net.SplitHostPort(address)
+	if err != nil {
+		return nil, fault.New(fault.InvalidSpec, "%w: write it as host:port", err)
+	}
+	if err := n.guard.checkName(host); err != nil {
+		return nil, err
+	}
+	dialer := net.Dialer{Timeout: dialTimeout, Control: func(_, dialled string, _ syscall.RawConn) error {
+		addr, err := netip.ParseAddrPort(dialled)
+		if err != nil {
+			return denied(host)
+		}
+		return n.guard.checkAddr(host, addr.Addr())
+	}}
+	conn, err := dialer.DialContext(ctx, network, address)
+	if refusal, ok := errors.AsType[*fault.Error](err); ok {
+		return nil, refusal
+	}
+	return conn, err
+}
+
+// Transport returns a new guarded transport that also trusts extraCA, a Secret's ca.crt.
+// It never decompresses, and speaks HTTP/1.1, so that each range has a connection's bandwidth to itself.
+func (n *Network) Transport(extraCA []byte) (*http.Transport, error) {
+	roots := n.roots
+	if len(bytes.TrimSpace(extraCA)) > 0 {
+		roots = roots.Clone()
+		if !roots.AppendCertsFromPEM(extraCA) {
+			return nil, fault.New(fault.InvalidSpec, "the Secret's ca.crt holds no PEM certificate: it should start with -----BEGIN CERTIFICATE-----")
+		}
+	}
+	transport := &http.Transport{
+		DialContext:            n.DialContext,
+		TLSClientConfig:        &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12},
+		Protocols:              new(http.Protocols),
+		DisableCompression:     true,
+		TLSHandshakeTimeout:    handshakeTimeout,
+		ResponseHeaderTimeout:  headerTimeout,
+		IdleConnTimeout:        idleTimeout,
+		MaxIdleConns:           2 * idleConnections,
+		MaxIdleConnsPerHost:    idleConnections,
+		MaxResponseHeaderBytes: 1 << 20,
+	}
+	transport.Protocols.SetHTTP1(true)
+	if n.proxy != nil {
+		route := &proxyRoute{proxy: n.proxy, network: n, admitted: map[string]time.Time{}}
+		transport.Proxy, transport.DialContext = route.choose, route.dial
+	}
+	return transport, nil
+}
+
+// Client returns a client on a new Transport. A redirect to another host, port or scheme leaves
+// credentials behind, and Referer is never sent.
+func (n *Network) Client(extraCA []byte) (*http.Client, error) {
+	transport, err := n.Transport(extraCA)
+	if err != nil {
+		return nil, err
+	}
+	return &http.Client{Transport: transport, CheckRedirect: checkRedirect}, nil
+}
+
+// harmlessHeaders may follow a redirect anywhere. Any other might be a credential.
+var harmlessHeaders = []string{"Accept", "Accept-Encoding", "Cache-Control", "Range", "User-Agent"}
+
+func checkRedirect(next *http.Request, via []*http.Request) error {
+	if len(via) > maxRedirects {
+		return fault.New(fault.SourceUnavailable, "%s redirected more than %d times: check the URI, and whether it needs a login", via[0].URL.Host, maxRedirects)
+	}
+	next.URL.RawQuery = escapeQuery(next.URL.RawQuery)
+	next.Header.Del("Referer")
+	if slices.ContainsFunc(via, func(hop *http.Request) bool { return !SameOrigin(hop.URL, next.URL) }) {
+		for name := range next.Header {
+			if !slices.Contains(harmlessHeaders, name) {
+				delete(next.Header, name)
+			}
+		}
+	}
+	return nil
+}
+
+// SameOrigin reports whether two HTTP URLs have one scheme, host and port, so that one's credentials may go to the other.
+func SameOrigin(a, b *url.URL) bool {
+	return a.Scheme == b.Scheme && hostPort(a) == hostPort(b)
+}
+
+var defaultPorts = map[string]string{"http": "80", "https": "443", "socks5": "1080", "socks5h": "1080"}
+
+func hostPort(u *url.URL) string {
+	port := u.Port()
+	if port == "" {
+		port = defaultPorts[u.Scheme]
+	}
+	return net.JoinHostPort(canonicalName(u.Hostname()), port)
+}

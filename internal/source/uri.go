@@ -1,0 +1,133 @@
+package source
+
+import (
+	"fmt"
+	"net/url"
+	"regexp"
+	"strings"
+	"unicode"
+
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+// uriParts splits off the scheme, authority, path, query and fragment. A scheme needs a slash after
+// its colon, so that "part:0.csv" is a relative path.
+var uriParts = regexp.MustCompile(`^(?:([A-Za-z][A-Za-z0-9+.-]*):(/))?([^?#]*)(\?[^#]*)?(?:#(.*))?$`)
+
+// ParseURI reads a URI as users type it, and splits off its decoded fragment. One with no scheme is
+// completed by base: an absolute path replaces base's path, and a relative one is appended to it.
+// Errors are fault.InvalidSpec, and repeat no part of the URI, which may hold a credential.
+func ParseURI(raw, base string) (uri *url.URL, fragment string, err error) {
+	uri, fragment, err = parseReference("the URI", raw)
+	switch {
+	case err != nil:
+		return nil, "", err
+	case uri.Scheme != "":
+		return uri, fragment, nil
+	case uri.Path == "" && uri.Host == "":
+		return nil, "", fault.New(fault.InvalidSpec, "the URI names nothing: write it like https://example.org/data.bin")
+	case strings.TrimSpace(base) == "":
+		return nil, "", fault.New(fault.InvalidSpec, "the URI has no scheme: start it with one, such as https://, or set spec.baseURI")
+	}
+	root, _, err := parseReference("baseURI", base)
+	if err != nil {
+		return nil, "", err
+	}
+	if root.Scheme == "" {
+		return nil, "", fault.New(fault.InvalidSpec, "baseURI has no scheme: write it like hdfs://namenode:8020/")
+	}
+	if !strings.HasSuffix(root.EscapedPath(), "/") {
+		root.Path, root.RawPath = root.Path+"/", root.EscapedPath()+"/"
+	}
+	whole := root.ResolveReference(uri)
+	if whole.RawQuery == "" && uri.Host == "" {
+		whole.RawQuery = root.RawQuery // A container's access signature covers all that is in it.
+	}
+	foldHost(whole)
+	return whole, fragment, nil
+}
+
+func parseReference(what, raw string) (*url.URL, string, error) {
+	raw = strings.TrimSpace(raw)
+	if strings.ContainsFunc(raw, unicode.IsControl) {
+		return nil, "", fault.New(fault.InvalidSpec, "%s holds a line break or another control character: write it on one line", what)
+	}
+	parts := uriParts.FindStringSubmatch(raw)
+	scheme, rest, query, fragment := parts[1], parts[2]+parts[3], parts[4], parts[5]
+
+	uri := &url.URL{}
+	if after, ok := strings.CutPrefix(rest, "//"); ok {
+		authority, _, _ := strings.Cut(after, "/")
+		rest = after[len(authority):]
+		hostAt := strings.LastIndex(authority, "@") + 1
+		var err error
+		if uri, err = url.Parse("//" + escape(authority[:hostAt], "!$&'()*+,;=:@") + authority[hostAt:]); err != nil {
+			return nil, "", fault.New(fault.InvalidSpec, "%s has a malformed host or port: correct it, and in a password write / as %%2F, ? as %%3F and # as %%23", what)
+		}
+	}
+	uri.Scheme = strings.ToLower(scheme)
+	uri.RawPath = escape(rest, pathMarks)
+	uri.Path = unescape(rest)
+	uri.RawQuery = escapeQuery(strings.TrimPrefix(query, "?"))
+	foldHost(uri)
+	return uri, unescape(fragment), nil
+}
+
+// foldHost lowers a host that is surely a DNS name. A name service, a bucket or an owner keeps its case.
+func foldHost(uri *url.URL) {
+	if (uri.Scheme == "http" || uri.Scheme == "https" || uri.Scheme == "oci") && !strings.Contains(uri.Host, "%") {
+		uri.Host = strings.ToLower(uri.Host)
+	}
+}
+
+const pathMarks = "!$&'()*+,;=:@[]/"
+
+// escape percent-encodes all but letters, digits, "-._~", marks and the escapes that text has already.
+func escape(text, marks string) string {
+	return escapeUnless(text, func(i int) bool {
+		c := text[i]
+		if c == '%' {
+			return i+2 < len(text) && isHex(text[i+1]) && isHex(text[i+2])
+		}
+		return 'a' <= c && c <= 'z' || 'A' <= c && c <= 'Z' || '0' <= c && c <= '9' || strings.IndexByte("-._~"+marks, c) >= 0
+	})
+}
+
+// escapeQuery touches only what cannot be sent at all, as a signature may cover the query's spelling.
+func escapeQuery(query string) string {
+	return escapeUnless(query, func(i int) bool { return ' ' < query[i] && query[i] <= '~' })
+}
+
+func escapeUnless(text string, keep func(i int) bool) string {
+	var out strings.Builder
+	for i := range len(text) {
+		if keep(i) {
+			out.WriteByte(text[i])
+		} else {
+			fmt.Fprintf(&out, "%%%02X", text[i])
+		}
+	}
+	return out.String()
+}
+
+func isHex(c byte) bool { return strings.IndexByte("0123456789abcdefABCDEF", c) >= 0 }
+
+// unescape decodes text, in which a % that starts no escape stands for itself.
+func unescape(text string) string {
+	decoded, _ := url.PathUnescape(escape(text, pathMarks)) // escape leaves nothing malformed.
+	return decoded
+}
+
+// DefaultName is the URI's last path element, decoded and with its extension, or its host if it has no path.
+func DefaultName(uri *url.URL) string {
+	trimmed := strings.TrimRight(uri.Path, "/")
+	if trimmed == "" {
+		return uri.Hostname()
+	}
+	return trimmed[strings.LastIndex(trimmed, "/")+1:]
+}
+
+// Redact spells uri without its user info and query, fit to show.
+func Redact(uri *url.URL) string {
+	return (&url.URL{Scheme: uri.Scheme, Host: uri.Host, Path: uri.Path, RawPath: uri.RawPath}).String()
+}

@@ -1,0 +1,92 @@
+// Package unpack turns a zip or tar archive, told by its content, into a tree that any user can read.
+//
+// One goroutine takes the entries in order and decides where each one lands (tree). Workers
+// write the regular files (crew). Every path reaches the kernel through disk, which follows no link.
+package unpack
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+// Input is an archive that may still be arriving.
+type Input interface {
+	// Reader reads from the start, blocking until bytes arrive. When Into fails it does not
+	// wait for a Read that is blocked, so the caller must end that one.
+	io.Reader
+	// Whole waits for the last byte, and gives all of the archive, whatever has been Read.
+	// A zip needs it, and so does a tar that must be measured first.
+	Whole(ctx context.Context) (io.ReaderAt, int64, error)
+}
+
+// Options adjust an unpacking.
+type Options struct {
+	// StripComponents drops that many leading elements from each path, as in tar.
+	StripComponents int
+	// Grow is called before more disk is used, in whole 4 KiB blocks, and never concurrently. In all it is asked for
+	// at most 1 MiB too much. A zip asks once, for its declared total. Its error ends the unpacking and is
+	// returned as it is. It may be nil.
+	Grow func(bytes int64) error
+}
+
+// Into unpacks an archive into dir, which exists and may hold the files of earlier archives. Nothing else may change
+// dir meanwhile. It does not fsync: the caller flushes the filesystem, or on failure removes what was written.
+//
+// An archive that is at fault gives fault.BadArchive or fault.TooLarge. Errors from in, Grow, ctx and the disk keep their identity.
+func Into(ctx context.Context, dir string, in Input, opts Options) error {
+	src := &watchedInput{in: in}
+	err := unpack(ctx, dir, src, opts)
+	if err == nil {
+		return nil
+	}
+	if stopped := ctx.Err(); stopped != nil {
+		if cause := context.Cause(ctx); !errors.Is(cause, stopped) {
+			return fmt.Errorf("%w: %w", stopped, cause)
+		}
+		return stopped
+	}
+	// To a decoder, a failed download looks like a damaged archive.
+	if failure := src.failure.Load(); failure != nil && fault.ReasonOf(err) == fault.BadArchive {
+		return *failure
+	}
+	return err
+}
+
+func unpack(ctx context.Context, dir string, src Input, opts Options) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+
+	stream := bufio.NewReaderSize(src, inputBufferSize)
+	head, err := peekHead(ctx, stream)
+	if err != nil {
+		return err
+	}
+	form, err := identify(head)
+	if err != nil {
+		return err
+	}
+	t, err := openTree(ctx, cancel, dir, opts)
+	if err != nil {
+		return err
+	}
+	defer t.close()
+
+	if form == zipFormat {
+		err = unzip(ctx, t, src, head)
+	} else {
+		err = untar(ctx, t, form, stream, src)
+	}
+	if err == nil {
+		err = t.finish()
+	}
+	// The first failure wins: a worker's cancels ctx, and what the others report then is an echo.
+	if err != nil {
+		cancel(err)
+	}
+	return context.Cause(ctx)
+}

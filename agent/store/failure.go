@@ -1,0 +1,90 @@
+package store
+
+import (
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+const (
+	firstBackOff, lastBackOff               = 2 * time.Second, 30 * time.Second
+	firstContentBackOff, lastContentBackOff = 15 * time.Second, 10 * time.Minute
+	// failureLinger is how long a failure shows after its last holder went, so that it gets reported.
+	failureLinger = time.Minute
+	// everyone is the scope of a failure that any tenant would meet.
+	everyone = ""
+)
+
+// failure is a fill's error, which repeats get back until its time has passed.
+type failure struct {
+	err     error
+	backOff time.Duration
+	until   time.Time
+}
+
+// scope is who shares this hold's credentials, and so its failures. A prefetch with no namespace shares with nobody.
+func (h Hold) scope() string {
+	if h.Job.Namespace == "" {
+		return "hold " + h.ID
+	}
+	return "namespace " + h.Job.Namespace
+}
+
+func (s *Store) rememberLocked(sl *slot, scope string, err error) {
+	reason := fault.ReasonOf(err)
+	tenantsOwn := []fault.Reason{fault.AccessDenied, fault.SecretNotFound, fault.InvalidSpec, fault.SourceUnavailable, fault.Internal}
+	if !slices.Contains(tenantsOwn, reason) {
+		scope = everyone
+	}
+	backOff, last := firstBackOff, lastBackOff
+	if reason.BadContent() {
+		backOff, last = firstContentBackOff, lastContentBackOff
+	}
+	if before := sl.failures[scope]; before != nil {
+		backOff = min(max(backOff, 2*before.backOff), last)
+	}
+	wait := backOff
+	if known, ok := errors.AsType[*fault.Error](err); ok {
+		wait = max(wait, min(known.RetryAfter, lastContentBackOff))
+	}
+	if sl.failures == nil {
+		sl.failures = map[string]*failure{}
+	}
+	sl.failures[scope] = &failure{err: err, backOff: backOff, until: s.config.Now().Add(wait)}
+	sl.err = err
+	s.announceLocked(sl)
+}
+
+// failureLocked returns why a hold may not fill a missing entry now, if anything stands in the way.
+func (s *Store) failureLocked(h *hold, w *want) error {
+	sl := w.slot
+	for _, scope := range []string{h.scope(), everyone} {
+		if f := sl.failures[scope]; f != nil && s.config.Now().Before(f.until) {
+			if sl.err == nil && sl.fill == nil {
+				sl.err = f.err
+				s.reportLocked(sl)
+			}
+			return f.err
+		}
+	}
+	if sl.fill != nil {
+		return nil
+	}
+	err := s.tooLargeLocked(s.leastLocked(w.item.Entry))
+	if err != nil {
+		s.rememberLocked(sl, everyone, err)
+	}
+	return err
+}
+
+// forgetFailuresLocked drops what no retry has asked about for longer than any back-off.
+func (s *Store) forgetFailuresLocked(sl *slot, now time.Time) {
+	for scope, f := range sl.failures {
+		if now.Sub(f.until) > lastContentBackOff {
+			delete(sl.failures, scope)
+			s.reportLocked(sl)
+		}
+	}
+}

@@ -1,0 +1,252 @@
+package store
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"sync/atomic"
+	"time"
+
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+const (
+	// Of the fills that run at once, only some may be large, so that small ones never queue behind them.
+	maxFills, maxLargeFills = 8, 6
+	largeFill               = 64 << 20
+)
+
+// fill is one try at making an entry. It is current while its slot points to it.
+type fill struct {
+	describes content.Entry
+	slot      *slot
+	entry     *entry
+	// scope is that of the hold whose FillFunc runs.
+	scope   string
+	ctx     context.Context
+	cancel  context.CancelFunc
+	fetched atomic.Int64
+	digest  atomic.Pointer[string]
+
+	// reported is fetched when Changed was last called for it.
+	reported int64
+	// promised is the part of the reservation that is no mere estimate.
+	promised       int64
+	awaitsEviction bool
+	// refused is why Reserve ended the fill.
+	refused error
+	begun   bool
+	// written is what the staging took at measuredAt, by the real clock.
+	written     int64
+	measuredAt  time.Time
+	measureTook time.Duration
+	predecessor *entry
+}
+
+func (f *fill) path(name string) string { return f.entry.disk.path(stagingDir, f.entry.name, name) }
+
+func (f *fill) mayGrow() bool {
+	return f.describes.Kind == content.Archive || f.describes.Size == content.UnknownSize
+}
+
+func (s *Store) startFillLocked(ctx context.Context, a *acquisition, w *want, r *request) *fill {
+	sl := w.slot
+	if sl.staged != nil && sl.staged.disk != r.disk {
+		s.discardLocked(sl.staged)
+	}
+	if sl.staged == nil {
+		sl.staged = r.disk.add(newName(w.item.Key), stagingDir)
+		sl.staged.slot = sl
+	}
+	e := sl.staged
+	f := &fill{describes: w.item.Entry, slot: sl, entry: e, scope: a.hold.scope(), written: e.bytes, promised: max(e.bytes, r.bytes)}
+	f.ctx, f.cancel = context.WithCancel(context.WithoutCancel(ctx))
+	e.charge(f.promised)
+	e.addUser(f)
+	sl.fill, sl.describes, sl.err = f, f.describes, nil
+	s.fills[f] = struct{}{}
+	s.reportLocked(sl)
+	s.startLocked(e.disk, func() {
+		defer f.cancel()
+		done, err := s.build(f, a.fill)
+		s.finish(f, done, err)
+	})
+	return f
+}
+
+func takeTurn(ctx context.Context, turns chan<- struct{}) bool {
+	select {
+	case turns <- struct{}{}:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// committed is an entry that has been renamed into place.
+type committed struct {
+	footprint footprint
+	bytes     int64
+}
+
+// build waits for its turn and its room, runs the FillFunc, and commits. It may return both a commit and an error.
+func (s *Store) build(f *fill, run FillFunc) (*committed, error) {
+	if f.describes.Size >= largeFill || f.describes.Size == content.UnknownSize {
+		if !takeTurn(f.ctx, s.largeFillTurns) {
+			return nil, f.ctx.Err()
+		}
+		defer func() { <-s.largeFillTurns }()
+	}
+	if !takeTurn(f.ctx, s.fillTurns) {
+		return nil, f.ctx.Err()
+	}
+	defer func() { <-s.fillTurns }()
+	if err := s.reserve(f, 0, true); err != nil {
+		return nil, err
+	}
+	s.mu.Lock()
+	f.begun = true
+	s.unlock()
+
+	s.config.beforeWrite("stage")
+	for _, name := range []string{"", scratchDir, metaDir} {
+		if err := makeDir(f.path(name), 0o700); err != nil {
+			return nil, err
+		}
+	}
+	dir, err := os.Open(f.path(""))
+	if err != nil {
+		return nil, err
+	}
+	defer dir.Close()
+	start := s.config.Now()
+	if err := run(f.ctx, f.describes, &Staging{store: s, fill: f}); err != nil {
+		return nil, err
+	}
+	return s.commit(f, dir, start)
+}
+
+// commit makes the entry durable before it has its name, so that it is whole or absent after any crash.
+func (s *Store) commit(f *fill, dir *os.File, start time.Time) (*committed, error) {
+	if err := checkData(f.path(dataName), f.describes.Kind, f.describes.Size); err != nil {
+		return nil, fmt.Errorf("the fetch left no whole entry: %w", err)
+	}
+	s.config.beforeWrite("drop scratch")
+	if err := removeTree(f.ctx, f.path(scratchDir)); err != nil {
+		return nil, err
+	}
+	found, err := survey(f.ctx, dir.Name())
+	if err != nil {
+		return nil, err
+	}
+	done := &committed{footprint: s.footprintOf(f, found, start)}
+	data, err := json.Marshal(done.footprint)
+	if err != nil {
+		return nil, err
+	}
+	s.config.beforeWrite("write footprint")
+	if err := os.WriteFile(f.path(footprintFile), data, 0o600); err != nil {
+		return nil, err
+	}
+	info, err := os.Lstat(f.path(footprintFile))
+	if err != nil {
+		return nil, err
+	}
+	done.bytes = found.diskBytes + blockBytes(info)
+	s.mu.Lock()
+	f.written = done.bytes
+	retention := f.slot.retention
+	s.unlock()
+	if err := s.reserve(f, done.bytes, false); err != nil {
+		return nil, err
+	}
+	s.config.beforeWrite("flush")
+	if err := errors.Join(heldUsage(retention).write(dir.Name()), found.flush(dir)); err != nil {
+		return nil, err
+	}
+	s.config.beforeWrite("rename entry")
+	if err := os.Rename(dir.Name(), f.entry.readyPath("")); err != nil {
+		return nil, err
+	}
+	s.config.beforeWrite("flush parent")
+	return done, fsync(f.entry.disk.path(entriesDir))
+}
+
+func (s *Store) footprintOf(f *fill, found tree, start time.Time) footprint {
+	now := s.config.Now()
+	p := footprint{
+		Version: formatVersion, Entry: f.describes, Size: f.describes.Size, TreeBytes: found.diskBytes, Fingerprint: found.fingerprint,
+		FetchedBytes: f.fetched.Load(), FetchDuration: now.Sub(start), ReadyTime: now.UTC(),
+	}
+	if digest := f.digest.Load(); digest != nil {
+		p.Digest = *digest
+	}
+	if p.Size < 0 {
+		p.Size = found.fileBytes
+		if f.describes.Kind == content.Archive {
+			p.Size = max(p.FetchedBytes, 0)
+		}
+	}
+	return p
+}
+
+// finish lists what a fill committed, or deals with its failure.
+func (s *Store) finish(f *fill, done *committed, err error) {
+	e, sl, reason := f.entry, f.slot, fault.ReasonOf(err)
+	interrupted := f.ctx.Err() != nil
+	if err != nil && !interrupted {
+		s.checkDisk(e.disk, err)
+	}
+	resumable := err != nil && done == nil && (interrupted || reason == fault.SourceUnavailable)
+	s.mu.Lock()
+	noInodes := e.disk.filesystemLocked().noInodes
+	var remains int64
+	if resumable && sl.fill == f && !s.closed {
+		s.unlock()
+		remains = sizeOf(s.ctx, f.path(""))
+		s.mu.Lock()
+	}
+	defer s.unlock()
+	if done != nil {
+		e.area = entriesDir
+	}
+	delete(s.fills, f)
+	if f.predecessor != nil {
+		s.leaveLocked(f.predecessor, f)
+	}
+	s.leaveLocked(e, f)
+	if sl.fill != f || s.closed {
+		return
+	}
+	sl.fill = nil
+	switch {
+	case err == nil:
+		sl.staged = nil
+		e.footprint, e.verified = done.footprint, true
+		e.charge(done.bytes)
+		s.listLocked(sl, e)
+	case isFull(err) || reason == fault.NoSpace:
+		s.needLocked(f.describes.Key).avoid = e.disk
+		s.discardLocked(e)
+		s.refuseHoldersLocked(sl, fault.New(fault.NoSpace, "the cache disk %s ran full (%s): free some space, raise cache.minFree, or add to cache.disks: %w",
+			e.disk.Name, s.describeDisksLocked(), err))
+		if noInodes {
+			s.evictOneLocked(e.disk)
+		}
+	default:
+		if resumable {
+			e.charge(remains)
+		} else {
+			s.discardLocked(e)
+			delete(s.needs, f.describes.Key)
+		}
+		if interrupted {
+			s.announceLocked(sl)
+		} else {
+			s.rememberLocked(sl, f.scope, err)
+		}
+	}
+}

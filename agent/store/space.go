@@ -1,0 +1,362 @@
+package store
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+const (
+	// overhead is reserved with each entry, for its directories, its footprint and the rounding to blocks.
+	overhead = 32 << 10
+	// spareInodes is the fewest free inodes with which a filesystem is not full.
+	spareInodes = 16
+	// needMemory is how long the size of an unfinished entry is remembered.
+	needMemory = time.Hour
+	// maxPlacements bounds the search for a way to fit a revision on several disks.
+	maxPlacements = 10_000
+)
+
+// need is what earlier fills of a key have taught.
+type need struct {
+	bytes int64
+	until time.Time
+	// rivals were growing on the same filesystem when the last fill ran out of room, and avoid is the disk where it did.
+	rivals []*fill
+	avoid  *disk
+}
+
+func (s *Store) needLocked(key content.Key) *need {
+	n := s.needs[key]
+	if n == nil {
+		n = &need{}
+		s.needs[key] = n
+	}
+	n.until = s.config.Now().Add(needMemory)
+	return n
+}
+
+// leastLocked returns the room that an entry is known to need.
+func (s *Store) leastLocked(e content.Entry) int64 {
+	least := min(max(e.Size, 0), maxBytes) + overhead
+	if n := s.needs[e.Key]; n != nil {
+		return max(least, n.bytes)
+	}
+	return least
+}
+
+// request asks for room for one entry. findRoomLocked sets disk.
+type request struct {
+	bytes int64
+	// staged is what is there already, and counts towards bytes on its own disk. If pinned, no other disk will do.
+	staged *entry
+	pinned bool
+	// predecessors are the entries that it could link from, and avoid a disk to take last.
+	predecessors set[*entry]
+	avoid        *disk
+	disk         *disk
+}
+
+func (s *Store) requestLocked(w *want) *request {
+	r := &request{bytes: s.leastLocked(w.item.Entry), staged: w.slot.staged, predecessors: s.byLineage[w.item.Lineage]}
+	if n := s.needs[w.item.Key]; n != nil {
+		r.avoid = n.avoid
+		// Coming back for just what it had, it would starve its rival in turn. Doubling ends that in a few rounds.
+		if slices.ContainsFunc(n.rivals, func(f *fill) bool { return f.slot.fill == f }) {
+			r.bytes *= 2
+		}
+	}
+	return r
+}
+
+func (r *request) growthOn(d *disk) int64 {
+	if r.staged != nil && r.staged.disk == d {
+		return max(r.bytes-r.staged.bytes, 0)
+	}
+	return r.bytes
+}
+
+// liking ranks a disk by the work that it saves.
+func (r *request) liking(d *disk) int {
+	if d == r.avoid {
+		return -1
+	}
+	if r.staged != nil && r.staged.disk == d {
+		return 2
+	}
+	for e := range r.predecessors {
+		if e.disk == d {
+			return 1
+		}
+	}
+	return 0
+}
+
+// room is what may still be reserved: on each disk by its capacity, and on each filesystem by minFree. Either may be negative.
+type room struct {
+	onDisk   map[*disk]int64
+	onDevice map[uint64]int64
+}
+
+func newRoom() room { return room{map[*disk]int64{}, map[uint64]int64{}} }
+
+func (r room) of(d *disk) int64 { return min(r.onDisk[d], r.onDevice[d.device]) }
+
+func (r room) add(d *disk, bytes int64) {
+	r.onDisk[d] += bytes
+	r.onDevice[d.device] += bytes
+}
+
+func (s *Store) roomLocked() room {
+	r := newRoom()
+	for _, d := range s.usableLocked() {
+		fs := d.filesystemLocked()
+		r.onDisk[d] = d.capacity - d.charged
+		r.onDevice[d.device] = fs.free - s.config.MinFree.Of(fs.size)
+		if fs.noInodes {
+			r.onDevice[d.device] = min(r.onDevice[d.device], 0)
+		}
+	}
+	for f := range s.fills {
+		if f.slot.fill == f {
+			r.onDevice[f.entry.disk.device] -= max(f.entry.bytes-f.written, 0)
+		}
+	}
+	return r
+}
+
+// findRoomLocked gives every request a disk, and returns the entries whose eviction makes them all fit.
+// If the figures are in flux, it returns a channel to wait for instead. since is when the caller began to ask.
+func (s *Store) findRoomLocked(requests []*request, since time.Time) (victims []*entry, settled <-chan struct{}, ok bool) {
+	if s.measuring > 0 {
+		return nil, s.settled.next(), false
+	}
+	useful := set[*entry]{}
+	for _, r := range requests {
+		for e := range r.predecessors {
+			useful[e] = struct{}{}
+		}
+	}
+	// A predecessor's disk is worth evictions, so it takes the long way.
+	if len(useful) == 0 && s.placeLocked(requests, s.roomLocked(), newRoom()) {
+		return nil, nil, true
+	}
+	victims, ok = s.planLocked(requests, useful)
+	if ok && len(victims) == 0 {
+		return nil, nil, true
+	}
+	if s.deleting > 0 || s.remeasureLocked(requests, since, !ok) {
+		return nil, s.settled.next(), false
+	}
+	if !ok && s.trimEstimatesLocked() {
+		victims, ok = s.planLocked(requests, useful)
+	}
+	return victims, nil, ok
+}
+
+func (s *Store) planLocked(requests []*request, useful set[*entry]) ([]*entry, bool) {
+	evictable := s.evictableLocked(useful)
+	free, reclaimable := s.roomLocked(), newRoom()
+	for _, e := range evictable {
+		reclaimable.add(e.disk, e.bytes)
+	}
+	if !s.placeLocked(requests, free, reclaimable) {
+		return nil, false
+	}
+	disks, devices := map[*disk]bool{}, map[uint64]bool{}
+	for _, r := range requests {
+		disks[r.disk], devices[r.disk.device] = true, true
+	}
+	victims, rest := takeVictims(evictable, free, func(d *disk) bool { return disks[d] && free.onDisk[d] < 0 })
+	more, _ := takeVictims(rest, free, func(d *disk) bool { return devices[d.device] && free.onDevice[d.device] < 0 })
+	return append(victims, more...), true
+}
+
+// takeVictims takes entries in order while their disk is short, and credits them to free.
+func takeVictims(evictable []*entry, free room, short func(*disk) bool) (victims, rest []*entry) {
+	for _, e := range evictable {
+		if short(e.disk) {
+			victims = append(victims, e)
+			free.add(e.disk, e.bytes)
+		} else {
+			rest = append(rest, e)
+		}
+	}
+	return victims, rest
+}
+
+// placeLocked puts each request, the largest first, on the disk with the most room, and backtracks where that leads nowhere.
+// On success it has taken them out of free.
+func (s *Store) placeLocked(requests []*request, free, reclaimable room) bool {
+	requests = slices.SortedStableFunc(slices.Values(requests), func(a, b *request) int { return cmp.Compare(b.bytes, a.bytes) })
+	most := func(d *disk) int64 {
+		return min(free.onDisk[d]+reclaimable.onDisk[d], free.onDevice[d.device]+reclaimable.onDevice[d.device])
+	}
+	tries := 0
+	var place func([]*request) bool
+	place = func(rest []*request) bool {
+		if len(rest) == 0 {
+			return true
+		}
+		r := rest[0]
+		// Where all must evict, the disk with the most to evict goes first, so that no disk keeps its old entries for ever.
+		worth := func(d *disk) (fits int, bytes int64) {
+			if free.of(d) >= r.growthOn(d) {
+				return 1, free.of(d)
+			}
+			return 0, most(d)
+		}
+		disks := s.usableLocked()
+		slices.SortStableFunc(disks, func(a, b *disk) int {
+			fitsA, bytesA := worth(a)
+			fitsB, bytesB := worth(b)
+			return cmp.Or(r.liking(b)-r.liking(a), fitsB-fitsA, cmp.Compare(bytesB, bytesA), cmp.Compare(free.onDisk[b], free.onDisk[a]))
+		})
+		for _, d := range disks {
+			growth := r.growthOn(d)
+			if r.pinned && d != r.staged.disk || growth > most(d) || tries == maxPlacements {
+				continue
+			}
+			tries++
+			free.add(d, -growth)
+			if r.disk = d; place(rest[1:]) {
+				return true
+			}
+			free.add(d, growth)
+		}
+		return false
+	}
+	return place(requests)
+}
+
+// remeasureLocked starts to measure the running fills if minFree may be what is short, and reports whether to wait for that.
+// What a fill has written since it was last measured counts twice: as reserved, and as gone from the filesystem.
+// That may cost an early eviction, to keep the walks to a tenth of the time, but never a refusal.
+func (s *Store) remeasureLocked(requests []*request, since time.Time, refusing bool) bool {
+	var wanted int64
+	for _, r := range requests {
+		if r.pinned {
+			wanted += r.growthOn(r.staged.disk)
+		} else {
+			wanted += r.bytes
+		}
+	}
+	free := s.roomLocked()
+	for f := range s.fills {
+		due := f.measuredAt
+		if !refusing {
+			due = due.Add(10 * f.measureTook)
+		}
+		if f.slot.fill == f && f.begun && due.Before(since) && free.onDevice[f.entry.disk.device] < wanted {
+			s.measureLocked(f.entry, func(bytes int64, took time.Duration) {
+				f.written, f.measuredAt, f.measureTook = bytes, time.Now(), took
+			})
+		}
+	}
+	return s.measuring > 0
+}
+
+// measureLocked walks an entry in the background, and calls done under the mutex. Reservations wait for it.
+func (s *Store) measureLocked(e *entry, done func(bytes int64, took time.Duration)) {
+	s.measuring++
+	path := e.disk.path(e.area, e.name)
+	s.startLocked(e.disk, func() {
+		start := time.Now()
+		bytes := sizeOf(s.ctx, path)
+		s.mu.Lock()
+		defer s.unlock()
+		done(bytes, time.Since(start))
+		s.measuring--
+		s.settled.fire()
+	})
+}
+
+// addEstimateLocked reserves up to twice an archive's size, out of room that is free anyway.
+func (s *Store) addEstimateLocked(f *fill) {
+	if e := f.entry; f.describes.Kind == content.Archive {
+		estimate := 2 * min(f.describes.Size, maxBytes)
+		e.charge(e.bytes + max(min(estimate-e.bytes, s.roomLocked().of(e.disk)), 0))
+	}
+}
+
+// trimEstimatesLocked takes back what fills have not asked for, and reports whether there was any.
+func (s *Store) trimEstimatesLocked() bool {
+	trimmed := false
+	for f := range s.fills {
+		if f.slot.fill == f && f.entry.bytes > f.promised {
+			f.entry.charge(f.promised)
+			trimmed = true
+		}
+	}
+	return trimmed
+}
+
+// tooLargeLocked returns TooLarge if no disk could ever take that many bytes. A disk that is left out may return.
+func (s *Store) tooLargeLocked(bytes int64) error {
+	largest := slices.MaxFunc(s.disks, func(a, b *disk) int { return cmp.Compare(a.capacity, b.capacity) })
+	if bytes <= largest.capacity {
+		return nil
+	}
+	return fault.New(fault.TooLarge, "it needs at least %s, and the largest cache disk, %s, has a capacity of %s: raise that in cache.disks",
+		sizeText(bytes), largest.Name, sizeText(largest.capacity))
+}
+
+func (s *Store) noSpaceLocked(requests []*request, h *hold) error {
+	var missing int64
+	for _, r := range requests {
+		missing += r.bytes
+	}
+	// Would the whole revision fit if the disks held nothing else of ours?
+	var whole []*request
+	var total int64
+	counted := set[*slot]{}
+	for _, w := range h.wants {
+		if _, ok := counted[w.slot]; ok {
+			continue
+		}
+		counted[w.slot] = struct{}{}
+		r := &request{bytes: s.leastLocked(w.item.Entry)}
+		if w.slot.ready != nil {
+			r.bytes = w.slot.ready.bytes
+		}
+		whole, total = append(whole, r), total+r.bytes
+	}
+	empty, usable := newRoom(), s.usableLocked()
+	for _, d := range usable {
+		size := d.filesystemLocked().size
+		empty.onDisk[d], empty.onDevice[d.device] = d.capacity, size-s.config.MinFree.Of(size)
+	}
+	if len(usable) == len(s.disks) && !s.placeLocked(whole, empty, newRoom()) {
+		return fault.New(fault.NoSpace, "the items need %s together, and can never fit this node's cache (%s): raise the capacity in cache.disks, lower cache.minFree, or use fewer items",
+			sizeText(total), s.describeDisksLocked())
+	}
+	return s.shortLocked(missing)
+}
+
+func (s *Store) shortLocked(bytes int64) error {
+	return fault.New(fault.NoSpace, "no room for %s in this node's cache (%s): wait for other jobs to end, add to cache.disks, or lower cache.minFree",
+		sizeText(bytes), s.describeDisksLocked())
+}
+
+func (s *Store) describeDisksLocked() string {
+	unused := newRoom()
+	for _, e := range s.evictableLocked(nil) {
+		unused.add(e.disk, e.bytes)
+	}
+	var parts []string
+	for _, d := range s.disks {
+		if d.err != nil {
+			parts = append(parts, fmt.Sprintf("%s is left out: %v", d.Name, d.err))
+			continue
+		}
+		fs := d.filesystemLocked()
+		parts = append(parts, fmt.Sprintf("%s has %s in use of a capacity of %s, and its filesystem %s free with a minFree of %s", d.Name,
+			sizeText(d.charged-unused.onDisk[d]), sizeText(d.capacity), sizeText(fs.free), sizeText(s.config.MinFree.Of(fs.size))))
+	}
+	return strings.Join(parts, "; ")
+}

@@ -1,0 +1,162 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"maps"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/jobcache/jobcache/internal/content"
+)
+
+// sweepInterval is how late housekeeping may be.
+const sweepInterval = time.Second
+
+// Run keeps house until ctx ends or the store is closed: it calls Sweep every second,
+// and checks, one at a time, the entries that have not been verified since their disk was loaded.
+func (s *Store) Run(ctx context.Context) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(s.ctx, cancel)()
+	var loops sync.WaitGroup
+	loops.Go(func() { repeat(ctx, func() { s.verifyAll(ctx) }) })
+	repeat(ctx, s.Sweep)
+	loops.Wait()
+	return nil
+}
+
+func repeat(ctx context.Context, work func()) {
+	ticker := time.NewTicker(sweepInterval)
+	defer ticker.Stop()
+	for ctx.Err() == nil {
+		work()
+		select {
+		case <-ticker.C:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// Sweep is one round of housekeeping: the disks' health, holds whose anchor is gone, expiry, lack of space, and progress.
+// The deletions that it starts go on in the background.
+func (s *Store) Sweep() {
+	if !s.enter() {
+		return
+	}
+	defer s.workers.Done()
+	s.sweeping.Lock()
+	defer s.sweeping.Unlock()
+	for _, d := range s.disks {
+		if s.checkDisk(d, nil) {
+			s.takeBack(d)
+		}
+	}
+	s.releaseDeadHolds()
+
+	s.mu.Lock()
+	defer s.unlock()
+	s.relieveLocked()
+	s.expireLocked()
+	for f := range s.fills {
+		if fetched := f.fetched.Load(); fetched != f.reported {
+			f.reported = fetched
+			s.changed = append(s.changed, f.describes.Key)
+		}
+	}
+	for _, d := range s.disks {
+		for _, e := range d.entries {
+			if e.stuck {
+				s.discardLocked(e)
+			}
+		}
+	}
+}
+
+func (s *Store) releaseDeadHolds() {
+	s.mu.Lock()
+	holds := make([]Hold, 0, len(s.holds))
+	for _, h := range s.holds {
+		holds = append(holds, h.Hold)
+	}
+	s.unlock()
+	for _, h := range holds {
+		if !h.dead() {
+			continue
+		}
+		if err := s.releaseIf(h.ID, Hold.dead); err != nil && s.ctx.Err() == nil {
+			s.config.Log.Error(err, "Hold of a pod that is gone cannot be released yet", "hold", h.ID)
+		}
+	}
+}
+
+// dead needs a definite answer: any other error might hide a running pod.
+func (h Hold) dead() bool {
+	if h.Anchor == "" {
+		return false
+	}
+	_, err := os.Lstat(h.Anchor)
+	return errors.Is(err, fs.ErrNotExist)
+}
+
+func (s *Store) expireLocked() {
+	now := s.config.Now()
+	for _, sl := range s.slots {
+		if !sl.inUse() && !now.Before(sl.expiry) && (sl.ready != nil || sl.staged != nil || sl.err != nil) {
+			s.clearLocked(sl)
+		}
+		s.forgetFailuresLocked(sl, now)
+	}
+	maps.DeleteFunc(s.needs, func(_ content.Key, n *need) bool { return now.After(n.until) })
+}
+
+// relieveLocked evicts where other writers have eaten into minFree, or a capacity was lowered.
+func (s *Store) relieveLocked() {
+	if s.deleting > 0 || s.measuring > 0 {
+		return
+	}
+	free := s.roomLocked()
+	// Running fills made their own room, and what they have written would count twice.
+	pressed := false
+	for _, d := range s.usableLocked() {
+		filesystem := d.filesystemLocked()
+		free.onDevice[d.device] = filesystem.free - s.config.MinFree.Of(filesystem.size)
+		pressed = pressed || free.of(d) < 0
+		if filesystem.noInodes {
+			s.evictOneLocked(d)
+		}
+	}
+	if !pressed {
+		return
+	}
+	victims, _ := takeVictims(s.evictableLocked(nil), free, func(d *disk) bool { return free.of(d) < 0 })
+	for _, e := range victims {
+		s.evictLocked(e)
+	}
+}
+
+func (s *Store) verifyAll(ctx context.Context) {
+	s.mu.Lock()
+	var unverified []*entry
+	for _, sl := range s.slots {
+		if sl.ready != nil && !sl.ready.verified {
+			unverified = append(unverified, sl.ready)
+		}
+	}
+	s.unlock()
+	for _, e := range unverified {
+		done := atOnce
+		s.mu.Lock()
+		if e.slot != nil {
+			done = s.verifyLocked(e)
+		}
+		s.unlock()
+		select {
+		case <-done:
+		case <-ctx.Done():
+			return
+		}
+	}
+}

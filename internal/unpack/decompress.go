@@ -7,8 +7,6 @@ import (
 	"errors"
 	"io"
 
-	"github.com/ulikunitz/xz"
-
 	"github.com/jobcache/jobcache/internal/unpack/inflate"
 )
 
@@ -20,8 +18,7 @@ func decompress(ctx context.Context, form format, packed *bufio.Reader, src Inpu
 	case zstdFormat:
 		return newZstdReader(ctx, packed, src, memory)
 	case xzFormat:
-		stream, err := xz.NewReader(packed)
-		return io.NopCloser(stream), err
+		return newXzReader(ctx, packed, src, memory)
 	case bzip2Format:
 		return io.NopCloser(paddedBzip2{bzip2.NewReader(packed)}), nil
 	default:

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
@@ -30,7 +29,7 @@ func outside(name string) error {
 }
 
 func tooManyEntries() error {
-	return fault.New(fault.TooLarge, "the archive has more than %d entries, which is the limit; split it, or list it under files", content.MaxFiles)
+	return fault.New(fault.TooLarge, "the archive has more than %d entries, which is the limit; split it, or list it under files", maxEntries)
 }
 
 func tooManyBytes(name string) error {

@@ -25,6 +25,9 @@ const tarBlockSize = 512
 func identify(head []byte) (format, error) {
 	text := string(head)
 	lead := strings.ToLower(strings.TrimLeft(text, "\ufeff \t\r\n"))
+	if strings.ContainsAny(text, "\x00\x01\x02\x03") {
+		lead = "" // binary, so no page
+	}
 	const checkURI = "check the URI and its credentials"
 	switch {
 	case len(head) == 0:

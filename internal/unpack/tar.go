@@ -7,8 +7,6 @@ import (
 	"errors"
 	"io"
 	"strings"
-
-	"github.com/jobcache/jobcache/internal/content"
 )
 
 // GNU's entry types that archive/tar has no name for.
@@ -69,6 +67,7 @@ func untar(ctx context.Context, t *tree, form format, packed *bufio.Reader, src 
 		return err
 	}
 	if !startsTar(head) {
+		// A stream that breaks off within its first block is damaged, whatever it holds.
 		if _, err := stream.Read(make([]byte, tarBlockSize)); err != nil && !errors.Is(err, io.EOF) {
 			return err
 		}
@@ -91,7 +90,7 @@ func untar(ctx context.Context, t *tree, form format, packed *bufio.Reader, src 
 		if err := addTarEntry(t, header, entries); err != nil {
 			return err
 		}
-		if count == censusAfter && stream.offset <= censusBytes && !memory.large.Load() {
+		if count == censusAfter && stream.offset <= censusBytes {
 			if err := census(ctx, form, src); err != nil {
 				return err
 			}
@@ -100,6 +99,7 @@ func untar(ctx context.Context, t *tree, form format, packed *bufio.Reader, src 
 }
 
 // census reads the tar apart from the unpacking, and refuses one with too many entries.
+// It gives up rather than hold a second large window.
 func census(ctx context.Context, form format, src Input) error {
 	whole, size, err := src.Whole(ctx)
 	if err != nil {
@@ -112,7 +112,7 @@ func census(ctx context.Context, form format, src Input) error {
 		return decompress(ctx, form, packed, src, nil)
 	})}
 	entries := tar.NewReader(stream)
-	for count := 0; count <= content.MaxFiles; {
+	for count := 0; count <= maxEntries; {
 		header, err := stream.next(form, entries)
 		if errors.Is(err, errLargeWindow) {
 			return nil

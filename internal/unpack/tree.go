@@ -15,6 +15,9 @@ import (
 // maxDirsBytes bounds the memory spent on remembering directories.
 const maxDirsBytes = 1 << 20
 
+// maxEntries is a variable so that tests can reach it in little time.
+var maxEntries = content.MaxFiles
+
 // tree applies an archive's entries in order: a later one replaces whatever an earlier one left at its path.
 type tree struct {
 	ctx    context.Context
@@ -71,7 +74,7 @@ func (t *tree) admit(entry string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if t.entries++; t.entries > content.MaxFiles {
+	if t.entries++; t.entries > maxEntries {
 		return "", tooManyEntries()
 	}
 	if name == "" {

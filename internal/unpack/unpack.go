@@ -41,17 +41,14 @@ type Options struct {
 func Into(ctx context.Context, dir string, in Input, opts Options) error {
 	src := &watchedInput{in: in}
 	err := unpack(ctx, dir, src, opts)
-	if err == nil {
-		return nil
-	}
-	if stopped := ctx.Err(); stopped != nil {
+	if stopped := ctx.Err(); err != nil && stopped != nil {
 		if cause := context.Cause(ctx); !errors.Is(cause, stopped) {
 			return fmt.Errorf("%w: %w", stopped, cause)
 		}
 		return stopped
 	}
-	// To a decoder, a failed download looks like a damaged archive.
-	if failure := src.failure.Load(); failure != nil && fault.ReasonOf(err) == fault.BadArchive {
+	// To a decoder, a failed download looks like a damaged archive, or like the end.
+	if failure := src.failure.Load(); failure != nil && (err == nil || fault.ReasonOf(err) == fault.BadArchive) {
 		return *failure
 	}
 	return err

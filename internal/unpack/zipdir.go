@@ -7,8 +7,6 @@ import (
 	"errors"
 	"io"
 	"math"
-
-	"github.com/jobcache/jobcache/internal/content"
 )
 
 // The records of a zip, from PKWARE's APPNOTE, with the sizes of their fixed parts.
@@ -76,7 +74,7 @@ func findZipDirectory(archive io.ReaderAt, size int64, head []byte) (*zipDirecto
 	switch {
 	case volume != 0:
 		return nil, bad("the file is one part of a split zip; join the parts with zip -s 0")
-	case count > content.MaxFiles:
+	case count > uint64(maxEntries):
 		return nil, tooManyEntries()
 	case length > uint64(end) || offset > uint64(end)-length:
 		return nil, zipDamaged("bytes are missing before its directory")
@@ -123,7 +121,7 @@ func (d *zipDirectory) each(visit func(zipEntry) error) error {
 		if err != nil {
 			return damaged("the zip's directory", err)
 		}
-		if count++; count > content.MaxFiles {
+		if count++; count > uint64(maxEntries) {
 			return tooManyEntries()
 		}
 		entry, err := parseZipEntry(record)

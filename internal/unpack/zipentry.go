@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 	"golang.org/x/text/encoding/charmap"
+	"golang.org/x/text/transform"
 )
 
 // The systems that a zip entry can say it was made on.
@@ -16,7 +17,6 @@ const (
 	hostFAT   = 0
 	hostUnix  = 3
 	hostHPFS  = 6
-	hostNTFS  = 11
 	hostMacOS = 19
 )
 
@@ -102,14 +102,24 @@ func zipName(raw, extra []byte, host byte, flags uint16) string {
 		unicode := extraField(extra, extraUnicodePath)
 		if len(unicode) > 5 && unicode[0] == 1 && le.Uint32(unicode[1:]) == crc32.ChecksumIEEE(raw) {
 			name = string(unicode[5:])
-		} else if !utf8.Valid(raw) && (host == hostFAT || host == hostHPFS || host == hostNTFS) {
-			name, _ = charmap.CodePage437.NewDecoder().String(name) // every byte has a character
+		} else if !utf8.Valid(raw) && (host == hostFAT || host == hostHPFS) {
+			name = fromDOS(name)
 		}
 	}
 	if host == hostFAT && !strings.Contains(name, "/") {
 		name = strings.ReplaceAll(name, `\`, "/")
 	}
 	return name
+}
+
+// fromDOS recodes a name from code page 850 to Latin-1, as unzip does. Where unzip
+// would put a look-alike, which can make two names one, the name keeps its bytes.
+func fromDOS(name string) string {
+	latin1, _, err := transform.String(transform.Chain(charmap.CodePage850.NewDecoder(), charmap.ISO8859_1.NewEncoder()), name)
+	if err != nil {
+		return name
+	}
+	return latin1
 }
 
 func zipMtime(date, clock uint16, extra []byte) time.Time {

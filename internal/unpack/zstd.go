@@ -118,7 +118,7 @@ func (f *zstdFrames) nextFrame() error {
 		}
 		f.header[zstdWindowByte] = min(f.header[zstdWindowByte], windowDescriptor(needed))
 	}
-	return f.memory.claim(f.ctx, needed)
+	return f.memory.claim(f.ctx, f.src, needed)
 }
 
 func (f *zstdFrames) nextBlock() error {

@@ -1,0 +1,159 @@
+package hub
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"net/http"
+	"net/url"
+	"path"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// Both routes capture the kind, the repository, the call, the revision and the path.
+var (
+	apiRoute  = regexp.MustCompile(`^/api/(?:models/|(datasets/|spaces/))([^/]+/[^/]+)/(revision|tree)/([^/]+)(?:/(.*))?$`)
+	fileRoute = regexp.MustCompile(`^/(datasets/|spaces/)?([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)$`)
+)
+
+// request is a call that may go ahead.
+type request struct {
+	call, commit, path string
+	tree               map[string]file
+	// mayRead is false for a caller who has not passed the gate.
+	mayRead bool
+	// refusal is the status for this caller at a gate.
+	refusal int
+	epoch   int
+}
+
+func refuse(w http.ResponseWriter, status int, code string) {
+	w.Header().Set("X-Error-Code", code)
+	w.WriteHeader(status)
+}
+
+// admit answers the request itself if it returns nil.
+func (h *Hub) admit(w http.ResponseWriter, r *http.Request) *request {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	parts := apiRoute.FindStringSubmatch(r.URL.EscapedPath())
+	if parts != nil {
+		h.counts.API++
+	} else if parts = fileRoute.FindStringSubmatch(r.URL.EscapedPath()); parts != nil {
+		h.counts.Resolve++
+	} else {
+		http.NotFound(w, r)
+		return nil
+	}
+	revision, _ := url.PathUnescape(parts[4])
+	filePath, _ := url.PathUnescape(parts[5])
+	token, repo := strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer "), h.repos[parts[1]+parts[2]]
+	hidden := repo == nil || repo.access.Private && token != repo.access.Token
+	switch {
+	case h.limitedBy > 0:
+		w.Header().Set("RateLimit", fmt.Sprintf(`"api";r=0;t=%.0f`, h.limitedBy.Seconds()))
+		w.WriteHeader(http.StatusTooManyRequests)
+	case hidden && !h.tokens[token]:
+		w.WriteHeader(http.StatusUnauthorized)
+	case hidden:
+		refuse(w, http.StatusNotFound, "RepoNotFound")
+	case repo.refs[revision] == "":
+		refuse(w, http.StatusNotFound, "RevisionNotFound")
+	default:
+		req := &request{call: parts[3], commit: repo.refs[revision], path: filePath, epoch: h.epoch, refusal: http.StatusUnauthorized}
+		req.tree, req.mayRead = repo.commits[req.commit], !repo.access.Gated || token == repo.access.Token
+		if h.tokens[token] {
+			req.refusal = http.StatusForbidden
+		}
+		return req
+	}
+	return nil
+}
+
+func (h *Hub) serveHub(w http.ResponseWriter, r *http.Request) {
+	switch req := h.admit(w, r); {
+	case req == nil:
+	case req.call == "revision":
+		_ = json.NewEncoder(w).Encode(map[string]string{"sha": req.commit})
+	case req.call == "tree":
+		h.serveTree(w, r, req)
+	default:
+		h.serveFile(w, r, req)
+	}
+}
+
+func (h *Hub) serveTree(w http.ResponseWriter, r *http.Request, req *request) {
+	prefix := strings.TrimPrefix(req.path+"/", "/")
+	below := map[string]bool{}
+	for name := range req.tree {
+		for ; name != "." && strings.HasPrefix(name, prefix); name = path.Dir(name) {
+			below[name] = true
+		}
+	}
+	if len(below) == 0 {
+		refuse(w, http.StatusNotFound, "EntryNotFound")
+		return
+	}
+	names, query := slices.Sorted(maps.Keys(below)), r.URL.Query()
+	start, _ := slices.BinarySearch(names, query.Get("cursor"))
+	if names = names[start:]; len(names) > h.pageSize {
+		query.Set("cursor", names[h.pageSize])
+		w.Header().Set("Link", fmt.Sprintf(`<http://%s%s?%s>; rel="next"`, r.Host, r.URL.EscapedPath(), query.Encode()))
+		names = names[:h.pageSize]
+	}
+	var page []map[string]any
+	for _, name := range names {
+		f, isFile := req.tree[name]
+		entry := map[string]any{"type": "file", "path": name, "size": len(f.data), "oid": f.hash}
+		switch {
+		case !isFile:
+			entry["type"], entry["oid"] = "directory", blobID([]byte(name))
+		case f.large() && req.mayRead:
+			entry["oid"], entry["lfs"] = blobID([]byte(f.hash)), map[string]any{"oid": f.hash, "size": len(f.data)}
+		case f.large():
+			entry["oid"], entry["lfs"] = blobID([]byte(f.hash)), map[string]any{"oid": strings.Repeat("*", 64), "size": len(f.data)}
+		}
+		page = append(page, entry)
+	}
+	_ = json.NewEncoder(w).Encode(page)
+}
+
+func (h *Hub) serveFile(w http.ResponseWriter, r *http.Request, req *request) {
+	f, exists := req.tree[req.path]
+	w.Header().Set("X-Repo-Commit", req.commit)
+	switch {
+	case !req.mayRead && req.path != "README.md":
+		refuse(w, req.refusal, "GatedRepo")
+	case !exists:
+		refuse(w, http.StatusNotFound, "EntryNotFound")
+	case f.large():
+		w.Header().Set("X-Linked-Etag", strconv.Quote(f.hash))
+		w.Header().Set("X-Linked-Size", strconv.Itoa(len(f.data)))
+		http.Redirect(w, r, fmt.Sprintf("%s/%s?Signature=%d", h.cdnURL, f.hash, req.epoch), http.StatusFound)
+	default:
+		w.Header().Set("ETag", strconv.Quote(f.hash))
+		http.ServeContent(w, r, "", time.Time{}, bytes.NewReader(f.data))
+	}
+}
+
+func (h *Hub) serveCDN(w http.ResponseWriter, r *http.Request) {
+	h.mu.Lock()
+	h.counts.CDN++
+	if r.Header.Get("Authorization") != "" {
+		h.counts.TokensAtCDN++
+	}
+	data, signature := h.lfs[path.Base(r.URL.Path)], strconv.Itoa(h.epoch)
+	h.mu.Unlock()
+	if data == nil || r.URL.Query().Get("Signature") != signature {
+		w.WriteHeader(http.StatusForbidden)
+		return
+	}
+	// Like a Xet hash, this looks like a SHA-256 and is not the file's.
+	w.Header().Set("ETag", strconv.Quote(strings.Repeat("c", 64)))
+	http.ServeContent(w, r, "", time.Time{}, bytes.NewReader(data))
+}

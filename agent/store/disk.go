@@ -6,7 +6,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -56,7 +55,7 @@ func (d *disk) claim() (*os.File, error) {
 		err = errDiskTaken
 	}
 	if err == nil {
-		err = lock.Chmod(0o700)
+		err = makePrivate(lock)
 	}
 	for _, name := range topDirs {
 		if err == nil {
@@ -68,6 +67,18 @@ func (d *disk) claim() (*os.File, error) {
 		return nil, err
 	}
 	return lock, nil
+}
+
+// makePrivate refuses a directory that another user of the host made, who could read and forge its entries.
+func makePrivate(root *os.File) error {
+	var stat unix.Stat_t
+	if err := unix.Fstat(int(root.Fd()), &stat); err != nil {
+		return err
+	}
+	if int(stat.Uid) != os.Geteuid() {
+		return fmt.Errorf("%s belongs to user %d, not to the agent: remove it", rootName, stat.Uid)
+	}
+	return root.Chmod(0o700)
 }
 
 // probe checks that the disk is still the one that was locked, and takes writes.
@@ -92,14 +103,6 @@ func (d *disk) probe(lock *os.File) error {
 		return err
 	}
 	return nil
-}
-
-func deviceOf(lock *os.File) (uint64, error) {
-	info, err := lock.Stat()
-	if err != nil {
-		return 0, err
-	}
-	return info.Sys().(*syscall.Stat_t).Dev, nil
 }
 
 // filesystem is what statfs says of a disk.

@@ -152,7 +152,7 @@ func (s *Store) listLocked(sl *slot, e *entry) {
 	sl.err, sl.failures = nil, nil
 	s.byDigest.add(sl.describes.DigestKey, e)
 	s.byLineage.add(sl.describes.Lineage, e)
-	delete(s.needs, sl.describes.Key)
+	delete(s.demands, sl.describes.Key)
 	s.noteUsageLocked(sl)
 	s.announceLocked(sl)
 }
@@ -242,8 +242,14 @@ func (s *Store) setAside(e *entry, damage error) {
 		s.showLossLocked(sl, fmt.Errorf("the cached copy is damaged, and will be fetched again at its next use: %w", damage))
 	}
 	s.unlock()
-	if sl != nil {
-		s.config.beforeWrite("mark damaged")
-		_ = os.Remove(e.readyPath(footprintFile)) // If this fails, the check after a restart finds the damage again.
+	if sl == nil {
+		return
+	}
+	s.config.beforeWrite("mark damaged")
+	// If this fails, the check after a restart finds the damage again.
+	if os.Remove(e.readyPath(footprintFile)) == nil {
+		s.mu.Lock()
+		defer s.unlock()
+		e.charge(e.footprint.TreeBytes)
 	}
 }

@@ -34,7 +34,7 @@ func (s *Store) Spare(key content.Key) {
 func (s *Store) purgeIfDueLocked(sl *slot) {
 	if sl.purge && !sl.inUse() {
 		sl.failures, sl.purge = nil, false
-		delete(s.needs, sl.describes.Key)
+		delete(s.demands, sl.describes.Key)
 		s.clearLocked(sl)
 	}
 }

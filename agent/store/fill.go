@@ -229,7 +229,7 @@ func (s *Store) finish(f *fill, done *committed, err error) {
 		e.charge(done.bytes)
 		s.listLocked(sl, e)
 	case isFull(err) || reason == fault.NoSpace:
-		s.needLocked(f.describes.Key).avoid = e.disk
+		s.demandLocked(f.describes.Key).avoid = e.disk
 		s.discardLocked(e)
 		s.refuseHoldersLocked(sl, fault.New(fault.NoSpace, "the cache disk %s ran full (%s): free some space, raise cache.minFree, or add to cache.disks: %w",
 			e.disk.Name, s.describeDisksLocked(), err))
@@ -241,7 +241,7 @@ func (s *Store) finish(f *fill, done *committed, err error) {
 			e.charge(remains)
 		} else {
 			s.discardLocked(e)
-			delete(s.needs, f.describes.Key)
+			delete(s.demands, f.describes.Key)
 		}
 		if interrupted {
 			s.announceLocked(sl)

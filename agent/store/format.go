@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"slices"
 	"time"
+	"unicode/utf8"
 
 	"github.com/jobcache/jobcache/internal/content"
 )
@@ -145,8 +146,8 @@ func checkEntry(e content.Entry) error {
 }
 
 func checkHold(h Hold) error {
-	if h.ID == "" {
-		return errors.New("the hold has no id")
+	if h.ID == "" || !utf8.ValidString(h.ID) {
+		return fmt.Errorf("the hold's id %q is empty or not UTF-8", h.ID)
 	}
 	for _, item := range h.Revision.Items {
 		if err := checkEntry(item.Entry); err != nil {

@@ -62,13 +62,18 @@ func (s *Store) scanDisk(d *disk) (*scan, error) {
 
 func (c *scan) read() (err error) {
 	d := c.disk
-	if c.device, err = deviceOf(c.lock); err != nil {
+	var stat unix.Stat_t
+	if err := unix.Fstat(int(c.lock.Fd()), &stat); err != nil {
 		return err
 	}
+	c.device = stat.Dev
 	for _, area := range topDirs {
 		if c.names[area], err = namesIn(d.path(area)); err != nil {
 			return err
 		}
+	}
+	if err := c.renameNamesakes(); err != nil {
+		return err
 	}
 	neighbours, _ := namesIn(d.Path)
 	for _, name := range neighbours {
@@ -109,6 +114,23 @@ func (c *scan) read() (err error) {
 		})
 	}
 	return readers.Wait()
+}
+
+// renameNamesakes sees to it that a name stands for one directory, which a repair of the filesystem need not respect.
+func (c *scan) renameNamesakes() error {
+	taken := map[string]bool{}
+	for _, area := range []string{entriesDir, stagingDir, trashDir} {
+		for i, name := range c.names[area] {
+			if taken[name] {
+				c.names[area][i] = newNonce()
+				if err := os.Rename(c.disk.path(area, name), c.disk.path(area, c.names[area][i])); err != nil {
+					return err
+				}
+			}
+			taken[name] = true
+		}
+	}
+	return nil
 }
 
 func inRoot(area, name string) string { return rootName + "/" + area + "/" + name }
@@ -175,6 +197,12 @@ func (s *Store) adopt(scans []*scan) {
 		d.filesystemLocked()
 	}
 	s.adoptEntriesLocked(scans)
+	for _, sl := range s.slots {
+		if !sl.visible() {
+			s.showLossLocked(sl, errors.New("the cached copy is damaged or missing, and will be fetched again at its next use"))
+			s.reportLocked(sl)
+		}
+	}
 	for _, c := range scans {
 		s.adoptUnfinishedLocked(c)
 		c.disk.warning = ""
@@ -294,9 +322,6 @@ func (s *Store) restoreUsageLocked(sl *slot, stored usage) {
 // adoptUnfinishedLocked keeps one staging of each missing key, and deletes the others and the trash.
 func (s *Store) adoptUnfinishedLocked(c *scan) {
 	for _, name := range c.names[stagingDir] {
-		if c.disk.entries[name] != nil {
-			continue
-		}
 		e := c.disk.add(name, stagingDir)
 		if !namePattern.MatchString(name) {
 			s.discardUnmeasuredLocked(e)
@@ -314,9 +339,7 @@ func (s *Store) adoptUnfinishedLocked(c *scan) {
 		s.measureLocked(e, func(bytes int64, _ time.Duration) { e.charge(bytes) })
 	}
 	for _, name := range c.names[trashDir] {
-		if c.disk.entries[name] == nil {
-			s.discardUnmeasuredLocked(c.disk.add(name, trashDir))
-		}
+		s.discardUnmeasuredLocked(c.disk.add(name, trashDir))
 	}
 }
 

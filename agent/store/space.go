@@ -2,13 +2,10 @@ package store
 
 import (
 	"cmp"
-	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/jobcache/jobcache/internal/content"
-	"github.com/jobcache/jobcache/internal/fault"
 )
 
 const (
@@ -16,14 +13,14 @@ const (
 	overhead = 32 << 10
 	// spareInodes is the fewest free inodes with which a filesystem is not full.
 	spareInodes = 16
-	// needMemory is how long the size of an unfinished entry is remembered.
-	needMemory = time.Hour
+	// demandMemory is how long the size of an unfinished entry is remembered.
+	demandMemory = time.Hour
 	// maxPlacements bounds the search for a way to fit a revision on several disks.
 	maxPlacements = 10_000
 )
 
-// need is what earlier fills of a key have taught.
-type need struct {
+// demand is what earlier fills of a key have taught.
+type demand struct {
 	bytes int64
 	until time.Time
 	// rivals were growing on the same filesystem when the last fill ran out of room, and avoid is the disk where it did.
@@ -31,20 +28,20 @@ type need struct {
 	avoid  *disk
 }
 
-func (s *Store) needLocked(key content.Key) *need {
-	n := s.needs[key]
+func (s *Store) demandLocked(key content.Key) *demand {
+	n := s.demands[key]
 	if n == nil {
-		n = &need{}
-		s.needs[key] = n
+		n = &demand{}
+		s.demands[key] = n
 	}
-	n.until = s.config.Now().Add(needMemory)
+	n.until = s.config.Now().Add(demandMemory)
 	return n
 }
 
 // leastLocked returns the room that an entry is known to need.
 func (s *Store) leastLocked(e content.Entry) int64 {
 	least := min(max(e.Size, 0), maxBytes) + overhead
-	if n := s.needs[e.Key]; n != nil {
+	if n := s.demands[e.Key]; n != nil {
 		return max(least, n.bytes)
 	}
 	return least
@@ -64,7 +61,7 @@ type request struct {
 
 func (s *Store) requestLocked(w *want) *request {
 	r := &request{bytes: s.leastLocked(w.item.Entry), staged: w.slot.staged, predecessors: s.byLineage[w.item.Lineage]}
-	if n := s.needs[w.item.Key]; n != nil {
+	if n := s.demands[w.item.Key]; n != nil {
 		r.avoid = n.avoid
 		// Coming back for just what it had, it would starve its rival in turn. Doubling ends that in a few rounds.
 		if slices.ContainsFunc(n.rivals, func(f *fill) bool { return f.slot.fill == f }) {
@@ -101,9 +98,11 @@ func (r *request) liking(d *disk) int {
 type room struct {
 	onDisk   map[*disk]int64
 	onDevice map[uint64]int64
+	// In room that evictions would make, staleness is highest for the disk whose entry is first in line.
+	staleness map[*disk]int64
 }
 
-func newRoom() room { return room{map[*disk]int64{}, map[uint64]int64{}} }
+func newRoom() room { return room{map[*disk]int64{}, map[uint64]int64{}, map[*disk]int64{}} }
 
 func (r room) of(d *disk) int64 { return min(r.onDisk[d], r.onDevice[d.device]) }
 
@@ -162,8 +161,9 @@ func (s *Store) findRoomLocked(requests []*request, since time.Time) (victims []
 func (s *Store) planLocked(requests []*request, useful set[*entry]) ([]*entry, bool) {
 	evictable := s.evictableLocked(useful)
 	free, reclaimable := s.roomLocked(), newRoom()
-	for _, e := range evictable {
+	for i, e := range slices.Backward(evictable) {
 		reclaimable.add(e.disk, e.bytes)
+		reclaimable.staleness[e.disk] = int64(len(evictable) - i)
 	}
 	if !s.placeLocked(requests, free, reclaimable) {
 		return nil, false
@@ -204,18 +204,18 @@ func (s *Store) placeLocked(requests []*request, free, reclaimable room) bool {
 			return true
 		}
 		r := rest[0]
-		// Where all must evict, the disk with the most to evict goes first, so that no disk keeps its old entries for ever.
-		worth := func(d *disk) (fits int, bytes int64) {
+		// Among disks that must evict, the one with the least recently used entry goes first.
+		worth := func(d *disk) (fits int, merit int64) {
 			if free.of(d) >= r.growthOn(d) {
 				return 1, free.of(d)
 			}
-			return 0, most(d)
+			return 0, reclaimable.staleness[d]
 		}
 		disks := s.usableLocked()
 		slices.SortStableFunc(disks, func(a, b *disk) int {
-			fitsA, bytesA := worth(a)
-			fitsB, bytesB := worth(b)
-			return cmp.Or(r.liking(b)-r.liking(a), fitsB-fitsA, cmp.Compare(bytesB, bytesA), cmp.Compare(free.onDisk[b], free.onDisk[a]))
+			fitsA, meritA := worth(a)
+			fitsB, meritB := worth(b)
+			return cmp.Or(r.liking(b)-r.liking(a), fitsB-fitsA, cmp.Compare(meritB, meritA), cmp.Compare(free.onDisk[b], free.onDisk[a]))
 		})
 		for _, d := range disks {
 			growth := r.growthOn(d)
@@ -294,69 +294,4 @@ func (s *Store) trimEstimatesLocked() bool {
 		}
 	}
 	return trimmed
-}
-
-// tooLargeLocked returns TooLarge if no disk could ever take that many bytes. A disk that is left out may return.
-func (s *Store) tooLargeLocked(bytes int64) error {
-	largest := slices.MaxFunc(s.disks, func(a, b *disk) int { return cmp.Compare(a.capacity, b.capacity) })
-	if bytes <= largest.capacity {
-		return nil
-	}
-	return fault.New(fault.TooLarge, "it needs at least %s, and the largest cache disk, %s, has a capacity of %s: raise that in cache.disks",
-		sizeText(bytes), largest.Name, sizeText(largest.capacity))
-}
-
-func (s *Store) noSpaceLocked(requests []*request, h *hold) error {
-	var missing int64
-	for _, r := range requests {
-		missing += r.bytes
-	}
-	// Would the whole revision fit if the disks held nothing else of ours?
-	var whole []*request
-	var total int64
-	counted := set[*slot]{}
-	for _, w := range h.wants {
-		if _, ok := counted[w.slot]; ok {
-			continue
-		}
-		counted[w.slot] = struct{}{}
-		r := &request{bytes: s.leastLocked(w.item.Entry)}
-		if w.slot.ready != nil {
-			r.bytes = w.slot.ready.bytes
-		}
-		whole, total = append(whole, r), total+r.bytes
-	}
-	empty, usable := newRoom(), s.usableLocked()
-	for _, d := range usable {
-		size := d.filesystemLocked().size
-		empty.onDisk[d], empty.onDevice[d.device] = d.capacity, size-s.config.MinFree.Of(size)
-	}
-	if len(usable) == len(s.disks) && !s.placeLocked(whole, empty, newRoom()) {
-		return fault.New(fault.NoSpace, "the items need %s together, and can never fit this node's cache (%s): raise the capacity in cache.disks, lower cache.minFree, or use fewer items",
-			sizeText(total), s.describeDisksLocked())
-	}
-	return s.shortLocked(missing)
-}
-
-func (s *Store) shortLocked(bytes int64) error {
-	return fault.New(fault.NoSpace, "no room for %s in this node's cache (%s): wait for other jobs to end, add to cache.disks, or lower cache.minFree",
-		sizeText(bytes), s.describeDisksLocked())
-}
-
-func (s *Store) describeDisksLocked() string {
-	unused := newRoom()
-	for _, e := range s.evictableLocked(nil) {
-		unused.add(e.disk, e.bytes)
-	}
-	var parts []string
-	for _, d := range s.disks {
-		if d.err != nil {
-			parts = append(parts, fmt.Sprintf("%s is left out: %v", d.Name, d.err))
-			continue
-		}
-		fs := d.filesystemLocked()
-		parts = append(parts, fmt.Sprintf("%s has %s in use of a capacity of %s, and its filesystem %s free with a minFree of %s", d.Name,
-			sizeText(d.charged-unused.onDisk[d]), sizeText(d.capacity), sizeText(fs.free), sizeText(s.config.MinFree.Of(fs.size))))
-	}
-	return strings.Join(parts, "; ")
 }

@@ -83,7 +83,7 @@ func (s *Store) reserve(f *fill, total int64, recheck bool) error {
 			return err
 		}
 		if total > f.promised {
-			n := s.needLocked(f.describes.Key)
+			n := s.demandLocked(f.describes.Key)
 			n.bytes = max(n.bytes, total)
 		}
 		if total <= f.entry.bytes && !recheck && !f.awaitsEviction {
@@ -118,7 +118,7 @@ func (s *Store) reserve(f *fill, total int64, recheck bool) error {
 // that room and does not fail as well. If another disk fits the entry, the holders fill it there.
 func (s *Store) outgrowLocked(f *fill, total int64) error {
 	d, sl := f.entry.disk, f.slot
-	n := s.needLocked(f.describes.Key)
+	n := s.demandLocked(f.describes.Key)
 	n.avoid, n.rivals = d, nil
 	for other := range s.fills {
 		if other != f && other.entry.disk.device == d.device && other.mayGrow() {

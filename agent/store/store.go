@@ -41,7 +41,7 @@ type Config struct {
 	// Retention applies to an entry whose own is lost.
 	Retention time.Duration
 	Log       logr.Logger
-	// Changed is called when an entry's snapshot has changed or gone. It must not block, and may call Snapshot.
+	// Changed is called when an entry's snapshot has changed or gone, from any goroutine and already during Open. It must not block.
 	Changed func(content.Key)
 	// Now is the clock of retention and back-off. It defaults to time.Now.
 	Now func() time.Time
@@ -70,9 +70,9 @@ type Store struct {
 	holds     map[string]*hold
 	turns     map[string]*turn
 	// pins counts the granted holds on each entry directory, by name, so that it outlasts a disk's absence.
-	pins  map[string]int
-	fills set[*fill]
-	needs map[content.Key]*need
+	pins    map[string]int
+	fills   set[*fill]
+	demands map[content.Key]*demand
 	// deleting counts deletions under way, and measuring the directories of yet unknown size. settled fires as either falls.
 	deleting, measuring int
 	settled             signal
@@ -103,7 +103,7 @@ func Open(config Config) (*Store, error) {
 		fillTurns: make(chan struct{}, maxFills), largeFillTurns: make(chan struct{}, maxLargeFills),
 		slots: map[content.Key]*slot{}, byDigest: index{}, byLineage: index{},
 		holds: map[string]*hold{}, turns: map[string]*turn{}, pins: map[string]int{},
-		fills: set[*fill]{}, needs: map[content.Key]*need{},
+		fills: set[*fill]{}, demands: map[content.Key]*demand{},
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	var scans []*scan

@@ -109,7 +109,7 @@ func (s *Store) expireLocked() {
 		}
 		s.forgetFailuresLocked(sl, now)
 	}
-	maps.DeleteFunc(s.needs, func(_ content.Key, n *need) bool { return now.After(n.until) })
+	maps.DeleteFunc(s.demands, func(_ content.Key, n *demand) bool { return now.After(n.until) })
 }
 
 // relieveLocked evicts where other writers have eaten into minFree, or a capacity was lowered.

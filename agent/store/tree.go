@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -51,14 +52,14 @@ func survey(ctx context.Context, dir string) (tree, error) {
 		stat := info.Sys().(*syscall.Stat_t)
 		kind, size := stat.Mode&unix.S_IFMT, info.Size()
 		if _, counted := linked[stat.Ino]; !counted {
-			found.diskBytes += stat.Blocks * 512
+			found.diskBytes += blockBytes(info)
 		}
 		if info.IsDir() {
 			size = 0
 		} else if stat.Nlink > 1 {
 			linked[stat.Ino] = struct{}{}
 		}
-		if kind == unix.S_IFREG && len(path) >= len(data) && path[:len(data)] == data {
+		if kind == unix.S_IFREG && strings.HasPrefix(path, data) {
 			found.fileBytes += size
 		}
 		if (kind == unix.S_IFREG || kind == unix.S_IFDIR) && len(found.flushable) <= fewFiles {
@@ -74,11 +75,10 @@ func survey(ctx context.Context, dir string) (tree, error) {
 // sizeOf returns the blocks under dir, its footprint's too, as far as they can be read.
 func sizeOf(ctx context.Context, dir string) int64 {
 	found, _ := survey(ctx, dir)
-	var stat unix.Stat_t
-	if unix.Lstat(filepath.Join(dir, footprintFile), &stat) != nil {
-		return found.diskBytes
+	if info, err := os.Lstat(filepath.Join(dir, footprintFile)); err == nil {
+		return found.diskBytes + blockBytes(info)
 	}
-	return found.diskBytes + stat.Blocks*512
+	return found.diskBytes
 }
 
 // flush makes the tree and its footprint durable. dir must have been open since before the first write,

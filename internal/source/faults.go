@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"io"
 	"net/http"
 	"net/url"
 	"regexp"
@@ -80,6 +81,9 @@ func TransportFault(err error) error {
 		if target, parseErr := url.Parse(failed.URL); parseErr == nil && target.Host != "" {
 			server = target.Host
 		}
+	}
+	if errors.Is(err, io.EOF) {
+		err = errors.New("the connection was closed") // No caller may take this for the end of the data.
 	}
 	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
 		return fault.New(fault.SourceUnavailable, "the certificate of %s is not trusted (%w): if a private CA signed it, put the CA in the Secret's ca.crt or the chart's sources.caBundle", server, scrubbed{err})

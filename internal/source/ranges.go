@@ -123,7 +123,7 @@ func (b *exactBody) Read(p []byte) (int, error) {
 	switch {
 	case b.left > 0 && (errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF)):
 		b.err = fault.New(fault.SourceUnavailable, "the source stopped sending %d bytes early: check the server, and any proxy before it", b.left)
-	case errors.Is(err, io.EOF):
+	case err == io.EOF:
 		b.err = io.EOF
 	default:
 		b.err = TransportFault(err)

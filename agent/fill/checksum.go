@@ -1,0 +1,100 @@
+package fill
+
+import (
+	"crypto/sha1"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"hash"
+	"io"
+	"strings"
+	"sync"
+
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/download"
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+const (
+	algorithmSHA256  = "sha256"
+	algorithmGitSHA1 = "git-sha1"
+)
+
+// checksum is what the user or the source says that a blob hashes to.
+type checksum struct {
+	algorithm, hex string
+	fromUser       bool
+}
+
+// checksums has at most one of each algorithm.
+type checksums []checksum
+
+func checksumsOf(userSHA256 string, blob content.Blob) (checksums, error) {
+	var wanted checksums
+	if userSHA256 != "" {
+		wanted = append(wanted, checksum{algorithm: algorithmSHA256, hex: strings.ToLower(userSHA256), fromUser: true})
+	}
+	if blob.Digest == "" {
+		return wanted, nil
+	}
+	algorithm, digits, _ := strings.Cut(strings.ToLower(blob.Digest), ":")
+	switch {
+	case algorithm != algorithmSHA256 && algorithm != algorithmGitSHA1:
+		return nil, fault.New(fault.InvalidSpec, "the source gives a digest of kind %.20q, which cannot be verified: publish it with sha256", algorithm)
+	case algorithm == algorithmSHA256 && userSHA256 != "":
+		return wanted, wanted[0].compare(digits) // No download could satisfy two that differ.
+	}
+	return append(wanted, checksum{algorithm: algorithm, hex: digits}), nil
+}
+
+func (c checksum) compare(got string) error {
+	switch {
+	case got == c.hex:
+		return nil
+	case c.fromUser:
+		return fault.New(fault.ChecksumMismatch, "the source's bytes have sha256 %s, but the spec demands %s: correct the item's sha256, or restore the file", got, c.hex)
+	}
+	return fault.New(fault.ChecksumMismatch, "the source's bytes have %s %s, but the source lists %s: publish the file again, or check any proxy or mirror before it", c.algorithm, got, c.hex)
+}
+
+var copyBuffers = sync.Pool{New: func() any { return new([128 << 10]byte) }}
+
+// verify hashes behind the download. It returns the download's error, if that fails.
+func (wanted checksums) verify(running *download.Download) error {
+	if len(wanted) == 0 {
+		return nil
+	}
+	hashes, writers := make([]hash.Hash, len(wanted)), make([]io.Writer, len(wanted))
+	for i, c := range wanted {
+		var err error
+		if hashes[i], err = c.start(running); err != nil {
+			return err
+		}
+		writers[i] = hashes[i]
+	}
+	buffer := copyBuffers.Get().(*[128 << 10]byte)
+	defer copyBuffers.Put(buffer)
+	if _, err := io.CopyBuffer(io.MultiWriter(writers...), running.Follow(), buffer[:]); err != nil {
+		return err
+	}
+	for i, c := range wanted {
+		if err := c.compare(hex.EncodeToString(hashes[i].Sum(nil))); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c checksum) start(running *download.Download) (hash.Hash, error) {
+	if c.algorithm == algorithmSHA256 {
+		return sha256.New(), nil
+	}
+	// A git blob id covers the size first, which only the end may tell. Git holds only small files.
+	result, err := running.Wait()
+	if err != nil {
+		return nil, err
+	}
+	id := sha1.New()
+	_, _ = fmt.Fprintf(id, "blob %d\x00", result.Size)
+	return id, nil
+}

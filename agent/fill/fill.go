@@ -1,0 +1,170 @@
+// Package fill turns an entry's blobs into its data: a file, an unpacked archive or a directory.
+package fill
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/download"
+	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/source"
+)
+
+// Any user can read and run what is cached, as in Hadoop.
+const (
+	fileMode      = 0o555
+	directoryMode = 0o755
+)
+
+// Staging is where an entry is made. Fetched is called from several goroutines at once; Reserve from one at a time.
+type Staging interface {
+	// DataPath is where the file, or the directory, goes. It may hold the remains of an earlier try, also of a dead process.
+	DataPath() string
+	// ScratchDir exists. It is kept between tries, and dropped at commit.
+	ScratchDir() string
+	// MetaDir exists, and is kept with the entry.
+	MetaDir() string
+	// Reserve says that this fill will take bytes of disk in all (data, scratch and meta). Only growth counts,
+	// and the entry's Size is reserved already. Errors are fault.NoSpace or fault.TooLarge.
+	Reserve(bytes int64) error
+	// Fetched reports bytes just received from the source.
+	Fetched(bytes int64)
+	// Predecessor is an earlier version of this directory on the same disk, safe from eviction until the fill ends.
+	Predecessor() (dataPath, metaDir string, ok bool)
+}
+
+// Run fills staging, going on from what an earlier try left, and flushes nothing. It returns a digest
+// of the bytes as published, which is equal on every node, and empty for a directory.
+func Run(ctx context.Context, staging Staging, entry content.Entry, blobs []content.Blob, from source.Opener) (digest string, err error) {
+	return run(ctx, staging, entry, blobs, from, download.DefaultTimings())
+}
+
+// filler is one try at one entry.
+type filler struct {
+	staging Staging
+	entry   content.Entry
+	from    source.Opener
+	gate    *download.Gate
+	space   *ledger
+}
+
+func run(ctx context.Context, staging Staging, entry content.Entry, blobs []content.Blob, from source.Opener, timings download.Timings) (string, error) {
+	f := &filler{staging: staging, entry: entry, from: from, space: &ledger{staging: staging}}
+	if entry.Kind == content.Directory {
+		f.gate = download.NewGate(directoryConnections, timings)
+		return "", f.directory(ctx, blobs)
+	}
+	if len(blobs) != 1 {
+		return "", fmt.Errorf("an entry of kind %q has %d blobs, not one", entry.Kind, len(blobs))
+	}
+	f.gate = download.NewGate(download.MaxRanges, timings)
+	blob := blobs[0]
+	wanted, err := checksumsOf(entry.SHA256, blob)
+	if err != nil {
+		return "", err
+	}
+	if err := f.space.grow(max(blob.Size, 0) + bookkeeping(blob)); err != nil {
+		return "", err
+	}
+
+	var result download.Result
+	switch entry.Kind {
+	case content.File:
+		result, err = f.file(ctx, blob, wanted)
+	case content.Archive:
+		result, err = f.archive(ctx, blob, wanted)
+	default:
+		err = fmt.Errorf("this agent does not know entries of kind %q: upgrade it", entry.Kind)
+	}
+	if fault.ReasonOf(err) == fault.ChecksumMismatch {
+		err = errors.Join(err, os.RemoveAll(staging.DataPath()), remove(f.spoolPath()), remove(f.journalPath(blob)))
+	}
+	if err != nil {
+		return "", err
+	}
+	listing, err := createListing(staging.MetaDir())
+	if err != nil {
+		return "", err
+	}
+	if err := errors.Join(listing.add(blob, result), listing.close()); err != nil {
+		return "", err
+	}
+	return result.Pieces.Digest(), nil
+}
+
+func (f *filler) file(ctx context.Context, blob content.Blob, wanted checksums) (download.Result, error) {
+	parent, err := os.OpenRoot(filepath.Dir(f.staging.DataPath()))
+	if err != nil {
+		return download.Result{}, err
+	}
+	defer parent.Close()
+	return f.fetchFile(ctx, parent, filepath.Base(f.staging.DataPath()), blob, wanted, f.journalPath(blob))
+}
+
+// fetchFile makes name in root the finished file of blob.
+func (f *filler) fetchFile(ctx context.Context, root *os.Root, name string, blob content.Blob, wanted checksums, journal string) (download.Result, error) {
+	file, err := root.OpenFile(name, os.O_RDWR|os.O_CREATE, 0o600)
+	if errors.Is(err, fs.ErrPermission) && root.Chmod(name, 0o600) == nil {
+		file, err = root.OpenFile(name, os.O_RDWR, 0) // An earlier try got as far as making it read-only.
+	}
+	if err != nil {
+		return download.Result{}, err
+	}
+	request := f.request(blob, file, wanted, journal)
+	request.Durable = true
+	result, err := fetch(ctx, request, wanted)
+	if err == nil {
+		err = file.Chmod(fileMode)
+	}
+	if err = errors.Join(err, file.Close()); err == nil && blob.ModTime != 0 {
+		err = root.Chtimes(name, time.Time{}, time.Unix(blob.ModTime, 0))
+	}
+	return result, err
+}
+
+func (f *filler) request(blob content.Blob, file *os.File, wanted checksums, journal string) download.Request {
+	return download.Request{
+		From:     f.from,
+		Blob:     blob,
+		File:     file,
+		Gate:     f.gate,
+		Journal:  journal,
+		Verified: len(wanted) > 0,
+		Fetched:  f.staging.Fetched,
+		Grow:     f.space.grow,
+	}
+}
+
+func fetch(ctx context.Context, request download.Request, wanted checksums) (download.Result, error) {
+	if len(wanted) == 0 {
+		return download.Fetch(ctx, request)
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	running := download.Start(ctx, request)
+	verifyErr := wanted.verify(running)
+	cancel() // The download is over, unless reading the file back failed.
+	result, err := running.Wait()
+	if verifyErr != nil {
+		err = verifyErr
+	}
+	return result, err
+}
+
+func (f *filler) journalPath(blob content.Blob) string {
+	return filepath.Join(f.staging.ScratchDir(), "journal-"+string(content.KeyOf(blob.Path)))
+}
+
+// remove succeeds if the file is not there.
+func remove(path string) error {
+	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}

@@ -1,0 +1,149 @@
+package fill
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/download"
+)
+
+// sameBytes reports whether two blobs of one path are known to be equal.
+func sameBytes(a, b content.Blob) bool {
+	if a.Size != b.Size {
+		return false
+	}
+	if a.Digest != "" && b.Digest != "" {
+		return a.Digest == b.Digest
+	}
+	return a.Version != "" && a.Version == b.Version
+}
+
+func (t *tree) find(path string) (index int, ok bool) {
+	if t.byPath == nil {
+		t.byPath = make(map[string]int, len(t.blobs))
+		for i, blob := range t.blobs {
+			t.byPath[blob.Path] = i
+		}
+	}
+	index, ok = t.byPath[path]
+	return index, ok
+}
+
+// reuse offers take each record of a listing that is still wanted. If take puts its file in place, it is not fetched.
+func (t *tree) reuse(ctx context.Context, listing string, take func(record) bool) error {
+	for old := range readListing(listing) {
+		if ctx.Err() != nil {
+			break
+		}
+		i, ok := t.find(old.Path)
+		if !ok || t.have[i] || !sameBytes(old.Blob, t.blobs[i]) || !take(old) {
+			continue
+		}
+		t.have[i] = true
+		if err := t.listing.add(t.blobs[i], download.Result{Size: old.Size, Pieces: old.Pieces}); err != nil {
+			return err
+		}
+	}
+	return context.Cause(ctx)
+}
+
+// keepFinished keeps the files of an earlier try. They were never flushed, so each is hashed again.
+func (t *tree) keepFinished(ctx context.Context, listing string) error {
+	err := t.reuse(ctx, listing, func(old record) bool {
+		info, err := t.root.Lstat(old.Path)
+		if err != nil || !unshared(info) || info.Mode() != fileMode || old.ModTime != 0 && info.ModTime().Unix() != old.ModTime {
+			return false
+		}
+		file, err := t.root.Open(old.Path)
+		if err != nil {
+			return false
+		}
+		defer file.Close()
+		pieces, err := download.HashPieces(ctx, file)
+		return err == nil && slices.Equal(pieces, old.Pieces)
+	})
+	return errors.Join(err, remove(listing))
+}
+
+// unshared reports whether a file may be written to without harm to the predecessor.
+func unshared(info fs.FileInfo) bool {
+	return info.Mode().IsRegular() && info.Sys().(*syscall.Stat_t).Nlink == 1
+}
+
+// prune removes what an earlier try left in dir, except finished files and large ones that may be resumed.
+func (t *tree) prune(dir string, parents map[string]bool) error {
+	children, err := fs.ReadDir(t.root.FS(), dir)
+	if err != nil {
+		return err
+	}
+	for _, child := range children {
+		name := path.Join(dir, child.Name())
+		switch {
+		case child.IsDir() && parents[name]:
+			err = t.prune(name, parents)
+		case !t.worthKeeping(name):
+			err = t.root.RemoveAll(name)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (t *tree) worthKeeping(name string) bool {
+	i, ok := t.find(name)
+	if !ok || t.have[i] {
+		return ok
+	}
+	info, err := t.root.Lstat(name)
+	return err == nil && unshared(info) && t.blobs[i].Size >= journalFrom
+}
+
+// linkUnchanged hard-links the predecessor's files. One that cannot be linked is fetched.
+func (t *tree) linkUnchanged(ctx context.Context) error {
+	dataPath, metaDir, ok := t.staging.Predecessor()
+	if !ok {
+		return nil
+	}
+	predecessor, err := os.OpenRoot(dataPath)
+	if err != nil {
+		return nil //nolint:nilerr // Then all is fetched.
+	}
+	defer predecessor.Close()
+	return t.reuse(ctx, filepath.Join(metaDir, listingName), func(old record) bool {
+		info, err := predecessor.Lstat(old.Path)
+		if err != nil || info.Mode() != fileMode || info.Size() != old.Size {
+			return false
+		}
+		err = link(predecessor, t.root, old.Path)
+		if errors.Is(err, fs.ErrExist) && t.root.Remove(old.Path) == nil {
+			err = link(predecessor, t.root, old.Path)
+		}
+		return err == nil
+	})
+}
+
+// link does what os.Root.Link does, between two roots.
+func link(from, to *os.Root, name string) error {
+	fromDir, err := from.Open(path.Dir(name))
+	if err != nil {
+		return err
+	}
+	defer fromDir.Close()
+	toDir, err := to.Open(path.Dir(name))
+	if err != nil {
+		return err
+	}
+	defer toDir.Close()
+	return unix.Linkat(int(fromDir.Fd()), path.Base(name), int(toDir.Fd()), path.Base(name), 0)
+}

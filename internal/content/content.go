@@ -58,8 +58,7 @@ type Entry struct {
 // Item is an entry under the name that pods see.
 type Item struct {
 	Entry
-	Name      string `json:"name"`
-	Classpath bool   `json:"classpath,omitempty"`
+	Name string `json:"name"`
 }
 
 // Revision is a JobCache's items, each pinned to a version.
@@ -76,5 +75,5 @@ type Job struct {
 	ID        string `json:"id"`
 	Namespace string `json:"namespace"`
 	Kind      string `json:"kind"`
-	Name      string `json:"name"`
+	Name string `json:"name"`
 }

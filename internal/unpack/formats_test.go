@@ -86,7 +86,7 @@ func TestArchivesFromRealPackers(t *testing.T) {
 	}
 }
 
-// Into never sees a name, so the first four differ only in what their names would suggest.
+// Into never sees a file name, so a misleading one cannot matter.
 func TestHandMadeArchives(t *testing.T) {
 	bare := tarOf(t, members(plain)...)
 	for name, c := range map[string]struct {

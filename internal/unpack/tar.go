@@ -20,7 +20,7 @@ const (
 	// Making a million files only to refuse the next is slow. So once a tar has shown censusAfter entries
 	// within censusBytes, which makes reading far cheaper than writing, all of its entries are counted.
 	censusAfter = 20_000
-	censusBytes = censusAfter * 2 << 10
+	censusBytes = censusAfter * 4 << 10
 )
 
 // tarStream watches what archive/tar reads, since that takes a missing end marker for a proper end.
@@ -75,6 +75,7 @@ func untar(ctx context.Context, t *tree, form format, packed *bufio.Reader, src 
 	}
 
 	entries := tar.NewReader(stream)
+	runStart, counted := int64(0), false
 	for count := 0; ; count++ {
 		header, err := stream.next(form, entries)
 		if err != nil {
@@ -90,11 +91,15 @@ func untar(ctx context.Context, t *tree, form format, packed *bufio.Reader, src 
 		if err := addTarEntry(t, header, entries); err != nil {
 			return err
 		}
-		if count == censusAfter && stream.offset <= censusBytes {
+		if counted || (count+1)%censusAfter != 0 {
+			continue
+		}
+		if counted = stream.offset-runStart <= censusBytes; counted {
 			if err := census(ctx, form, src); err != nil {
 				return err
 			}
 		}
+		runStart = stream.offset
 	}
 }
 

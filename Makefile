@@ -1,0 +1,46 @@
+IMAGE ?= jobcache:dev
+# The image's tags. Tools and tests that use them too share its compiled packages.
+export TAGS := isal,netgo,osusergo
+export RUN KEEP
+
+# $(call with,GROUPS) COMMAND runs a command with those groups of programs, installing any that are missing.
+with = PATH=$$(hack/tools $(1)) &&
+
+.PHONY: help build image generate check-generated lint test test-unit test-e2e demo down bench
+
+help: ## List the targets.
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
+
+build: ## Build bin/jobcache.
+	$(call with,build) hack/build bin/jobcache
+
+image: build ## Write dist/image.tar, tagged IMAGE, with no Docker engine.
+	hack/image bin/jobcache '$(IMAGE)' dist/image.tar
+
+generate: ## Regenerate the deep-copy code, CRDs and RBAC, and the chart's copies.
+	GOFLAGS="$$GOFLAGS -tags=$(TAGS)" hack/generate
+
+check-generated: ## Fail if `make generate` changes anything.
+	hack/check-unchanged $(MAKE) generate
+
+lint: ## Check the Go code, go.mod, the scripts and the chart.
+	$(call with,build lint) hack/lint
+
+test: ## Run the unit, envtest and e2e tests. Without root, run what it can.
+	hack/test unit e2e
+
+test-unit: ## Run the unit and envtest tests. RUN=PATTERN selects tests.
+	hack/test unit
+
+test-e2e: ## Run the e2e tests in the sandbox, as root. RUN=PATTERN selects tests; KEEP=1 leaves it up.
+	hack/test e2e
+
+demo: ## Show jobcache at work in the sandbox, as root, and leave it up.
+	$(MAKE) image IMAGE=jobcache:dev
+	$(call with,archives cluster) hack/demo
+
+down: ## Take the sandbox down.
+	hack/sandbox down
+
+bench: ## Run the benchmarks in the sandbox, as root. RUN and KEEP work as for test-e2e.
+	$(call with,archives bench) hack/with-sandbox hack/test-in-sandbox bench -bench "$${RUN:-.}" -timeout 2h

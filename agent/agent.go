@@ -1,0 +1,102 @@
+// Package agent wires the node agent's parts together.
+package agent
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"syscall"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/healthz"
+	"sigs.k8s.io/controller-runtime/pkg/log"
+	ctrlmetrics "sigs.k8s.io/controller-runtime/pkg/metrics"
+
+	"github.com/jobcache/jobcache/agent/brokerclient"
+	"github.com/jobcache/jobcache/agent/csi"
+	"github.com/jobcache/jobcache/agent/fetch"
+	"github.com/jobcache/jobcache/agent/localize"
+	"github.com/jobcache/jobcache/agent/metrics"
+	"github.com/jobcache/jobcache/agent/mount"
+	"github.com/jobcache/jobcache/agent/report"
+	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/agent/taint"
+	"github.com/jobcache/jobcache/internal/source"
+)
+
+// Options configure the agent.
+type Options struct {
+	NodeName string
+	// PodUID is the agent's own. It shows whether KubeletDir is right.
+	PodUID     string
+	KubeletDir string
+
+	Disks     []store.Disk
+	MinFree   store.Amount
+	Retention time.Duration
+	Network   *source.Network
+
+	BrokerURL, BrokerTokenFile string
+	// MetricsAddress and ProbeAddress are "0" for none.
+	MetricsAddress, ProbeAddress string
+}
+
+// Run runs the agent until ctx ends. Mounts stay as they are.
+func Run(ctx context.Context, restConfig *rest.Config, options Options) (err error) {
+	if err := errors.Join(csi.CheckKubeletDir(options.KubeletDir, options.PodUID), mount.Supported()); err != nil {
+		return err
+	}
+	syscall.Umask(0o022) // any UID must be able to read what we write
+	mgr, err := newManager(restConfig, options)
+	if err != nil {
+		return err
+	}
+	entries := &report.Entries{NodeName: options.NodeName}
+	cache, err := store.Open(store.Config{
+		Disks: options.Disks, MinFree: options.MinFree, Retention: options.Retention,
+		Log: log.FromContext(ctx).WithName("store"), Changed: entries.Changed,
+	})
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, cache.Close()) }()
+	entries.Store = cache
+
+	counts := metrics.New(ctrlmetrics.Registry, cache.Stats)
+	broker := &brokerclient.Client{URL: options.BrokerURL, TokenFile: options.BrokerTokenFile, CABundle: caBundle(mgr.GetAPIReader())}
+	fetcher := &fetch.Fetcher{Broker: broker, Network: options.Network, Metrics: counts}
+	registered := make(chan struct{})
+	server := &csi.Server{
+		NodeName: options.NodeName, KubeletDir: options.KubeletDir, Registered: func() { close(registered) },
+		Localizer: &localize.Localizer{Store: cache, Broker: broker, Fill: fetcher.For, Metrics: counts},
+	}
+	err = errors.Join(
+		entries.Setup(mgr),
+		taint.Setup(mgr, registered),
+		mgr.Add(&report.Disks{NodeName: options.NodeName, Stats: cache.Stats, Client: mgr.GetClient(), Events: mgr.GetEventRecorder("jobcache-agent")}),
+		mgr.AddHealthzCheck("ping", healthz.Ping),
+		mgr.AddReadyzCheck("registered", closed(registered, "kubelet has not registered the driver yet")),
+	)
+	if err != nil {
+		return err
+	}
+
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return cache.Run(ctx) })
+	group.Go(func() error { return server.Run(ctx) })
+	group.Go(func() error { return mgr.Start(ctx) })
+	return group.Wait()
+}
+
+func closed(done <-chan struct{}, otherwise string) healthz.Checker {
+	return func(*http.Request) error {
+		select {
+		case <-done:
+			return nil
+		default:
+			return errors.New(otherwise)
+		}
+	}
+}

@@ -1,0 +1,131 @@
+// Package brokerclient makes the agent's calls to the controller.
+package brokerclient
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+// A replica on a node that has lost power answers nothing, so each try is cut short, and the next may reach the other.
+const (
+	dialTimeout   = 2 * time.Second
+	answerTimeout = brokerapi.Patience + 2*time.Second
+	callTimeout   = time.Minute
+)
+
+// Client calls the broker. An error with the reason fault.Internal is a passing one: call again.
+type Client struct {
+	// URL is the broker's scheme, host and port.
+	URL string
+	// TokenFile is read for each call, as kubelet renews it.
+	TokenFile string
+	// CABundle fetches the certificates that vouch for the broker.
+	CABundle func(context.Context) ([]byte, error)
+
+	transport atomic.Pointer[http.Transport]
+}
+
+// Wanted fails with brokerapi.ClaimEnded once the claim's pod is gone or going.
+func (c *Client) Wanted(ctx context.Context, claim brokerapi.Claim) error {
+	return c.call(ctx, brokerapi.PathWanted, claim, &struct{}{})
+}
+
+// Grant returns the revision that a claim gets.
+func (c *Client) Grant(ctx context.Context, request brokerapi.GrantRequest) (grant brokerapi.Grant, err error) {
+	err = c.call(ctx, brokerapi.PathGrant, request, &grant)
+	return grant, err
+}
+
+// Settle fixes a grant for the whole job.
+func (c *Client) Settle(ctx context.Context, request brokerapi.SettleRequest) error {
+	return c.call(ctx, brokerapi.PathSettle, request, &struct{}{})
+}
+
+// Access returns what it takes to fetch an entry.
+func (c *Client) Access(ctx context.Context, request brokerapi.AccessRequest) (access brokerapi.Access, err error) {
+	err = c.call(ctx, brokerapi.PathAccess, request, &access)
+	return access, err
+}
+
+func (c *Client) call(ctx context.Context, path string, in, out any) error {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	response, err := c.post(ctx, path, in)
+	if err != nil {
+		return fmt.Errorf("the jobcache controller cannot be reached: %w", err)
+	}
+	defer response.Body.Close()
+	if response.StatusCode == http.StatusOK {
+		return json.NewDecoder(response.Body).Decode(out)
+	}
+	var answer brokerapi.Error
+	if err := json.NewDecoder(response.Body).Decode(&answer); err != nil || answer.Reason == "" {
+		return fmt.Errorf("the jobcache controller answered %s", response.Status)
+	}
+	return fault.New(answer.Reason, "%s", answer.Message)
+}
+
+func (c *Client) post(ctx context.Context, path string, in any) (*http.Response, error) {
+	body, err := json.Marshal(in)
+	if err != nil {
+		return nil, err
+	}
+	token, err := os.ReadFile(c.TokenFile)
+	if err != nil {
+		return nil, err
+	}
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, c.URL+path, bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	request.Header.Set("Authorization", "Bearer "+strings.TrimSpace(string(token)))
+	request.Header["Idempotency-Key"] = nil // lets net/http retry on a connection that had gone stale
+	transport, err := c.trusting(ctx)
+	if err != nil {
+		return nil, err
+	}
+	response, err := transport.RoundTrip(request)
+	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); untrusted {
+		c.transport.CompareAndSwap(transport, nil) // the CA was renewed
+	}
+	if err != nil {
+		transport.CloseIdleConnections()
+	}
+	return response, err
+}
+
+func (c *Client) trusting(ctx context.Context) (*http.Transport, error) {
+	if transport := c.transport.Load(); transport != nil {
+		return transport, nil
+	}
+	bundle, err := c.CABundle(ctx)
+	if err != nil {
+		return nil, err
+	}
+	roots := x509.NewCertPool()
+	if !roots.AppendCertsFromPEM(bundle) {
+		return nil, errors.New("it has not published its certificate yet")
+	}
+	transport := &http.Transport{
+		DialContext:         (&net.Dialer{Timeout: dialTimeout}).DialContext,
+		TLSClientConfig:     &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS13},
+		TLSHandshakeTimeout: answerTimeout, ResponseHeaderTimeout: answerTimeout,
+		MaxIdleConnsPerHost: 4, IdleConnTimeout: time.Minute,
+	}
+	c.transport.Store(transport)
+	return transport, nil
+}

@@ -1,0 +1,92 @@
+// Package fetch gets a missing entry from its source, with the access that the broker gives for a claim.
+package fetch
+
+import (
+	"context"
+	"time"
+
+	"sigs.k8s.io/controller-runtime/pkg/log"
+
+	"github.com/jobcache/jobcache/agent/fill"
+	"github.com/jobcache/jobcache/agent/metrics"
+	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
+	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/source/schemes"
+)
+
+// Broker hands out access.
+type Broker interface {
+	Access(context.Context, brokerapi.AccessRequest) (brokerapi.Access, error)
+}
+
+// Fetcher fills entries.
+type Fetcher struct {
+	Broker  Broker
+	Network *source.Network
+	Metrics *metrics.Metrics
+}
+
+// For returns the function that fills a claim's entries.
+func (f *Fetcher) For(claim brokerapi.Claim) store.FillFunc {
+	return func(ctx context.Context, entry content.Entry, staging *store.Staging) error {
+		access, err := f.access(ctx, brokerapi.AccessRequest{Claim: claim, Key: entry.Key})
+		if err != nil {
+			return err
+		}
+		started := time.Now()
+		err = f.fetch(ctx, entry, access, staging)
+		if ctx.Err() == nil {
+			f.Metrics.Fetched(time.Since(started), err)
+			log.FromContext(ctx).Info("Fetch ended", "key", entry.Key, "uri", entry.URI, "took", time.Since(started).String(), "error", err)
+		}
+		return err
+	}
+}
+
+func (f *Fetcher) access(ctx context.Context, request brokerapi.AccessRequest) (brokerapi.Access, error) {
+	for {
+		access, err := f.Broker.Access(ctx, request)
+		switch fault.ReasonOf(err) {
+		case brokerapi.Pending:
+		case brokerapi.ClaimEnded, brokerapi.Superseded:
+			// That concerns the pod that began the fill. Others that wait for the entry must only try again.
+			return access, fault.New(fault.Internal, "the pod that began this download no longer needs it")
+		default:
+			return access, err
+		}
+	}
+}
+
+func (f *Fetcher) fetch(ctx context.Context, entry content.Entry, access brokerapi.Access, staging *store.Staging) error {
+	blobs, err := listing.Unpack(access.Listing)
+	if err != nil {
+		return err
+	}
+	uri, _, err := source.ParseURI(access.URI, "")
+	if err != nil {
+		return err
+	}
+	origin, err := schemes.New(source.Config{URI: uri, Secret: access.Secret, Network: f.Network})
+	if err != nil {
+		return err
+	}
+	defer origin.Close()
+	digest, err := fill.Run(ctx, counted{staging, f.Metrics}, entry, blobs, origin)
+	staging.SetDigest(digest)
+	return err
+}
+
+// counted adds a fill's progress to the metrics.
+type counted struct {
+	*store.Staging
+	metrics *metrics.Metrics
+}
+
+func (c counted) Fetched(bytes int64) {
+	c.Staging.Fetched(bytes)
+	c.metrics.Received(bytes)
+}

@@ -1,0 +1,52 @@
+package localize
+
+import (
+	"encoding/json"
+	"os"
+	"path/filepath"
+
+	"github.com/jobcache/jobcache/agent/mount"
+	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/content"
+)
+
+// manifest tells a pod what its volume holds. It is written only once the job's pin is settled, so it also marks a view as fit to mount.
+type manifest struct {
+	Format   int            `json:"format"`
+	Revision string         `json:"revision"`
+	Items    []manifestItem `json:"items"`
+}
+
+type manifestItem struct {
+	Name      string `json:"name"`
+	URI       string `json:"uri"`
+	Version   string `json:"version"`
+	SizeBytes int64  `json:"sizeBytes"`
+}
+
+func writeManifest(revision content.Revision, lease *store.Lease) error {
+	m := manifest{Format: 1, Revision: revision.ID}
+	for i, item := range revision.Items {
+		m.Items = append(m.Items, manifestItem{Name: item.Name, URI: item.URI, Version: item.Version, SizeBytes: lease.Entries[i].Size})
+	}
+	data, err := json.MarshalIndent(m, "", "  ")
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(filepath.Join(lease.ViewDir, v1alpha1.ManifestName), append(data, '\n'), 0o555)
+}
+
+// hasManifest is false for one that a crash or a power loss cut short.
+func hasManifest(lease *store.Lease) bool {
+	data, err := os.ReadFile(filepath.Join(lease.ViewDir, v1alpha1.ManifestName))
+	return err == nil && json.Valid(data)
+}
+
+func attach(revision content.Revision, lease *store.Lease, target string) error {
+	entries := make([]mount.Entry, len(revision.Items))
+	for i, item := range revision.Items {
+		entries[i] = mount.Entry{Name: item.Name, Path: lease.Entries[i].Path}
+	}
+	return mount.Attach(lease.ViewDir, entries, target)
+}

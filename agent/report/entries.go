@@ -1,0 +1,174 @@
+// Package report tells the API server what the store holds, and brings purges back. Nothing that a pod waits for depends on it.
+package report
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/util/workqueue"
+	"sigs.k8s.io/controller-runtime/pkg/builder"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/event"
+	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/predicate"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+	"sigs.k8s.io/controller-runtime/pkg/source"
+
+	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/entryobject"
+)
+
+const (
+	// writeInterval is the least time between two writes of one entry's status.
+	writeInterval = 2 * time.Second
+	maxRetry      = 10 * time.Second
+	workers       = 4
+)
+
+type queue = workqueue.TypedRateLimitingInterface[reconcile.Request]
+
+// Entries keeps one CacheEntry for each of the store's entries.
+type Entries struct {
+	NodeName string
+	Store    *store.Store
+
+	client client.Client
+	queue  atomic.Pointer[queue]
+	// written holds when each status was last written, by name.
+	written sync.Map
+	// withdrawn holds the UIDs of the objects that we deleted, to tell those deletions from a user's.
+	withdrawn sync.Map
+}
+
+// Changed is the store's Config.Changed. What changes before the controller starts is covered by its first pass.
+func (e *Entries) Changed(key content.Key) {
+	if q := e.queue.Load(); q != nil {
+		(*q).Add(reconcile.Request{NamespacedName: types.NamespacedName{Name: v1alpha1.CacheEntryName(e.NodeName, string(key))}})
+	}
+}
+
+// Setup starts it. The manager's cache must hold only this node and its CacheEntries.
+func (e *Entries) Setup(mgr manager.Manager) error {
+	e.client = mgr.GetClient()
+	all := func() {
+		for _, key := range e.Store.Keys() {
+			e.Changed(key)
+		}
+	}
+	return builder.ControllerManagedBy(mgr).Named("cacheentries").
+		WithOptions(controller.Options{
+			MaxConcurrentReconciles: workers,
+			RateLimiter:             workqueue.NewTypedItemExponentialFailureRateLimiter[reconcile.Request](50*time.Millisecond, maxRetry),
+		}).
+		For(&v1alpha1.CacheEntry{}, builder.WithPredicates(predicate.Funcs{DeleteFunc: e.deleted})).
+		Watches(&corev1.Node{}, handler.Funcs{
+			CreateFunc: func(context.Context, event.CreateEvent, queue) { all() },
+			UpdateFunc: func(_ context.Context, update event.UpdateEvent, _ queue) {
+				if update.ObjectOld.GetUID() != update.ObjectNew.GetUID() {
+					all()
+				}
+			},
+		}).
+		WatchesRawSource(source.Func(func(_ context.Context, q queue) error {
+			e.queue.Store(&q)
+			all()
+			return nil
+		})).
+		Complete(e)
+}
+
+// deleted evicts an unused entry whose CacheEntry a user deleted, before Reconcile could make it again.
+func (e *Entries) deleted(deletion event.DeleteEvent) bool {
+	object := deletion.Object.(*v1alpha1.CacheEntry)
+	if _, ours := e.withdrawn.LoadAndDelete(object.UID); ours {
+		return true
+	}
+	// The garbage collector's sweep after a Node was deleted is no wish to empty its disks.
+	var node corev1.Node
+	if e.client.Get(context.Background(), client.ObjectKey{Name: e.NodeName}, &node) != nil ||
+		len(object.OwnerReferences) > 0 && object.OwnerReferences[0].UID != node.UID {
+		return true
+	}
+	key := content.Key(object.Spec.Key)
+	if snapshot, ok := e.Store.Snapshot(key); ok && !snapshot.Held {
+		e.Store.Purge(key)
+	}
+	return true
+}
+
+// Reconcile brings one CacheEntry into line with the store.
+func (e *Entries) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
+	key := content.Key(v1alpha1.CacheEntryKey(request.Name))
+	object := &v1alpha1.CacheEntry{}
+	err := e.client.Get(ctx, request.NamespacedName, object)
+	if client.IgnoreNotFound(err) != nil {
+		return reconcile.Result{}, err
+	}
+	exists := err == nil
+	if object.Spec.EvictionPolicy == v1alpha1.WhenUnused {
+		e.Store.Purge(key)
+	} else {
+		e.Store.Spare(key)
+	}
+
+	snapshot, cached := e.Store.Snapshot(key)
+	switch {
+	case !cached:
+		e.written.Delete(request.Name)
+		if !exists {
+			return reconcile.Result{}, nil
+		}
+		return reconcile.Result{}, e.withdraw(ctx, object)
+	case !exists:
+		var node corev1.Node
+		if err := e.client.Get(ctx, client.ObjectKey{Name: e.NodeName}, &node); err != nil {
+			return reconcile.Result{}, client.IgnoreNotFound(err) // all is reported again when the node returns
+		}
+		object = entryobject.New(&node, snapshot.Entry)
+		if err := e.client.Create(ctx, object); err != nil {
+			return reconcile.Result{}, client.IgnoreAlreadyExists(err)
+		}
+		e.written.Delete(request.Name)
+	}
+	return e.writeStatus(ctx, object, snapshot)
+}
+
+func (e *Entries) withdraw(ctx context.Context, object *v1alpha1.CacheEntry) error {
+	e.withdrawn.Store(object.UID, nil)
+	err := e.client.Delete(ctx, object, client.Preconditions{UID: &object.UID, ResourceVersion: &object.ResourceVersion})
+	if apierrors.IsConflict(err) {
+		e.withdrawn.Delete(object.UID)
+		return nil
+	}
+	return client.IgnoreNotFound(err)
+}
+
+func (e *Entries) writeStatus(ctx context.Context, object *v1alpha1.CacheEntry, snapshot store.Snapshot) (reconcile.Result, error) {
+	status := statusOf(snapshot, object.Status.Conditions)
+	if equality.Semantic.DeepEqual(status, object.Status) {
+		return reconcile.Result{}, nil
+	}
+	if last, ok := e.written.Load(object.Name); ok {
+		if wait := writeInterval - time.Since(last.(time.Time)); wait > 0 {
+			return reconcile.Result{RequeueAfter: wait}, nil
+		}
+	}
+	object.Status = status
+	if err := e.client.Status().Update(ctx, object); apierrors.IsConflict(err) || apierrors.IsNotFound(err) {
+		return reconcile.Result{}, nil // the watch will bring the news
+	} else if err != nil {
+		return reconcile.Result{}, err
+	}
+	e.written.Store(object.Name, time.Now())
+	return reconcile.Result{}, nil
+}

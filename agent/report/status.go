@@ -1,0 +1,50 @@
+package report
+
+import (
+	"slices"
+	"time"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/text"
+)
+
+const (
+	shownJobs  = 32
+	maxMessage = 4 << 10
+)
+
+// statusOf describes a snapshot. Times are cut to what survives the API, so that an unchanged entry compares equal.
+func statusOf(snapshot store.Snapshot, conditions []metav1.Condition) v1alpha1.CacheEntryStatus {
+	status := v1alpha1.CacheEntryStatus{
+		RefCount: int32(len(snapshot.Jobs)), DiskBytes: snapshot.DiskBytes, FetchedBytes: snapshot.FetchedBytes, Disk: snapshot.Disk,
+		ReadyTime: optional(snapshot.ReadyTime), EvictionTime: optional(snapshot.EvictionTime), Conditions: slices.Clone(conditions),
+	}
+	for _, job := range snapshot.Jobs[:min(len(snapshot.Jobs), shownJobs)] {
+		status.Jobs = append(status.Jobs, v1alpha1.JobReference{Namespace: job.Namespace, Kind: job.Kind, Name: job.Name})
+	}
+	ready := metav1.Condition{Type: v1alpha1.ConditionReady, Status: metav1.ConditionFalse}
+	switch snapshot.State {
+	case store.Ready:
+		ready.Status, ready.Reason = metav1.ConditionTrue, v1alpha1.ReasonCached
+		status.FetchedFrom = v1alpha1.FetchedFromOrigin
+		status.FetchDuration = &metav1.Duration{Duration: max(0, snapshot.FetchDuration.Round(time.Millisecond))}
+	case store.Fetching:
+		ready.Reason = v1alpha1.ReasonFetching
+	case store.Failed:
+		ready.Reason, ready.Message = string(fault.ReasonOf(snapshot.Err)), text.Clip(snapshot.Err.Error(), maxMessage)
+	}
+	meta.SetStatusCondition(&status.Conditions, ready)
+	return status
+}
+
+func optional(at time.Time) *metav1.Time {
+	if at.IsZero() {
+		return nil
+	}
+	return &metav1.Time{Time: at.Truncate(time.Second)}
+}

@@ -1,0 +1,161 @@
+package v1alpha1
+
+import (
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+// CacheEntry is one cached item on one node. That node's agent reports on it.
+// Deleting an unused one evicts it; one in use comes back.
+//
+// +kubebuilder:object:root=true
+// +kubebuilder:subresource:status
+// +kubebuilder:resource:scope=Cluster,shortName=ce
+// +kubebuilder:selectablefield:JSONPath=`.spec.nodeName`
+// +kubebuilder:printcolumn:name="Node",type=string,JSONPath=`.spec.nodeName`
+// +kubebuilder:printcolumn:name="State",type=string,JSONPath=`.status.conditions[?(@.type=="Ready")].reason`
+// +kubebuilder:printcolumn:name="Refs",type=integer,JSONPath=`.status.refCount`
+// +kubebuilder:printcolumn:name="Fetched",type=integer,JSONPath=`.status.fetchedBytes`
+// +kubebuilder:printcolumn:name="On-Disk",type=integer,JSONPath=`.status.diskBytes`
+// +kubebuilder:printcolumn:name="URI",type=string,JSONPath=`.spec.uri`
+// +kubebuilder:printcolumn:name="Age",type=date,JSONPath=`.metadata.creationTimestamp`
+// +kubebuilder:printcolumn:name="Visibility",type=string,priority=1,JSONPath=`.spec.visibility`
+// +kubebuilder:printcolumn:name="Disk",type=string,priority=1,JSONPath=`.status.disk`
+// +kubebuilder:printcolumn:name="Eviction",type=string,priority=1,JSONPath=`.status.evictionTime`
+type CacheEntry struct {
+	metav1.TypeMeta   `json:",inline"`
+	metav1.ObjectMeta `json:"metadata,omitempty"`
+
+	// spec says what the entry is, and what should become of it.
+	// +required
+	Spec CacheEntrySpec `json:"spec"`
+	// status is written by the node's agent alone.
+	// +optional
+	Status CacheEntryStatus `json:"status,omitzero"`
+}
+
+// EvictionPolicy says when an entry that no job uses is deleted.
+// +kubebuilder:validation:Enum=WhenExpired;WhenUnused
+type EvictionPolicy string
+
+const (
+	// WhenExpired keeps an unused entry for its retention.
+	WhenExpired EvictionPolicy = "WhenExpired"
+	// WhenUnused deletes an entry as soon as no job uses it.
+	WhenUnused EvictionPolicy = "WhenUnused"
+)
+
+// CacheEntrySpec describes an entry.
+//
+// +kubebuilder:validation:XValidation:rule="self.nodeName == oldSelf.nodeName && self.key == oldSelf.key && self.uri == oldSelf.uri && self.type == oldSelf.type && self.visibility == oldSelf.visibility && self.?version == oldSelf.?version && self.?digestKey == oldSelf.?digestKey && self.?tenantNamespace == oldSelf.?tenantNamespace",message="what an entry is cannot change"
+type CacheEntrySpec struct {
+	// nodeName is the node that holds the entry.
+	// +kubebuilder:validation:MaxLength=253
+	NodeName string `json:"nodeName"`
+
+	// key hashes all that decides the entry's bytes. It is the same on every node.
+	// +kubebuilder:validation:MaxLength=32
+	// +kubebuilder:validation:Pattern=`^[0-9a-f]{32}$`
+	Key string `json:"key"`
+
+	// digestKey is set if the item has a sha256. Once ready, the entry serves every item with the same digestKey.
+	// +kubebuilder:validation:MaxLength=32
+	// +optional
+	DigestKey string `json:"digestKey,omitempty"`
+
+	// uri is where the entry came from, without user info or query.
+	// +kubebuilder:validation:MaxLength=20480
+	URI string `json:"uri"`
+
+	// version is the source's version of it.
+	// +kubebuilder:validation:MaxLength=256
+	// +optional
+	Version string `json:"version,omitempty"`
+
+	// type is File, Directory, or Archive for one that is kept unpacked.
+	// +kubebuilder:validation:Enum=File;Directory;Archive
+	Type string `json:"type"`
+
+	// visibility is Public if every namespace may share the entry, else Private.
+	Visibility Visibility `json:"visibility"`
+
+	// tenantNamespace is the only namespace that may use a private entry.
+	// +kubebuilder:validation:MaxLength=63
+	// +optional
+	TenantNamespace string `json:"tenantNamespace,omitempty"`
+
+	// evictionPolicy is WhenExpired, or WhenUnused to purge the entry as soon as no job uses it.
+	// +kubebuilder:default=WhenExpired
+	// +optional
+	EvictionPolicy EvictionPolicy `json:"evictionPolicy,omitempty"`
+}
+
+// CacheEntryStatus is the agent's report.
+type CacheEntryStatus struct {
+	// refCount is the number of jobs, not pods, that use the entry on this node.
+	// +optional
+	RefCount int32 `json:"refCount"`
+
+	// jobs are the first 32 of them.
+	// +kubebuilder:validation:MaxItems=32
+	// +listType=atomic
+	// +optional
+	Jobs []JobReference `json:"jobs,omitempty"`
+
+	// diskBytes is the space that the entry takes.
+	// +optional
+	DiskBytes int64 `json:"diskBytes"`
+
+	// fetchedBytes is how much has been downloaded for it.
+	// +optional
+	FetchedBytes int64 `json:"fetchedBytes"`
+
+	// disk is the path, among the chart's cache.disks, that holds it.
+	// +optional
+	Disk string `json:"disk,omitempty"`
+
+	// fetchedFrom is Origin for an entry that came from its source.
+	// +optional
+	FetchedFrom string `json:"fetchedFrom,omitempty"`
+
+	// readyTime is when the entry became whole.
+	// +optional
+	ReadyTime *metav1.Time `json:"readyTime,omitempty"`
+
+	// fetchDuration is how long it took to download, unpack and flush.
+	// +kubebuilder:validation:Type=string
+	// +kubebuilder:validation:Pattern=`^([0-9]{1,5}(\.[0-9]{1,3})?(ms|s|m|h)){1,4}$`
+	// +optional
+	FetchDuration *metav1.Duration `json:"fetchDuration,omitempty"`
+
+	// evictionTime is when the entry will be deleted, unless a job uses it first. Absent while it is in use.
+	// +optional
+	EvictionTime *metav1.Time `json:"evictionTime,omitempty"`
+
+	// conditions holds Ready. Its reason is Cached, Fetching, or why the fetch failed.
+	// +listType=map
+	// +listMapKey=type
+	// +optional
+	Conditions []metav1.Condition `json:"conditions,omitempty"`
+}
+
+// FetchedFromOrigin marks an entry that came from its source.
+const FetchedFromOrigin = "Origin"
+
+// JobReference names a job.
+type JobReference struct {
+	// namespace of the job's pods.
+	Namespace string `json:"namespace"`
+	// kind is that of the pods' owner, or Pod for a lone pod, or Label for pods that share a jobcache.dev/job label.
+	Kind string `json:"kind"`
+	// name is the owner's or the pod's name, or the label's value.
+	Name string `json:"name"`
+}
+
+// CacheEntryList is a list of CacheEntries.
+//
+// +kubebuilder:object:root=true
+type CacheEntryList struct {
+	metav1.TypeMeta `json:",inline"`
+	metav1.ListMeta `json:"metadata,omitempty"`
+	Items           []CacheEntry `json:"items"`
+}

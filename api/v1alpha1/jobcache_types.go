@@ -1,0 +1,233 @@
+package v1alpha1
+
+import (
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+// JobCache lists files and archives that pods need. Label a pod `jobcache.dev/use: NAME`
+// and it starts with them mounted read-only, from a copy that its node fetched once.
+//
+// +kubebuilder:object:root=true
+// +kubebuilder:subresource:status
+// +kubebuilder:resource:shortName=jc
+// +kubebuilder:validation:XValidation:rule="size(self.metadata.name) <= 63",message="the name must have at most 63 characters, as pods give it in a label"
+// +kubebuilder:printcolumn:name="Ready",type=string,JSONPath=`.status.conditions[?(@.type=="Ready")].status`
+// +kubebuilder:printcolumn:name="Reason",type=string,JSONPath=`.status.conditions[?(@.type=="Ready")].reason`
+// +kubebuilder:printcolumn:name="Revision",type=string,JSONPath=`.status.revision`
+// +kubebuilder:printcolumn:name="Jobs",type=integer,JSONPath=`.status.jobCount`
+// +kubebuilder:printcolumn:name="Nodes",type=integer,JSONPath=`.status.nodeCounts.ready`
+// +kubebuilder:printcolumn:name="Fetching",type=integer,JSONPath=`.status.nodeCounts.fetching`
+// +kubebuilder:printcolumn:name="Age",type=date,JSONPath=`.metadata.creationTimestamp`
+// +kubebuilder:printcolumn:name="Message",type=string,priority=1,JSONPath=`.status.conditions[?(@.type=="Ready")].message`
+type JobCache struct {
+	metav1.TypeMeta   `json:",inline"`
+	metav1.ObjectMeta `json:"metadata,omitempty"`
+
+	// spec lists the items and says how they are served.
+	// +required
+	Spec JobCacheSpec `json:"spec"`
+	// status shows what the sources hold, and which jobs and nodes use it.
+	// +optional
+	Status JobCacheStatus `json:"status,omitzero"`
+}
+
+// JobCacheSpec is what a user asks for.
+//
+// +kubebuilder:validation:XValidation:rule="(has(self.files) ? size(self.files) : 0) + (has(self.archives) ? size(self.archives) : 0) > 0",message="list at least one item, under files or archives"
+// +kubebuilder:validation:XValidation:rule="(has(self.files) ? size(self.files) : 0) + (has(self.archives) ? size(self.archives) : 0) <= 128",message="a JobCache has at most 128 items; a directory or an archive counts as one"
+type JobCacheSpec struct {
+	// files are served as they are. A URI that names a directory is served as a directory.
+	// +kubebuilder:validation:MaxItems=128
+	// +listType=atomic
+	// +optional
+	Files []File `json:"files,omitempty"`
+
+	// archives are served unpacked, each as a directory. The format is told by content:
+	// zip, jar or tar, plain or compressed with gzip, zstd, xz or bzip2.
+	// +kubebuilder:validation:MaxItems=128
+	// +listType=atomic
+	// +optional
+	Archives []Archive `json:"archives,omitempty"`
+
+	// baseURI completes each URI that has no scheme, as in "hdfs://namenode:8020/".
+	// The default is the chart's sources.baseURI.
+	// +kubebuilder:validation:MaxLength=2048
+	// +optional
+	BaseURI string `json:"baseURI,omitempty"`
+
+	// mountPath is where labelled pods see the items.
+	// +kubebuilder:default="/jobcache"
+	// +kubebuilder:validation:MaxLength=256
+	// +kubebuilder:validation:XValidation:rule="self.matches('^(/+[^/:,[:cntrl:]]+)+/*$') && !self.matches('/[.][.]?(/|$)')",message="must be an absolute path below /, with no colon, comma, . or .. in it"
+	// +optional
+	MountPath string `json:"mountPath,omitempty"`
+
+	// maxAge is how old a check of the sources may be when a new job starts.
+	// With 0s, the default, every new job sees the current files.
+	// +kubebuilder:validation:Type=string
+	// +kubebuilder:validation:MaxLength=32
+	// +kubebuilder:validation:XValidation:rule="self.matches('^(0|([0-9]{1,5}([.][0-9]{1,3})?(ms|s|m|h)){1,4})$')",message="must be a duration such as 90s, 10m or 168h"
+	// +optional
+	MaxAge *metav1.Duration `json:"maxAge,omitempty"`
+
+	// retention is how long entries stay on a node after their last job there. An entry that
+	// JobCaches share takes the longest, and lack of space overrides it. The default is the chart's cache.retention.
+	// +kubebuilder:validation:Type=string
+	// +kubebuilder:validation:MaxLength=32
+	// +kubebuilder:validation:XValidation:rule="self.matches('^(0|([0-9]{1,5}([.][0-9]{1,3})?(ms|s|m|h)){1,4})$')",message="must be a duration such as 90s, 10m or 168h"
+	// +optional
+	Retention *metav1.Duration `json:"retention,omitempty"`
+}
+
+// Item is what files and archives have in common.
+type Item struct {
+	// uri says where the item is: http, https, hdfs, webhdfs, swebhdfs, s3, s3a, hf or oci.
+	// A #fragment sets its name.
+	// +kubebuilder:validation:MinLength=1
+	// +kubebuilder:validation:MaxLength=4096
+	// +required
+	URI string `json:"uri"`
+
+	// name is the item's name in the volume. The default is the URI's #fragment, else its
+	// last path element, extension kept. Names must differ in more than letter case.
+	// +kubebuilder:validation:MaxLength=255
+	// +optional
+	Name string `json:"name,omitempty"`
+
+	// sha256 is the digest of the bytes as published, in hex. Other bytes are never mounted. Not for directories.
+	// +kubebuilder:validation:MaxLength=80
+	// +kubebuilder:validation:Pattern=`^\s*(sha256:)?[0-9a-fA-F]{64}\s*$`
+	// +optional
+	SHA256 string `json:"sha256,omitempty"`
+
+	// secretRef names a Secret in this namespace that holds the source's credentials. It is read afresh for each attempt.
+	// +optional
+	SecretRef *SecretReference `json:"secretRef,omitempty"`
+}
+
+// SecretReference names a Secret in the JobCache's namespace.
+type SecretReference struct {
+	// name of the Secret.
+	// +kubebuilder:validation:MaxLength=253
+	// +kubebuilder:validation:Pattern=`^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$`
+	// +required
+	Name string `json:"name"`
+}
+
+// File is a file or a directory, served as it is.
+type File struct {
+	Item `json:",inline"`
+
+	// include takes only those files of a directory that match these gitignore patterns. The default is all.
+	// +kubebuilder:validation:MaxItems=64
+	// +kubebuilder:validation:items:MaxLength=256
+	// +listType=atomic
+	// +optional
+	Include []string `json:"include,omitempty"`
+
+	// exclude leaves out the files of a directory that match these gitignore patterns, even if included.
+	// +kubebuilder:validation:MaxItems=64
+	// +kubebuilder:validation:items:MaxLength=256
+	// +listType=atomic
+	// +optional
+	Exclude []string `json:"exclude,omitempty"`
+}
+
+// Archive is a file that is served unpacked.
+type Archive struct {
+	Item `json:",inline"`
+
+	// stripComponents drops this many leading directories from each path, as in tar.
+	// +kubebuilder:validation:Minimum=0
+	// +kubebuilder:validation:Maximum=255
+	// +optional
+	StripComponents int32 `json:"stripComponents,omitempty"`
+}
+
+// JobCacheStatus is what the controller has found.
+type JobCacheStatus struct {
+	// observedGeneration is the generation of the spec that was last checked.
+	// +optional
+	ObservedGeneration int64 `json:"observedGeneration,omitempty"`
+
+	// revision identifies the spec together with each item's version, as of the last check.
+	// +optional
+	Revision string `json:"revision,omitempty"`
+
+	// lastCheckTime is when the check that gave this status began.
+	// +optional
+	LastCheckTime *metav1.Time `json:"lastCheckTime,omitempty"`
+
+	// items are the revision's files, then its archives.
+	// +listType=atomic
+	// +optional
+	Items []ItemStatus `json:"items,omitempty"`
+
+	// jobCount is the number of jobs that are pinned to some revision and still have a pod.
+	// +optional
+	JobCount int32 `json:"jobCount"`
+
+	// jobs are the newest 32 of them.
+	// +kubebuilder:validation:MaxItems=32
+	// +listType=atomic
+	// +optional
+	Jobs []JobStatus `json:"jobs,omitempty"`
+
+	// nodeCounts says how far the nodes are with the revision.
+	// +optional
+	NodeCounts NodeCounts `json:"nodeCounts"`
+
+	// conditions are Resolved (the sources are pinned) and Ready (also, the content is not known to be bad).
+	// +listType=map
+	// +listMapKey=type
+	// +optional
+	Conditions []metav1.Condition `json:"conditions,omitempty"`
+}
+
+// ItemStatus is one item of a revision.
+type ItemStatus struct {
+	// name is the item's name in the volume.
+	Name string `json:"name"`
+	// version is the source's own: an ETag, version id, mtime and length, commit or digest. Empty if it has none.
+	// +optional
+	Version string `json:"version,omitempty"`
+	// sizeBytes is the size as published, before any unpacking. Absent if the source does not state it.
+	// +optional
+	SizeBytes *int64 `json:"sizeBytes,omitempty"`
+	// visibility is Public if all namespaces share a node's copy, and Private if only this one uses it.
+	Visibility Visibility `json:"visibility"`
+}
+
+// JobStatus is a set of pods that all see the same bytes.
+type JobStatus struct {
+	// id is the value of the label jobcache.dev/job-id on the job's pods.
+	ID string `json:"id"`
+	// kind is that of the pods' owner, or Pod for a lone pod, or Label for pods that share a jobcache.dev/job label.
+	Kind string `json:"kind"`
+	// name is the owner's or the pod's name, or the label's value.
+	Name string `json:"name"`
+	// revision is the one that the job is pinned to.
+	Revision string `json:"revision"`
+}
+
+// NodeCounts counts nodes by their state.
+type NodeCounts struct {
+	// ready nodes hold every item.
+	// +optional
+	Ready int32 `json:"ready"`
+	// fetching nodes are downloading or unpacking an item.
+	// +optional
+	Fetching int32 `json:"fetching"`
+	// failed nodes could not get an item.
+	// +optional
+	Failed int32 `json:"failed"`
+}
+
+// JobCacheList is a list of JobCaches.
+//
+// +kubebuilder:object:root=true
+type JobCacheList struct {
+	metav1.TypeMeta `json:",inline"`
+	metav1.ListMeta `json:"metadata,omitempty"`
+	Items           []JobCache `json:"items"`
+}

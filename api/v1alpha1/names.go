@@ -1,0 +1,76 @@
+package v1alpha1
+
+// The inline CSI volume.
+const (
+	// DriverName is the name of the CSI driver.
+	DriverName = "jobcache.dev"
+	// AttributeJobCache is the volume attribute that names the JobCache.
+	AttributeJobCache = "jobCache"
+	// ManifestName is the file in each volume that describes it.
+	ManifestName = ".jobcache.json"
+	// DefaultMountPath is where labelled pods see the items, unless spec.mountPath says otherwise.
+	DefaultMountPath = "/jobcache"
+)
+
+// Labels that users put on pods.
+const (
+	// LabelUse names the JobCache whose items the pod gets.
+	LabelUse = "jobcache.dev/use"
+	// LabelJob makes one job of all the pods in a namespace that share its value.
+	LabelJob = "jobcache.dev/job"
+)
+
+// What jobcache itself writes on pods.
+const (
+	// LabelJobID holds the id of the pod's job, as in JobCache.status.jobs.
+	LabelJobID = "jobcache.dev/job-id"
+	// AnnotationJobName holds the job's "Kind/name".
+	AnnotationJobName = "jobcache.dev/job-name"
+	// AnnotationFiles holds the value of JOBCACHE_FILES.
+	AnnotationFiles = "jobcache.dev/files"
+	// AnnotationArchives holds the value of JOBCACHE_ARCHIVES.
+	AnnotationArchives = "jobcache.dev/archives"
+	// AnnotationEnvironmentChanged holds the time when those values were corrected on a pod that already had a node.
+	AnnotationEnvironmentChanged = "jobcache.dev/environment-changed"
+)
+
+// TaintAgentNotReady keeps pods off a new node. The agent removes it once kubelet knows the driver.
+const TaintAgentNotReady = "jobcache.dev/agent-not-ready"
+
+// Condition types.
+const (
+	// ConditionResolved is true while a JobCache's sources are pinned.
+	ConditionResolved = "Resolved"
+	// ConditionReady is true while a JobCache is resolved and its content is not known to be bad,
+	// and while a CacheEntry is whole on its node's disk.
+	ConditionReady = "Ready"
+)
+
+// Reasons of conditions and events, other than why an item cannot be had: docs/troubleshooting.md lists those.
+const (
+	// ReasonResolved says that the sources were checked and pinned.
+	ReasonResolved = "Resolved"
+	// ReasonCached says that an entry is whole on disk.
+	ReasonCached = "Cached"
+	// ReasonFetching says that an entry is being downloaded or unpacked.
+	ReasonFetching = "Fetching"
+	// ReasonNewRevision says that the spec or a source has changed.
+	ReasonNewRevision = "NewRevision"
+	// ReasonUnversioned warns that a source cannot tell one version from the next, so each job fetches it anew.
+	ReasonUnversioned = "Unversioned"
+	// ReasonDiskUnavailable warns, on a Node, that a cache disk is full, read-only, failing or missing.
+	ReasonDiskUnavailable = "CacheDiskUnavailable"
+	// ReasonDiskAvailable says that such a disk has recovered.
+	ReasonDiskAvailable = "CacheDiskAvailable"
+)
+
+// Visibility says who may share a cached copy.
+// +kubebuilder:validation:Enum=Public;Private
+type Visibility string
+
+const (
+	// Public entries are shared by every namespace on a node.
+	Public Visibility = "Public"
+	// Private entries are shared only within one namespace.
+	Private Visibility = "Private"
+)

@@ -1,0 +1,70 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"path/filepath"
+	"time"
+
+	"github.com/spf13/cobra"
+	"sigs.k8s.io/controller-runtime/pkg/client/config"
+
+	"github.com/jobcache/jobcache/agent"
+	"github.com/jobcache/jobcache/agent/store"
+)
+
+// One agent must not crowd the API server when it reports ten thousand entries anew.
+const agentQPS, agentBurst = 50, 100
+
+func agentCommand() *cobra.Command {
+	options := agent.Options{MetricsAddress: metricsAddress, ProbeAddress: probeAddress}
+	command := &cobra.Command{Use: "agent", Short: "Keep this node's cache, and mount it into pods", Args: cobra.NoArgs}
+	flags := command.Flags()
+	namespace := flags.String("namespace", "jobcache", "the namespace that jobcache is installed in")
+	flags.StringVar(&options.NodeName, "node-name", "", "the name of this node")
+	flags.StringVar(&options.PodUID, "pod-uid", "", "the UID of the agent's own pod")
+	flags.StringVar(&options.KubeletDir, "kubelet-dir", "/var/lib/kubelet", "kubelet's --root-dir, mounted at the same path")
+	flags.StringVar(&options.BrokerTokenFile, "token-file", "/var/run/jobcache/token", "the service account token to show the controller")
+	flags.DurationVar(&options.Retention, "retention", 10*time.Minute, "how long an unused entry stays if its own retention was lost")
+	disks := flags.StringArray("disk", nil, `a cache disk, as {"path": on the host, "mountedAt": here, "capacity": "500Gi" or "50%"}; repeatable`)
+	minFree := flags.String("min-free", "15%", "the space to leave free on each filesystem")
+	network := networkFlags(flags)
+	command.MarkFlagsRequiredTogether("node-name", "pod-uid", "disk")
+	command.MarkFlagsOneRequired("node-name")
+	command.RunE = func(command *cobra.Command, _ []string) (err error) {
+		if options.Disks, err = parseDisks(*disks); err != nil {
+			return err
+		}
+		if options.MinFree, err = store.ParseAmount(*minFree); err != nil {
+			return fmt.Errorf("cache.minFree: %w", err)
+		}
+		if options.Network, err = network(); err != nil {
+			return err
+		}
+		options.KubeletDir = filepath.Clean(options.KubeletDir)
+		options.BrokerURL = "https://" + controllerHost(*namespace)
+		restConfig, err := config.GetConfig()
+		if err != nil {
+			return err
+		}
+		restConfig.QPS, restConfig.Burst = agentQPS, agentBurst
+		return agent.Run(command.Context(), restConfig, options)
+	}
+	return command
+}
+
+func parseDisks(values []string) ([]store.Disk, error) {
+	disks := make([]store.Disk, len(values))
+	for i, value := range values {
+		var disk struct{ Path, MountedAt, Capacity string }
+		if err := json.Unmarshal([]byte(value), &disk); err != nil {
+			return nil, fmt.Errorf("--disk %s: %w", value, err)
+		}
+		capacity, err := store.ParseAmount(disk.Capacity)
+		if err != nil {
+			return nil, fmt.Errorf("cache.disks[%d].capacity: %w", i, err)
+		}
+		disks[i] = store.Disk{Name: disk.Path, Path: disk.MountedAt, Capacity: capacity}
+	}
+	return disks, nil
+}

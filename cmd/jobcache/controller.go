@@ -1,0 +1,38 @@
+package main
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/spf13/cobra"
+	"sigs.k8s.io/controller-runtime/pkg/client/config"
+
+	"github.com/jobcache/jobcache/controllers"
+)
+
+func controllerCommand() *cobra.Command {
+	options := controllers.Options{Port: 9443, MetricsAddress: metricsAddress, ProbeAddress: probeAddress, RevisionGrace: time.Minute}
+	command := &cobra.Command{Use: "controller", Short: "Check sources, pin jobs, and serve the webhook and the agents", Args: cobra.NoArgs}
+	flags := command.Flags()
+	flags.StringVar(&options.Namespace, "namespace", "jobcache", "the namespace that jobcache is installed in")
+	flags.StringVar(&options.BaseURI, "base-uri", "", "completes a URI with no scheme, if its JobCache has no baseURI")
+	flags.DurationVar(&options.Retention, "retention", 10*time.Minute, "how long unused entries stay, if their JobCache does not say")
+	network := networkFlags(flags)
+	command.RunE = func(command *cobra.Command, _ []string) error {
+		restConfig, err := config.GetConfig()
+		if err != nil {
+			return err
+		}
+		if options.Network, err = network(); err != nil {
+			return err
+		}
+		options.Host = controllerHost(options.Namespace)
+		return controllers.Run(command.Context(), restConfig, options)
+	}
+	return command
+}
+
+// controllerHost is the name of the chart's Service.
+func controllerHost(namespace string) string {
+	return fmt.Sprintf("jobcache-controller.%s.svc", namespace)
+}

@@ -1,0 +1,142 @@
+// Package broker answers agents. It keeps no state, so every replica serves, and it tells
+// an agent only about what the pods on that agent's own node need.
+package broker
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/client-go/tools/events"
+	"k8s.io/client-go/util/retry"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/inject"
+	"github.com/jobcache/jobcache/controllers/job"
+	"github.com/jobcache/jobcache/controllers/kube"
+	"github.com/jobcache/jobcache/controllers/pin"
+	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+// Broker serves the calls of package brokerapi.
+type Broker struct {
+	Client kube.Client
+	Pinner *pin.Pinner
+	Access *revision.Access
+	Events events.EventRecorder
+}
+
+type nothing struct{}
+
+func (b *Broker) wanted(ctx context.Context, node string, claim brokerapi.Claim) (nothing, error) {
+	_, _, err := b.claimant(ctx, node, claim)
+	return nothing{}, err
+}
+
+func (b *Broker) grant(ctx context.Context, node string, request brokerapi.GrantRequest) (brokerapi.Grant, error) {
+	claim := request.Claim
+	pod, podsJob, err := b.claimant(ctx, node, claim)
+	if err != nil {
+		return brokerapi.Grant{}, err
+	}
+	pinned, err := b.Pinner.Pin(ctx, podsJob, claim.JobCache)
+	if err == nil && request.Failure != nil {
+		before := pinned
+		pinned, err = b.Pinner.Reconsider(ctx, podsJob, claim.JobCache, *request.Failure)
+		if err == nil && before.Settled && before.Serial != pinned.Serial {
+			b.Events.Eventf(pod, nil, corev1.EventTypeWarning, string(fault.SourceChanged), "Pin",
+				"SourceChanged: revision %s of JobCache %q can no longer be had, so %s %s moves on to %s; its running pods keep the older bytes until they are replaced",
+				before.Revision, claim.JobCache, podsJob.Kind, podsJob.Name, pinned.Revision)
+		}
+	}
+	if err != nil {
+		return brokerapi.Grant{}, err
+	}
+	grant := brokerapi.Grant{
+		Serial: pinned.Serial, Job: pinned.Job, Revision: pinned.Record.Revision(pinned.Serial),
+		MustSettle: !pinned.Settled || len(pinned.Digests) > 0,
+	}
+	err = retry.RetryOnConflict(retry.DefaultRetry, func() (err error) {
+		if grant.Delay, err = inject.Align(ctx, b.Client, pod, pinned.Record); apierrors.IsConflict(err) {
+			if pod, _ = b.livePod(ctx, node, claim); pod == nil {
+				return errEnded
+			}
+		}
+		return err
+	})
+	return grant, err
+}
+
+func (b *Broker) settle(ctx context.Context, node string, request brokerapi.SettleRequest) (nothing, error) {
+	_, podsJob, err := b.claimant(ctx, node, request.Claim)
+	if err != nil {
+		return nothing{}, err
+	}
+	return nothing{}, b.Pinner.Settle(ctx, podsJob, request.Claim.JobCache, request.Serial, request.Digests)
+}
+
+func (b *Broker) access(ctx context.Context, node string, request brokerapi.AccessRequest) (brokerapi.Access, error) {
+	_, podsJob, err := b.claimant(ctx, node, request.Claim)
+	if err != nil {
+		return brokerapi.Access{}, err
+	}
+	pinned, err := b.Pinner.Live(ctx, podsJob, request.Claim.JobCache)
+	if err != nil {
+		return brokerapi.Access{}, err
+	}
+	i := slices.IndexFunc(pinned.Record.Revision(pinned.Serial).Items, func(item content.Item) bool { return item.Key == request.Key })
+	if i < 0 {
+		return brokerapi.Access{}, fault.New(brokerapi.Superseded, "the job's revision has no such entry")
+	}
+	return b.Access.To(ctx, pinned.Record, &pinned.Record.Items[i])
+}
+
+var errEnded = fault.New(brokerapi.ClaimEnded, "no pod on this node waits for that volume")
+
+// claimant returns the pod that a claim names, and its job, if the pod is on node and still needs the JobCache.
+func (b *Broker) claimant(ctx context.Context, node string, claim brokerapi.Claim) (*corev1.Pod, content.Job, error) {
+	pod := &corev1.Pod{}
+	err := b.Client.Get(ctx, client.ObjectKey{Namespace: claim.Namespace, Name: claim.Pod}, pod)
+	if err != nil || !needs(pod, node, claim) {
+		if pod, err = b.livePod(ctx, node, claim); err != nil {
+			return nil, content.Job{}, err
+		}
+	}
+	stamped, ok := job.Stamped(pod)
+	if _, labelled := pod.Labels[v1alpha1.LabelUse]; ok && labelled {
+		return pod, stamped, nil
+	}
+	// The pod names the volume itself. It never met the webhook, and may carry the stamp of a pod that it was copied from.
+	podsJob, err := job.Identify(ctx, b.Client, pod)
+	if err != nil || podsJob.ID == stamped.ID {
+		return pod, podsJob, err
+	}
+	before := pod.DeepCopy()
+	job.Stamp(pod, podsJob)
+	if err := b.Client.Patch(ctx, pod, client.MergeFrom(before)); err != nil {
+		return nil, podsJob, fmt.Errorf("labelling the pod with its job: %w", err)
+	}
+	return pod, podsJob, nil
+}
+
+func (b *Broker) livePod(ctx context.Context, node string, claim brokerapi.Claim) (*corev1.Pod, error) {
+	pod := &corev1.Pod{}
+	if err := b.Client.Live.Get(ctx, client.ObjectKey{Namespace: claim.Namespace, Name: claim.Pod}, pod); client.IgnoreNotFound(err) != nil {
+		return nil, err
+	}
+	if !needs(pod, node, claim) {
+		return nil, errEnded
+	}
+	return pod, nil
+}
+
+func needs(pod *corev1.Pod, node string, claim brokerapi.Claim) bool {
+	return string(pod.UID) == claim.PodUID && pod.Spec.NodeName == node && pod.DeletionTimestamp == nil &&
+		!job.Finished(pod) && slices.Contains(job.JobCaches(pod), claim.JobCache)
+}

@@ -1,0 +1,68 @@
+package broker
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"net/http"
+
+	"k8s.io/apimachinery/pkg/util/cache"
+	"sigs.k8s.io/controller-runtime/pkg/log"
+
+	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+const maxRequest = 1 << 20
+
+// Handlers returns the broker's calls by path. Only agentUser may make them.
+func (b *Broker) Handlers(agentUser string) map[string]http.Handler {
+	auth := &authenticator{client: b.Client, agentUser: agentUser, nodes: cache.NewExpiring()}
+	return map[string]http.Handler{
+		brokerapi.PathWanted: serve(auth, b.wanted),
+		brokerapi.PathGrant:  serve(auth, b.grant),
+		brokerapi.PathSettle: serve(auth, b.settle),
+		brokerapi.PathAccess: serve(auth, b.access),
+	}
+}
+
+func serve[In, Out any](auth *authenticator, call func(ctx context.Context, node string, in In) (Out, error)) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
+		ctx, cancel := context.WithTimeout(request.Context(), brokerapi.Patience)
+		defer cancel()
+		node, err := auth.nodeOf(ctx, request)
+		if err != nil {
+			fail(ctx, w, http.StatusUnauthorized, err)
+			return
+		}
+		var in In
+		if err := json.NewDecoder(http.MaxBytesReader(w, request.Body, maxRequest)).Decode(&in); err != nil {
+			fail(ctx, w, http.StatusBadRequest, err)
+			return
+		}
+		out, err := call(ctx, node, in)
+		if err != nil {
+			fail(ctx, w, http.StatusConflict, err)
+			return
+		}
+		reply(w, http.StatusOK, out)
+	})
+}
+
+func fail(ctx context.Context, w http.ResponseWriter, status int, err error) {
+	answer := brokerapi.Error{Reason: fault.ReasonOf(err), Message: err.Error()}
+	switch {
+	case answer.Reason != fault.Internal:
+	case errors.Is(ctx.Err(), context.DeadlineExceeded):
+		answer = brokerapi.Error{Reason: brokerapi.Pending, Message: "the controller is still checking the sources"}
+	case ctx.Err() == nil:
+		log.FromContext(ctx).Error(err, "Could not answer an agent")
+	}
+	reply(w, status, answer)
+}
+
+func reply(w http.ResponseWriter, status int, body any) {
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(status)
+	_ = json.NewEncoder(w).Encode(body) // the caller has gone, and will ask again
+}

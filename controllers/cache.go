@@ -1,0 +1,60 @@
+package controllers
+
+import (
+	"maps"
+	"slices"
+	"strings"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/job"
+	"github.com/jobcache/jobcache/controllers/kube"
+	"github.com/jobcache/jobcache/controllers/pin"
+	"github.com/jobcache/jobcache/controllers/revision"
+)
+
+// cacheOptions watches only our own objects and our users' pods, and keeps only the parts that are read.
+// A trimmed object may be patched, never updated.
+func cacheOptions(namespace string) (cache.Options, error) {
+	stamped, err := labels.Parse(v1alpha1.LabelJobID)
+	own := func(kind string) cache.ByObject {
+		return cache.ByObject{Namespaces: map[string]cache.Config{namespace: {}}, Label: labels.SelectorFromSet(labels.Set{kube.LabelKind: kind})}
+	}
+	return cache.Options{
+		DefaultTransform: cache.TransformStripManagedFields(),
+		// A read of any other kind is a mistake, and would watch all of that kind.
+		ReaderFailOnMissingInformer: true,
+		ByObject: map[client.Object]cache.ByObject{
+			&corev1.ConfigMap{}:          own(pin.Kind),
+			&appsv1.ControllerRevision{}: own(revision.Kind),
+			&corev1.Pod{}:                {Label: stamped, Transform: trimmed(trimPod)},
+			&v1alpha1.CacheEntry{}:       {Transform: trimmed(func(entry *v1alpha1.CacheEntry) { entry.Status.Jobs = nil })},
+		},
+	}, err
+}
+
+func trimmed[T client.Object](trim func(T)) func(any) (any, error) {
+	return func(in any) (any, error) {
+		if object, ok := in.(T); ok {
+			object.SetManagedFields(nil)
+			trim(object)
+		}
+		return in, nil
+	}
+}
+
+func trimPod(pod *corev1.Pod) {
+	maps.DeleteFunc(pod.Annotations, func(key, _ string) bool { return !strings.HasPrefix(key, v1alpha1.GroupVersion.Group+"/") })
+	pod.Spec.Volumes = slices.Clone(slices.DeleteFunc(pod.Spec.Volumes, func(volume corev1.Volume) bool { return !job.IsOurs(volume) }))
+	for _, containers := range [][]corev1.Container{pod.Spec.InitContainers, pod.Spec.Containers} {
+		for i, container := range containers {
+			containers[i] = corev1.Container{Name: container.Name, VolumeMounts: container.VolumeMounts}
+		}
+	}
+	pod.Status = corev1.PodStatus{Phase: pod.Status.Phase}
+}

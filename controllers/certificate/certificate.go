@@ -1,0 +1,148 @@
+// Package certificate keeps the certificate with which the controller serves the webhook and the broker.
+package certificate
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	admissionv1 "k8s.io/api/admissionregistration/v1"
+	corev1 "k8s.io/api/core/v1"
+	certutil "k8s.io/client-go/util/cert"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/log"
+
+	"github.com/jobcache/jobcache/controllers/kube"
+	"github.com/jobcache/jobcache/internal/brokerapi"
+)
+
+// SecretName is the Secret that the replicas share the certificate in. The chart creates it empty.
+const SecretName = "jobcache-tls"
+
+const (
+	lifetime    = 365 * 24 * time.Hour
+	renewBefore = 90 * 24 * time.Hour
+	interval    = 10 * time.Second
+	retryAfter  = 500 * time.Millisecond
+	keyCABundle = "ca.crt"
+)
+
+var errNone = errors.New("there is no serving certificate yet")
+
+// Keeper issues and renews the certificate, and publishes its CA in the webhook's configuration, where agents find it too.
+// It reads the Secret from the API server rather than a volume, which kubelet would take a minute to refresh.
+type Keeper struct {
+	Client kube.Client
+	// Host is the name that callers dial.
+	Host string
+
+	serving atomic.Pointer[tls.Certificate]
+}
+
+// Start keeps the certificate until ctx ends.
+func (k *Keeper) Start(ctx context.Context) error {
+	for {
+		wait := interval
+		if err := k.Sync(ctx, time.Now()); err != nil {
+			wait = retryAfter
+			if kube.IgnoreStale(err) != nil || k.serving.Load() == nil {
+				log.FromContext(ctx).Error(err, "Could not refresh the serving certificate")
+			}
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-time.After(wait):
+		}
+	}
+}
+
+// NeedLeaderElection is false, as every replica serves.
+func (*Keeper) NeedLeaderElection() bool { return false }
+
+// Sync issues a certificate if there is no good one, and serves it once callers trust it.
+func (k *Keeper) Sync(ctx context.Context, now time.Time) error {
+	var secret corev1.Secret
+	if err := k.Client.Live.Get(ctx, k.Client.Own(SecretName), &secret); err != nil {
+		return err
+	}
+	pair, err := tls.X509KeyPair(secret.Data[corev1.TLSCertKey], secret.Data[corev1.TLSPrivateKeyKey])
+	if err != nil || now.Add(renewBefore).After(pair.Leaf.NotAfter) || pair.Leaf.VerifyHostname(k.Host) != nil || len(secret.Data[keyCABundle]) == 0 {
+		if pair, err = k.issue(ctx, &secret); err != nil {
+			return fmt.Errorf("issuing a certificate: %w", err)
+		}
+	}
+	if err := k.publish(ctx, secret.Data[keyCABundle]); err != nil {
+		return err
+	}
+	k.serving.Store(&pair)
+	return nil
+}
+
+func (k *Keeper) issue(ctx context.Context, secret *corev1.Secret) (tls.Certificate, error) {
+	chain, key, err := certutil.GenerateSelfSignedCertKeyWithOptions(certutil.SelfSignedCertKeyOptions{Host: k.Host, MaxAge: lifetime})
+	if err != nil {
+		return tls.Certificate{}, err
+	}
+	pair, err := tls.X509KeyPair(chain, key)
+	if err != nil {
+		return pair, err
+	}
+	// The other replica serves the old certificate until its next Sync, so the old CA stays trusted.
+	trusted := []*x509.Certificate{authority(&pair)}
+	if old := k.serving.Load(); old != nil {
+		trusted = append(trusted, authority(old))
+	} else if earlier, err := certutil.ParseCertsPEM(secret.Data[keyCABundle]); err == nil {
+		trusted = append(trusted, earlier[0])
+	}
+	bundle, err := certutil.EncodeCertificates(slices.DeleteFunc(trusted, func(c *x509.Certificate) bool { return c == nil })...)
+	if err != nil {
+		return pair, err
+	}
+	secret.Data = map[string][]byte{corev1.TLSCertKey: chain, corev1.TLSPrivateKeyKey: key, keyCABundle: bundle}
+	return pair, k.Client.Update(ctx, secret)
+}
+
+// authority is the last certificate of a chain, or nil if that is malformed.
+func authority(pair *tls.Certificate) *x509.Certificate {
+	ca, _ := x509.ParseCertificate(pair.Certificate[len(pair.Certificate)-1])
+	return ca
+}
+
+func (k *Keeper) publish(ctx context.Context, bundle []byte) error {
+	var config admissionv1.MutatingWebhookConfiguration
+	if err := k.Client.Live.Get(ctx, client.ObjectKey{Name: brokerapi.WebhookConfiguration}, &config); err != nil {
+		return err
+	}
+	stale := false
+	for i := range config.Webhooks {
+		published := &config.Webhooks[i].ClientConfig.CABundle
+		stale = stale || !bytes.Equal(*published, bundle)
+		*published = bundle
+	}
+	if !stale {
+		return nil
+	}
+	return k.Client.Update(ctx, &config)
+}
+
+// Get is a tls.Config's GetCertificate.
+func (k *Keeper) Get(*tls.ClientHelloInfo) (*tls.Certificate, error) {
+	if pair := k.serving.Load(); pair != nil {
+		return pair, nil
+	}
+	return nil, errNone
+}
+
+// Ready is a readiness check.
+func (k *Keeper) Ready(*http.Request) error {
+	_, err := k.Get(nil)
+	return err
+}

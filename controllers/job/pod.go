@@ -1,0 +1,41 @@
+package job
+
+import (
+	"context"
+
+	corev1 "k8s.io/api/core/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+)
+
+// ByJob is the index of pods by their job's id.
+const ByJob = "job"
+
+// Index adds ByJob to the cache.
+func Index(ctx context.Context, indexer client.FieldIndexer) error {
+	return indexer.IndexField(ctx, &corev1.Pod{}, ByJob, func(pod client.Object) []string {
+		return []string{pod.GetLabels()[v1alpha1.LabelJobID]}
+	})
+}
+
+// JobCaches returns the names that a pod's jobcache volumes give.
+func JobCaches(pod *corev1.Pod) []string {
+	var names []string
+	for _, volume := range pod.Spec.Volumes {
+		if IsOurs(volume) {
+			names = append(names, volume.CSI.VolumeAttributes[v1alpha1.AttributeJobCache])
+		}
+	}
+	return names
+}
+
+// IsOurs reports whether the agent serves volume.
+func IsOurs(volume corev1.Volume) bool {
+	return volume.CSI != nil && volume.CSI.Driver == v1alpha1.DriverName
+}
+
+// Finished reports whether none of a pod's containers will run again.
+func Finished(pod *corev1.Pod) bool {
+	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
+}

@@ -1,0 +1,20 @@
+package kube
+
+import (
+	"context"
+
+	"golang.org/x/sync/singleflight"
+)
+
+// Await runs work once for all who ask for key meanwhile. The work goes on when a caller's ctx ends,
+// so a caller with a short deadline can come back for the result.
+func Await[T any](ctx context.Context, group *singleflight.Group, key string, work func(context.Context) (T, error)) (T, error) {
+	detached := context.WithoutCancel(ctx)
+	select {
+	case result := <-group.DoChan(key, func() (any, error) { return work(detached) }):
+		return result.Val.(T), result.Err
+	case <-ctx.Done():
+		var none T
+		return none, ctx.Err()
+	}
+}

@@ -1,0 +1,145 @@
+// Package controllers wires the controller's parts into one manager.
+package controllers
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net/http"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	clientgoscheme "k8s.io/client-go/kubernetes/scheme"
+	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/config"
+	"sigs.k8s.io/controller-runtime/pkg/healthz"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	metricsserver "sigs.k8s.io/controller-runtime/pkg/metrics/server"
+	"sigs.k8s.io/controller-runtime/pkg/webhook"
+	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/broker"
+	"github.com/jobcache/jobcache/controllers/census"
+	"github.com/jobcache/jobcache/controllers/certificate"
+	"github.com/jobcache/jobcache/controllers/collect"
+	"github.com/jobcache/jobcache/controllers/inject"
+	"github.com/jobcache/jobcache/controllers/job"
+	"github.com/jobcache/jobcache/controllers/kube"
+	"github.com/jobcache/jobcache/controllers/pin"
+	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/controllers/status"
+	"github.com/jobcache/jobcache/internal/source"
+)
+
+// Lease is the name of the leader's lease.
+const Lease = "jobcache-controller"
+
+// Options configure the controller.
+type Options struct {
+	// Namespace is the controller's own, and the agents'.
+	Namespace string
+	// Host is the name under which the webhook and the broker are dialled.
+	Host string
+	// BindHost and Port are where they listen.
+	BindHost string
+	Port     int
+	// MetricsAddress and ProbeAddress are "0" for none.
+	MetricsAddress, ProbeAddress string
+
+	Network *source.Network
+	// BaseURI and Retention apply to a JobCache that sets none.
+	BaseURI   string
+	Retention time.Duration
+	// RevisionGrace is how long an unused revision is kept.
+	RevisionGrace time.Duration
+}
+
+// Scheme has the kinds that the controller uses.
+func Scheme() (*runtime.Scheme, error) {
+	scheme := runtime.NewScheme()
+	return scheme, errors.Join(clientgoscheme.AddToScheme(scheme), v1alpha1.AddToScheme(scheme))
+}
+
+// Run runs one replica until ctx ends.
+func Run(ctx context.Context, restConfig *rest.Config, options Options) error {
+	scheme, err := Scheme()
+	if err != nil {
+		return err
+	}
+	watched, err := cacheOptions(options.Namespace)
+	if err != nil {
+		return err
+	}
+	keeper := &certificate.Keeper{Host: options.Host}
+	mgr, err := manager.New(restConfig, manager.Options{
+		Scheme: scheme, Cache: watched,
+		LeaderElection: true, LeaderElectionID: Lease, LeaderElectionNamespace: options.Namespace, LeaderElectionReleaseOnCancel: true,
+		Metrics: metricsserver.Options{BindAddress: options.MetricsAddress}, HealthProbeBindAddress: options.ProbeAddress,
+		// Tests run two replicas in one process.
+		Controller: config.Controller{SkipNameValidation: new(true)},
+		WebhookServer: webhook.NewServer(webhook.Options{
+			Host: options.BindHost, Port: options.Port,
+			TLSOpts: []func(*tls.Config){func(c *tls.Config) { c.GetCertificate = keeper.Get }},
+		}),
+	})
+	if err != nil {
+		return err
+	}
+	c := kube.Client{Client: mgr.GetClient(), Live: mgr.GetAPIReader(), Namespace: options.Namespace}
+	keeper.Client = c
+	err = errors.Join(
+		mgr.Add(keeper),
+		mgr.AddHealthzCheck("ping", healthz.Ping),
+		mgr.AddReadyzCheck("certificate", keeper.Ready),
+		mgr.AddReadyzCheck("cache", cacheSynced(mgr)),
+		addParts(ctx, mgr, c, options),
+	)
+	if err != nil {
+		return err
+	}
+	return mgr.Start(ctx)
+}
+
+func addParts(ctx context.Context, mgr manager.Manager, c kube.Client, options Options) error {
+	indexer := mgr.GetFieldIndexer()
+	revisions, err := revision.NewStore(ctx, c, indexer)
+	// Both replicas read all of these, so they are started here and not by the leader's controllers.
+	_, informerErr := mgr.GetCache().GetInformer(ctx, &v1alpha1.JobCache{})
+	if err := errors.Join(err, informerErr, job.Index(ctx, indexer), pin.Index(ctx, indexer), census.Index(ctx, indexer)); err != nil {
+		return err
+	}
+
+	events := mgr.GetEventRecorder("jobcache")
+	resolver := &revision.Resolver{Client: c, Network: options.Network, BaseURI: options.BaseURI, Retention: options.Retention}
+	access := revision.NewAccess(resolver)
+	writer := &status.Writer{Client: c, Revisions: revisions, Events: events}
+	checker := &revision.Checker{Lifetime: ctx, Resolver: resolver, Store: revisions, Access: access, Report: writer.Report}
+	pinner := &pin.Pinner{Client: c, Checker: checker, Revisions: revisions}
+
+	server := mgr.GetWebhookServer()
+	server.Register(inject.Path, admission.WithDefaulter[*corev1.Pod](mgr.GetScheme(), &inject.Webhook{Client: c, Pinner: pinner, BaseURI: options.BaseURI}))
+	agentUser := fmt.Sprintf("system:serviceaccount:%s:jobcache-agent", options.Namespace)
+	for path, handler := range (&broker.Broker{Client: c, Pinner: pinner, Access: access, Events: events}).Handlers(agentUser) {
+		server.Register(path, handler)
+	}
+
+	return errors.Join(
+		(&status.Reconciler{Writer: writer, Checker: checker}).Setup(mgr),
+		(&collect.Pins{Client: c, Revisions: revisions}).Setup(mgr),
+		(&collect.Revisions{Client: c, Revisions: revisions, Grace: options.RevisionGrace}).Setup(mgr),
+	)
+}
+
+func cacheSynced(mgr manager.Manager) healthz.Checker {
+	return func(request *http.Request) error {
+		ctx, cancel := context.WithTimeout(request.Context(), 200*time.Millisecond)
+		defer cancel()
+		if !mgr.GetCache().WaitForCacheSync(ctx) {
+			return errors.New("the cache has not been filled yet")
+		}
+		return nil
+	}
+}

@@ -1,0 +1,124 @@
+// Package pin ties each job to one revision of a JobCache, so that all of its pods see the same bytes.
+package pin
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/jobcache/jobcache/controllers/kube"
+	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/internal/content"
+)
+
+// Kind is the value of kube.LabelKind on a pin's ConfigMap.
+const Kind = "pin"
+
+// Indexes of pins' ConfigMaps.
+const (
+	// ByJobCache takes "namespace/name".
+	ByJobCache = "jobCache"
+	// ByJob takes a job's id.
+	ByJob = "job"
+	// ByRevision takes a revision.ObjectName.
+	ByRevision = "revision"
+	// ByKey takes the key of an entry that is one job's own.
+	ByKey = "key"
+)
+
+const (
+	format  = 1
+	dataKey = "pin.json"
+)
+
+// Pin is a job's hold on a revision.
+type Pin struct {
+	Format   int         `json:"format"`
+	Job      content.Job `json:"job"`
+	JobCache string      `json:"jobCache"`
+	Revision string      `json:"revision"`
+	// Serial is new each time the pin is made or moved. It salts the keys of unversioned items.
+	Serial string `json:"serial"`
+	// Settled is set before the first pod sees the revision. Until then the pin may move, as no pod could tell.
+	Settled bool `json:"settled,omitempty"`
+	// Digests has the key of each unversioned item, and once settled the digest that every node's copy must have.
+	Digests map[content.Key]string `json:"digests,omitempty"`
+
+	object *corev1.ConfigMap
+}
+
+// Owner is the JobCache that the pin is for.
+func (p *Pin) Owner() client.ObjectKey {
+	return client.ObjectKey{Namespace: p.Job.Namespace, Name: p.JobCache}
+}
+
+// Decode reads a pin from its ConfigMap.
+func Decode(object *corev1.ConfigMap) (*Pin, error) {
+	pin := &Pin{object: object}
+	if err := json.Unmarshal([]byte(object.Data[dataKey]), pin); err != nil {
+		return nil, fmt.Errorf("ConfigMap %s: %w", object.Name, err)
+	}
+	if pin.Format != format {
+		return nil, fmt.Errorf("ConfigMap %s has format %d, and this release reads %d", object.Name, pin.Format, format)
+	}
+	return pin, nil
+}
+
+func objectName(job content.Job, jobCache string) string {
+	return "pin-" + string(content.KeyOf(job.Namespace, job.ID, jobCache))
+}
+
+// write creates the pin, or updates it if nobody else has since it was read.
+func (p *Pin) write(ctx context.Context, c kube.Client) error {
+	data, err := json.Marshal(p)
+	if err != nil {
+		return err
+	}
+	if p.object != nil {
+		p.object.Data = map[string]string{dataKey: string(data)}
+		return c.Update(ctx, p.object)
+	}
+	p.object = &corev1.ConfigMap{
+		ObjectMeta: metav1.ObjectMeta{Namespace: c.Namespace, Name: objectName(p.Job, p.JobCache), Labels: map[string]string{kube.LabelKind: Kind}},
+		Data:       map[string]string{dataKey: string(data)},
+	}
+	return c.Create(ctx, p.object)
+}
+
+// Index adds the indexes of pins to the cache.
+func Index(ctx context.Context, indexer client.FieldIndexer) error {
+	for name, values := range map[string]func(*Pin) []string{
+		ByJobCache: func(p *Pin) []string { return []string{p.Owner().String()} },
+		ByJob:      func(p *Pin) []string { return []string{p.Job.ID} },
+		ByRevision: func(p *Pin) []string { return []string{revision.ObjectName(p.Owner(), p.Revision)} },
+		ByKey: func(p *Pin) (keys []string) {
+			for key := range p.Digests {
+				keys = append(keys, string(key))
+			}
+			return keys
+		},
+	} {
+		err := indexer.IndexField(ctx, &corev1.ConfigMap{}, name, func(object client.Object) []string {
+			pin, err := Decode(object.(*corev1.ConfigMap))
+			if err != nil {
+				return nil
+			}
+			return values(pin)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// List returns the ConfigMaps that an index has under value. They are the cache's own: do not change them.
+func List(ctx context.Context, c client.Reader, index, value string) ([]corev1.ConfigMap, error) {
+	var list corev1.ConfigMapList
+	err := c.List(ctx, &list, client.MatchingFields{index: value}, client.UnsafeDisableDeepCopy)
+	return list.Items, err
+}

@@ -1,0 +1,19 @@
+package controllers
+
+// The controller's rights. Those with a namespace apply to the chart's own.
+
+// +kubebuilder:rbac:groups=jobcache.dev,resources=jobcaches,verbs=get;list;watch
+// +kubebuilder:rbac:groups=jobcache.dev,resources=jobcaches/status,verbs=update
+// +kubebuilder:rbac:groups=jobcache.dev,resources=cacheentries,verbs=list;watch
+// +kubebuilder:rbac:groups="",resources=pods,verbs=get;list;watch;patch
+// +kubebuilder:rbac:groups="",resources=secrets,verbs=get
+// +kubebuilder:rbac:groups=events.k8s.io,resources=events,verbs=create;patch
+// +kubebuilder:rbac:groups=authentication.k8s.io,resources=tokenreviews,verbs=create
+// +kubebuilder:rbac:groups=admissionregistration.k8s.io,resources=mutatingwebhookconfigurations,resourceNames=jobcache,verbs=get;update
+
+// +kubebuilder:rbac:namespace=jobcache,groups=apps,resources=controllerrevisions,verbs=get;list;watch;create;update;delete
+// +kubebuilder:rbac:namespace=jobcache,groups="",resources=configmaps,verbs=get;list;watch;create;update;delete
+// +kubebuilder:rbac:namespace=jobcache,groups="",resources=secrets,resourceNames=jobcache-tls,verbs=update
+// +kubebuilder:rbac:namespace=jobcache,groups=coordination.k8s.io,resources=leases,verbs=create
+// +kubebuilder:rbac:namespace=jobcache,groups=coordination.k8s.io,resources=leases,resourceNames=jobcache-controller,verbs=get;update
+// +kubebuilder:rbac:namespace=jobcache,groups="",resources=events,verbs=create;patch

@@ -1,0 +1,174 @@
+package revision
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+// checkInterval is the least time between the starts of two checks of one JobCache.
+const checkInterval = time.Second
+
+// Outcome is the result of one check.
+type Outcome struct {
+	// JobCache is as the check read it.
+	JobCache *v1alpha1.JobCache
+	Started  time.Time
+	// Record is what new jobs get. If Err is set too, a source was unreachable and this is the last revision, serving on.
+	Record *Record
+	Err    error
+}
+
+// Checker runs one check of a JobCache at a time, shared by all who were waiting when it began.
+type Checker struct {
+	// Lifetime ends the checks that are under way.
+	Lifetime context.Context
+	Resolver *Resolver
+	Store    *Store
+	Access   *Access
+	// Report is told each outcome that says something of the sources, before the JobCache's next check.
+	Report func(context.Context, Outcome)
+
+	mu sync.Mutex
+	// next has a key while that JobCache's worker runs. The value is the check that has not begun yet, or nil.
+	next map[client.ObjectKey]*check
+}
+
+type check struct {
+	done    chan struct{}
+	outcome Outcome
+}
+
+// Current returns the record for a new job: that of a check within the JobCache's maxAge.
+func (c *Checker) Current(ctx context.Context, key client.ObjectKey) (*Record, error) {
+	// The cache only says whether a live read is worth making, for it may not have seen an edit.
+	var jc v1alpha1.JobCache
+	if c.Resolver.Client.Get(ctx, key, &jc) == nil && jc.Spec.MaxAge != nil && jc.Spec.MaxAge.Duration > 0 {
+		jc = v1alpha1.JobCache{}
+		if c.Resolver.Client.Live.Get(ctx, key, &jc) == nil && fresh(&jc) {
+			if record, err := c.Store.Load(ctx, key, jc.Status.Revision); err == nil {
+				return record, nil
+			}
+		}
+	}
+	return c.Check(ctx, key)
+}
+
+func fresh(jc *v1alpha1.JobCache) bool {
+	return Resolved(jc) && jc.Spec.MaxAge != nil && jc.Status.LastCheckTime != nil &&
+		time.Since(jc.Status.LastCheckTime.Time) <= jc.Spec.MaxAge.Duration
+}
+
+// Resolved reports whether the status has a revision of the spec as it is now.
+func Resolved(jc *v1alpha1.JobCache) bool {
+	return jc.Status.ObservedGeneration == jc.Generation && meta.IsStatusConditionTrue(jc.Status.Conditions, v1alpha1.ConditionResolved)
+}
+
+// Check returns the record of a check that begins after this call does.
+func (c *Checker) Check(ctx context.Context, key client.ObjectKey) (*Record, error) {
+	next := c.enqueue(key)
+	select {
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	case <-next.done:
+		if next.outcome.Record != nil {
+			return next.outcome.Record, nil
+		}
+		return nil, next.outcome.Err
+	}
+}
+
+// Start asks for a check without waiting for it.
+func (c *Checker) Start(key client.ObjectKey) { c.enqueue(key) }
+
+// Busy reports whether a check is waiting or under way, or has only just ended.
+func (c *Checker) Busy(key client.ObjectKey) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	_, working := c.next[key]
+	return working
+}
+
+func (c *Checker) enqueue(key client.ObjectKey) *check {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	next, working := c.next[key]
+	if next == nil {
+		if c.next == nil {
+			c.next = map[client.ObjectKey]*check{}
+		}
+		next = &check{done: make(chan struct{})}
+		c.next[key] = next
+	}
+	if !working {
+		go c.work(key)
+	}
+	return next
+}
+
+// take returns the waiting check. If there is none, the worker is done.
+func (c *Checker) take(key client.ObjectKey) *check {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	next := c.next[key]
+	if next == nil {
+		delete(c.next, key)
+	} else {
+		c.next[key] = nil
+	}
+	return next
+}
+
+func (c *Checker) work(key client.ObjectKey) {
+	for next := c.take(key); next != nil; next = c.take(key) {
+		outcome := c.run(c.Lifetime, key)
+		next.outcome = outcome
+		close(next.done)
+		if outcome.JobCache != nil && fault.ReasonOf(outcome.Err) != fault.Internal && c.Lifetime.Err() == nil {
+			c.Report(c.Lifetime, outcome)
+		}
+		time.Sleep(time.Until(outcome.Started.Add(checkInterval)))
+	}
+}
+
+func (c *Checker) run(ctx context.Context, key client.ObjectKey) Outcome {
+	started := time.Now()
+	jc := &v1alpha1.JobCache{}
+	if err := c.Resolver.Client.Live.Get(ctx, key, jc); apierrors.IsNotFound(err) {
+		return Outcome{Started: started, Err: Missing(key)}
+	} else if err != nil {
+		return Outcome{Started: started, Err: err}
+	}
+	outcome := Outcome{JobCache: jc, Started: started}
+	found, err := c.Resolver.resolve(ctx, jc)
+	switch {
+	case err == nil:
+		if err = c.keep(ctx, found); err == nil {
+			outcome.Record = found.record
+		}
+	case unreachable(err) && Resolved(jc) && c.Store.foundWith(ctx, key, jc.Status.Revision, found.secrets):
+		outcome.Record, _ = c.Store.Load(ctx, key, jc.Status.Revision) // without it, the outcome is just the failure
+	}
+	outcome.Err = err
+	return outcome
+}
+
+func (c *Checker) keep(ctx context.Context, found finding) error {
+	object, err := c.Store.save(ctx, found.record, found.secrets)
+	if err != nil {
+		return err
+	}
+	return c.Access.remember(ctx, object, found.listings)
+}
+
+// Missing is the error for a JobCache that does not exist.
+func Missing(key client.ObjectKey) error {
+	return fault.New(fault.NotFound, "there is no JobCache %q in namespace %q; create it, or correct the name", key.Name, key.Namespace)
+}

@@ -1,0 +1,132 @@
+package revision
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+
+	appsv1 "k8s.io/api/apps/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/util/retry"
+	"k8s.io/utils/lru"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/jobcache/jobcache/controllers/kube"
+	"github.com/jobcache/jobcache/internal/content"
+)
+
+const (
+	// Kind is the value of kube.LabelKind on a record's ControllerRevision.
+	Kind = "revision"
+	// ByKey is the index of those objects by their items' keys and digest keys.
+	ByKey = "key"
+
+	// annotationSecrets holds the fingerprint of the Secrets with which the record was last found.
+	annotationSecrets = "jobcache.dev/secrets"
+	decodedRecords    = 512
+)
+
+// Store keeps records as ControllerRevisions in the controller's namespace, where no tenant can forge one.
+type Store struct {
+	client  kube.Client
+	decoded *lru.Cache
+}
+
+// NewStore returns a Store, and adds ByKey to the cache.
+func NewStore(ctx context.Context, c kube.Client, indexer client.FieldIndexer) (*Store, error) {
+	err := indexer.IndexField(ctx, &appsv1.ControllerRevision{}, ByKey, func(object client.Object) []string {
+		record, err := decode(object.(*appsv1.ControllerRevision))
+		if err != nil {
+			return nil
+		}
+		var keys []string
+		for _, item := range record.Items {
+			keys = append(keys, string(item.Key))
+			if item.DigestKey != "" {
+				keys = append(keys, string(item.DigestKey))
+			}
+		}
+		return keys
+	})
+	return &Store{client: c, decoded: lru.New(decodedRecords)}, err
+}
+
+// ObjectName is the name of the object that holds one of a JobCache's records.
+func ObjectName(owner client.ObjectKey, id string) string {
+	return fmt.Sprintf("revision-%s-%s", content.KeyOf(owner.Namespace, owner.Name), id)
+}
+
+// Load returns a record, which the caller must not change. The error of a missing one is apierrors.IsNotFound.
+func (s *Store) Load(ctx context.Context, owner client.ObjectKey, id string) (*Record, error) {
+	var object appsv1.ControllerRevision
+	if err := s.client.Find(ctx, s.client.Own(ObjectName(owner, id)), &object); err != nil {
+		return nil, err
+	}
+	return s.Read(&object)
+}
+
+// Read returns the record in an object, which the caller must not change.
+func (s *Store) Read(object *appsv1.ControllerRevision) (*Record, error) {
+	if record, ok := s.decoded.Get(object.Name); ok {
+		return record.(*Record), nil
+	}
+	record, err := decode(object)
+	if err == nil {
+		s.decoded.Add(object.Name, record)
+	}
+	return record, err
+}
+
+func decode(object *appsv1.ControllerRevision) (*Record, error) {
+	record := &Record{ID: object.Name[max(0, len(object.Name)-idLength):]}
+	if err := json.Unmarshal(object.Data.Raw, record); err != nil {
+		return nil, fmt.Errorf("ControllerRevision %s: %w", object.Name, err)
+	}
+	if record.Format != format {
+		return nil, fmt.Errorf("ControllerRevision %s has format %d, and this release reads %d", object.Name, record.Format, format)
+	}
+	return record, nil
+}
+
+// save makes sure that the record exists, and is not about to be collected.
+func (s *Store) save(ctx context.Context, record *Record, secrets string) (*appsv1.ControllerRevision, error) {
+	data, err := record.seal()
+	if err != nil {
+		return nil, err
+	}
+	key := s.client.Own(ObjectName(record.Owner(), record.ID))
+	var object *appsv1.ControllerRevision
+	var reader client.Reader = s.client
+	raced := func(err error) bool {
+		return apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err)
+	}
+	err = retry.OnError(retry.DefaultRetry, raced, func() error {
+		object = &appsv1.ControllerRevision{}
+		err := reader.Get(ctx, key, object)
+		reader = s.client.Live
+		if apierrors.IsNotFound(err) {
+			object.ObjectMeta = metav1.ObjectMeta{
+				Namespace: key.Namespace, Name: key.Name,
+				Labels: map[string]string{kube.LabelKind: Kind}, Annotations: map[string]string{annotationSecrets: secrets},
+			}
+			object.Data = runtime.RawExtension{Raw: data}
+			return s.client.Create(ctx, object)
+		}
+		if _, marked := object.Annotations[kube.AnnotationUnusedSince]; err != nil || !marked && object.Annotations[annotationSecrets] == secrets {
+			return err
+		}
+		delete(object.Annotations, kube.AnnotationUnusedSince)
+		metav1.SetMetaDataAnnotation(&object.ObjectMeta, annotationSecrets, secrets)
+		return s.client.Update(ctx, object)
+	})
+	return object, err
+}
+
+// foundWith reports whether a record was last found with exactly these Secrets.
+func (s *Store) foundWith(ctx context.Context, owner client.ObjectKey, id, secrets string) bool {
+	var object appsv1.ControllerRevision
+	err := s.client.Live.Get(ctx, s.client.Own(ObjectName(owner, id)), &object)
+	return err == nil && object.Annotations[annotationSecrets] == secrets
+}

@@ -1,0 +1,139 @@
+package status
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/controller-runtime/pkg/builder"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/census"
+	"github.com/jobcache/jobcache/controllers/kube"
+	"github.com/jobcache/jobcache/controllers/pin"
+	"github.com/jobcache/jobcache/controllers/revision"
+)
+
+const (
+	// A JobCache that is not ready is checked again after half as long as it has been so, within these bounds.
+	minRetry = 2 * time.Second
+	maxRetry = time.Minute
+	// coalesce lets many nodes' and jobs' news share one write.
+	coalesce = 500 * time.Millisecond
+	workers  = 4
+)
+
+// Reconciler keeps statuses up to date. It never waits for a source, so a slow one holds up no other JobCache.
+type Reconciler struct {
+	Writer  *Writer
+	Checker *revision.Checker
+
+	// asked holds the last attempt for each JobCache, since not every check leaves a trace in the status.
+	asked sync.Map
+}
+
+type attempt struct {
+	at         time.Time
+	uid        string
+	generation int64
+}
+
+// Setup starts it on the leader.
+func (r *Reconciler) Setup(mgr manager.Manager) error {
+	return builder.ControllerManagedBy(mgr).Named("status").
+		WithOptions(controller.Options{MaxConcurrentReconciles: workers}).
+		For(&v1alpha1.JobCache{}).
+		Watches(&corev1.ConfigMap{}, kube.EnqueueAfter(coalesce, ownerOfPin)).
+		Watches(&v1alpha1.CacheEntry{}, kube.EnqueueAfter(coalesce, r.usersOf), builder.WithPredicates(census.StateChanged)).
+		Complete(r)
+}
+
+func ownerOfPin(_ context.Context, object client.Object) []reconcile.Request {
+	pinned, err := pin.Decode(object.(*corev1.ConfigMap))
+	if err != nil {
+		return nil
+	}
+	return []reconcile.Request{{NamespacedName: pinned.Owner()}}
+}
+
+// usersOf returns the JobCaches that a CacheEntry may serve. Reading the cache fails only while shutting down.
+func (r *Reconciler) usersOf(ctx context.Context, object client.Object) (requests []reconcile.Request) {
+	c := r.Writer.Client
+	for _, key := range census.Keys(object.(*v1alpha1.CacheEntry)) {
+		var revisions appsv1.ControllerRevisionList
+		_ = c.List(ctx, &revisions, client.MatchingFields{revision.ByKey: key}, client.UnsafeDisableDeepCopy)
+		for i := range revisions.Items {
+			if record, err := r.Writer.Revisions.Read(&revisions.Items[i]); err == nil {
+				requests = append(requests, reconcile.Request{NamespacedName: record.Owner()})
+			}
+		}
+		pins, _ := pin.List(ctx, c, pin.ByKey, key)
+		for i := range pins {
+			requests = append(requests, ownerOfPin(ctx, &pins[i])...)
+		}
+	}
+	return requests
+}
+
+// Reconcile refreshes one status, and starts a check if one is due.
+func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
+	jc := &v1alpha1.JobCache{}
+	if err := r.Writer.Client.Get(ctx, request.NamespacedName, jc); err != nil {
+		r.asked.Delete(request.NamespacedName)
+		return reconcile.Result{}, client.IgnoreNotFound(err)
+	}
+	var record *revision.Record
+	if jc.Status.Revision != "" {
+		var err error
+		if record, err = r.Writer.Revisions.Load(ctx, request.NamespacedName, jc.Status.Revision); apierrors.IsNotFound(err) {
+			return r.checkEvery(jc, minRetry), nil // as after a reinstall
+		} else if err != nil {
+			return reconcile.Result{}, err
+		}
+	}
+	if jc.Status.ObservedGeneration != jc.Generation {
+		return r.checkEvery(jc, minRetry), nil
+	}
+	if err := r.Writer.write(ctx, jc, jc.Status.DeepCopy(), record); err != nil {
+		return reconcile.Result{}, kube.IgnoreStale(err)
+	}
+	if ready := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionReady); ready != nil && ready.Status != metav1.ConditionTrue {
+		return r.checkEvery(jc, min(max(time.Since(ready.LastTransitionTime.Time)/2, minRetry), maxRetry)), nil
+	}
+	return reconcile.Result{}, nil
+}
+
+// checkEvery starts a check, unless one of this spec began within interval or is still going.
+func (r *Reconciler) checkEvery(jc *v1alpha1.JobCache, interval time.Duration) reconcile.Result {
+	key := client.ObjectKeyFromObject(jc)
+	var last time.Time
+	if jc.Status.ObservedGeneration == jc.Generation && jc.Status.LastCheckTime != nil {
+		last = jc.Status.LastCheckTime.Time
+	}
+	now := attempt{at: time.Now(), uid: string(jc.UID), generation: jc.Generation}
+	if value, ok := r.asked.Load(key); ok {
+		if earlier := value.(attempt); earlier.uid == now.uid && earlier.generation == now.generation {
+			if r.Checker.Busy(key) {
+				return reconcile.Result{RequeueAfter: minRetry}
+			}
+			if earlier.at.After(last) {
+				last = earlier.at
+			}
+		}
+	}
+	if wait := interval - now.at.Sub(last); wait > 0 {
+		return reconcile.Result{RequeueAfter: wait}
+	}
+	r.asked.Store(key, now)
+	r.Checker.Start(key)
+	return reconcile.Result{RequeueAfter: interval}
+}

@@ -1,0 +1,193 @@
+// Package status keeps each JobCache's status and events, and checks its sources when no job does.
+package status
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/events"
+	"k8s.io/client-go/util/retry"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/log"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/census"
+	"github.com/jobcache/jobcache/controllers/kube"
+	"github.com/jobcache/jobcache/controllers/pin"
+	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/entryobject"
+	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/text"
+)
+
+const (
+	shownJobs  = 32
+	maxMessage = 8 << 10
+)
+
+// Writer writes statuses. Either replica's checks come through it, and the leader's reconciler.
+type Writer struct {
+	Client    kube.Client
+	Revisions *revision.Store
+	Events    events.EventRecorder
+}
+
+// Report records the outcome of a check.
+func (w *Writer) Report(ctx context.Context, outcome revision.Outcome) {
+	if outcome.Record != nil && outcome.Err != nil {
+		w.event(outcome.JobCache, corev1.EventTypeWarning, string(fault.SourceUnavailable),
+			fmt.Sprintf("Revision %s serves on unchecked: %v", outcome.Record.ID, outcome.Err))
+		return
+	}
+	jc := outcome.JobCache.DeepCopy()
+	err := retry.RetryOnConflict(retry.DefaultBackoff, func() error {
+		if jc == nil {
+			jc = &v1alpha1.JobCache{}
+			if err := w.Client.Live.Get(ctx, client.ObjectKeyFromObject(outcome.JobCache), jc); err != nil {
+				return err
+			}
+		}
+		defer func() { jc = nil }()
+		if overtaken(jc, outcome) {
+			return nil
+		}
+		before := jc.Status.DeepCopy()
+		setChecked(jc, outcome)
+		return w.write(ctx, jc, before, outcome.Record)
+	})
+	if client.IgnoreNotFound(err) != nil {
+		log.FromContext(ctx).Error(err, "Could not record a check", "jobCache", client.ObjectKeyFromObject(outcome.JobCache))
+	}
+}
+
+// overtaken reports whether an edit, or the other replica's later check, has made an outcome old news.
+func overtaken(jc *v1alpha1.JobCache, outcome revision.Outcome) bool {
+	last := jc.Status.LastCheckTime
+	return jc.UID != outcome.JobCache.UID || jc.Generation != outcome.JobCache.Generation ||
+		jc.ResourceVersion != outcome.JobCache.ResourceVersion && jc.Status.ObservedGeneration == jc.Generation && last != nil && last.After(outcome.Started)
+}
+
+func setChecked(jc *v1alpha1.JobCache, outcome revision.Outcome) {
+	status := &jc.Status
+	status.ObservedGeneration, status.Revision, status.Items = jc.Generation, "", nil
+	status.LastCheckTime = &metav1.Time{Time: outcome.Started.Truncate(time.Second)}
+	if outcome.Record == nil {
+		set(jc, v1alpha1.ConditionResolved, false, string(fault.ReasonOf(outcome.Err)), outcome.Err.Error())
+		return
+	}
+	status.Revision = outcome.Record.ID
+	for _, item := range outcome.Record.Items {
+		shown := v1alpha1.ItemStatus{Name: item.Name, Version: item.Version, Visibility: entryobject.Visibility(item.Entry)}
+		if item.Size != content.UnknownSize {
+			shown.SizeBytes = &item.Size
+		}
+		status.Items = append(status.Items, shown)
+	}
+	set(jc, v1alpha1.ConditionResolved, true, v1alpha1.ReasonResolved, "Each item is pinned to a version.")
+}
+
+// write fills in what follows from pins and CacheEntries, and stores the status if it differs from before.
+// record is that of jc.Status.Revision, or nil if there is none.
+func (w *Writer) write(ctx context.Context, jc *v1alpha1.JobCache, before *v1alpha1.JobCacheStatus, record *revision.Record) error {
+	serial, err := w.setJobs(ctx, jc)
+	if err != nil {
+		return err
+	}
+	var nodes census.Census
+	if record != nil {
+		if nodes, err = census.Take(ctx, w.Client, record.Revision(serial).Items); err != nil {
+			return err
+		}
+	}
+	jc.Status.NodeCounts = nodes.Counts()
+	setReady(jc, before, nodes.Bad)
+	if equality.Semantic.DeepEqual(before, &jc.Status) {
+		return nil
+	}
+	if err := w.Client.Status().Update(ctx, jc); err != nil {
+		return err
+	}
+	w.announce(jc, before, record)
+	return nil
+}
+
+// setJobs returns the serial of the newest pin to the current revision, under which its unversioned items were last fetched.
+func (w *Writer) setJobs(ctx context.Context, jc *v1alpha1.JobCache) (serial string, err error) {
+	objects, err := pin.List(ctx, w.Client, pin.ByJobCache, client.ObjectKeyFromObject(jc).String())
+	if err != nil {
+		return "", err
+	}
+	objects = slices.DeleteFunc(objects, func(object corev1.ConfigMap) bool {
+		return metav1.HasAnnotation(object.ObjectMeta, kube.AnnotationUnusedSince)
+	})
+	slices.SortFunc(objects, func(a, b corev1.ConfigMap) int {
+		return cmp.Or(b.CreationTimestamp.Compare(a.CreationTimestamp.Time), cmp.Compare(a.Name, b.Name))
+	})
+	jc.Status.JobCount, jc.Status.Jobs = int32(len(objects)), nil
+	for i := range min(len(objects), shownJobs) {
+		pinned, err := pin.Decode(&objects[i])
+		if err != nil {
+			return "", err
+		}
+		jc.Status.Jobs = append(jc.Status.Jobs, v1alpha1.JobStatus{ID: pinned.Job.ID, Kind: pinned.Job.Kind, Name: pinned.Job.Name, Revision: pinned.Revision})
+		if serial == "" && pinned.Revision == jc.Status.Revision {
+			serial = pinned.Serial
+		}
+	}
+	return serial, nil
+}
+
+func setReady(jc *v1alpha1.JobCache, before *v1alpha1.JobCacheStatus, bad *census.Bad) {
+	resolved := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionResolved)
+	was := meta.FindStatusCondition(before.Conditions, v1alpha1.ConditionReady)
+	switch {
+	case resolved == nil:
+	case resolved.Status != metav1.ConditionTrue:
+		set(jc, v1alpha1.ConditionReady, false, resolved.Reason, resolved.Message)
+	case bad != nil:
+		set(jc, v1alpha1.ConditionReady, false, bad.Reason, fmt.Sprintf("item %q: %s", bad.Item, bad.Message))
+	case was != nil && fault.Reason(was.Reason).BadContent() && before.Revision == jc.Status.Revision && jc.Status.NodeCounts.Ready == 0:
+		// The node that complained is trying again, or has let go. The bytes are still the same.
+		set(jc, v1alpha1.ConditionReady, false, was.Reason, was.Message)
+	default:
+		set(jc, v1alpha1.ConditionReady, true, v1alpha1.ReasonResolved, "Pods can use it.")
+	}
+}
+
+func set(jc *v1alpha1.JobCache, kind string, holds bool, reason, message string) {
+	condition := metav1.Condition{
+		Type: kind, Status: metav1.ConditionFalse, ObservedGeneration: jc.Status.ObservedGeneration,
+		Reason: reason, Message: text.Clip(message, maxMessage),
+	}
+	if holds {
+		condition.Status = metav1.ConditionTrue
+	}
+	meta.SetStatusCondition(&jc.Status.Conditions, condition)
+}
+
+func (w *Writer) announce(jc *v1alpha1.JobCache, before *v1alpha1.JobCacheStatus, record *revision.Record) {
+	if record != nil && before.Revision != record.ID {
+		w.event(jc, corev1.EventTypeNormal, v1alpha1.ReasonNewRevision, "New jobs get revision "+record.ID)
+		if i := slices.IndexFunc(record.Items, func(item revision.Item) bool { return item.Unversioned() }); i >= 0 {
+			w.event(jc, corev1.EventTypeWarning, v1alpha1.ReasonUnversioned, fmt.Sprintf(
+				"item %q: the server sends neither ETag nor Last-Modified, so each job fetches it anew; set sha256 to share one copy", record.Items[i].Name))
+		}
+	}
+	ready := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionReady)
+	was := meta.FindStatusCondition(before.Conditions, v1alpha1.ConditionReady)
+	if ready != nil && ready.Status == metav1.ConditionFalse && (was == nil || was.Reason != ready.Reason || was.ObservedGeneration != ready.ObservedGeneration) {
+		w.event(jc, corev1.EventTypeWarning, ready.Reason, ready.Message)
+	}
+}
+
+func (w *Writer) event(jc *v1alpha1.JobCache, kind, reason, note string) {
+	w.Events.Eventf(jc, nil, kind, reason, "Check", "%s", text.Clip(note, text.MaxEventNote))
+}

@@ -1,0 +1,115 @@
+# shellcheck shell=bash
+# A node's life and its extra disks, as seen from outside. init-node is the inside.
+
+nodes() { find "$DIR/hosts" -mindepth 1 -maxdepth 1 -name 'n*' -printf '%f\n' 2>/dev/null | sort -V || true; }
+
+require_node() { [[ $1 =~ ^n[0-9]+$ && -d $DIR/hosts/$1 ]] || die "no node '$1'; there are: $(nodes | xargs)"; }
+
+require_running() {
+  require_node "$1"
+  init_pid "$1" >/dev/null || die "$1 is stopped: run 'hack/sandbox start $1'"
+}
+
+on_node() { nsenter --target "$(init_pid "$1")" --mount --uts --ipc --net --pid --cgroup env -u TMPDIR "${@:2}"; }
+
+create_node() { # NODE [KUBELET-FLAG...]
+  local host=$DIR/hosts/$1 directory
+  mkdir "$host" "$host/disks"
+  for directory in "${PRIVATE_DIRECTORIES[@]}"; do mkdir -p "$host/root$directory"; done
+  chmod 1777 "$host/root/tmp"
+  printf '%s\n' "${@:2}" | sed '/^$/d' >"$host/kubelet-flags"
+  create_kubeconfig "$1" "/O=system:nodes/CN=system:node:$1" "$(node_address "$1")"
+}
+
+start_node() { # NODE
+  cat /proc/sys/kernel/random/uuid >"$DIR/hosts/$1/boot-id"
+  host_command "$1" init-node --uts --ipc --cgroup
+  # The node plugs itself into the control plane's bridge through descriptor 3.
+  (cd / && exec_in_cgroup "$1" "${HOST_COMMAND[@]}") \
+    >>"$DIR/logs/$1.log" 2>&1 </dev/null 3<"/proc/$(init_pid control)/ns/net"
+  await "$1 to start" init_pid "$1"
+}
+
+kubelet_healthy() { on_node "$1" curl -q --silent --fail --max-time 5 http://127.0.0.1:10248/healthz; }
+
+# node_ready goes by the boot id, since the Node object still says Ready for a while after the plug is pulled.
+node_ready() {
+  local node
+  node=$(api "/api/v1/nodes/$1?pretty=false") || return 1
+  [[ $node == *"$(<"$DIR/hosts/$1/boot-id")"* && $node == *'"reason":"KubeletReady"'* && $node != *'"node.kubernetes.io/not-ready"'* ]]
+}
+
+ready_or_dead() { ! init_pid "$1" || if apiserver_held; then kubelet_healthy "$1"; else node_ready "$1"; fi; }
+
+await_node() {
+  await "$1 to be ready" ready_or_dead "$1"
+  init_pid "$1" >/dev/null || die "$1 failed to boot: $(tail -n 5 "$DIR/logs/$1.log")"
+}
+
+boot_node() {
+  require_node "$1"
+  if ! init_pid "$1" >/dev/null; then
+    stop_node "$1" # tidies up after one that died by itself
+    start_node "$1"
+  fi
+  await_node "$1"
+}
+
+disks_detached() { ! grep -qsF "$DIR/hosts/$1/disks/" /sys/block/loop*/loop/backing_file; }
+
+stop_node() {
+  # The cable goes first: after a power cut, peers get no word that their connections have closed.
+  ! init_pid control >/dev/null || on_control ip link delete "$1" 2>/dev/null || true
+  stop_host "$1"
+  remove_cgroups "$1"
+  await "$1's loop devices to detach" disks_detached "$1"
+}
+
+add_node() { # [KUBELET-FLAG...]
+  local index=1
+  # A removed node's certificate stays, so its name is not used again while its pods await collection.
+  while [[ -e $DIR/pki/n$index.crt ]]; do index=$((index + 1)); done
+  ((index < 245)) || die "no address is left for another node"
+  create_node "n$index" "$@"
+  boot_node "n$index"
+  echo "n$index"
+}
+
+remove_node() {
+  require_node "$1"
+  stop_node "$1"
+  on_control kubectl delete node "$1" --ignore-not-found >/dev/null
+  rm -rf --one-file-system "$DIR/hosts/$1"
+}
+
+restart_kubelet() {
+  require_running "$1"
+  kill_program "$1" kubelet
+  await "$1's kubelet" kubelet_healthy "$1"
+}
+
+disk_file() { # NODE NAME
+  [[ $2 =~ ^[[:alnum:]][[:alnum:]_-]*$ ]] || die "a disk's name may hold only letters, digits, _ and -, not '$2'"
+  echo "$DIR/hosts/$1/disks/$2"
+}
+
+add_disk() { # NODE NAME SIZE
+  local file
+  require_running "$1"
+  file=$(disk_file "$1" "$2")
+  [[ ! -e $file ]] || die "$1 has a disk named $2 already"
+  if ! { truncate --size "$3" "$file" && mkfs.ext4 -q -m 0 -b 4096 "$file" &&
+    on_node "$1" mount -o loop,X-mount.mkdir "$file" "/mnt/$2"; }; then
+    rm -f "$file"
+    die "could not make a disk of size '$3'"
+  fi
+}
+
+remove_disk() { # NODE NAME
+  local file
+  require_node "$1"
+  file=$(disk_file "$1" "$2")
+  [[ -e $file ]] || die "$1 has no disk named $2"
+  if init_pid "$1" >/dev/null && on_node "$1" mountpoint -q "/mnt/$2"; then on_node "$1" umount --lazy "/mnt/$2"; fi
+  rm -rf "$file" "$DIR/hosts/$1/root/mnt/$2"
+}

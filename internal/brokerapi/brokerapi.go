@@ -1,0 +1,103 @@
+// Package brokerapi is the protocol in which an agent asks the controller about its node's volumes:
+// JSON over HTTPS, with the agent's service account token. During an upgrade the two sides
+// are of different releases, so add fields, and never change what one means.
+package brokerapi
+
+import (
+	"time"
+
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+// Audience is the audience of the token that agents present.
+const Audience = "jobcache.dev/broker"
+
+// WebhookConfiguration names the MutatingWebhookConfiguration whose CA bundle vouches for the broker too.
+const WebhookConfiguration = "jobcache"
+
+// Patience is the longest that the broker keeps a caller waiting for a source before it answers Pending.
+const Patience = 5 * time.Second
+
+// The calls. Each is a POST.
+const (
+	// PathWanted takes a Claim, and fails with ClaimEnded if nothing waits for it any more.
+	PathWanted = "/broker/v1/wanted"
+	// PathGrant takes a GrantRequest and gives a Grant.
+	PathGrant = "/broker/v1/grant"
+	// PathSettle takes a SettleRequest.
+	PathSettle = "/broker/v1/settle"
+	// PathAccess takes an AccessRequest and gives an Access.
+	PathAccess = "/broker/v1/access"
+)
+
+// Reasons that only the broker gives.
+const (
+	// Pending means that a source is still being asked: call again at once.
+	Pending fault.Reason = "Pending"
+	// ClaimEnded means that the claim's pod is gone or going, or was never the caller's.
+	ClaimEnded fault.Reason = "ClaimEnded"
+	// Superseded means that the job has moved to another grant.
+	Superseded fault.Reason = "Superseded"
+)
+
+// Claim is one pod's need for one JobCache.
+type Claim struct {
+	Namespace string `json:"namespace"`
+	JobCache  string `json:"jobCache"`
+	Pod       string `json:"pod"`
+	PodUID    string `json:"podUID"`
+}
+
+// GrantRequest asks which revision a claim gets.
+type GrantRequest struct {
+	Claim Claim `json:"claim"`
+	// Failure is set if the node could not get an earlier grant's items.
+	Failure *Failure `json:"failure,omitempty"`
+}
+
+// Failure says why a grant could not be served.
+type Failure struct {
+	Serial string       `json:"serial"`
+	Reason fault.Reason `json:"reason"`
+}
+
+// Grant is the revision that a claim's job is pinned to.
+type Grant struct {
+	// Serial changes whenever the job's pin moves.
+	Serial   string           `json:"serial"`
+	Job      content.Job      `json:"job"`
+	Revision content.Revision `json:"revision"`
+	// MustSettle says that the agent may not mount before a Settle call has succeeded.
+	MustSettle bool `json:"mustSettle,omitempty"`
+	// Delay is how long the mount must wait for kubelet to pick up the pod's corrected environment.
+	Delay time.Duration `json:"delay,omitempty"`
+}
+
+// SettleRequest says that the node holds a grant's items, and is about to show them to a pod.
+type SettleRequest struct {
+	Claim  Claim  `json:"claim"`
+	Serial string `json:"serial"`
+	// Digests holds a digest of what the node fetched for each item, so that nodes can agree on one with no version.
+	Digests map[content.Key]string `json:"digests,omitempty"`
+}
+
+// AccessRequest asks how to fetch one entry of a claim's grant.
+type AccessRequest struct {
+	Claim Claim       `json:"claim"`
+	Key   content.Key `json:"key"`
+}
+
+// Access is what it takes to fetch an entry. It holds credentials: never log or store it.
+type Access struct {
+	URI    string            `json:"uri"`
+	Secret map[string][]byte `json:"secret"`
+	// Listing is the entry's blobs, as package listing packs them.
+	Listing []byte `json:"listing"`
+}
+
+// Error is the body of every answer but 200.
+type Error struct {
+	Reason  fault.Reason `json:"reason"`
+	Message string       `json:"message"`
+}

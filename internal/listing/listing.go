@@ -1,0 +1,61 @@
+// Package listing packs a list of blobs for storage and transport: one JSON object a line, compressed with zstd.
+package listing
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+
+	"github.com/klauspost/compress/zstd"
+
+	"github.com/jobcache/jobcache/internal/content"
+)
+
+// Neighbouring lines are what is alike, so a small window compresses as well as a large one.
+const window = 256 << 10
+
+// Pack sorts blobs by path, and returns them packed, with a digest that does not depend on the compressor.
+func Pack(blobs []content.Blob) (packed []byte, digest string, err error) {
+	slices.SortFunc(blobs, func(a, b content.Blob) int { return strings.Compare(a.Path, b.Path) })
+	var out bytes.Buffer
+	compressor, err := zstd.NewWriter(&out, zstd.WithEncoderConcurrency(1), zstd.WithWindowSize(window),
+		zstd.WithEncoderLevel(zstd.SpeedFastest))
+	if err != nil {
+		return nil, "", err
+	}
+	hash := sha256.New()
+	encoder := json.NewEncoder(io.MultiWriter(compressor, hash))
+	for i := range blobs {
+		if err := encoder.Encode(&blobs[i]); err != nil {
+			return nil, "", err
+		}
+	}
+	if err := compressor.Close(); err != nil {
+		return nil, "", err
+	}
+	return out.Bytes(), hex.EncodeToString(hash.Sum(nil)), nil
+}
+
+// Unpack reverses Pack.
+func Unpack(packed []byte) ([]content.Blob, error) {
+	decompressor, err := zstd.NewReader(bytes.NewReader(packed), zstd.WithDecoderConcurrency(1))
+	if err != nil {
+		return nil, err
+	}
+	defer decompressor.Close()
+	var blobs []content.Blob
+	for decoder := json.NewDecoder(decompressor); ; {
+		var blob content.Blob
+		if err := decoder.Decode(&blob); err == io.EOF {
+			return blobs, nil
+		} else if err != nil {
+			return nil, fmt.Errorf("reading a listing: %w", err)
+		}
+		blobs = append(blobs, blob)
+	}
+}

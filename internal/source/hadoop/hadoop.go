@@ -1,0 +1,70 @@
+// Package hadoop is what hdfs:// and webhdfs:// have in common: the user's configuration and
+// identity, the choice of a NameNode, and how files are pinned, listed and judged public.
+package hadoop
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"io/fs"
+
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+// Protocol is one way to talk to a cluster. It is safe for concurrent use, and its errors are faults.
+// A NameNode that is dead or standby is fault.SourceUnavailable.
+type Protocol interface {
+	Stat(ctx context.Context, nameNode, path string) (Status, error)
+	// List calls visit for each child of dir, and holds only a batch of them at a time.
+	List(ctx context.Context, nameNode, dir string, visit func(Status) error) error
+	// CheckRead fails unless the user may read the file's bytes.
+	CheckRead(ctx context.Context, nameNode, path string, file Status) error
+	// Open reads a range of a file, if accept passes its status. The reader may go on past the range.
+	Open(ctx context.Context, nameNode, path string, offset, length int64, accept func(Status) error) (io.ReadCloser, error)
+	Close() error
+}
+
+// Status is what a NameNode says of a file or directory.
+type Status struct {
+	// Name is set in a listing only.
+	Name string
+	// Mode has the permission bits, and fs.ModeDir or fs.ModeSymlink.
+	Mode         fs.FileMode
+	Owner, Group string
+	Size         int64
+	// ModTime is in Unix milliseconds.
+	ModTime int64
+	FileID  uint64
+
+	HasACL, Encrypted bool
+	// Unsupported is why the protocol cannot read this file, if it cannot.
+	Unsupported error
+}
+
+// version includes the file id, as a file can be replaced by one with the same time and length.
+func (s Status) version() string {
+	return fmt.Sprintf("%d-%d-%d", s.ModTime, s.Size, s.FileID)
+}
+
+// grantsOthers reports whether everyone has these permission bits. Encryption grants nothing.
+func (s Status) grantsOthers(bits fs.FileMode) bool {
+	return s.Mode&bits == bits && !s.Encrypted
+}
+
+// Missing is the fault of a path that does not exist.
+func Missing(path string) error {
+	return fault.New(fault.NotFound, "%q does not exist on the cluster: check the URI", path)
+}
+
+// Standby is the fault of a NameNode that is not the active one.
+func Standby(nameNode string) error {
+	return fault.New(fault.SourceUnavailable, "the NameNode %s is standby: name the name service in the URI, with its hdfs-site.xml in the Secret, or wait for a failover to end", nameNode)
+}
+
+// Recover is deferred around a library that trusts its input, to turn a panic into *err.
+// The panic's value stays out of the message, as it could hold a credential.
+func Recover(err *error, reason fault.Reason, message string) {
+	if recover() != nil {
+		*err = fault.New(reason, "%s", message)
+	}
+}

@@ -1,0 +1,43 @@
+package hdfs
+
+import (
+	"net/http"
+	"reflect"
+
+	"github.com/colinmarc/hdfs/v2"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+)
+
+// This file sets three private fields of the library, for which it has no options. If a new version
+// renames one, every call fails, so nothing slips past the address guard.
+
+// fork returns a client that shares only its NameNode connection with client. It has its own caches,
+// which the library does not lock, and reaches DataNodes and the KMS only as it is told here.
+func fork(client *hdfs.Client, dialDataNode dialFunc, kms *http.Client) *hdfs.Client {
+	forked := new(hdfs.Client)
+	reflect.ValueOf(forked).Elem().Set(reflect.ValueOf(client).Elem())
+	field(forked, "options").Addr().Interface().(*hdfs.ClientOptions).DatanodeDialFunc = dialDataNode
+	field(forked, "http").Set(reflect.ValueOf(kms))
+	return forked
+}
+
+// cutBlocks makes the file's located blocks stop at end. The library asks a DataNode for all the rest
+// of a block, and a short range would have it send megabytes in vain.
+func cutBlocks(file *hdfs.FileReader, end uint64) {
+	blocks := field(file, "blocks")
+	for i := range blocks.Len() {
+		located := blocks.Index(i).Interface().(proto.Message).ProtoReflect()
+		fields := located.Descriptor().Fields()
+		start, block := located.Get(fields.ByName("offset")).Uint(), located.Mutable(fields.ByName("b")).Message()
+		size := block.Descriptor().Fields().ByName("numBytes")
+		if start < end && end-start < block.Get(size).Uint() {
+			block.Set(size, protoreflect.ValueOfUint64(end-start))
+		}
+	}
+}
+
+func field(owner any, name string) reflect.Value {
+	private := reflect.ValueOf(owner).Elem().FieldByName(name)
+	return reflect.NewAt(private.Type(), private.Addr().UnsafePointer()).Elem()
+}

@@ -1,0 +1,136 @@
+package hadoop
+
+import (
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+// Put creates or overwrites a file with mode 644, and its parents with 755.
+func (c *Cluster) Put(t testing.TB, path string, data []byte) {
+	t.Helper()
+	local := filepath.Join(t.TempDir(), "data")
+	require.NoError(t, os.WriteFile(local, data, 0o600))
+	c.Upload(t, local, path)
+	require.NoError(t, os.Remove(local))
+}
+
+// Upload copies a local file or directory in, as "hdfs dfs -put -f" does.
+func (c *Cluster) Upload(t testing.TB, local, path string) {
+	t.Helper()
+	c.run(t, "put", absolute(t, local), path)
+}
+
+// Get reads a file with Hadoop's own client.
+func (c *Cluster) Get(t testing.TB, path string) []byte {
+	t.Helper()
+	local := filepath.Join(t.TempDir(), "data")
+	c.Download(t, path, local)
+	data, err := os.ReadFile(local)
+	require.NoError(t, err)
+	return data
+}
+
+// Download copies a file or directory out, as "hdfs dfs -get" does.
+func (c *Cluster) Download(t testing.TB, path, local string) {
+	t.Helper()
+	c.run(t, "get", path, absolute(t, local))
+}
+
+// Fill writes count files of size bytes below dir, a thousand to a subdirectory. File 1234 is
+// "001/0001234", and holds that name over and over.
+func (c *Cluster) Fill(t testing.TB, dir string, count, size int) {
+	t.Helper()
+	c.run(t, "fill", dir, strconv.Itoa(count), strconv.Itoa(size))
+}
+
+// Mkdir creates a directory and its parents.
+func (c *Cluster) Mkdir(t testing.TB, path string) {
+	t.Helper()
+	c.run(t, "mkdir", path)
+}
+
+// Chmod sets the permission bits.
+func (c *Cluster) Chmod(t testing.TB, path string, mode fs.FileMode) {
+	t.Helper()
+	c.run(t, "chmod", path, strconv.FormatUint(uint64(mode.Perm()), 8))
+}
+
+// Chown sets the owner.
+func (c *Cluster) Chown(t testing.TB, path, user string) {
+	t.Helper()
+	c.run(t, "chown", path, user)
+}
+
+// AddACL adds entries such as "user:bob:r--".
+func (c *Cluster) AddACL(t testing.TB, path, entries string) {
+	t.Helper()
+	c.run(t, "acl", path, entries)
+}
+
+// Delete removes a file or a whole directory.
+func (c *Cluster) Delete(t testing.TB, path string) {
+	t.Helper()
+	c.run(t, "delete", path)
+}
+
+// ErasureCode sets the policy of a directory's new files. The smallest, "XOR-2-1-1024k", needs three DataNodes.
+func (c *Cluster) ErasureCode(t testing.TB, dir, policy string) {
+	t.Helper()
+	c.run(t, "erasure-code", dir, policy)
+}
+
+// Encrypt makes an empty directory an encryption zone, whose key is 16 zero bytes. The cluster has
+// no KMS: from now on it sends clients to kms, a URI like kms://http@host:port/kms. Not for HA mode.
+func (c *Cluster) Encrypt(t testing.TB, dir, kms string) {
+	t.Helper()
+	c.run(t, "encrypt", dir, kms)
+}
+
+// Failover makes one NameNode of an HA pair, 0 or 1, active, and the other standby if it still runs.
+func (c *Cluster) Failover(t testing.TB, to int) {
+	t.Helper()
+	c.run(t, "activate", strconv.Itoa(to))
+}
+
+// StopNameNode shuts a NameNode down for good.
+func (c *Cluster) StopNameNode(t testing.TB, nameNode int) {
+	t.Helper()
+	c.run(t, "stop-namenode", strconv.Itoa(nameNode))
+}
+
+// DelegationToken returns a new token of the superuser, as WebHDFS takes it. Kerberos mode only.
+func (c *Cluster) DelegationToken(t testing.TB) string {
+	t.Helper()
+	return c.run(t, "token")
+}
+
+// DelegationTokens counts the tokens that the NameNode holds. Kerberos mode only.
+func (c *Cluster) DelegationTokens(t testing.TB) int {
+	t.Helper()
+	count, err := strconv.Atoi(c.run(t, "count-tokens"))
+	require.NoError(t, err)
+	return count
+}
+
+// FSDownload times YARN's localiser as it copies a file or directory into dir, which must not exist.
+// The JVM is the cluster's, so it is warm after the first call, as a NodeManager's would be.
+func (c *Cluster) FSDownload(t testing.TB, path, dir string) time.Duration {
+	t.Helper()
+	require.True(t, c.options.Benchmark, "without Options.Benchmark, Hadoop is slower than it really is")
+	nanoseconds, err := strconv.ParseInt(c.run(t, "download", path, absolute(t, dir)), 10, 64)
+	require.NoError(t, err)
+	return time.Duration(nanoseconds)
+}
+
+func absolute(t testing.TB, local string) string {
+	t.Helper()
+	path, err := filepath.Abs(local)
+	require.NoError(t, err)
+	return path
+}

@@ -1,0 +1,60 @@
+package origin
+
+import (
+	"context"
+	"sync"
+)
+
+// Gate holds a path's bodies, so that a test can act in the middle of a download.
+type Gate struct {
+	mu        sync.Mutex
+	allowance int64
+
+	reached, released chan struct{}
+	reach, release    func()
+}
+
+// Hold lets a path's responses send this many more bytes between them, then stalls them until Release.
+// A response of one byte, such as a probe for the size, always passes. An earlier gate on the path is released.
+func (s *Server) Hold(name string, afterBytes int64) *Gate {
+	g := &Gate{allowance: afterBytes, reached: make(chan struct{}), released: make(chan struct{})}
+	g.reach = sync.OnceFunc(func() { close(g.reached) })
+	g.release = sync.OnceFunc(func() { close(g.released) })
+	s.locked(func() {
+		if earlier := s.gates[clean(name)]; earlier != nil {
+			earlier.Release()
+		}
+		s.gates[clean(name)] = g
+	})
+	return g
+}
+
+// Reached is closed once a response has stalled.
+func (g *Gate) Reached() <-chan struct{} { return g.reached }
+
+// Release lets the stalled responses, and all later ones, go on.
+func (g *Gate) Release() { g.release() }
+
+// admit returns how many of the wanted bytes may be sent now, and waits while that is none.
+func (g *Gate) admit(ctx context.Context, want int64, flush func()) (int64, error) {
+	select {
+	case <-g.released:
+		return want, nil
+	default:
+	}
+	g.mu.Lock()
+	granted := min(want, g.allowance)
+	g.allowance -= granted
+	g.mu.Unlock()
+	if granted > 0 {
+		return granted, nil
+	}
+	flush()
+	g.reach()
+	select {
+	case <-g.released:
+		return want, nil
+	case <-ctx.Done():
+		return 0, ctx.Err()
+	}
+}

@@ -1,0 +1,142 @@
+package sandbox
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+)
+
+const (
+	// Release names both the Helm release and its namespace.
+	Release = "jobcache"
+
+	driverName     = "jobcache.dev"
+	nameLabel      = "app.kubernetes.io/name"
+	componentLabel = "app.kubernetes.io/component"
+)
+
+// Values are the chart's values, nested as in values.yaml.
+type Values = map[string]any
+
+// Install installs or upgrades the chart with exactly these values over its defaults, and waits until it is ready.
+func (c *Cluster) Install(t testing.TB, values Values) {
+	t.Helper()
+	require.NoError(t, c.TryInstall(t, values))
+	c.WaitReady(t)
+}
+
+// TryInstall is Install for values that may be refused or never get ready: it does not wait.
+func (c *Cluster) TryInstall(t testing.TB, values Values) error {
+	t.Helper()
+	encoded, err := json.Marshal(values)
+	require.NoError(t, err)
+	file := filepath.Join(t.TempDir(), "values.json")
+	require.NoError(t, os.WriteFile(file, encoded, 0o600))
+	_, err = Run("helm", "upgrade", "--install", Release, RepositoryPath("charts/jobcache"),
+		"--namespace", Release, "--create-namespace", "--reset-values", "--values", file)
+	return err
+}
+
+// WaitReady waits until the release's Deployments and DaemonSets have rolled out, and kubelet knows each agent's driver.
+func (c *Cluster) WaitReady(t testing.TB) {
+	t.Helper()
+	Eventually(t, "jobcache to be ready", func(ctx context.Context) error {
+		if err := c.rolledOut(ctx); err != nil {
+			return err
+		}
+		agents, err := c.componentPods(ctx, "agent")
+		if err != nil {
+			return err
+		}
+		for _, agent := range agents {
+			var node storagev1.CSINode
+			if err := c.Client.Get(ctx, client.ObjectKey{Name: agent.Spec.NodeName}, &node); client.IgnoreNotFound(err) != nil {
+				return err
+			} else if err != nil {
+				continue // a removed node, whose pod awaits collection
+			}
+			if !slices.ContainsFunc(node.Spec.Drivers, func(d storagev1.CSINodeDriver) bool { return d.Name == driverName }) {
+				return fmt.Errorf("the driver is not registered on %s", node.Name)
+			}
+		}
+		return nil
+	})
+}
+
+func (c *Cluster) rolledOut(ctx context.Context) error {
+	var deployments appsv1.DeploymentList
+	var daemonSets appsv1.DaemonSetList
+	for _, list := range []client.ObjectList{&deployments, &daemonSets} {
+		if err := c.Client.List(ctx, list, client.InNamespace(Release)); err != nil {
+			return err
+		}
+	}
+	if len(deployments.Items) == 0 || len(daemonSets.Items) == 0 {
+		return fmt.Errorf("%w: the chart is not installed", ErrGiveUp)
+	}
+	for _, d := range deployments.Items {
+		s, want := d.Status, *d.Spec.Replicas
+		if s.ObservedGeneration < d.Generation || s.Replicas != want || s.UpdatedReplicas != want || s.AvailableReplicas != want {
+			return fmt.Errorf("deployment %s wants %d replicas, and has %d updated and %d available", d.Name, want, s.UpdatedReplicas, s.AvailableReplicas)
+		}
+	}
+	for _, d := range daemonSets.Items {
+		s, want := d.Status, d.Status.DesiredNumberScheduled
+		rolling := d.Spec.UpdateStrategy.Type == appsv1.RollingUpdateDaemonSetStrategyType
+		if s.ObservedGeneration < d.Generation || s.NumberAvailable != want || rolling && s.UpdatedNumberScheduled != want {
+			return fmt.Errorf("daemon set %s wants %d pods, and has %d updated and %d available", d.Name, want, s.UpdatedNumberScheduled, s.NumberAvailable)
+		}
+	}
+	return nil
+}
+
+func (c *Cluster) componentPods(ctx context.Context, component string) ([]corev1.Pod, error) {
+	var pods corev1.PodList
+	err := c.Client.List(ctx, &pods, client.InNamespace(Release), client.MatchingLabels{nameLabel: Release, componentLabel: component})
+	return slices.DeleteFunc(pods.Items, func(pod corev1.Pod) bool { return pod.DeletionTimestamp != nil }), err
+}
+
+// Controllers returns the controller's pods, except those being deleted.
+func (c *Cluster) Controllers(t testing.TB) []corev1.Pod {
+	t.Helper()
+	pods, err := c.componentPods(context.Background(), "controller")
+	require.NoError(t, err)
+	return pods
+}
+
+// Agent waits until a node has a ready agent, and returns its pod.
+func (c *Cluster) Agent(t testing.TB, node string) *corev1.Pod {
+	t.Helper()
+	var found *corev1.Pod
+	Eventually(t, "the agent on "+node, func(ctx context.Context) error {
+		agents, err := c.componentPods(ctx, "agent")
+		if err != nil {
+			return err
+		}
+		for i := range agents {
+			if found = &agents[i]; found.Spec.NodeName == node && podReady(found) {
+				return nil
+			}
+		}
+		return fmt.Errorf("none of %d agents is ready there", len(agents))
+	})
+	return found
+}
+
+// KillAgent sends SIGKILL to a node's agent, and returns once the process is gone. kubelet restarts the
+// container, after a back-off of 10 s or more if it has died before; deleting the pod resets that.
+func (c *Cluster) KillAgent(t testing.TB, node string) {
+	t.Helper()
+	agent := c.Agent(t, node)
+	c.Kill(t, node, c.ContainerPID(t, node, Release, agent.Name, agent.Spec.Containers[0].Name))
+}

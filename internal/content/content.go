@@ -32,6 +32,8 @@ type Blob struct {
 	ModTime int64 `json:"modTime,omitempty"`
 	// Digest is what the source says the bytes hash to, if it does: "sha256:HEX", or "git-sha1:HEX" for a git blob id.
 	Digest string `json:"digest,omitempty"`
+	// Unpack marks a directory's blob that is a tar archive, whose members are served in its stead.
+	Unpack bool `json:"unpack,omitempty"`
 }
 
 // Entry describes one thing in a node's cache. Items of any name, in any JobCache, may share it.
@@ -75,5 +77,5 @@ type Job struct {
 	ID        string `json:"id"`
 	Namespace string `json:"namespace"`
 	Kind      string `json:"kind"`
-	Name string `json:"name"`
+	Name      string `json:"name"`
 }

@@ -1,0 +1,277 @@
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    controller-gen.kubebuilder.io/version: v0.23.0
+  name: cacheentries.jobcache.dev
+spec:
+  group: jobcache.dev
+  names:
+    kind: CacheEntry
+    listKind: CacheEntryList
+    plural: cacheentries
+    shortNames:
+    - ce
+    singular: cacheentry
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.nodeName
+      name: Node
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: State
+      type: string
+    - jsonPath: .status.refCount
+      name: Refs
+      type: integer
+    - jsonPath: .status.fetchedBytes
+      name: Fetched
+      type: integer
+    - jsonPath: .status.diskBytes
+      name: On-Disk
+      type: integer
+    - jsonPath: .spec.uri
+      name: URI
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .spec.visibility
+      name: Visibility
+      priority: 1
+      type: string
+    - jsonPath: .status.disk
+      name: Disk
+      priority: 1
+      type: string
+    - jsonPath: .status.evictionTime
+      name: Eviction
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: |-
+          CacheEntry is one cached item on one node. That node's agent reports on it.
+          Deleting an unused one evicts it; one in use comes back.
+        properties:
+          apiVersion:
+            description: |-
+              APIVersion defines the versioned schema of this representation of an object.
+              Servers should convert recognized schemas to the latest internal value, and
+              may reject unrecognized values.
+              More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#resources
+            type: string
+          kind:
+            description: |-
+              Kind is a string value representing the REST resource this object represents.
+              Servers may infer this from the endpoint the client submits requests to.
+              Cannot be updated.
+              In CamelCase.
+              More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#types-kinds
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: spec says what the entry is, and what should become of it.
+            properties:
+              digestKey:
+                description: digestKey is set if the item has a sha256. Once ready,
+                  the entry serves every item with the same digestKey.
+                maxLength: 32
+                type: string
+              evictionPolicy:
+                default: WhenExpired
+                description: evictionPolicy is WhenExpired, or WhenUnused to purge
+                  the entry as soon as no job uses it.
+                enum:
+                - WhenExpired
+                - WhenUnused
+                type: string
+              key:
+                description: key hashes all that decides the entry's bytes. It is
+                  the same on every node.
+                maxLength: 32
+                pattern: ^[0-9a-f]{32}$
+                type: string
+              nodeName:
+                description: nodeName is the node that holds the entry.
+                maxLength: 253
+                type: string
+              tenantNamespace:
+                description: tenantNamespace is the only namespace that may use a
+                  private entry.
+                maxLength: 63
+                type: string
+              type:
+                description: type is File, Directory, or Archive for one that is kept
+                  unpacked.
+                enum:
+                - File
+                - Directory
+                - Archive
+                type: string
+              uri:
+                description: uri is where the entry came from, without user info or
+                  query.
+                maxLength: 20480
+                type: string
+              version:
+                description: version is the source's version of it.
+                maxLength: 256
+                type: string
+              visibility:
+                description: visibility is Public if every namespace may share the
+                  entry, else Private.
+                enum:
+                - Public
+                - Private
+                type: string
+            required:
+            - key
+            - nodeName
+            - type
+            - uri
+            - visibility
+            type: object
+            x-kubernetes-validations:
+            - message: what an entry is cannot change
+              rule: self.nodeName == oldSelf.nodeName && self.key == oldSelf.key &&
+                self.uri == oldSelf.uri && self.type == oldSelf.type && self.visibility
+                == oldSelf.visibility && self.?version == oldSelf.?version && self.?digestKey
+                == oldSelf.?digestKey && self.?tenantNamespace == oldSelf.?tenantNamespace
+          status:
+            description: status is written by the node's agent alone.
+            properties:
+              conditions:
+                description: conditions holds Ready. Its reason is Cached, Fetching,
+                  or why the fetch failed.
+                items:
+                  description: Condition contains details for one aspect of the current
+                    state of this API Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: |-
+                        lastTransitionTime is the last time the condition transitioned from one status to another.
+                        This should be when the underlying condition changed.  If that is not known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: |-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      maxLength: 32768
+                      type: string
+                    observedGeneration:
+                      description: |-
+                        observedGeneration represents the .metadata.generation that the condition was set based upon.
+                        For instance, if .metadata.generation is currently 12, but the .status.conditions[x].observedGeneration is 9, the condition is out of date
+                        with respect to the current state of the instance.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    reason:
+                      description: |-
+                        reason contains a programmatic identifier indicating the reason for the condition's last transition.
+                        Producers of specific condition types may define expected values and meanings for this field,
+                        and whether the values are considered a guaranteed API.
+                        The value should be a CamelCase string.
+                        This field may not be empty.
+                      maxLength: 1024
+                      minLength: 1
+                      pattern: ^[A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?$
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      maxLength: 316
+                      pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])$
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              disk:
+                description: disk is the path, among the chart's cache.disks, that
+                  holds it.
+                type: string
+              diskBytes:
+                description: diskBytes is the space that the entry takes.
+                format: int64
+                type: integer
+              evictionTime:
+                description: evictionTime is when the entry will be deleted, unless
+                  a job uses it first. Absent while it is in use.
+                format: date-time
+                type: string
+              fetchDuration:
+                description: fetchDuration is how long it took to download, unpack
+                  and flush.
+                pattern: ^([0-9]{1,5}(\.[0-9]{1,3})?(ms|s|m|h)){1,4}$
+                type: string
+              fetchedBytes:
+                description: fetchedBytes is how much has been downloaded for it.
+                format: int64
+                type: integer
+              fetchedFrom:
+                description: fetchedFrom is Origin for an entry that came from its
+                  source.
+                type: string
+              jobs:
+                description: jobs are the first 32 of them.
+                items:
+                  description: JobReference names a job.
+                  properties:
+                    kind:
+                      description: kind is that of the pods' owner, or Pod for a lone
+                        pod, or Label for pods that share a jobcache.dev/job label.
+                      type: string
+                    name:
+                      description: name is the owner's or the pod's name, or the label's
+                        value.
+                      type: string
+                    namespace:
+                      description: namespace of the job's pods.
+                      type: string
+                  required:
+                  - kind
+                  - name
+                  - namespace
+                  type: object
+                maxItems: 32
+                type: array
+                x-kubernetes-list-type: atomic
+              readyTime:
+                description: readyTime is when the entry became whole.
+                format: date-time
+                type: string
+              refCount:
+                description: refCount is the number of jobs, not pods, that use the
+                  entry on this node.
+                format: int32
+                type: integer
+            type: object
+        required:
+        - spec
+        type: object
+    selectableFields:
+    - jsonPath: .spec.nodeName
+    served: true
+    storage: true
+    subresources:
+      status: {}

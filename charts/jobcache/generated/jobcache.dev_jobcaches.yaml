@@ -1,0 +1,398 @@
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    controller-gen.kubebuilder.io/version: v0.23.0
+  name: jobcaches.jobcache.dev
+spec:
+  group: jobcache.dev
+  names:
+    kind: JobCache
+    listKind: JobCacheList
+    plural: jobcaches
+    shortNames:
+    - jc
+    singular: jobcache
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.revision
+      name: Revision
+      type: string
+    - jsonPath: .status.jobCount
+      name: Jobs
+      type: integer
+    - jsonPath: .status.nodeCounts.ready
+      name: Nodes
+      type: integer
+    - jsonPath: .status.nodeCounts.fetching
+      name: Fetching
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: |-
+          JobCache lists files and archives that pods need. Label a pod `jobcache.dev/use: NAME`
+          and it starts with them mounted read-only, from a copy that its node fetched once.
+        properties:
+          apiVersion:
+            description: |-
+              APIVersion defines the versioned schema of this representation of an object.
+              Servers should convert recognized schemas to the latest internal value, and
+              may reject unrecognized values.
+              More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#resources
+            type: string
+          kind:
+            description: |-
+              Kind is a string value representing the REST resource this object represents.
+              Servers may infer this from the endpoint the client submits requests to.
+              Cannot be updated.
+              In CamelCase.
+              More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#types-kinds
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: spec lists the items and says how they are served.
+            properties:
+              archives:
+                description: |-
+                  archives are served unpacked, each as a directory. The format is told by content:
+                  zip, jar or tar, plain or compressed with gzip, zstd, xz or bzip2.
+                items:
+                  description: Archive is a file that is served unpacked.
+                  properties:
+                    name:
+                      description: |-
+                        name is the item's name in the volume. The default is the URI's #fragment, else its
+                        last path element, extension kept. Names must differ in more than letter case.
+                      maxLength: 255
+                      type: string
+                    secretRef:
+                      description: secretRef names a Secret in this namespace that
+                        holds the source's credentials. It is read afresh for each
+                        attempt.
+                      properties:
+                        name:
+                          description: name of the Secret.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    sha256:
+                      description: sha256 is the digest of the bytes as published,
+                        in hex. Other bytes are never mounted. Not for directories.
+                      maxLength: 80
+                      pattern: ^\s*(sha256:)?[0-9a-fA-F]{64}\s*$
+                      type: string
+                    stripComponents:
+                      description: stripComponents drops this many leading directories
+                        from each path, as in tar.
+                      format: int32
+                      maximum: 255
+                      minimum: 0
+                      type: integer
+                    uri:
+                      description: |-
+                        uri says where the item is: http, https, hdfs, webhdfs, swebhdfs, s3, s3a, hf or oci.
+                        A #fragment sets its name.
+                      maxLength: 4096
+                      minLength: 1
+                      type: string
+                  required:
+                  - uri
+                  type: object
+                maxItems: 128
+                type: array
+                x-kubernetes-list-type: atomic
+              baseURI:
+                description: |-
+                  baseURI completes each URI that has no scheme, as in "hdfs://namenode:8020/".
+                  The default is the chart's sources.baseURI.
+                maxLength: 2048
+                type: string
+              files:
+                description: files are served as they are. A URI that names a directory
+                  is served as a directory.
+                items:
+                  description: File is a file or a directory, served as it is.
+                  properties:
+                    exclude:
+                      description: exclude leaves out the files of a directory that
+                        match these gitignore patterns, even if included.
+                      items:
+                        maxLength: 256
+                        type: string
+                      maxItems: 64
+                      type: array
+                      x-kubernetes-list-type: atomic
+                    include:
+                      description: include takes only those files of a directory that
+                        match these gitignore patterns. The default is all.
+                      items:
+                        maxLength: 256
+                        type: string
+                      maxItems: 64
+                      type: array
+                      x-kubernetes-list-type: atomic
+                    name:
+                      description: |-
+                        name is the item's name in the volume. The default is the URI's #fragment, else its
+                        last path element, extension kept. Names must differ in more than letter case.
+                      maxLength: 255
+                      type: string
+                    secretRef:
+                      description: secretRef names a Secret in this namespace that
+                        holds the source's credentials. It is read afresh for each
+                        attempt.
+                      properties:
+                        name:
+                          description: name of the Secret.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    sha256:
+                      description: sha256 is the digest of the bytes as published,
+                        in hex. Other bytes are never mounted. Not for directories.
+                      maxLength: 80
+                      pattern: ^\s*(sha256:)?[0-9a-fA-F]{64}\s*$
+                      type: string
+                    uri:
+                      description: |-
+                        uri says where the item is: http, https, hdfs, webhdfs, swebhdfs, s3, s3a, hf or oci.
+                        A #fragment sets its name.
+                      maxLength: 4096
+                      minLength: 1
+                      type: string
+                  required:
+                  - uri
+                  type: object
+                maxItems: 128
+                type: array
+                x-kubernetes-list-type: atomic
+              maxAge:
+                description: |-
+                  maxAge is how old a check of the sources may be when a new job starts.
+                  With 0s, the default, every new job sees the current files.
+                maxLength: 32
+                type: string
+                x-kubernetes-validations:
+                - message: must be a duration such as 90s, 10m or 168h
+                  rule: self.matches('^(0|([0-9]{1,5}([.][0-9]{1,3})?(ms|s|m|h)){1,4})$')
+              mountPath:
+                default: /jobcache
+                description: mountPath is where labelled pods see the items.
+                maxLength: 256
+                type: string
+                x-kubernetes-validations:
+                - message: must be an absolute path below /, with no colon, comma,
+                    . or .. in it
+                  rule: self.matches('^(/+[^/:,[:cntrl:]]+)+/*$') && !self.matches('/[.][.]?(/|$)')
+              retention:
+                description: |-
+                  retention is how long entries stay on a node after their last job there. An entry that
+                  JobCaches share takes the longest, and lack of space overrides it. The default is the chart's cache.retention.
+                maxLength: 32
+                type: string
+                x-kubernetes-validations:
+                - message: must be a duration such as 90s, 10m or 168h
+                  rule: self.matches('^(0|([0-9]{1,5}([.][0-9]{1,3})?(ms|s|m|h)){1,4})$')
+            type: object
+            x-kubernetes-validations:
+            - message: list at least one item, under files or archives
+              rule: '(has(self.files) ? size(self.files) : 0) + (has(self.archives)
+                ? size(self.archives) : 0) > 0'
+            - message: a JobCache has at most 128 items; a directory or an archive
+                counts as one
+              rule: '(has(self.files) ? size(self.files) : 0) + (has(self.archives)
+                ? size(self.archives) : 0) <= 128'
+          status:
+            description: status shows what the sources hold, and which jobs and nodes
+              use it.
+            properties:
+              conditions:
+                description: conditions are Resolved (the sources are pinned) and
+                  Ready (also, the content is not known to be bad).
+                items:
+                  description: Condition contains details for one aspect of the current
+                    state of this API Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: |-
+                        lastTransitionTime is the last time the condition transitioned from one status to another.
+                        This should be when the underlying condition changed.  If that is not known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: |-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      maxLength: 32768
+                      type: string
+                    observedGeneration:
+                      description: |-
+                        observedGeneration represents the .metadata.generation that the condition was set based upon.
+                        For instance, if .metadata.generation is currently 12, but the .status.conditions[x].observedGeneration is 9, the condition is out of date
+                        with respect to the current state of the instance.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    reason:
+                      description: |-
+                        reason contains a programmatic identifier indicating the reason for the condition's last transition.
+                        Producers of specific condition types may define expected values and meanings for this field,
+                        and whether the values are considered a guaranteed API.
+                        The value should be a CamelCase string.
+                        This field may not be empty.
+                      maxLength: 1024
+                      minLength: 1
+                      pattern: ^[A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?$
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      maxLength: 316
+                      pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])$
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              items:
+                description: items are the revision's files, then its archives.
+                items:
+                  description: ItemStatus is one item of a revision.
+                  properties:
+                    name:
+                      description: name is the item's name in the volume.
+                      type: string
+                    sizeBytes:
+                      description: sizeBytes is the size as published, before any
+                        unpacking. Absent if the source does not state it.
+                      format: int64
+                      type: integer
+                    version:
+                      description: 'version is the source''s own: an ETag, version
+                        id, mtime and length, commit or digest. Empty if it has none.'
+                      type: string
+                    visibility:
+                      description: visibility is Public if all namespaces share a
+                        node's copy, and Private if only this one uses it.
+                      enum:
+                      - Public
+                      - Private
+                      type: string
+                  required:
+                  - name
+                  - visibility
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
+              jobCount:
+                description: jobCount is the number of jobs that are pinned to some
+                  revision and still have a pod.
+                format: int32
+                type: integer
+              jobs:
+                description: jobs are the newest 32 of them.
+                items:
+                  description: JobStatus is a set of pods that all see the same bytes.
+                  properties:
+                    id:
+                      description: id is the value of the label jobcache.dev/job-id
+                        on the job's pods.
+                      type: string
+                    kind:
+                      description: kind is that of the pods' owner, or Pod for a lone
+                        pod, or Label for pods that share a jobcache.dev/job label.
+                      type: string
+                    name:
+                      description: name is the owner's or the pod's name, or the label's
+                        value.
+                      type: string
+                    revision:
+                      description: revision is the one that the job is pinned to.
+                      type: string
+                  required:
+                  - id
+                  - kind
+                  - name
+                  - revision
+                  type: object
+                maxItems: 32
+                type: array
+                x-kubernetes-list-type: atomic
+              lastCheckTime:
+                description: lastCheckTime is when the check that gave this status
+                  began.
+                format: date-time
+                type: string
+              nodeCounts:
+                description: nodeCounts says how far the nodes are with the revision.
+                properties:
+                  failed:
+                    description: failed nodes could not get an item.
+                    format: int32
+                    type: integer
+                  fetching:
+                    description: fetching nodes are downloading or unpacking an item.
+                    format: int32
+                    type: integer
+                  ready:
+                    description: ready nodes hold every item.
+                    format: int32
+                    type: integer
+                type: object
+              observedGeneration:
+                description: observedGeneration is the generation of the spec that
+                  was last checked.
+                format: int64
+                type: integer
+              revision:
+                description: revision identifies the spec together with each item's
+                  version, as of the last check.
+                type: string
+            type: object
+        required:
+        - spec
+        type: object
+        x-kubernetes-validations:
+        - message: the name must have at most 63 characters, as pods give it in a
+            label
+          rule: size(self.metadata.name) <= 63
+    served: true
+    storage: true
+    subresources:
+      status: {}

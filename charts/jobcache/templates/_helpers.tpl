@@ -1,0 +1,117 @@
+{{/* Labels that select a component's pods. Takes the component's name. */}}
+{{- define "jobcache.selector" -}}
+app.kubernetes.io/name: jobcache
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+
+{{/* An object's name and labels. Takes the name. Names are fixed, as a cluster has one CSI driver of ours. */}}
+{{- define "jobcache.metadata" -}}
+name: {{ . }}
+labels:
+  app.kubernetes.io/name: jobcache
+{{- end }}
+
+{{- define "jobcache.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository .Values.image.tag | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
+
+{{/* A container's argument. kubelet would expand a $(NAME) in it. */}}
+{{- define "jobcache.arg" -}}
+- {{ replace "$" "$$" . | toJson }}
+{{- end }}
+
+{{/* A string as it is, and a number without the exponent that Helm would give it. */}}
+{{- define "jobcache.text" -}}
+{{ if kindIs "string" . }}{{ . }}{{ else }}{{ int64 . }}{{ end }}
+{{- end }}
+
+{{/* The arguments that the controller and the agent share. */}}
+{{- define "jobcache.commonArgs" -}}
+- --namespace={{ .Release.Namespace }}
+- --verbosity={{ .Values.verbosity | default 0 }}
+- --retention={{ include "jobcache.text" .Values.cache.retention }}
+{{- range .Values.sources.allow }}
+{{ include "jobcache.arg" (print "--allow=" .) }}
+{{- end }}
+{{- range .Values.sources.deny }}
+{{ include "jobcache.arg" (print "--deny=" .) }}
+{{- end }}
+{{- with .Values.sources.noProxy }}
+{{ include "jobcache.arg" (print "--no-proxy=" .) }}
+{{- end }}
+{{- if .Values.sources.caBundle }}
+- --ca-bundle=/etc/jobcache/ca.crt
+{{- end }}
+{{- end }}
+
+{{- define "jobcache.proxyEnv" -}}
+- name: JOBCACHE_PROXY
+  valueFrom:
+    secretKeyRef: {name: jobcache-sources, key: proxy}
+{{- end }}
+
+{{- define "jobcache.sourcesVolume" -}}
+- name: sources
+  secret:
+    secretName: jobcache-sources
+    items: [{key: ca.crt, path: ca.crt}]
+{{- end }}
+
+{{- define "jobcache.probes" -}}
+startupProbe:
+  httpGet: {path: /readyz, port: probes}
+  periodSeconds: 1
+  timeoutSeconds: 5
+  failureThreshold: 900
+readinessProbe:
+  httpGet: {path: /readyz, port: probes}
+  timeoutSeconds: 5
+livenessProbe:
+  httpGet: {path: /healthz, port: probes}
+  timeoutSeconds: 10
+  failureThreshold: 6
+{{- end }}
+
+{{/* A pod template's metadata. Takes a list of the chart's root and the component's name. */}}
+{{- define "jobcache.podMetadata" -}}
+{{- $root := first . }}
+{{- $component := get $root.Values (last .) -}}
+labels:
+  {{- merge (include "jobcache.selector" (last .) | fromYaml) ($component.podLabels | default dict) | toYaml | nindent 2 }}
+annotations:
+  {{- $checksum := list $root.Values.sources.caBundle $root.Values.sources.proxy | toJson | sha256sum }}
+  {{- merge (dict "jobcache.dev/sources-checksum" $checksum) ($component.podAnnotations | default dict) | toYaml | nindent 2 }}
+{{- end }}
+
+{{/* Where a pod may run, and how it pulls. Takes a list of the chart's root and the component's name. */}}
+{{- define "jobcache.scheduling" -}}
+{{- $root := first . }}
+{{- $component := get $root.Values (last .) -}}
+nodeSelector:
+  {{- merge (dict "kubernetes.io/os" "linux") ($component.nodeSelector | default dict) | toYaml | nindent 2 }}
+tolerations:
+  - {key: jobcache.dev/agent-not-ready, operator: Exists}
+  {{- with $component.tolerations }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- with $component.priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
+{{- with $root.Values.imagePullSecrets }}
+imagePullSecrets: {{ toJson . }}
+{{- end }}
+enableServiceLinks: false
+{{- end }}
+
+{{- define "jobcache.restricted" -}}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}

@@ -1,0 +1,76 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "jobcache.metadata" "jobcache-controller" | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+spec:
+  replicas: {{ .Values.controller.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 100%}
+  selector:
+    matchLabels:
+      {{- include "jobcache.selector" "controller" | nindent 6 }}
+  template:
+    metadata:
+      {{- include "jobcache.podMetadata" (list . "controller") | nindent 6 }}
+    spec:
+      serviceAccountName: jobcache-controller
+      {{- include "jobcache.scheduling" (list . "controller") | nindent 6 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              {{- include "jobcache.selector" "controller" | nindent 14 }}
+      containers:
+        - name: controller
+          {{- include "jobcache.image" . | nindent 10 }}
+          args:
+            - controller
+            {{- include "jobcache.commonArgs" . | nindent 12 }}
+            {{- with .Values.sources.baseURI }}
+            {{- include "jobcache.arg" (print "--base-uri=" .) | nindent 12 }}
+            {{- end }}
+          env:
+            - {name: GOMEMLIMIT, value: 400MiB}
+            {{- include "jobcache.proxyEnv" . | nindent 12 }}
+          ports:
+            - {name: https, containerPort: 9443}
+            - {name: metrics, containerPort: 8080}
+            - {name: probes, containerPort: 8081}
+          {{- include "jobcache.probes" . | nindent 10 }}
+          # It serves on until the API server and the nodes have heard that it is leaving.
+          lifecycle:
+            preStop:
+              sleep: {seconds: 3}
+          {{- include "jobcache.restricted" . | nindent 10 }}
+          resources: {{ toJson .Values.controller.resources }}
+          volumeMounts:
+            - {name: sources, mountPath: /etc/jobcache, readOnly: true}
+      volumes:
+        {{- include "jobcache.sourcesVolume" . | nindent 8 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "jobcache.metadata" "jobcache-controller" | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+spec:
+  selector:
+    {{- include "jobcache.selector" "controller" | nindent 4 }}
+  ports:
+    - {name: https, port: 443, targetPort: https}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "jobcache.metadata" "jobcache-controller" | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "jobcache.selector" "controller" | nindent 6 }}

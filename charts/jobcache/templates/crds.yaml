@@ -1,0 +1,5 @@
+{{/* As templates, so that `helm upgrade` upgrades them. Users' JobCaches outlive an uninstall; the agents' reports do not. */}}
+{{- $jobCaches := .Files.Get "generated/jobcache.dev_jobcaches.yaml" | fromYaml }}
+{{- $_ := set $jobCaches.metadata.annotations "helm.sh/resource-policy" "keep" }}
+{{ toYaml $jobCaches }}
+{{ .Files.Get "generated/jobcache.dev_cacheentries.yaml" }}

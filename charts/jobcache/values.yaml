@@ -1,0 +1,77 @@
+image:
+  repository: jobcache
+  tag: dev
+  pullPolicy: IfNotPresent
+
+# As in a pod's spec: [{name: my-registry}].
+imagePullSecrets: []
+
+cache:
+  # Directories on each node. Only the default path is created if missing; any other that a node lacks is left out there.
+  # A capacity is a size (500Gi, 500G, 500GB) or a share of the filesystem, and is 50% if absent.
+  disks:
+    - path: /var/lib/jobcache
+      capacity: 50%
+  # The cache writes nothing that would leave a filesystem less than this: a share, a size, or 0.
+  minFree: 15%
+  # How long an entry stays after its last job, unless its JobCache says otherwise.
+  retention: 600s
+
+sources:
+  # Completes a URI with no scheme, if its JobCache has no baseURI.
+  baseURI: ""
+  # Host patterns (*.example.org) and CIDRs, checked on every dial and redirect. An empty allow admits all that is not denied.
+  allow: []
+  # Loopback, link-local, and the metadata addresses of clouds that lie outside those.
+  deny:
+    - 127.0.0.0/8
+    - 0.0.0.0/8
+    - 169.254.0.0/16
+    - ::1/128
+    - ::/128
+    - fe80::/10
+    - fd00:ec2::254/128
+    - 100.100.100.200/32
+  # PEM certificates to trust beside the image's.
+  caBundle: ""
+  # An HTTP or SOCKS5 proxy for all sources, and the hosts to reach without it, in the form of NO_PROXY.
+  proxy: ""
+  noProxy: ""
+
+# kubelet's --root-dir.
+kubeletDir: /var/lib/kubelet
+
+# How much to log, from 0 to 5.
+verbosity: 0
+
+controller:
+  replicas: 2
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 1Gi}
+  tolerations: []
+  nodeSelector: {}
+  priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+
+agent:
+  # With no memory limit: what the agent writes is page cache charged to it, and a limit would drop that before pods read it.
+  resources:
+    requests: {cpu: 50m, memory: 256Mi}
+  tolerations:
+    - operator: Exists
+  nodeSelector: {}
+  # Pods on a node can neither start nor finish terminating without its agent.
+  priorityClassName: system-node-critical
+  podLabels: {}
+  podAnnotations: {}
+
+networkPolicy:
+  # Admit only the controller's HTTPS port and the metrics ports.
+  enabled: false
+
+podMonitor:
+  # Needs the Prometheus operator's CRDs.
+  enabled: false
+  labels: {}

@@ -84,15 +84,22 @@ func (s *Store) Acquire(ctx context.Context, asked Hold, fill FillFunc) (*Lease,
 		if lease != nil || err != nil {
 			return lease, err
 		}
-		select {
-		case <-wake:
-		case <-progress:
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		case <-s.ctx.Done():
-			return nil, ErrClosed
+		if err := s.await(ctx, wake, progress); err != nil {
+			return nil, err
 		}
 	}
+}
+
+func (s *Store) await(ctx context.Context, wake, progress <-chan struct{}) error {
+	select {
+	case <-wake:
+	case <-progress:
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-s.ctx.Done():
+		return ErrClosed
+	}
+	return nil
 }
 
 // advanceLocked starts what the hold lacks. Once all are ready and verified it returns the entries, in the items' order.
@@ -110,7 +117,7 @@ func (s *Store) advanceLocked(ctx context.Context, a *acquisition) ([]*entry, <-
 	var checking <-chan struct{}
 	whole, hopeless := true, false
 	for _, w := range h.wants {
-		if w.slot.ready == nil && (w.slot.fill == nil || w.slot.describes.Key != w.item.Key) {
+		if !h.prefetch && w.slot.ready == nil && (w.slot.fill == nil || w.slot.describes.Key != w.item.Key) {
 			s.refindLocked(h, w)
 		}
 		if e := w.slot.ready; e != nil {
@@ -156,7 +163,7 @@ func (s *Store) startFillsLocked(ctx context.Context, a *acquisition, missing []
 	for i, w := range missing {
 		requests[i] = s.requestLocked(w)
 	}
-	victims, settled, ok := s.findRoomLocked(requests, a.started)
+	victims, settled, ok := s.findRoomLocked(requests, a.started, !a.hold.prefetch)
 	if settled != nil {
 		return settled, nil
 	}

@@ -118,10 +118,10 @@ func TestShortFileIsNeverCommitted(t *testing.T) {
 func TestReferencesCountJobs(t *testing.T) {
 	n := newNode(t, mib)
 	item := file("a", kib)
-	podOne, podTwo, other, prefetch := holdOf("job", item), holdOf("job", item), inNamespace("aaa", holdOf("job", item)), holdOf("prefetch", item)
-	podTwo.ID, other.ID, prefetch.Job = "two", "other", content.Job{}
+	podOne, podTwo, other := holdOf("job", item), holdOf("job", item), inNamespace("aaa", holdOf("job", item))
+	podTwo.ID, other.ID = "two", "other"
 	g := newGate()
-	for _, h := range []Hold{podOne, podTwo, other, prefetch} {
+	for _, h := range []Hold{podOne, podTwo, other} {
 		n.begin(h, g.after(n.write))
 	}
 	assert.Equal(t, []content.Job{other.Job, podOne.Job}, n.shot(item).Jobs)
@@ -136,8 +136,24 @@ func TestReferencesCountJobs(t *testing.T) {
 		require.NoError(t, n.Release([]string{podOne.ID, podTwo.ID, other.ID}[id]))
 		assert.Len(t, n.shot(item).Jobs, left)
 	}
-	assert.True(t, n.shot(item).Held)
-	assert.Zero(t, n.shot(item).EvictionTime)
+	assert.False(t, n.shot(item).Held)
+}
+
+func TestShortRetentionDoesNotCutALongerOne(t *testing.T) {
+	n := newNode(t, mib)
+	item := file("a", kib)
+	n.cache(item)
+	due := n.shot(item).EvictionTime
+	short := holdOf("short", item)
+	short.Revision.Retention = time.Minute
+	n.get(short)
+	require.NoError(t, n.Release(short.ID))
+	assert.Equal(t, due, n.shot(item).EvictionTime)
+
+	n.get(short)
+	n.restart()
+	require.NoError(t, n.Release(short.ID))
+	assert.Equal(t, due, n.shot(item).EvictionTime)
 }
 
 func TestLongestRetentionOfAStretchSurvivesRestarts(t *testing.T) {
@@ -156,6 +172,7 @@ func TestLongestRetentionOfAStretchSurvivesRestarts(t *testing.T) {
 	assert.Equal(t, due, n.shot(item).EvictionTime)
 
 	n.get(short)
+	n.pass(time.Minute)
 	require.NoError(t, n.Release(short.ID))
 	n.pass(time.Minute - 1)
 	size := n.shot(item).DiskBytes
@@ -316,10 +333,23 @@ func TestLargeFillsLeaveTurnsForSmallOnes(t *testing.T) {
 		name := fmt.Sprint("large", i)
 		n.begin(holdOf(name, file(name, content.UnknownSize)), g.after(failWith(nil)))
 	}
-	for range maxLargeFills {
+	for range maxLargeFills + 1 {
 		<-g.arrived
 	}
 	n.get(holdOf("small", file("small", kib)))
+	assert.Empty(t, g.arrived)
+}
+
+func TestOneTenantsStalledFillsDoNotStopAnothers(t *testing.T) {
+	n := newNode(t, 100*mib)
+	g := newGate()
+	for i := range 2 * maxFills {
+		n.begin(holdOf(fmt.Sprint(i), file(fmt.Sprint(i), kib)), g.after(failWith(nil)))
+	}
+	for range maxFills + 1 {
+		<-g.arrived
+	}
+	n.get(inNamespace("other", holdOf("other", file("a", kib), file("b", kib))))
 	assert.Empty(t, g.arrived)
 }
 
@@ -385,6 +415,7 @@ func TestConcurrentUseAlwaysGetsWholeEntries(t *testing.T) {
 					users.Go(func() { n.Purge(items[round%10].Key); n.Sweep() })
 					users.Go(func() { _, _ = n.try(holdOf("shared", items[round%10]), n.write) })
 					users.Go(func() { assert.NoError(t, n.Release("shared")) })
+					users.Go(func() { _ = n.keep(items[round%10], n.write); n.Unkeep(items[round%10].Key) })
 					lease, err := n.try(h, n.write)
 					if fault.ReasonOf(err) == fault.NoSpace {
 						continue

@@ -88,3 +88,19 @@ func BenchmarkAcquireRelease(b *testing.B) {
 		})
 	}
 }
+
+// BenchmarkMissInAFullCache times a hold of one entry that has to evict, its fill and flushes included.
+func BenchmarkMissInAFullCache(b *testing.B) {
+	for _, count := range []int{1000, 10_000} {
+		b.Run(fmt.Sprint(count, " entries"), func(b *testing.B) {
+			n, _ := populate(b, b.TempDir(), count)
+			n.config.Disks[0].Capacity = Bytes(n.Stats().Disks[0].UsedBytes)
+			n.restart()
+			b.ReportAllocs()
+			for i := 0; b.Loop(); i++ {
+				n.cache(file(fmt.Sprint("new", i), kib))
+			}
+			require.Positive(b, n.Stats().EvictedBytes)
+		})
+	}
+}

@@ -35,6 +35,8 @@ type disk struct {
 	// entries is every directory that takes room: ready, staged, set aside or being deleted. charged sums their bytes.
 	entries map[string]*entry
 	charged int64
+	// line has the entries that no pod wants, in the order of eviction.
+	line    []*entry
 	workers int
 }
 

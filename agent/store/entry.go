@@ -15,6 +15,8 @@ import (
 type slot struct {
 	describes content.Entry
 	holds     set[*hold]
+	// keep is the one of them that is a prefetch's.
+	keep *hold
 	// A slot has a ready entry, or a staged one, or neither. A fill writes to the staged one.
 	ready, staged *entry
 	fill          *fill
@@ -24,7 +26,9 @@ type slot struct {
 	// retention is the longest in this stretch of use. With no holds, what the slot shows goes at expiry.
 	retention       time.Duration
 	lastUse, expiry time.Time
-	purge           bool
+	// earlier is what the last stretch left. A new one never brings its expiry forward.
+	earlier usage
+	purge   bool
 }
 
 // entry is one directory on one disk.
@@ -46,21 +50,11 @@ type entry struct {
 	discarded bool
 	// stuck is set while a deletion that failed waits for another try.
 	stuck bool
+	// place is zero unless it is in its disk's line.
+	place place
 
 	usage    atomic.Pointer[usage]
 	stamping sync.Mutex
-}
-
-// usage is what survives a restart of a slot's use, in the times of two inodes, which cost no block to write or read.
-// While the entry is held, lastUse is the Unix epoch. Either way the difference is the retention.
-type usage struct{ lastUse, expiry time.Time }
-
-func heldUsage(retention time.Duration) usage {
-	return usage{time.Unix(0, 0), time.Unix(0, 0).Add(retention)}
-}
-
-func (u usage) write(dir string) error {
-	return errors.Join(os.Chtimes(dir+"/"+footprintFile, time.Time{}, u.expiry), os.Chtimes(dir, time.Time{}, u.lastUse))
 }
 
 func (e *entry) readyPath(name string) string { return e.disk.path(entriesDir, e.name, name) }
@@ -94,29 +88,6 @@ func (e *entry) serves(wanted content.Entry) bool {
 	return has.Kind == wanted.Kind && (has.Namespace == "" || has.Namespace == wanted.Namespace)
 }
 
-// stamp writes an entry's latest usage. If that fails, the entry's time after a restart is off, and no more.
-func (s *Store) stamp(e *entry) {
-	e.stamping.Lock()
-	defer e.stamping.Unlock()
-	s.config.beforeWrite("stamp")
-	if err := e.usage.Load().write(e.readyPath("")); err != nil {
-		s.config.Log.V(2).Info("Entry's last use is not recorded", "entry", e.name, "err", err)
-	}
-}
-
-func (s *Store) noteUsageLocked(sl *slot) {
-	if sl.ready == nil {
-		return
-	}
-	now := usage{sl.lastUse, sl.expiry}
-	if len(sl.holds) > 0 {
-		now = heldUsage(sl.retention)
-	}
-	if before := sl.ready.usage.Swap(&now); before == nil || !before.lastUse.Equal(now.lastUse) || !before.expiry.Equal(now.expiry) {
-		s.unstamped = append(s.unstamped, sl.ready)
-	}
-}
-
 func (s *Store) slotLocked(describes content.Entry) *slot {
 	sl := s.slots[describes.Key]
 	if sl == nil {
@@ -137,8 +108,9 @@ func (s *Store) announceLocked(sl *slot) {
 	s.reportLocked(sl)
 }
 
-// reportLocked tells the owner of a change, and forgets a slot that has nothing left to remember.
+// reportLocked follows every change to a slot. It tells the owner, and forgets a slot that has nothing left to remember.
 func (s *Store) reportLocked(sl *slot) {
+	sl.lineUp()
 	key := sl.describes.Key
 	s.changed = append(s.changed, key)
 	if len(sl.holds) == 0 && sl.ready == nil && sl.staged == nil && sl.err == nil && len(sl.failures) == 0 && s.slots[key] == sl {
@@ -167,6 +139,7 @@ func (s *Store) unlistLocked(e *entry) {
 		return
 	}
 	e.slot = nil
+	e.leaveLine()
 	if sl.ready == e {
 		sl.ready = nil
 		s.byDigest.remove(e.footprint.Entry.DigestKey, e)
@@ -184,9 +157,15 @@ func (s *Store) showLossLocked(sl *slot, cause error) {
 	}
 }
 
-// checkRoot is the quick check that each Acquire makes.
-func (e *entry) checkRoot() error {
-	return checkData(e.readyPath(dataName), e.footprint.Entry.Kind, e.footprint.Size)
+// checkRoots is the quick check of each use. It sets aside the first entry that fails it.
+func (s *Store) checkRoots(entries []*entry) bool {
+	for _, e := range entries {
+		if err := checkData(e.readyPath(dataName), e.footprint.Entry.Kind, e.footprint.Size); err != nil {
+			s.setAside(e, err)
+			return false
+		}
+	}
+	return true
 }
 
 func checkData(path string, kind content.Kind, size int64) error {

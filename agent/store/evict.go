@@ -4,15 +4,15 @@ import (
 	"errors"
 	"io/fs"
 	"os"
-	"slices"
 
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
 )
 
 // maxDeletions is how many directories are deleted at once on a disk.
 const maxDeletions = 4
 
-// Purge evicts an entry now if it is unused, and else as soon as it is.
+// Purge evicts an entry now if it is unused, and else as soon as it is. A kept one is in use.
 func (s *Store) Purge(key content.Key) {
 	s.mu.Lock()
 	defer s.unlock()
@@ -61,41 +61,16 @@ func (s *Store) evictLocked(e *entry) {
 		s.evictedBytes += e.bytes
 		s.config.Log.V(2).Info("Evicting entry", "entry", e.name, "disk", e.disk.Name, "bytes", e.bytes)
 	}
+	sl := e.slot
 	s.discardLocked(e)
-}
-
-// evictableLocked lists what may go for room, in the order in which it should:
-// half-done stagings, unused entries from the least recently used, and last those that a fill links from, or will.
-func (s *Store) evictableLocked(useful set[*entry]) []*entry {
-	var list []*entry
-	for _, d := range s.disks {
-		for _, e := range d.entries {
-			if e.slot != nil && len(e.slot.holds) == 0 && s.pins[e.name] == 0 {
-				list = append(list, e)
-			}
-		}
+	if sl != nil && sl.keep != nil {
+		s.refuseLocked(sl.keep, fault.New(fault.NoSpace, "the prefetched copy gave up its room on %s: wait for other jobs to end, or add to cache.disks", e.disk.Name))
 	}
-	rank := func(e *entry) int {
-		if e.area == stagingDir {
-			return 0
-		}
-		if _, ok := useful[e]; ok || len(e.users) > 0 {
-			return 2
-		}
-		return 1
-	}
-	slices.SortFunc(list, func(a, b *entry) int {
-		if order := rank(a) - rank(b); order != 0 {
-			return order
-		}
-		return a.slot.lastUse.Compare(b.slot.lastUse)
-	})
-	return list
 }
 
 // evictOneLocked evicts the first in line on a disk's filesystem, and reports whether there was one.
-func (s *Store) evictOneLocked(d *disk) bool {
-	for _, e := range s.evictableLocked(nil) {
+func (s *Store) evictOneLocked(d *disk, last rank) bool {
+	for _, e := range s.evictableLocked(last, 1, nil) {
 		if e.disk.device == d.device {
 			s.evictLocked(e)
 			return true

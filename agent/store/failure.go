@@ -24,17 +24,17 @@ type failure struct {
 	until   time.Time
 }
 
-// scope is who shares this hold's credentials, and so its failures. A prefetch with no namespace shares with nobody.
-func (h Hold) scope() string {
-	if h.Job.Namespace == "" {
-		return "hold " + h.ID
+// scope is who shares this hold's credentials, and so its failures. Failures are kept by entry, so prefetches share none.
+func (h *hold) scope() string {
+	if h.prefetch {
+		return "prefetch"
 	}
 	return "namespace " + h.Job.Namespace
 }
 
 func (s *Store) rememberLocked(sl *slot, scope string, err error) {
 	reason := fault.ReasonOf(err)
-	tenantsOwn := []fault.Reason{fault.AccessDenied, fault.SecretNotFound, fault.InvalidSpec, fault.SourceUnavailable, fault.Internal}
+	tenantsOwn := []fault.Reason{fault.AccessDenied, fault.SecretNotFound, fault.InvalidSpec, fault.SourceUnavailable, fault.NoSpace, fault.Internal}
 	if !slices.Contains(tenantsOwn, reason) {
 		scope = everyone
 	}
@@ -60,6 +60,9 @@ func (s *Store) rememberLocked(sl *slot, scope string, err error) {
 // failureLocked returns why a hold may not fill a missing entry now, if anything stands in the way.
 func (s *Store) failureLocked(h *hold, w *want) error {
 	sl := w.slot
+	if h.prefetch && sl.fill != nil {
+		return nil
+	}
 	for _, scope := range []string{h.scope(), everyone} {
 		if f := sl.failures[scope]; f != nil && s.config.Now().Before(f.until) {
 			if sl.err == nil && sl.fill == nil {

@@ -13,12 +13,6 @@ import (
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
-const (
-	// Of the fills that run at once, only some may be large, so that small ones never queue behind them.
-	maxFills, maxLargeFills = 8, 6
-	largeFill               = 64 << 20
-)
-
 // fill is one try at making an entry. It is current while its slot points to it.
 type fill struct {
 	describes content.Entry
@@ -26,6 +20,7 @@ type fill struct {
 	entry     *entry
 	// scope is that of the hold whose FillFunc runs.
 	scope   string
+	ownTurn chan struct{}
 	ctx     context.Context
 	cancel  context.CancelFunc
 	fetched atomic.Int64
@@ -63,6 +58,7 @@ func (s *Store) startFillLocked(ctx context.Context, a *acquisition, w *want, r 
 	}
 	e := sl.staged
 	f := &fill{describes: w.item.Entry, slot: sl, entry: e, scope: a.hold.scope(), written: e.bytes, promised: max(e.bytes, r.bytes)}
+	f.ownTurn = s.ownTurnLocked(f.scope)
 	f.ctx, f.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	e.charge(f.promised)
 	e.addUser(f)
@@ -77,15 +73,6 @@ func (s *Store) startFillLocked(ctx context.Context, a *acquisition, w *want, r 
 	return f
 }
 
-func takeTurn(ctx context.Context, turns chan<- struct{}) bool {
-	select {
-	case turns <- struct{}{}:
-		return true
-	case <-ctx.Done():
-		return false
-	}
-}
-
 // committed is an entry that has been renamed into place.
 type committed struct {
 	footprint footprint
@@ -94,16 +81,7 @@ type committed struct {
 
 // build waits for its turn and its room, runs the FillFunc, and commits. It may return both a commit and an error.
 func (s *Store) build(f *fill, run FillFunc) (*committed, error) {
-	if f.describes.Size >= largeFill || f.describes.Size == content.UnknownSize {
-		if !takeTurn(f.ctx, s.largeFillTurns) {
-			return nil, f.ctx.Err()
-		}
-		defer func() { <-s.largeFillTurns }()
-	}
-	if !takeTurn(f.ctx, s.fillTurns) {
-		return nil, f.ctx.Err()
-	}
-	defer func() { <-s.fillTurns }()
+	defer giveBack(s.awaitTurn(f))
 	if err := s.reserve(f, 0, true); err != nil {
 		return nil, err
 	}
@@ -164,7 +142,7 @@ func (s *Store) commit(f *fill, dir *os.File, start time.Time) (*committed, erro
 		return nil, err
 	}
 	s.config.beforeWrite("flush")
-	if err := errors.Join(heldUsage(retention).write(dir.Name()), found.flush(dir)); err != nil {
+	if err := errors.Join(marked(heldMark, retention).write(dir.Name()), found.flush(dir)); err != nil {
 		return nil, err
 	}
 	s.config.beforeWrite("rename entry")
@@ -230,11 +208,12 @@ func (s *Store) finish(f *fill, done *committed, err error) {
 		s.listLocked(sl, e)
 	case isFull(err) || reason == fault.NoSpace:
 		s.demandLocked(f.describes.Key).avoid = e.disk
+		last := reach(sl.wantedByPod())
 		s.discardLocked(e)
 		s.refuseHoldersLocked(sl, fault.New(fault.NoSpace, "the cache disk %s ran full (%s): free some space, raise cache.minFree, or add to cache.disks: %w",
 			e.disk.Name, s.describeDisksLocked(), err))
 		if noInodes {
-			s.evictOneLocked(e.disk)
+			s.evictOneLocked(e.disk, last)
 		}
 	default:
 		if resumable {

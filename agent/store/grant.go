@@ -22,11 +22,8 @@ var atOnce = func() <-chan struct{} {
 // grant gives a hold its record and view. The caller has the id's turn.
 // With neither a lease nor an error, the caller tries again after the channel closes.
 func (s *Store) grant(h *hold, entries []*entry) (*Lease, <-chan struct{}, error) {
-	for _, e := range entries {
-		if err := e.checkRoot(); err != nil {
-			s.setAside(e, err)
-			return nil, atOnce, nil
-		}
+	if !s.checkRoots(entries) {
+		return nil, atOnce, nil
 	}
 	s.mu.Lock()
 	if s.holds[h.ID] != h || slices.ContainsFunc(entries, func(e *entry) bool { return e.slot == nil }) {
@@ -187,7 +184,7 @@ func (s *Store) failGrant(h *hold, first bool, culprit *disk, cause error) (<-ch
 	switch {
 	case leftOut:
 		return atOnce, nil
-	case isFull(cause) && (s.deleting > 0 || s.evictOneLocked(culprit)):
+	case isFull(cause) && (s.deleting > 0 || s.evictOneLocked(culprit, keptReady)):
 		return s.settled.next(), nil
 	case isFull(cause) || errors.Is(cause, errNoDisk):
 		err := fault.New(fault.NoSpace, "no cache disk can take the volume's record (%s): free some space, or add to cache.disks", s.describeDisksLocked())

@@ -105,6 +105,12 @@ func (n *node) try(h Hold, fill FillFunc) (*Lease, error) {
 	return n.Acquire(ctx, h, fill)
 }
 
+func (n *node) keep(item content.Item, fill FillFunc) error {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	return n.Keep(ctx, item.Entry, 5*time.Minute, fill)
+}
+
 func (n *node) get(h Hold) *Lease {
 	n.t.Helper()
 	lease, err := n.try(h, n.write)

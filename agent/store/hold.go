@@ -12,9 +12,8 @@ import (
 
 // Hold keeps a revision's entries on the node.
 type Hold struct {
-	// ID is a volume's id, or a prefetch's. It may be any text.
-	ID string `json:"id"`
-	// Job is zero for a prefetch, which keeps entries but adds no reference.
+	// ID is a volume's id. It may be any text.
+	ID  string      `json:"id"`
 	Job content.Job `json:"job,omitzero"`
 	// Anchor is a path: the hold is valid while that exists. Without one, the hold lasts until Release.
 	Anchor   string           `json:"anchor,omitempty"`
@@ -37,6 +36,8 @@ func (h Hold) sameTerms(other Hold) bool {
 // hold is a Hold's state. Another revision under the same id is another hold.
 type hold struct {
 	Hold
+	// prefetch is set for the hold of a Keep, which only its slot knows.
+	prefetch bool
 	// wants has one member for each distinct key, in the items' order.
 	wants []*want
 	byKey map[content.Key]*want
@@ -224,9 +225,12 @@ func (s *Store) refindLocked(h *hold, w *want) {
 
 func (s *Store) joinLocked(h *hold, sl *slot) {
 	if len(sl.holds) == 0 {
-		sl.retention = 0
+		sl.retention, sl.earlier = 0, usage{}
+		if sl.ready != nil && sl.expiry.After(s.config.Now()) {
+			sl.earlier = usage{sl.lastUse, sl.expiry}
+		}
 	}
-	sl.holds[h] = struct{}{}
+	sl.holds[h], sl.lastUse = struct{}{}, s.config.Now()
 	sl.retention = max(sl.retention, h.Revision.Retention)
 	s.noteUsageLocked(sl)
 	s.reportLocked(sl)
@@ -237,9 +241,9 @@ func (s *Store) partLocked(h *hold, sl *slot) {
 		return
 	}
 	delete(sl.holds, h)
+	sl.lastUse = s.config.Now()
 	if len(sl.holds) == 0 {
-		sl.lastUse = s.config.Now()
-		sl.expiry = sl.lastUse.Add(sl.retention)
+		sl.expiry = sl.lastUse.Add(max(sl.retention, sl.earlier.expiry.Sub(sl.lastUse)))
 		if sl.ready == nil {
 			sl.expiry = sl.lastUse.Add(failureLinger)
 		}
@@ -247,8 +251,8 @@ func (s *Store) partLocked(h *hold, sl *slot) {
 			s.discardLocked(sl.staged)
 		}
 		s.purgeIfDueLocked(sl)
-		s.noteUsageLocked(sl)
 	}
+	s.noteUsageLocked(sl)
 	s.reportLocked(sl)
 }
 
@@ -269,8 +273,12 @@ func (s *Store) dropLocked(h *hold, cause error) {
 }
 
 // refuseLocked answers a hold for which there is no room. A pending one is dropped, so that two jobs never each hold half.
-// A granted one stays, since a pod may be running on it.
+// A granted one stays, since a pod may be running on it. So does a prefetch's, which then holds nothing.
 func (s *Store) refuseLocked(h *hold, cause error) {
+	if h.prefetch {
+		s.rememberLocked(h.wants[0].slot, h.scope(), cause)
+		return
+	}
 	if h.pinned == nil {
 		s.dropLocked(h, cause)
 		return

@@ -293,29 +293,12 @@ func (s *Store) adoptEntriesLocked(scans []*scan) {
 			s.discardLocked(e)
 			continue
 		}
-		s.restoreUsageLocked(sl, *e.usage.Load())
+		s.restoreUsageLocked(sl, e)
 		staged := sl.staged
 		s.listLocked(sl, e)
 		if staged != nil {
 			s.discardLocked(staged)
 		}
-	}
-}
-
-func (s *Store) restoreUsageLocked(sl *slot, stored usage) {
-	now := s.config.Now()
-	retention, wasHeld := stored.expiry.Sub(stored.lastUse), stored.lastUse.Unix() == 0
-	switch {
-	case len(sl.holds) > 0:
-		if wasHeld {
-			sl.retention = max(sl.retention, retention)
-		}
-	case retention < 0 || stored.lastUse.After(now):
-		sl.lastUse, sl.expiry = now, now.Add(s.config.Retention)
-	case wasHeld:
-		sl.lastUse, sl.expiry = now, now.Add(retention)
-	default:
-		sl.lastUse, sl.expiry = stored.lastUse, stored.expiry
 	}
 }
 
@@ -336,6 +319,7 @@ func (s *Store) adoptUnfinishedLocked(c *scan) {
 			continue
 		}
 		e.slot, sl.staged, sl.expiry = sl, e, s.config.Now().Add(resumeWindow)
+		sl.lineUp()
 		s.measureLocked(e, func(bytes int64, _ time.Duration) { e.charge(bytes) })
 	}
 	for _, name := range c.names[trashDir] {

@@ -30,6 +30,8 @@ type model struct {
 	// holds has every hold, and leases the granted ones.
 	holds  map[string]Hold
 	leases map[string]*Lease
+	// kept has the keys between Keep and Unkeep.
+	kept set[content.Key]
 	// damaged has the paths of the entries that the test has cut short.
 	damaged set[string]
 	// fuse counts down the writes until a crash, if it is positive.
@@ -57,7 +59,7 @@ func TestModel(t *testing.T) {
 	}
 	t.Log(seen)
 	if seen["seeds"] == *modelSeeds {
-		for _, what := range []string{"granted", "NoSpace", "SourceUnavailable", "crash", "damage", "evicted"} {
+		for _, what := range []string{"granted", "NoSpace", "SourceUnavailable", "crash", "damage", "evicted", "kept", "displaced"} {
 			require.Positive(t, seen[what], "no run reached %s", what)
 		}
 	}
@@ -66,7 +68,7 @@ func TestModel(t *testing.T) {
 func newModel(t *testing.T, seed uint64) *model {
 	m := &model{
 		random: rand.New(rand.NewPCG(seed, 0)), holds: map[string]Hold{}, leases: map[string]*Lease{},
-		damaged: set[string]{}, crash: make(chan struct{}), seen: map[string]int{},
+		kept: set[content.Key]{}, damaged: set[string]{}, crash: make(chan struct{}), seen: map[string]int{},
 	}
 	for i := range 14 {
 		item := itemOf([]content.Kind{content.File, content.Archive, content.Directory}[i%3], fmt.Sprint(i), (10+m.random.Int64N(120))*kib)
@@ -98,9 +100,19 @@ func (m *model) mayCrash(string) {
 
 func (m *model) step() {
 	id := fmt.Sprint("volume ", m.random.IntN(6))
-	switch roll := m.random.IntN(100); {
+	prefetched, forPod := m.prefetched(), false
+	switch roll := m.random.IntN(115); {
+	case roll >= 110:
+		key := m.someItem().Key
+		m.Unkeep(key)
+		delete(m.kept, key)
+	case roll >= 100:
+		m.prefetch(m.someItem())
 	case roll < 40:
-		m.acquire(m.someHold(id))
+		forPod = m.acquire(m.someHold(id))
+		if !forPod {
+			prefetched = nil // what it had for a while is unused now
+		}
 	case roll < 62:
 		require.NoError(m.t, m.Release(id))
 		m.forget(id)
@@ -114,6 +126,44 @@ func (m *model) step() {
 		m.reopen("")
 	default:
 		m.crashDuring(id)
+		prefetched = nil
+	}
+	m.settle()
+	m.checkDisplaced(prefetched, forPod)
+}
+
+func (m *model) prefetch(item content.Item) {
+	m.kept[item.Key] = struct{}{}
+	if err := m.keep(item, m.someFill()); err != nil {
+		require.NotEqual(m.t, fault.Internal, fault.ReasonOf(err), "%v", err)
+		return
+	}
+	m.seen["kept"]++
+	require.Equal(m.t, Ready, m.shot(item).State)
+}
+
+// prefetched gives the disk of each kept entry that is whole.
+func (m *model) prefetched() map[content.Key]string {
+	disks := map[content.Key]string{}
+	for key := range m.kept {
+		if shot, _ := m.Snapshot(key); shot.State == Ready && !m.isDamaged(Leased{Path: m.slots[key].ready.readyPath(dataName)}) {
+			disks[key] = shot.Disk
+		}
+	}
+	return disks
+}
+
+func (m *model) checkDisplaced(before map[content.Key]string, forPod bool) {
+	for key, disk := range before {
+		if shot, _ := m.Snapshot(key); shot.State == Ready {
+			continue
+		}
+		m.seen["displaced"]++
+		require.True(m.t, forPod, "a kept entry goes only for a pod")
+		for _, other := range m.Keys() {
+			shot, _ := m.Snapshot(other)
+			require.False(m.t, shot.Disk == disk && !shot.Held, "a kept entry goes after the unused ones")
+		}
 	}
 }
 
@@ -158,7 +208,7 @@ func (m *model) forget(id string) {
 	delete(m.leases, id)
 }
 
-func (m *model) acquire(h Hold) {
+func (m *model) acquire(h Hold) (granted bool) {
 	if !m.holds[h.ID].sameRevision(h) {
 		m.forget(h.ID)
 	}
@@ -185,6 +235,7 @@ func (m *model) acquire(h Hold) {
 		m.seen[string(reason)]++
 		require.True(m.t, itemFailed && reason != fault.Internal, "%v", err)
 	}
+	return err == nil
 }
 
 func (m *model) isDamaged(e Leased) bool {
@@ -244,6 +295,11 @@ func (m *model) reopen(inDoubt string) {
 		m.seen["evicted"]++
 	}
 	m.restart()
+	// The mark of a prefetch lasts only on an entry that is ready.
+	maps.DeleteFunc(m.kept, func(key content.Key, _ struct{}) bool {
+		shot, _ := m.Snapshot(key)
+		return shot.State != Ready || inDoubt != "" && !shot.Kept
+	})
 	maps.DeleteFunc(m.holds, func(id string, _ Hold) bool { return m.leases[id] == nil && id != inDoubt })
 }
 
@@ -270,7 +326,9 @@ func (m *model) check() {
 	for _, key := range m.Keys() {
 		shot, _ := m.Snapshot(key)
 		require.Equal(m.t, shot.Held, shot.EvictionTime.IsZero())
-		require.Equal(m.t, shot.Held, len(shot.Jobs) > 0)
+		_, kept := m.kept[key]
+		require.Equal(m.t, kept, shot.Kept, "no prefetch is lost or leaked")
+		require.Equal(m.t, shot.Held, len(shot.Jobs) > 0 || kept)
 		for _, job := range shot.Jobs {
 			require.True(m.t, m.wants(job, shot.Entry), "%v has a reference that no hold explains", job)
 		}
@@ -306,6 +364,9 @@ func (m *model) drain() {
 	for id := range m.holds {
 		require.NoError(m.t, m.Release(id))
 	}
+	for key := range m.kept {
+		m.Unkeep(key)
+	}
 	m.pass(2 * time.Hour)
 	m.settle()
 	for _, area := range topDirs {
@@ -314,4 +375,7 @@ func (m *model) drain() {
 	require.Empty(m.t, m.slots)
 	require.Empty(m.t, m.pins)
 	require.Empty(m.t, m.demands)
+	for _, d := range m.disks {
+		require.Empty(m.t, d.line)
+	}
 }

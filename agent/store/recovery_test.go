@@ -133,14 +133,14 @@ func TestDebrisGoesAndOtherFilesStay(t *testing.T) {
 // The model crashes at random. This crashes at each step of one entry's life in turn.
 func TestCrashAtEveryStep(t *testing.T) {
 	h := holdOf("h", itemOf(content.Archive, "a", 20*kib))
-	var steps sync.Map
-	for limit, crashed := int64(1), true; crashed; limit++ {
-		var fuse atomic.Int64
-		fuse.Store(limit)
+	for _, fatal := range []string{
+		"stage", "drop scratch", "write footprint", "flush", "rename entry", "flush parent", "write record", "rename record",
+		"make view", "erase views", "erase holds", "stamp", "move to trash", "delete",
+	} {
+		var revived atomic.Bool
 		ctx, crash := context.WithCancel(context.Background())
 		n := openNode(t, Config{Disks: []Disk{{Path: t.TempDir(), Capacity: Bytes(mib)}}, beforeWrite: func(step string) {
-			if fuse.Add(-1) <= 0 {
-				steps.Store(step, true)
+			if !revived.Load() && (step == fatal || ctx.Err() != nil) {
 				crash()
 				runtime.Goexit()
 			}
@@ -153,9 +153,8 @@ func TestCrashAtEveryStep(t *testing.T) {
 		})
 		life.Wait()
 		n.settle()
-		crashed = ctx.Err() != nil
-		crash()
-		fuse.Store(1 << 30)
+		require.Error(t, ctx.Err(), "%q was never reached", fatal)
+		revived.Store(true)
 		n.restart()
 		n.requireAccounted()
 		for _, path := range n.list(entriesDir) {
@@ -164,8 +163,14 @@ func TestCrashAtEveryStep(t *testing.T) {
 		assert.Empty(t, n.list(trashDir))
 		n.get(h)
 	}
-	for _, step := range []string{"stage", "flush", "rename entry", "rename record", "make view", "erase holds", "delete"} {
-		_, reached := steps.Load(step)
-		assert.True(t, reached, step)
-	}
+}
+
+func TestCrashBetweenTheTwoWritesOfARelease(t *testing.T) {
+	n := newNode(t, mib)
+	item := file("a", kib)
+	dir := filepath.Dir(n.cache(item).Path)
+	due := n.shot(item).EvictionTime
+	require.NoError(t, os.Chtimes(dir, heldMark, heldMark))
+	n.restart()
+	assert.Equal(t, due, n.shot(item).EvictionTime)
 }

@@ -57,9 +57,9 @@ func (s *Store) shortLocked(bytes int64) error {
 }
 
 func (s *Store) describeDisksLocked() string {
-	unused := newRoom()
-	for _, e := range s.evictableLocked(nil) {
-		unused.add(e.disk, e.bytes)
+	spare := newRoom()
+	for _, e := range s.evictableLocked(linkedFrom, maxBytes, nil) {
+		spare.add(e.disk, e.bytes)
 	}
 	var parts []string
 	for _, d := range s.disks {
@@ -69,7 +69,7 @@ func (s *Store) describeDisksLocked() string {
 		}
 		fs := d.filesystemLocked()
 		parts = append(parts, fmt.Sprintf("%s has %s in use of a capacity of %s, and its filesystem %s free with a minFree of %s", d.Name,
-			sizeText(d.charged-unused.onDisk[d]), sizeText(d.capacity), sizeText(fs.free), sizeText(s.config.MinFree.Of(fs.size))))
+			sizeText(d.charged-spare.onDisk[d]), sizeText(d.capacity), sizeText(fs.free), sizeText(s.config.MinFree.Of(fs.size))))
 	}
 	return strings.Join(parts, "; ")
 }

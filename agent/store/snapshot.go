@@ -30,6 +30,8 @@ type Snapshot struct {
 	Jobs []content.Job
 	// Held is whether it has any hold, a prefetch's included.
 	Held bool
+	// Kept is true from Keep to Unkeep, whatever the State.
+	Kept bool
 	// DiskBytes is the real blocks, or while Fetching the reservation.
 	DiskBytes, FetchedBytes int64
 	// Disk is the disk's Name.
@@ -84,7 +86,7 @@ func (s *Store) Snapshot(key content.Key) (Snapshot, bool) {
 	if sl == nil || !sl.visible() {
 		return Snapshot{}, false
 	}
-	shot := Snapshot{Entry: sl.describes, Jobs: sl.jobs(), Held: len(sl.holds) > 0}
+	shot := Snapshot{Entry: sl.describes, Jobs: sl.jobs(), Held: len(sl.holds) > 0, Kept: sl.keep != nil}
 	if !shot.Held {
 		shot.EvictionTime = sl.expiry
 	}
@@ -106,7 +108,7 @@ func (s *Store) Snapshot(key content.Key) (Snapshot, bool) {
 func (sl *slot) jobs() []content.Job {
 	var jobs []content.Job
 	for h := range sl.holds {
-		if h.Job.ID != "" {
+		if !h.prefetch {
 			jobs = append(jobs, h.Job)
 		}
 	}

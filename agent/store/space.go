@@ -106,6 +106,14 @@ func newRoom() room { return room{map[*disk]int64{}, map[uint64]int64{}, map[*di
 
 func (r room) of(d *disk) int64 { return min(r.onDisk[d], r.onDevice[d.device]) }
 
+// deficit is the most by which any disk or filesystem is overdrawn.
+func (r room) deficit() (bytes int64) {
+	for d := range r.onDisk {
+		bytes = max(bytes, -r.of(d))
+	}
+	return bytes
+}
+
 func (r room) add(d *disk, bytes int64) {
 	r.onDisk[d] += bytes
 	r.onDevice[d.device] += bytes
@@ -131,7 +139,7 @@ func (s *Store) roomLocked() room {
 
 // findRoomLocked gives every request a disk, and returns the entries whose eviction makes them all fit.
 // If the figures are in flux, it returns a channel to wait for instead. since is when the caller began to ask.
-func (s *Store) findRoomLocked(requests []*request, since time.Time) (victims []*entry, settled <-chan struct{}, ok bool) {
+func (s *Store) findRoomLocked(requests []*request, since time.Time, forPod bool) (victims []*entry, settled <-chan struct{}, ok bool) {
 	if s.measuring > 0 {
 		return nil, s.settled.next(), false
 	}
@@ -145,7 +153,7 @@ func (s *Store) findRoomLocked(requests []*request, since time.Time) (victims []
 	if len(useful) == 0 && s.placeLocked(requests, s.roomLocked(), newRoom()) {
 		return nil, nil, true
 	}
-	victims, ok = s.planLocked(requests, useful)
+	victims, ok = s.planLocked(requests, linkedFrom, useful)
 	if ok && len(victims) == 0 {
 		return nil, nil, true
 	}
@@ -153,14 +161,21 @@ func (s *Store) findRoomLocked(requests []*request, since time.Time) (victims []
 		return nil, s.settled.next(), false
 	}
 	if !ok && s.trimEstimatesLocked() {
-		victims, ok = s.planLocked(requests, useful)
+		victims, ok = s.planLocked(requests, linkedFrom, useful)
+	}
+	if !ok && forPod {
+		victims, ok = s.planLocked(requests, keptReady, useful)
 	}
 	return victims, nil, ok
 }
 
-func (s *Store) planLocked(requests []*request, useful set[*entry]) ([]*entry, bool) {
-	evictable := s.evictableLocked(useful)
+func (s *Store) planLocked(requests []*request, last rank, useful set[*entry]) ([]*entry, bool) {
 	free, reclaimable := s.roomLocked(), newRoom()
+	enough := free.deficit()
+	for _, r := range requests {
+		enough = min(enough+r.bytes, maxBytes)
+	}
+	evictable := s.evictableLocked(last, enough, useful)
 	for i, e := range slices.Backward(evictable) {
 		reclaimable.add(e.disk, e.bytes)
 		reclaimable.staleness[e.disk] = int64(len(evictable) - i)

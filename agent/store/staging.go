@@ -94,7 +94,7 @@ func (s *Store) reserve(f *fill, total int64, recheck bool) error {
 		if r.bytes > f.entry.disk.capacity {
 			return s.outgrowLocked(f, r.bytes)
 		}
-		victims, settled, ok := s.findRoomLocked([]*request{r}, since)
+		victims, settled, ok := s.findRoomLocked([]*request{r}, since, f.slot.wantedByPod())
 		if settled != nil {
 			s.waitLocked(f, settled)
 			continue
@@ -131,7 +131,7 @@ func (s *Store) outgrowLocked(f *fill, total int64) error {
 		s.rememberLocked(sl, everyone, err)
 		return err
 	}
-	_, elsewhere := s.planLocked([]*request{{bytes: total}}, nil)
+	_, elsewhere := s.planLocked([]*request{{bytes: total}}, reach(sl.wantedByPod()), nil)
 	f.refused = s.shortLocked(total)
 	s.discardLocked(f.entry)
 	if !elsewhere {

@@ -20,7 +20,7 @@ import (
 var (
 	// ErrClosed is the answer of a store after Close.
 	ErrClosed = errors.New("the store is closed")
-	// ErrReleased ends an Acquire whose hold was released, or given another revision, while it waited.
+	// ErrReleased ends an Acquire or Keep whose hold was released, or given another revision, while it waited.
 	ErrReleased = errors.New("the hold was released or replaced while it waited")
 )
 

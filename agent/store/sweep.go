@@ -119,19 +119,14 @@ func (s *Store) relieveLocked() {
 	}
 	free := s.roomLocked()
 	// Running fills made their own room, and what they have written would count twice.
-	pressed := false
 	for _, d := range s.usableLocked() {
 		filesystem := d.filesystemLocked()
 		free.onDevice[d.device] = filesystem.free - s.config.MinFree.Of(filesystem.size)
-		pressed = pressed || free.of(d) < 0
 		if filesystem.noInodes {
-			s.evictOneLocked(d)
+			s.evictOneLocked(d, keptReady)
 		}
 	}
-	if !pressed {
-		return
-	}
-	victims, _ := takeVictims(s.evictableLocked(nil), free, func(d *disk) bool { return free.of(d) < 0 })
+	victims, _ := takeVictims(s.evictableLocked(keptReady, free.deficit(), nil), free, func(d *disk) bool { return free.of(d) < 0 })
 	for _, e := range victims {
 		s.evictLocked(e)
 	}

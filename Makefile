@@ -43,4 +43,4 @@ down: ## Take the sandbox down.
 	hack/sandbox down
 
 bench: ## Run the benchmarks in the sandbox, as root. RUN and KEEP work as for test-e2e.
-	$(call with,archives bench) hack/with-sandbox hack/test-in-sandbox bench -bench "$${RUN:-.}" -timeout 2h
+	$(call with,sources archives bench) go run -tags $(TAGS) ./test/prepare && hack/with-sandbox hack/test-in-sandbox bench -bench "$${RUN:-.}" -timeout 2h

@@ -2,17 +2,14 @@ package hadoop
 
 import (
 	_ "embed"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
-	"testing"
-
-	"github.com/stretchr/testify/require"
 
 	"github.com/jobcache/jobcache/internal/content"
-	"github.com/jobcache/jobcache/test/need"
 )
 
 var (
@@ -22,53 +19,73 @@ var (
 	launcher string
 )
 
-// classPath compiles the launcher, unless the user's cache directory has this version of it.
-func classPath(t testing.TB) string {
-	t.Helper()
+// Build returns the launcher's class path. Unless the user's cache directory has this version of it,
+// Maven fetches Hadoop and the launcher is compiled.
+func Build() (classPath string, err error) {
 	cache, err := os.UserCacheDir()
-	require.NoError(t, err)
-	root := filepath.Join(cache, "jobcache-hadoop")
-	built := filepath.Join(root, string(content.KeyOf(pom, launcher)))
-	if jars, ok := cachedJars(built); ok {
-		return built + ":" + jars
+	if err != nil {
+		return "", err
 	}
-
-	mvn, javac := need.Program(t, "mvn"), need.Program(t, "javac")
-	require.NoError(t, os.MkdirAll(root, 0o755))
-	staging, err := os.MkdirTemp(root, "staging-")
-	require.NoError(t, err)
-	defer os.RemoveAll(staging)
-	require.NoError(t, os.WriteFile(filepath.Join(staging, "pom.xml"), []byte(pom), 0o644))
-	require.NoError(t, os.WriteFile(filepath.Join(staging, "Launcher.java"), []byte(launcher), 0o644))
-	require.NoError(t, runIn(staging, mvn, "--batch-mode", "--quiet",
-		"org.apache.maven.plugins:maven-dependency-plugin:3.6.1:build-classpath", "-Dmdep.outputFile=jars"))
-	jars, ok := cachedJars(staging)
-	require.True(t, ok, "Maven wrote no class path")
-	require.NoError(t, runIn(staging, javac, "-proc:none", "-nowarn", "-cp", jars, "Launcher.java"))
-
-	if err := os.Rename(staging, built); err != nil {
-		require.DirExists(t, built, "%v", err) // Another test process may have been first.
+	built := filepath.Join(cache, "jobcache", "hadoop-"+string(content.KeyOf(pom, launcher)))
+	jars, err := listedJars(built)
+	if err != nil {
+		if err := compile(built); err != nil {
+			return "", err
+		}
+		jars, err = listedJars(built)
 	}
-	return built + ":" + jars
+	return built + ":" + jars, err
 }
 
-// cachedJars is false if the list is missing, or Maven's repository has been emptied since.
-func cachedJars(dir string) (string, bool) {
+func compile(built string) error {
+	if err := os.MkdirAll(filepath.Dir(built), 0o755); err != nil {
+		return err
+	}
+	staging, err := os.MkdirTemp(filepath.Dir(built), "staging-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(staging)
+	for name, text := range map[string]string{"pom.xml": pom, "Launcher.java": launcher} {
+		if err := os.WriteFile(filepath.Join(staging, name), []byte(text), 0o644); err != nil {
+			return err
+		}
+	}
+	if err := runIn(staging, "mvn", "--batch-mode", "--quiet",
+		"org.apache.maven.plugins:maven-dependency-plugin:3.6.1:build-classpath", "-Dmdep.outputFile=jars"); err != nil {
+		return err
+	}
+	jars, err := listedJars(staging)
+	if err != nil {
+		return err
+	}
+	if err := runIn(staging, "javac", "-J-XX:TieredStopAtLevel=1", "-proc:none", "-nowarn", "-cp", jars, "Launcher.java"); err != nil {
+		return err
+	}
+	if err := os.Rename(staging, built); !errors.Is(err, os.ErrExist) { // Another process may have been first.
+		return err
+	}
+	return nil
+}
+
+// listedJars fails if Maven's list is missing, or its repository has been emptied since.
+func listedJars(dir string) (string, error) {
 	jars, err := os.ReadFile(filepath.Join(dir, "jars"))
 	if err != nil {
-		return "", false
+		return "", err
 	}
 	for jar := range strings.SplitSeq(string(jars), ":") {
 		if _, err := os.Stat(jar); err != nil {
-			return "", false
+			return "", err
 		}
 	}
-	return string(jars), true
+	return string(jars), nil
 }
 
 func runIn(dir, program string, args ...string) error {
 	cmd := exec.Command(program, args...)
 	cmd.Dir = dir
+	cmd.Env = append(os.Environ(), "MAVEN_OPTS=-XX:TieredStopAtLevel=1 "+os.Getenv("MAVEN_OPTS"))
 	if output, err := cmd.CombinedOutput(); err != nil {
 		return fmt.Errorf("%s: %w\n%s", program, err, output)
 	}

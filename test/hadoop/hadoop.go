@@ -91,15 +91,20 @@ func Start(t testing.TB, options Options) *Cluster {
 
 func (c *Cluster) launch(t testing.TB) {
 	t.Helper()
+	java := need.Program(t, "java")
+	classPath, err := Build()
+	if err != nil {
+		need.Missing(t, "Hadoop, from Maven: "+err.Error())
+	}
 	args := slices.Concat(c.options.Prefix, []string{
-		need.Program(t, "java"), "-Xmx2g", "-XX:-UsePerfData",
+		java, "-XX:-UsePerfData",
 		"-Djdk.net.hosts.file=hosts", "-Djava.net.preferIPv4Stack=true", "-Djava.io.tmpdir=" + c.home,
 		"--add-opens=java.base/java.lang=ALL-UNNAMED", "--add-opens=java.security.jgss/sun.security.krb5=ALL-UNNAMED",
 	})
 	if !c.options.Benchmark {
-		args = append(args, "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-BytecodeVerificationRemote")
+		args = append(args, "-Xmx768m", "-Xmn128m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-BytecodeVerificationRemote")
 	}
-	args = append(args, "-cp", c.home+":"+classPath(t), "Launcher")
+	args = append(args, "-cp", c.home+":"+classPath, "Launcher")
 	c.write(t, "log4j.properties", []byte("log4j.rootLogger=WARN,out\nlog4j.appender.out=org.apache.log4j.ConsoleAppender\nlog4j.appender.out.layout=org.apache.log4j.SimpleLayout\n"))
 
 	log, err := os.Create(filepath.Join(c.home, "log"))

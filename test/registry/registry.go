@@ -14,15 +14,13 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
-	"syscall"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/crypto/bcrypt"
 	"k8s.io/client-go/util/cert"
 
+	"github.com/jobcache/jobcache/test/daemon"
 	"github.com/jobcache/jobcache/test/need"
 )
 
@@ -88,30 +86,11 @@ func Start(t testing.TB, options Options) *Registry {
 	require.NoError(t, listener.Close())
 	cmd := exec.Command(program, "serve", write("config.json", text))
 	cmd.Env = []string{"OTEL_TRACES_EXPORTER=none"} // Version 3 would send traces.
-	run(t, cmd, func() bool {
+	daemon.Run(t, cmd, func() bool {
 		resp, err := r.client.Get(scheme + "://" + r.Address + "/")
 		return err == nil && resp.Body.Close() == nil
 	})
 	return r
-}
-
-func run(t testing.TB, cmd *exec.Cmd, ready func() bool) {
-	t.Helper()
-	cmd.Stderr = t.Output()
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	started, exited := make(chan error), make(chan struct{})
-	go func() {
-		runtime.LockOSThread() // Pdeathsig fires when the thread that forked ends.
-		defer close(exited)
-		started <- cmd.Start()
-		_ = cmd.Wait()
-	}()
-	require.NoError(t, <-started)
-	t.Cleanup(func() {
-		_ = cmd.Process.Kill()
-		<-exited
-	})
-	require.Eventually(t, ready, time.Minute, 20*time.Millisecond, "%s did not come up", cmd.Path)
 }
 
 // Anonymous is the data of a Secret that reaches the registry, with no login.

@@ -8,11 +8,8 @@ import (
 	"encoding/json"
 	"net"
 	"net/http"
-	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
-	"syscall"
 	"testing"
 	"time"
 
@@ -20,6 +17,7 @@ import (
 	"github.com/minio/minio-go/v7/pkg/credentials"
 	"github.com/stretchr/testify/require"
 
+	"github.com/jobcache/jobcache/test/daemon"
 	"github.com/jobcache/jobcache/test/need"
 )
 
@@ -62,30 +60,11 @@ func Start(t testing.TB, options Options) *Server {
 		// No update check, no report to its makers, and no second port.
 		"MINIO_UPDATE=off", "MINIO_CALLHOME_ENABLE=off", "MINIO_BROWSER=off",
 	}
-	run(t, cmd, func() bool {
+	daemon.Run(t, cmd, func() bool {
 		resp, err := (&http.Client{Transport: s.transport, Timeout: time.Second}).Get(s.URL + "/minio/health/cluster")
 		return err == nil && resp.Body.Close() == nil && resp.StatusCode == http.StatusOK
 	})
 	return s
-}
-
-func run(t testing.TB, cmd *exec.Cmd, ready func() bool) {
-	t.Helper()
-	cmd.Stderr = os.Stderr
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	started, exited := make(chan error), make(chan struct{})
-	go func() {
-		runtime.LockOSThread() // Pdeathsig fires when the thread that forked ends.
-		defer close(exited)
-		started <- cmd.Start()
-		_ = cmd.Wait()
-	}()
-	require.NoError(t, <-started)
-	t.Cleanup(func() {
-		_ = cmd.Process.Kill()
-		<-exited
-	})
-	require.Eventually(t, ready, time.Minute, 20*time.Millisecond, "%s did not come up", cmd.Path)
 }
 
 // Secret is the data of a Secret that may do anything.

@@ -9,7 +9,12 @@ import (
 
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/source/hdfs"
+	"github.com/jobcache/jobcache/internal/source/hf"
+	"github.com/jobcache/jobcache/internal/source/oci"
+	"github.com/jobcache/jobcache/internal/source/s3"
 	"github.com/jobcache/jobcache/internal/source/web"
+	"github.com/jobcache/jobcache/internal/source/webhdfs"
 )
 
 type scheme struct {
@@ -18,8 +23,15 @@ type scheme struct {
 }
 
 var known = map[string]scheme{
-	"http":  {web.New, source.DefaultName},
-	"https": {web.New, source.DefaultName},
+	"http":     {web.New, source.DefaultName},
+	"https":    {web.New, source.DefaultName},
+	"hdfs":     {hdfs.New, source.DefaultName},
+	"webhdfs":  {webhdfs.New, source.DefaultName},
+	"swebhdfs": {webhdfs.New, source.DefaultName},
+	"s3":       {s3.New, source.DefaultName},
+	"s3a":      {s3.New, source.DefaultName},
+	"hf":       {hf.New, hf.Name},
+	"oci":      {oci.New, oci.Name},
 }
 
 // New returns the source for config.URI.

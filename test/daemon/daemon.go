@@ -1,0 +1,32 @@
+// Package daemon runs a server program for as long as a test.
+package daemon
+
+import (
+	"os/exec"
+	"runtime"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+// Run starts cmd and waits until it is ready. It is killed when the test, or its process, ends.
+func Run(t testing.TB, cmd *exec.Cmd, ready func() bool) {
+	t.Helper()
+	cmd.Stderr = t.Output()
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	started, exited := make(chan error), make(chan struct{})
+	go func() {
+		runtime.LockOSThread() // Pdeathsig fires when the thread that forked ends.
+		defer close(exited)
+		started <- cmd.Start()
+		_ = cmd.Wait()
+	}()
+	require.NoError(t, <-started)
+	t.Cleanup(func() {
+		_ = cmd.Process.Kill()
+		<-exited
+	})
+	require.Eventually(t, ready, 3*time.Minute, 20*time.Millisecond, "%s did not come up", cmd.Path)
+}

@@ -46,41 +46,49 @@ const (
 
 // CacheEntrySpec describes an entry.
 //
-// +kubebuilder:validation:XValidation:rule="self.nodeName == oldSelf.nodeName && self.key == oldSelf.key && self.uri == oldSelf.uri && self.type == oldSelf.type && self.visibility == oldSelf.visibility && self.?version == oldSelf.?version && self.?digestKey == oldSelf.?digestKey && self.?tenantNamespace == oldSelf.?tenantNamespace",message="what an entry is cannot change"
+// +kubebuilder:validation:XValidation:rule="has(self.version) == has(oldSelf.version) && has(self.digestKey) == has(oldSelf.digestKey) && has(self.tenantNamespace) == has(oldSelf.tenantNamespace)",message="what an entry is cannot change"
 type CacheEntrySpec struct {
 	// nodeName is the node that holds the entry.
 	// +kubebuilder:validation:MaxLength=253
+	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	NodeName string `json:"nodeName"`
 
 	// key hashes all that decides the entry's bytes. It is the same on every node.
 	// +kubebuilder:validation:MaxLength=32
 	// +kubebuilder:validation:Pattern=`^[0-9a-f]{32}$`
+	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	Key string `json:"key"`
 
 	// digestKey is set if the item has a sha256. Once ready, the entry serves every item with the same digestKey.
 	// +kubebuilder:validation:MaxLength=32
 	// +optional
+	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	DigestKey string `json:"digestKey,omitempty"`
 
 	// uri is where the entry came from, without user info or query.
 	// +kubebuilder:validation:MaxLength=20480
+	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	URI string `json:"uri"`
 
 	// version is the source's version of it.
 	// +kubebuilder:validation:MaxLength=256
 	// +optional
+	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	Version string `json:"version,omitempty"`
 
 	// type is File, Directory, or Archive for one that is kept unpacked.
 	// +kubebuilder:validation:Enum=File;Directory;Archive
+	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	Type string `json:"type"`
 
 	// visibility is Public if every namespace may share the entry, else Private.
+	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	Visibility Visibility `json:"visibility"`
 
 	// tenantNamespace is the only namespace that may use a private entry.
 	// +kubebuilder:validation:MaxLength=63
 	// +optional
+	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	TenantNamespace string `json:"tenantNamespace,omitempty"`
 
 	// evictionPolicy is WhenExpired, or WhenUnused to purge the entry as soon as no job uses it.

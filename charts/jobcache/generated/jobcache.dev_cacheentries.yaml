@@ -82,6 +82,9 @@ spec:
                   the entry serves every item with the same digestKey.
                 maxLength: 32
                 type: string
+                x-kubernetes-validations:
+                - message: what an entry is cannot change
+                  rule: self == oldSelf
               evictionPolicy:
                 default: WhenExpired
                 description: evictionPolicy is WhenExpired, or WhenUnused to purge
@@ -96,15 +99,24 @@ spec:
                 maxLength: 32
                 pattern: ^[0-9a-f]{32}$
                 type: string
+                x-kubernetes-validations:
+                - message: what an entry is cannot change
+                  rule: self == oldSelf
               nodeName:
                 description: nodeName is the node that holds the entry.
                 maxLength: 253
                 type: string
+                x-kubernetes-validations:
+                - message: what an entry is cannot change
+                  rule: self == oldSelf
               tenantNamespace:
                 description: tenantNamespace is the only namespace that may use a
                   private entry.
                 maxLength: 63
                 type: string
+                x-kubernetes-validations:
+                - message: what an entry is cannot change
+                  rule: self == oldSelf
               type:
                 description: type is File, Directory, or Archive for one that is kept
                   unpacked.
@@ -113,15 +125,24 @@ spec:
                 - Directory
                 - Archive
                 type: string
+                x-kubernetes-validations:
+                - message: what an entry is cannot change
+                  rule: self == oldSelf
               uri:
                 description: uri is where the entry came from, without user info or
                   query.
                 maxLength: 20480
                 type: string
+                x-kubernetes-validations:
+                - message: what an entry is cannot change
+                  rule: self == oldSelf
               version:
                 description: version is the source's version of it.
                 maxLength: 256
                 type: string
+                x-kubernetes-validations:
+                - message: what an entry is cannot change
+                  rule: self == oldSelf
               visibility:
                 description: visibility is Public if every namespace may share the
                   entry, else Private.
@@ -129,6 +150,9 @@ spec:
                 - Public
                 - Private
                 type: string
+                x-kubernetes-validations:
+                - message: what an entry is cannot change
+                  rule: self == oldSelf
             required:
             - key
             - nodeName
@@ -138,10 +162,8 @@ spec:
             type: object
             x-kubernetes-validations:
             - message: what an entry is cannot change
-              rule: self.nodeName == oldSelf.nodeName && self.key == oldSelf.key &&
-                self.uri == oldSelf.uri && self.type == oldSelf.type && self.visibility
-                == oldSelf.visibility && self.?version == oldSelf.?version && self.?digestKey
-                == oldSelf.?digestKey && self.?tenantNamespace == oldSelf.?tenantNamespace
+              rule: has(self.version) == has(oldSelf.version) && has(self.digestKey)
+                == has(oldSelf.digestKey) && has(self.tenantNamespace) == has(oldSelf.tenantNamespace)
           status:
             description: status is written by the node's agent alone.
             properties:

@@ -3,6 +3,8 @@ package sandbox
 import (
 	"context"
 	"fmt"
+	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"testing"
@@ -44,6 +46,11 @@ func (c *Cluster) OnNode(t testing.TB, node, script string, args ...string) stri
 // TryOnNode is OnNode for a script that may fail.
 func (c *Cluster) TryOnNode(node, script string, args ...string) (string, error) {
 	return Run(RepositoryPath("hack/sandbox"), append([]string{"node", node, "bash", "-ec", script, "bash"}, args...)...)
+}
+
+// NodeFile returns where the machine keeps a node's file under /var/lib, /var/log, /mnt or /tmp, even while the node is stopped.
+func (c *Cluster) NodeFile(node, path string) string {
+	return filepath.Join(os.Getenv("JOBCACHE_SANDBOX"), "hosts", node, "root", path)
 }
 
 // StopNode pulls a node's plug: its processes, mounts and network go at once. It boots again when the test ends.

@@ -60,6 +60,32 @@ func (c *Cluster) WaitPhase(t testing.TB, pod *corev1.Pod, phase corev1.PodPhase
 	})
 }
 
+// WaitRunningOn waits until some pod of a namespace runs on a node, and returns it.
+func (c *Cluster) WaitRunningOn(t testing.TB, namespace, node string) *corev1.Pod {
+	t.Helper()
+	var pods corev1.PodList
+	Eventually(t, "a pod to run on "+node, func(ctx context.Context) error {
+		running := client.MatchingFields{"spec.nodeName": node, "status.phase": string(corev1.PodRunning)}
+		if err := c.Client.List(ctx, &pods, client.InNamespace(namespace), running); err != nil || len(pods.Items) > 0 {
+			return err
+		}
+		return errors.New("none does")
+	})
+	return &pods.Items[0]
+}
+
+// WaitNoUsers waits until the pods that earlier tests left with a jobcache volume are gone.
+func (c *Cluster) WaitNoUsers(t testing.TB) {
+	t.Helper()
+	Eventually(t, "no pod to use jobcache", func(ctx context.Context) error {
+		var pods corev1.PodList
+		if err := c.Client.List(ctx, &pods, client.HasLabels{"jobcache.dev/job-id"}); err != nil || len(pods.Items) == 0 {
+			return err
+		}
+		return fmt.Errorf("%s/%s does", pods.Items[0].Namespace, pods.Items[0].Name)
+	})
+}
+
 // WaitComplete waits until a Job has succeeded, and returns its pods. It fails at once if the Job does.
 func (c *Cluster) WaitComplete(t testing.TB, job *batchv1.Job) []corev1.Pod {
 	t.Helper()

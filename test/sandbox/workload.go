@@ -3,6 +3,7 @@ package sandbox
 import (
 	"maps"
 
+	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -38,6 +39,16 @@ func Job(namespace, name string, pods int32, script string, options ...Option) *
 			BackoffLimit:   new(int32(0)),
 			Template:       podTemplate(script, options),
 		},
+	}
+}
+
+// DaemonSet builds a DaemonSet whose pods run a script under `sh -e`.
+func DaemonSet(namespace, name, script string, options ...Option) *appsv1.DaemonSet {
+	template := podTemplate(script, append(options, Label("app", name)))
+	template.Spec.RestartPolicy = corev1.RestartPolicyAlways
+	return &appsv1.DaemonSet{
+		ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name},
+		Spec:       appsv1.DaemonSetSpec{Selector: &metav1.LabelSelector{MatchLabels: map[string]string{"app": name}}, Template: template},
 	}
 }
 

@@ -1,0 +1,92 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/jobcache/jobcache/test/sandbox"
+)
+
+func TestChartUpgradeUnderLoad(t *testing.T) {
+	w := newWorld(t)
+	data := noise(10, mib)
+	uri := w.origin.Put("table", data)
+	w.jobCache("table", files(uri))
+	check := fmt.Sprintf("echo '%s  /jobcache/table' | sha256sum -c -s", sum(data)[:64])
+	reader := w.StartPod(t, w.pod("reader", "table", "trap 'exit 0' TERM; while "+check+"; do sleep 0.1; done; exit 1", sandbox.At("n1")))
+	stream := sandbox.Job(w.ns, "stream", 2, check, sandbox.Use("table"))
+	stream.Spec.Completions = new(int32(8))
+	before := append(w.Controllers(t), *w.Agent(t, "n1"))
+
+	w.Create(t, stream)
+	annotated := sandbox.Values{"podAnnotations": sandbox.Values{"example.org/upgraded": w.ns}}
+	w.reinstall(sandbox.Values{"agent": annotated, "controller": annotated, "networkPolicy": sandbox.Values{"enabled": true}})
+	w.WaitComplete(t, stream)
+
+	for i := range before {
+		w.WaitGone(t, &before[i])
+	}
+	w.WaitPhase(t, reader, corev1.PodRunning)
+	assert.Len(t, w.mounts(reader), 1)
+	assert.NotContains(t, w.Kubectl(t, "events", "--namespace", w.ns), "FailedCreate", "the webhook always answered")
+	assert.Less(t, w.origin.SentByClient("table")[w.NodeAddress(t, "n1")].Bytes, int64(len(data)+16))
+	w.waitRefs("n1", uri, 1)
+}
+
+func TestChartWithAWrongKubeletDirFailsLoudly(t *testing.T) {
+	w := newWorld(t)
+	installed.usual = false
+	require.NoError(t, w.TryInstall(t, values(sandbox.Values{"kubeletDir": "/var/lib/not-kubelet"})))
+	sandbox.Eventually(t, "an agent to say what is wrong", func(context.Context) error {
+		said := w.Kubectl(t, "get", "pods", "--namespace", sandbox.Release, "--output", "jsonpath={..terminated.message}")
+		if !strings.Contains(said, "kubeletDir, /var/lib/not-kubelet,") {
+			return fmt.Errorf("they say %q", said)
+		}
+		return nil
+	})
+}
+
+func TestChartUninstallStrandsNothing(t *testing.T) {
+	w := newWorld(t)
+	uri := w.origin.Put("table", []byte("rows"))
+	w.jobCache("table", files(uri))
+	pod := w.start("user", "table", sandbox.At("n1"))
+	installed.usual = false
+
+	_, err := sandbox.Run("helm", "uninstall", sandbox.Release, "--namespace", sandbox.Release)
+	require.Error(t, err)
+	assert.Contains(t, w.Kubectl(t, "logs", "job/jobcache-uninstall-check", "--namespace", sandbox.Release), w.ns+"/user")
+	assert.Equal(t, "rows", w.Exec(t, pod, "cat /jobcache/table"))
+
+	w.Delete(t, pod)
+	w.WaitNoUsers(t)
+	w.Helm(t, "uninstall", sandbox.Release, "--namespace", sandbox.Release)
+	sandbox.Eventually(t, "only the JobCaches to be left", func(context.Context) error {
+		left := w.Kubectl(t, "get", "--output", "name", "--namespace", sandbox.Release,
+			"all,secrets,configmaps,controllerrevisions,leases,roles,clusterroles,clusterrolebindings,crds,csidrivers,mutatingwebhookconfigurations,validatingadmissionpolicies")
+		for name := range strings.Lines(left) {
+			if !strings.Contains(name, "/jobcaches.") && (strings.Contains(name, "jobcache") || strings.Contains(name, "/pin-") || strings.Contains(name, "/revision-")) {
+				return fmt.Errorf("%s is left", name)
+			}
+		}
+		return nil
+	})
+	assert.Equal(t, "ok\n", w.RunPod(t, w.pod("labelled", "table", "echo ok")), "no webhook is left to refuse it")
+	w.OnNode(t, "n1", "! grep jobcache/store /proc/self/mountinfo")
+
+	// The documented way to clear a disk, and a new install over the JobCaches that were kept.
+	w.OnNode(t, "n2", "rm -rf /var/lib/jobcache")
+	w.origin.ResetCounts()
+	w.reinstall(nil)
+	installed.usual = true
+	assert.Equal(t, "rows", w.run("cleared", "table", "cat /jobcache/table", sandbox.At("n2")))
+	w.waitRefs("n1", uri, 0)
+}

@@ -77,6 +77,11 @@ type JobCacheSpec struct {
 	// +kubebuilder:validation:XValidation:rule="self.matches('^(0|([0-9]{1,5}([.][0-9]{1,3})?(ms|s|m|h)){1,4})$')",message="must be a duration such as 90s, 10m or 168h"
 	// +optional
 	Retention *metav1.Duration `json:"retention,omitempty"`
+
+	// placement says how labelled pods are steered towards the nodes that have their data.
+	// +kubebuilder:default={}
+	// +optional
+	Placement Placement `json:"placement,omitzero"`
 }
 
 // Item is what files and archives have in common.

@@ -207,6 +207,60 @@ spec:
                 - message: must be an absolute path below /, with no colon, comma,
                     . or .. in it
                   rule: self.matches('^(/+[^/:,[:cntrl:]]+)+/*$') && !self.matches('/[.][.]?(/|$)')
+              placement:
+                default: {}
+                description: placement says how labelled pods are steered towards
+                  the nodes that have their data.
+                properties:
+                  maxPendingPodsPerNode:
+                    default: 10
+                    description: maxPendingPodsPerNode is the same for jobcache pods
+                      that have not started yet, those on their way to the node included.
+                    format: int32
+                    maximum: 1000000
+                    minimum: 1
+                    type: integer
+                  maxPodsPerNode:
+                    default: 100
+                    description: maxPodsPerNode is the number of jobcache pods, of
+                      any JobCache, at which a node is no longer preferred.
+                    format: int32
+                    maximum: 1000000
+                    minimum: 1
+                    type: integer
+                  nodesPerSection:
+                    default: 2
+                    description: nodesPerSection is how many preferred nodes each
+                      section has.
+                    format: int32
+                    maximum: 16
+                    minimum: 1
+                    type: integer
+                  sectionSize:
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    default: 256Mi
+                    description: sectionSize is the length of the sections that a
+                      file is cut into, for pods with the annotation jobcache.dev/split-of.
+                    maxLength: 32
+                    pattern: ^(\+|-)?(([0-9]+(\.[0-9]*)?)|(\.[0-9]+))(([KMGTPE]i)|[numkMGTPE]|([eE](\+|-)?(([0-9]+(\.[0-9]*)?)|(\.[0-9]+))))?$
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a number of bytes from 1 to 1Pi, such as 256Mi
+                      rule: string(self).matches('^[0-9]{1,16}([.][0-9]{1,3})?([KMGTP]i|[kMGTP])?$')
+                        && quantity(string(self)).compareTo(quantity('1')) >= 0 &&
+                        quantity(string(self)).compareTo(quantity('1Pi')) <= 0
+                  strategy:
+                    default: SoftAffinity
+                    description: |-
+                      strategy is SoftAffinity, which prefers the nodes that have a pod's data,
+                      or NoPreference, with which pods are neither gated nor steered.
+                    enum:
+                    - SoftAffinity
+                    - NoPreference
+                    type: string
+                type: object
               retention:
                 description: |-
                   retention is how long entries stay on a node after their last job there. An entry that

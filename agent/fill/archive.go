@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io"
 	"os"
-	"path/filepath"
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/download"
@@ -13,11 +12,9 @@ import (
 	"github.com/jobcache/jobcache/internal/unpack"
 )
 
-func (f *filler) spoolPath() string { return filepath.Join(f.staging.ScratchDir(), "spool") }
-
-// archive downloads to a spool, while one reader behind the download unpacks and another verifies.
-func (f *filler) archive(ctx context.Context, blob content.Blob, wanted checksums) (download.Result, error) {
-	spool, err := os.OpenFile(f.spoolPath(), os.O_RDWR|os.O_CREATE, 0o600)
+// archive downloads to a spool, while one reader behind the download unpacks into dir and another verifies.
+func (f *filler) archive(ctx context.Context, dir string, blob content.Blob, wanted checksums) (download.Result, error) {
+	spool, err := os.OpenFile(f.spoolPath(blob), os.O_RDWR|os.O_CREATE, 0o600)
 	if err != nil {
 		return download.Result{}, err
 	}
@@ -34,9 +31,9 @@ func (f *filler) archive(ctx context.Context, blob content.Blob, wanted checksum
 		}
 		verified <- err
 	}()
-	unpackErr := f.unpackBehind(ctx, running)
+	unpackErr := f.unpackBehind(ctx, dir, running)
 	// A bad archive may be the sign of a wrong or changed file, which only the last byte tells.
-	if unpackErr != nil && !fault.ReasonOf(unpackErr).BadContent() {
+	if unpackErr != nil && fault.ReasonOf(unpackErr) != fault.BadArchive {
 		cancel(unpackErr)
 	}
 	result, downloadErr := running.Wait()
@@ -46,21 +43,18 @@ func (f *filler) archive(ctx context.Context, blob content.Blob, wanted checksum
 		}
 	}
 	// Removed before the commit's flush, the packed bytes need never reach the disk.
-	return result, errors.Join(remove(f.journalPath(blob)), os.Remove(f.spoolPath()))
+	return result, errors.Join(remove(f.journalPath(blob)), os.Remove(f.spoolPath(blob)))
 }
 
-// unpackBehind unpacks into an empty DataPath, and does so again whenever the download begins again.
-func (f *filler) unpackBehind(ctx context.Context, running *download.Download) error {
+// unpackBehind unpacks into an emptied dir, and does so again whenever the download begins again.
+func (f *filler) unpackBehind(ctx context.Context, dir string, running *download.Download) error {
 	for {
-		if err := os.RemoveAll(f.staging.DataPath()); err != nil {
-			return err
-		}
-		if err := makeDataDirectory(f.staging.DataPath()); err != nil {
+		if err := makeEmptyDirectory(dir); err != nil {
 			return err
 		}
 		var unpacked int64
 		in := arriving{Reader: running.Follow(), download: running}
-		err := unpack.Into(ctx, f.staging.DataPath(), in, unpack.Options{
+		err := unpack.Into(ctx, dir, in, unpack.Options{
 			StripComponents: f.entry.StripComponents,
 			Grow: func(bytes int64) error {
 				err := f.space.grow(bytes)
@@ -70,7 +64,7 @@ func (f *filler) unpackBehind(ctx context.Context, running *download.Download) e
 				return err
 			},
 		})
-		if err == nil || fault.ReasonOf(err).BadContent() {
+		if err == nil || fault.ReasonOf(err) == fault.BadArchive {
 			_, _ = running.Wait() // The verdict holds only for bytes that stay. The caller reports a failure.
 		}
 		if !in.Stale() || ctx.Err() != nil {
@@ -97,6 +91,13 @@ func (a arriving) Whole(ctx context.Context) (io.ReaderAt, int64, error) {
 		err = download.ErrRestarted
 	}
 	return a.download.File, result.Size, err
+}
+
+func makeEmptyDirectory(path string) error {
+	if err := os.RemoveAll(path); err != nil {
+		return err
+	}
+	return makeDataDirectory(path)
 }
 
 func makeDataDirectory(path string) error {

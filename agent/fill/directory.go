@@ -30,7 +30,8 @@ const (
 // tree is a directory being filled.
 type tree struct {
 	*filler
-	root    *os.Root
+	root *os.Root
+	// blobs are those that are served as they are.
 	blobs   []content.Blob
 	listing *listingWriter
 	// have marks the blobs that need no fetching.
@@ -43,7 +44,8 @@ func (f *filler) directory(ctx context.Context, blobs []content.Blob) (err error
 	if err := source.CheckListing(blobs); err != nil {
 		return err
 	}
-	parents := parentsOf(blobs)
+	files, layers := splitLayers(blobs)
+	parents := parentsOf(files)
 	size, err := diskSize(blobs, len(parents))
 	if err != nil {
 		return err
@@ -54,7 +56,7 @@ func (f *filler) directory(ctx context.Context, blobs []content.Blob) (err error
 	if err := makeDataDirectory(f.staging.DataPath()); err != nil {
 		return err
 	}
-	t := &tree{filler: f, blobs: blobs, have: make([]bool, len(blobs))}
+	t := &tree{filler: f, blobs: files, have: make([]bool, len(files))}
 	if t.root, err = os.OpenRoot(f.staging.DataPath()); err != nil {
 		return err
 	}
@@ -82,7 +84,11 @@ func (f *filler) directory(ctx context.Context, blobs []content.Blob) (err error
 		return err
 	}
 	t.byPath = nil
-	return t.fetchRest(ctx)
+	if err := t.fetchRest(ctx); err != nil {
+		return err
+	}
+	// Last, so that no file is ever written where a layer may have put a link.
+	return t.addLayers(ctx, layers)
 }
 
 // parentsOf returns every directory that blobs need, below the root.
@@ -151,11 +157,8 @@ func (t *tree) fetchBlob(ctx context.Context, blob content.Blob) error {
 		journal = t.journalPath(blob)
 	}
 	result, err := t.fetchFile(ctx, t.root, blob.Path, blob, wanted, journal)
-	if fault.ReasonOf(err) == fault.ChecksumMismatch {
-		return errors.Join(err, t.root.Remove(blob.Path), remove(t.journalPath(blob)))
-	}
 	if err != nil {
-		return err
+		return t.dropIfWrong(err, filepath.Join(t.root.Name(), blob.Path), blob)
 	}
 	return t.listing.add(blob, result)
 }

@@ -78,15 +78,12 @@ func run(ctx context.Context, staging Staging, entry content.Entry, blobs []cont
 	case content.File:
 		result, err = f.file(ctx, blob, wanted)
 	case content.Archive:
-		result, err = f.archive(ctx, blob, wanted)
+		result, err = f.archive(ctx, staging.DataPath(), blob, wanted)
 	default:
 		err = fmt.Errorf("this agent does not know entries of kind %q: upgrade it", entry.Kind)
 	}
-	if fault.ReasonOf(err) == fault.ChecksumMismatch {
-		err = errors.Join(err, os.RemoveAll(staging.DataPath()), remove(f.spoolPath()), remove(f.journalPath(blob)))
-	}
 	if err != nil {
-		return "", err
+		return "", f.dropIfWrong(err, staging.DataPath(), blob)
 	}
 	listing, err := createListing(staging.MetaDir())
 	if err != nil {
@@ -157,8 +154,28 @@ func fetch(ctx context.Context, request download.Request, wanted checksums) (dow
 	return result, err
 }
 
+// dropIfWrong returns err. If that says that blob's bytes are wrong, it leaves none for a later try to resume.
+func (f *filler) dropIfWrong(err error, data string, blob content.Blob) error {
+	if fault.ReasonOf(err) != fault.ChecksumMismatch {
+		return err
+	}
+	return errors.Join(err, os.RemoveAll(data), remove(f.spoolPath(blob)), remove(f.journalPath(blob)))
+}
+
+func (f *filler) spoolPath(blob content.Blob) string {
+	return filepath.Join(f.staging.ScratchDir(), "spool-"+blobKey(blob))
+}
+
 func (f *filler) journalPath(blob content.Blob) string {
-	return filepath.Join(f.staging.ScratchDir(), "journal-"+string(content.KeyOf(blob.Path)))
+	return filepath.Join(f.staging.ScratchDir(), "journal-"+blobKey(blob))
+}
+
+// blobKey names a blob's own files. Packed blobs may share a path, so that alone would not do.
+func blobKey(blob content.Blob) string {
+	if !blob.Unpack {
+		return string(content.KeyOf(blob.Path))
+	}
+	return string(content.KeyOf(blob.Path, blob.Version, blob.Digest))
 }
 
 // remove succeeds if the file is not there.

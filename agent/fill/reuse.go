@@ -63,12 +63,7 @@ func (t *tree) keepFinished(ctx context.Context, listing string) error {
 		if err != nil || !unshared(info) || info.Mode() != fileMode || old.ModTime != 0 && info.ModTime().Unix() != old.ModTime {
 			return false
 		}
-		file, err := t.root.Open(old.Path)
-		if err != nil {
-			return false
-		}
-		defer file.Close()
-		pieces, err := download.HashPieces(ctx, file)
+		pieces, err := hashFile(ctx, t.root, old.Path)
 		return err == nil && slices.Equal(pieces, old.Pieces)
 	})
 	return errors.Join(err, remove(listing))
@@ -135,6 +130,11 @@ func (t *tree) linkUnchanged(ctx context.Context) error {
 
 // link does what os.Root.Link does, between two roots.
 func link(from, to *os.Root, name string) error {
+	return across(from, to, name, func(fromDir, toDir int, base string) error { return unix.Linkat(fromDir, base, toDir, base, 0) })
+}
+
+// across calls do with the directory that holds name in each root, and name's last element.
+func across(from, to *os.Root, name string, do func(fromDir, toDir int, base string) error) error {
 	fromDir, err := from.Open(path.Dir(name))
 	if err != nil {
 		return err
@@ -145,5 +145,15 @@ func link(from, to *os.Root, name string) error {
 		return err
 	}
 	defer toDir.Close()
-	return unix.Linkat(int(fromDir.Fd()), path.Base(name), int(toDir.Fd()), path.Base(name), 0)
+	return do(int(fromDir.Fd()), int(toDir.Fd()), path.Base(name))
+}
+
+// hashFile returns the piece hashes of the file at name.
+func hashFile(ctx context.Context, root *os.Root, name string) (download.Pieces, error) {
+	file, err := root.Open(name)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	return download.HashPieces(ctx, file)
 }

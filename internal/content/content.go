@@ -33,6 +33,7 @@ type Blob struct {
 	// Digest is what the source says the bytes hash to, if it does: "sha256:HEX", or "git-sha1:HEX" for a git blob id.
 	Digest string `json:"digest,omitempty"`
 	// Unpack marks a directory's blob that is a tar archive, whose members are served in its stead.
+	// Their names start at the directory's root, and Path is only a label, which need not be unique.
 	Unpack bool `json:"unpack,omitempty"`
 }
 

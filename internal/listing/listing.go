@@ -3,6 +3,7 @@ package listing
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
@@ -21,7 +22,9 @@ const window = 256 << 10
 
 // Pack sorts blobs by path, and returns them packed, with a digest that does not depend on the compressor.
 func Pack(blobs []content.Blob) (packed []byte, digest string, err error) {
-	slices.SortFunc(blobs, func(a, b content.Blob) int { return strings.Compare(a.Path, b.Path) })
+	slices.SortFunc(blobs, func(a, b content.Blob) int {
+		return cmp.Or(strings.Compare(a.Path, b.Path), strings.Compare(a.Digest, b.Digest)) // Packed blobs may share a path.
+	})
 	var out bytes.Buffer
 	compressor, err := zstd.NewWriter(&out, zstd.WithEncoderConcurrency(1), zstd.WithWindowSize(window),
 		zstd.WithEncoderLevel(zstd.SpeedFastest))

@@ -16,17 +16,20 @@ const (
 )
 
 // CheckListing refuses a directory whose blobs cannot all be files below one root:
-// fault.InvalidSpec for a path, and fault.TooLarge for their number.
+// fault.InvalidSpec for a path, and fault.TooLarge for their number. A packed blob's path is only a label.
 func CheckListing(blobs []content.Blob) error {
 	if len(blobs) > content.MaxFiles {
 		return fault.New(fault.TooLarge, "the directory has %d files and the limit is %d: narrow it with include or exclude", len(blobs), content.MaxFiles)
 	}
-	paths := make([]string, len(blobs))
-	for i, blob := range blobs {
+	paths := make([]string, 0, len(blobs))
+	for _, blob := range blobs {
+		if blob.Unpack {
+			continue
+		}
 		if problem := pathProblem(blob.Path); problem != "" {
 			return badListing(blob.Path, problem)
 		}
-		paths[i] = blob.Path
+		paths = append(paths, blob.Path)
 	}
 	slices.Sort(paths)
 	for i, path := range paths {

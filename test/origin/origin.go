@@ -57,7 +57,7 @@ func Start(address string) (*Server, error) {
 }
 
 func (s *Server) serve(listener net.Listener) {
-	server := &http.Server{Handler: http.HandlerFunc(s.handle), ReadHeaderTimeout: time.Minute}
+	server := &http.Server{Handler: s, ReadHeaderTimeout: time.Minute}
 	s.server = server
 	go func() { _ = server.Serve(listener) }() // ends with Down
 }
@@ -135,7 +135,8 @@ func (s *Server) locked(change func()) {
 
 func clean(name string) string { return path.Clean("/" + name) }
 
-func (s *Server) handle(w http.ResponseWriter, r *http.Request) {
+// ServeHTTP lets a test put a server of its own in front, which misbehaves in other ways.
+func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	client, _, _ := net.SplitHostPort(r.RemoteAddr)
 	key := route{path: clean(r.URL.Path), client: client}
 	s.count(key, Count{Requests: 1})

@@ -1,0 +1,140 @@
+package fill
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"sync/atomic"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+// layersAtOnce bounds the spools on disk, and the unpackers in memory.
+const layersAtOnce = 8
+
+// splitLayers parts a directory's files from its layers, the blobs to unpack. A layer that is listed twice counts once.
+func splitLayers(blobs []content.Blob) (files, layers []content.Blob) {
+	seen := map[string]bool{}
+	for _, blob := range blobs {
+		if blob.Unpack && !seen[blobKey(blob)] {
+			seen[blobKey(blob)] = true
+			layers = append(layers, blob)
+		}
+	}
+	if len(layers) == 0 {
+		return blobs, nil
+	}
+	return slices.DeleteFunc(slices.Clone(blobs), func(blob content.Blob) bool { return blob.Unpack }), layers
+}
+
+func (t *tree) layerPath(layer content.Blob) string {
+	return filepath.Join(t.staging.ScratchDir(), "layer-"+blobKey(layer))
+}
+
+// addLayers builds each layer apart, where it cannot meet another's files or links, and then moves them in.
+func (t *tree) addLayers(ctx context.Context, layers []content.Blob) error {
+	var count atomic.Int64
+	count.Store(int64(len(t.blobs)))
+	group, building := errgroup.WithContext(ctx)
+	group.SetLimit(layersAtOnce)
+	for _, layer := range layers {
+		group.Go(func() error {
+			if building.Err() != nil {
+				return context.Cause(building)
+			}
+			members, err := t.buildLayer(building, layer)
+			if err != nil {
+				return fmt.Errorf("layer %.300q: %w", layer.Path, err)
+			}
+			if count.Add(members) > content.MaxFiles {
+				return fault.New(fault.TooLarge, "the layers hold more than %d files, which is the limit: narrow them with include or exclude", content.MaxFiles)
+			}
+			return nil
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	for _, layer := range layers {
+		from, err := os.OpenRoot(t.layerPath(layer))
+		if err != nil {
+			return err
+		}
+		if err := errors.Join(t.merge(ctx, from, "."), from.Close()); err != nil {
+			return fmt.Errorf("layer %.300q: %w", layer.Path, err)
+		}
+	}
+	return nil
+}
+
+func (t *tree) buildLayer(ctx context.Context, layer content.Blob) (members int64, err error) {
+	wanted, err := checksumsOf("", layer)
+	if err != nil {
+		return 0, err
+	}
+	dir := t.layerPath(layer)
+	if size, err := t.linkMembers(ctx, layer, dir); err == nil {
+		t.space.release(wholeBlocks(layer.Size))
+		if err := t.space.grow(size); err != nil {
+			return 0, err
+		}
+	} else {
+		if _, err := t.archive(ctx, dir, layer, wanted); err != nil {
+			return 0, t.dropIfWrong(err, dir, layer)
+		}
+		t.space.release(wholeBlocks(layer.Size)) // The spool has gone.
+	}
+	return t.listMembers(ctx, layer, dir)
+}
+
+// merge moves what dir holds in a layer to the same place in the tree. It enters only real directories, and replaces nothing.
+func (t *tree) merge(ctx context.Context, from *os.Root, dir string) error {
+	return eachChild(ctx, from, dir, func(name string, child fs.DirEntry) error {
+		there, err := t.root.Lstat(name)
+		switch {
+		case errors.Is(err, fs.ErrNotExist):
+			return across(from, t.root, name, func(fromDir, toDir int, base string) error { return unix.Renameat(fromDir, base, toDir, base) })
+		case err != nil:
+			return err
+		case there.IsDir() && child.IsDir():
+			return t.merge(ctx, from, name)
+		case there.Mode().IsRegular() && child.Type().IsRegular():
+			ours, ourErr := hashFile(ctx, t.root, name)
+			theirs, theirErr := hashFile(ctx, from, name)
+			if err := errors.Join(ourErr, theirErr); err != nil || slices.Equal(ours, theirs) {
+				return err
+			}
+		}
+		return fault.New(fault.BadArchive, "it holds %.300q, where another layer has something else: push the artifact with each path once, or leave a layer out with exclude", name)
+	})
+}
+
+// eachChild visits what dir holds. Unlike fs.ReadDir it takes names that are not UTF-8, as a tar's may be.
+func eachChild(ctx context.Context, root *os.Root, dir string, visit func(name string, child fs.DirEntry) error) error {
+	file, err := root.Open(dir)
+	if err != nil {
+		return err
+	}
+	children, err := file.ReadDir(-1)
+	if err := errors.Join(err, file.Close()); err != nil {
+		return err
+	}
+	for _, child := range children {
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		if err := visit(path.Join(dir, child.Name()), child); err != nil {
+			return err
+		}
+	}
+	return nil
+}

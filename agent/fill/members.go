@@ -1,0 +1,130 @@
+package fill
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/jobcache/jobcache/internal/content"
+)
+
+// A layer's list in MetaDir lets the next version link what the layer held. It is membersHeader, then each
+// path, parents first, then an empty one. Each of these ends in a NUL.
+const membersHeader = "jobcache-members 1"
+
+var errNotReusable = errors.New("the predecessor has no whole list of this layer's members")
+
+func membersPath(metaDir string, layer content.Blob) string {
+	return filepath.Join(metaDir, "members-"+blobKey(layer))
+}
+
+// listMembers writes the list of the layer that is built in dir, and returns how many members are no directory.
+func (t *tree) listMembers(ctx context.Context, layer content.Blob, dir string) (count int64, err error) {
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return 0, err
+	}
+	defer root.Close()
+	file, err := os.OpenFile(membersPath(t.staging.MetaDir(), layer), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return 0, err
+	}
+	list, size := bufio.NewWriter(file), int64(0)
+	add := func(text string) {
+		n, _ := list.WriteString(text + "\x00") // Flush reports a failure.
+		size += int64(n)
+	}
+	var visit func(string, fs.DirEntry) error
+	visit = func(name string, child fs.DirEntry) error {
+		add(name)
+		if child.IsDir() {
+			return eachChild(ctx, root, name, visit)
+		}
+		count++
+		return nil
+	}
+	add(membersHeader)
+	if err = eachChild(ctx, root, ".", visit); err == nil {
+		add("")
+		err = t.space.grow(wholeBlocks(size))
+	}
+	return count, errors.Join(err, list.Flush(), file.Close())
+}
+
+// linkMembers builds a layer in dir out of the predecessor's files, and returns the disk that they take.
+// After any error the layer can still be fetched.
+func (t *tree) linkMembers(ctx context.Context, layer content.Blob, dir string) (size int64, err error) {
+	dataPath, metaDir, ok := t.staging.Predecessor()
+	if !ok || layer.Version == "" && layer.Digest == "" {
+		return 0, errNotReusable
+	}
+	list, err := os.Open(membersPath(metaDir, layer))
+	if err != nil {
+		return 0, err
+	}
+	defer list.Close()
+	names := bufio.NewReader(list)
+	if header, _ := names.ReadString(0); header != membersHeader+"\x00" {
+		return 0, errNotReusable
+	}
+	from, err := os.OpenRoot(dataPath)
+	if err != nil {
+		return 0, err
+	}
+	defer from.Close()
+	if err := makeEmptyDirectory(dir); err != nil {
+		return 0, err
+	}
+	to, err := os.OpenRoot(dir)
+	if err != nil {
+		return 0, err
+	}
+	defer to.Close()
+	return linkListed(ctx, names, from, to)
+}
+
+func linkListed(ctx context.Context, names *bufio.Reader, from, to *os.Root) (size int64, err error) {
+	var dirs []string
+	for ctx.Err() == nil {
+		name, err := names.ReadString(0)
+		if err != nil {
+			return 0, errNotReusable
+		}
+		if name = strings.TrimSuffix(name, "\x00"); name == "" {
+			return size, copyModTimes(from, to, dirs)
+		}
+		info, err := from.Lstat(name)
+		if err != nil {
+			return 0, err
+		}
+		size += wholeBlocks(info.Size())
+		if info.IsDir() {
+			dirs = append(dirs, name)
+			err = errors.Join(to.Mkdir(name, directoryMode), to.Chmod(name, directoryMode))
+		} else {
+			err = link(from, to, name)
+		}
+		if err != nil {
+			return 0, err
+		}
+	}
+	return 0, context.Cause(ctx)
+}
+
+func copyModTimes(from, to *os.Root, names []string) error {
+	for _, name := range names {
+		info, err := from.Lstat(name)
+		if err != nil {
+			return err
+		}
+		if err := to.Chtimes(name, time.Time{}, info.ModTime()); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -37,10 +37,12 @@ test-e2e: ## Run the e2e tests in the sandbox, as root. RUN=PATTERN selects test
 
 demo: ## Show jobcache at work in the sandbox, as root, and leave it up.
 	$(MAKE) image IMAGE=jobcache:dev
-	$(call with,archives cluster) hack/demo
+	$(call with,demo) hack/demo
 
 down: ## Take the sandbox down.
 	hack/sandbox down
 
 bench: ## Run the benchmarks in the sandbox, as root. RUN and KEEP work as for test-e2e.
-	$(call with,sources archives bench) go run -tags $(TAGS) ./test/prepare && hack/with-sandbox hack/test-in-sandbox bench -bench "$${RUN:-.}" -timeout 2h
+	$(call with,sources archives bench) go run -tags $(TAGS) ./test/prepare && data=$$(hack/bench-data) && \
+	  BENCH_DATA=$$data hack/with-sandbox hack/test-in-sandbox bench -bench "$${RUN:-.}" -benchtime 1x -timeout 2h
+	go test -tags $(TAGS) -vet=off -run '^$$' -bench "$${RUN:-.}" ./agent/store

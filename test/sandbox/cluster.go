@@ -15,6 +15,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/go-logr/logr"
 	"github.com/stretchr/testify/require"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/kubernetes"
@@ -22,6 +23,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/jobcache/jobcache/test/need"
 	"github.com/jobcache/jobcache/test/origin"
@@ -56,6 +58,7 @@ func Connect(t testing.TB, addToScheme ...func(*runtime.Scheme) error) *Cluster 
 	config.QPS, config.Burst = 1000, 2000
 	config.WarningHandler = rest.NoWarnings{}
 
+	log.SetLogger(logr.Discard()) // or controller-runtime prints a stack trace to ask for one
 	scheme := runtime.NewScheme()
 	require.NoError(t, clientgoscheme.AddToScheme(scheme))
 	for _, add := range addToScheme {

@@ -34,6 +34,7 @@ import org.apache.hadoop.hdfs.DistributedFileSystem;
 import org.apache.hadoop.hdfs.HdfsConfiguration;
 import org.apache.hadoop.hdfs.MiniDFSCluster;
 import org.apache.hadoop.hdfs.MiniDFSNNTopology;
+import org.apache.hadoop.hdfs.server.namenode.EditLogFileOutputStream;
 import org.apache.hadoop.hdfs.server.namenode.NameNode;
 import org.apache.hadoop.minikdc.MiniKdc;
 import org.apache.hadoop.security.UserGroupInformation;
@@ -84,10 +85,17 @@ public final class Launcher {
 
   private String run(String[] words) throws Exception {
     switch (words[0]) {
-      case "start" -> start(words[1], words[2], Integer.parseInt(words[3]), Arrays.copyOfRange(words, 4, words.length));
+      case "start" ->
+          start(words[1], words[2], words[3], Integer.parseInt(words[4]), Arrays.copyOfRange(words, 5, words.length));
       case "put" -> fs.copyFromLocalFile(false, true, path(words[1]), path(words[2]));
       case "get" -> fs.copyToLocalFile(false, path(words[1]), path(words[2]), true);
       case "fill" -> fill(words[1], Integer.parseInt(words[2]), Integer.parseInt(words[3]));
+      case "append" -> {
+        try (OutputStream out = fs.append(path(words[1]))) {
+          out.write(words[2].getBytes(UTF_8));
+        }
+      }
+      case "touch" -> fs.setTimes(path(words[1]), Long.parseLong(words[2]), -1);
       case "mkdir" -> fs.mkdirs(path(words[1]));
       case "chmod" -> fs.setPermission(path(words[1]), new FsPermission(Short.parseShort(words[2], 8)));
       case "chown" -> fs.setOwner(path(words[1]), words[2], null);
@@ -124,7 +132,7 @@ public final class Launcher {
     return new Path(null, null, text);
   }
 
-  private void start(String bind, String mode, int dataNodes, String[] properties) throws Exception {
+  private void start(String bind, String hostName, String mode, int dataNodes, String[] properties) throws Exception {
     // MiniDFSCluster has no setting for the NameNodes' host, and writes the loopback address here.
     Configuration conf = new HdfsConfiguration() {
       @Override
@@ -143,11 +151,12 @@ public final class Launcher {
     conf.setInt("dfs.replication", 1);
     conf.setInt("dfs.client.block.write.locateFollowingBlock.initial.delay.ms", 5);
     conf.setInt("dfs.client.block.write.locateFollowingBlock.retries", 14);
+    EditLogFileOutputStream.setShouldSkipFsyncForTesting(true);
 
     MiniDFSCluster.Builder builder = new MiniDFSCluster.Builder(conf, new File(home, "dfs"))
         .numDataNodes(dataNodes).checkDataNodeAddrConfig(true).checkDataNodeHostConfig(true);
     if (mode.equals("kerberos")) {
-      startKerberos(bind);
+      startKerberos(bind, hostName);
       enableHttps(conf);
     } else {
       UserGroupInformation.setLoginUser(UserGroupInformation.createRemoteUser("hdfs"));
@@ -204,7 +213,7 @@ public final class Launcher {
     }
   }
 
-  private void startKerberos(String bind) throws Exception {
+  private void startKerberos(String bind, String hostName) throws Exception {
     Properties settings = MiniKdc.createConf();
     settings.setProperty(MiniKdc.KDC_BIND_ADDRESS, bind);
     File directory = new File(home, "kdc");
@@ -212,7 +221,7 @@ public final class Launcher {
     MiniKdc kdc = new MiniKdc(settings, directory);
     kdc.start();
     File keytab = new File(home, "hdfs.keytab");
-    kdc.createPrincipal(keytab, "hdfs/" + bind, "HTTP/" + bind);
+    kdc.createPrincipal(keytab, "hdfs/" + hostName, "HTTP/" + hostName);
     for (String user : List.of("alice", "bob")) {
       kdc.createPrincipal(new File(home, user + ".keytab"), user);
     }
@@ -230,13 +239,13 @@ public final class Launcher {
     site.set("dfs.block.access.token.enable", "true");
     site.set("dfs.data.transfer.protection", "authentication");
     for (String daemon : List.of("dfs.namenode", "dfs.datanode")) {
-      site.set(daemon + ".kerberos.principal", "hdfs/" + bind + "@" + kdc.getRealm());
+      site.set(daemon + ".kerberos.principal", "hdfs/" + hostName + "@" + kdc.getRealm());
       site.set(daemon + ".keytab.file", keytab.getPath());
     }
     core.set("hadoop.http.authentication.type", "kerberos");
     core.set("hadoop.http.filter.initializers", "org.apache.hadoop.security.AuthenticationFilterInitializer");
     for (String prefix : List.of("dfs.web", "hadoop.http")) {
-      site.set(prefix + ".authentication.kerberos.principal", "HTTP/" + bind + "@" + kdc.getRealm());
+      site.set(prefix + ".authentication.kerberos.principal", "HTTP/" + hostName + "@" + kdc.getRealm());
       site.set(prefix + ".authentication.kerberos.keytab", keytab.getPath());
     }
   }

@@ -49,6 +49,18 @@ func (c *Cluster) Fill(t testing.TB, dir string, count, size int) {
 	c.run(t, "fill", dir, strconv.Itoa(count), strconv.Itoa(size))
 }
 
+// Append adds text to a file.
+func (c *Cluster) Append(t testing.TB, path, text string) {
+	t.Helper()
+	c.run(t, "append", path, text)
+}
+
+// Touch sets the modification time.
+func (c *Cluster) Touch(t testing.TB, path string, to time.Time) {
+	t.Helper()
+	c.run(t, "touch", path, strconv.FormatInt(to.UnixMilli(), 10))
+}
+
 // Mkdir creates a directory and its parents.
 func (c *Cluster) Mkdir(t testing.TB, path string) {
 	t.Helper()

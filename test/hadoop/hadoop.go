@@ -14,6 +14,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/http"
 	"net/url"
 	"os"
 	"os/exec"
@@ -29,6 +30,8 @@ import (
 
 	"github.com/jobcache/jobcache/test/need"
 )
+
+var buildOnce = sync.OnceValues(Build)
 
 // Mode is the shape of a cluster.
 type Mode string
@@ -77,7 +80,7 @@ func Start(t testing.TB, options Options) *Cluster {
 	c.writeCertificate(t)
 	c.launch(t)
 
-	args := []string{"start", options.Bind, string(options.Mode), strconv.Itoa(cmp.Or(options.DataNodes, 1))}
+	args := []string{"start", options.Bind, hostName(options.Bind), string(options.Mode), strconv.Itoa(cmp.Or(options.DataNodes, 1))}
 	for name, value := range options.Properties {
 		args = append(args, name+"="+value)
 	}
@@ -92,7 +95,7 @@ func Start(t testing.TB, options Options) *Cluster {
 func (c *Cluster) launch(t testing.TB) {
 	t.Helper()
 	java := need.Program(t, "java")
-	classPath, err := Build()
+	classPath, err := buildOnce()
 	if err != nil {
 		need.Missing(t, "Hadoop, from Maven: "+err.Error())
 	}
@@ -102,10 +105,11 @@ func (c *Cluster) launch(t testing.TB) {
 		"--add-opens=java.base/java.lang=ALL-UNNAMED", "--add-opens=java.security.jgss/sun.security.krb5=ALL-UNNAMED",
 	})
 	if !c.options.Benchmark {
-		args = append(args, "-Xmx768m", "-Xmn128m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-BytecodeVerificationRemote")
+		args = append(args, "-Xmx768m", "-Xmn128m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC",
+			"-XX:+UnlockDiagnosticVMOptions", "-XX:-BytecodeVerificationRemote")
 	}
 	args = append(args, "-cp", c.home+":"+classPath, "Launcher")
-	c.write(t, "log4j.properties", []byte("log4j.rootLogger=WARN,out\nlog4j.appender.out=org.apache.log4j.ConsoleAppender\nlog4j.appender.out.layout=org.apache.log4j.SimpleLayout\n"))
+	c.write(t, "log4j.properties", []byte("log4j.rootLogger=ERROR,out\nlog4j.appender.out=org.apache.log4j.ConsoleAppender\nlog4j.appender.out.layout=org.apache.log4j.SimpleLayout\n"))
 
 	log, err := os.Create(filepath.Join(c.home, "log"))
 	require.NoError(t, err)
@@ -127,6 +131,14 @@ func (c *Cluster) launch(t testing.TB) {
 		}
 	})
 	c.commands, c.answers = stdin, bufio.NewReader(stdout)
+}
+
+// hostName goes in the daemons' principals, as clients look an address up before they ask for a ticket.
+func hostName(address string) string {
+	if names, _ := net.LookupAddr(address); len(names) > 0 {
+		return strings.ToLower(strings.TrimSuffix(names[0], "."))
+	}
+	return address
 }
 
 // writeHosts stands in for DNS. The bind address is its own name, so Hadoop hands out no other.
@@ -163,6 +175,20 @@ func (c *Cluster) findNameNode(t testing.TB, index int) {
 		byScheme[scheme] = net.JoinHostPort(c.options.Bind, ports[i])
 	}
 	c.addresses = append(c.addresses, byScheme)
+	c.warmWebHDFS(t, byScheme["webhdfs"])
+}
+
+// warmWebHDFS makes the first request, which on a busy machine takes longer than a source waits.
+func (c *Cluster) warmWebHDFS(t testing.TB, address string) {
+	t.Helper()
+	identity := "user.name=hdfs"
+	if c.options.Mode == Kerberos {
+		identity = "delegation=" + c.DelegationToken(t)
+	}
+	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
+	resp, err := client.Get("http://" + address + "/webhdfs/v1/?op=GETFILESTATUS&" + identity)
+	require.NoError(t, err)
+	require.NoError(t, resp.Body.Close())
 }
 
 func (c *Cluster) run(t testing.TB, words ...string) string {

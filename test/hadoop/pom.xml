@@ -34,5 +34,10 @@
       <artifactId>mockito-core</artifactId>
       <version>2.28.2</version>
     </dependency>
+    <dependency>
+      <groupId>javax.xml.bind</groupId>
+      <artifactId>jaxb-api</artifactId>
+      <version>2.3.1</version>
+    </dependency>
   </dependencies>
 </project>

@@ -23,8 +23,8 @@ var (
 
 // request is a call that may go ahead.
 type request struct {
-	call, commit, path string
-	tree               map[string]file
+	call, id, commit, path string
+	tree                   map[string]file
 	// mayRead is false for a caller who has not passed the gate.
 	mayRead bool
 	// refusal is the status for this caller at a gate.
@@ -65,7 +65,7 @@ func (h *Hub) admit(w http.ResponseWriter, r *http.Request) *request {
 	case repo.refs[revision] == "":
 		refuse(w, http.StatusNotFound, "RevisionNotFound")
 	default:
-		req := &request{call: parts[3], commit: repo.refs[revision], path: filePath, epoch: h.epoch, refusal: http.StatusUnauthorized}
+		req := &request{call: parts[3], id: parts[2], commit: repo.refs[revision], path: filePath, epoch: h.epoch, refusal: http.StatusUnauthorized}
 		req.tree, req.mayRead = repo.commits[req.commit], !repo.access.Gated || token == repo.access.Token
 		if h.tokens[token] {
 			req.refusal = http.StatusForbidden
@@ -79,7 +79,7 @@ func (h *Hub) serveHub(w http.ResponseWriter, r *http.Request) {
 	switch req := h.admit(w, r); {
 	case req == nil:
 	case req.call == "revision":
-		_ = json.NewEncoder(w).Encode(map[string]string{"sha": req.commit})
+		_ = json.NewEncoder(w).Encode(map[string]string{"id": req.id, "sha": req.commit})
 	case req.call == "tree":
 		h.serveTree(w, r, req)
 	default:
@@ -113,10 +113,12 @@ func (h *Hub) serveTree(w http.ResponseWriter, r *http.Request, req *request) {
 		switch {
 		case !isFile:
 			entry["type"], entry["oid"] = "directory", blobID([]byte(name))
-		case f.large() && req.mayRead:
-			entry["oid"], entry["lfs"] = blobID([]byte(f.hash)), map[string]any{"oid": f.hash, "size": len(f.data)}
 		case f.large():
-			entry["oid"], entry["lfs"] = blobID([]byte(f.hash)), map[string]any{"oid": strings.Repeat("*", 64), "size": len(f.data)}
+			lfs := map[string]any{"oid": f.hash, "size": len(f.data), "pointerSize": 130}
+			if !req.mayRead {
+				lfs["oid"] = strings.Repeat("*", 64)
+			}
+			entry["oid"], entry["lfs"] = blobID([]byte(f.hash)), lfs
 		}
 		page = append(page, entry)
 	}

@@ -120,6 +120,15 @@ func (s *Server) Put(t testing.TB, bucket, key string, data []byte) minio.Upload
 	return info
 }
 
+// Client runs MinIO's own client, mc, to which this is "server".
+func (s *Server) Client(t testing.TB, args ...string) {
+	t.Helper()
+	cmd := exec.Command(need.Program(t, "mc"), append([]string{"--quiet"}, args...)...)
+	cmd.Env = []string{"MC_CONFIG_DIR=" + t.TempDir(), "MC_HOST_server=http://" + s.accessKey + ":" + s.secretKey + "@" + s.Admin.EndpointURL().Host}
+	output, err := cmd.CombinedOutput()
+	require.NoError(t, err, "%s", output)
+}
+
 // Delete removes an object.
 func (s *Server) Delete(t testing.TB, bucket, key string) {
 	t.Helper()

@@ -26,7 +26,9 @@ import (
 const (
 	// expiryMargin keeps a ticket from expiring between here and its service.
 	expiryMargin = time.Minute
-	maxReferrals = 5
+	// lookupTimeout leaves time, within searchTimeout, to go on without a name.
+	lookupTimeout = 2 * time.Second
+	maxReferrals  = 5
 )
 
 // Kerberos gets tickets with a Secret's keytab. It talks to the KDC itself, because gokrb5's client
@@ -202,6 +204,8 @@ func (k *Kerberos) serviceTicket(ctx context.Context, granting ticket, service, 
 // hostName is the name in a service's principal: an address is looked up, as Hadoop does.
 func hostName(ctx context.Context, host string) string {
 	if net.ParseIP(host) != nil {
+		ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
+		defer cancel()
 		names, _ := net.DefaultResolver.LookupAddr(ctx, host) // With no name, the address itself is tried.
 		for _, name := range names {
 			if addresses, _ := net.DefaultResolver.LookupHost(ctx, name); slices.Contains(addresses, host) {

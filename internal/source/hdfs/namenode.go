@@ -8,6 +8,7 @@ import (
 	"errors"
 	"net"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/colinmarc/hdfs/v2"
@@ -180,6 +181,12 @@ func (c *nameNodeConn) startResponse() error {
 
 func (c *nameNodeConn) Write(p []byte) (int, error) {
 	n, err := c.Conn.Write(p)
+	if !c.greeted && (errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET)) {
+		// A server that refuses the greeting says why, and hangs up without waiting for the rest.
+		if cause := c.startResponse(); cause != nil {
+			err = cause
+		}
+	}
 	return n, c.fail(err)
 }
 

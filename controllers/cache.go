@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	appsv1 "k8s.io/api/apps/v1"
+	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
@@ -15,6 +16,7 @@ import (
 	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/pin"
+	"github.com/jobcache/jobcache/controllers/placement"
 	"github.com/jobcache/jobcache/controllers/revision"
 )
 
@@ -32,6 +34,7 @@ func cacheOptions(namespace string) (cache.Options, error) {
 		ByObject: map[client.Object]cache.ByObject{
 			&corev1.ConfigMap{}:          own(pin.Kind),
 			&appsv1.ControllerRevision{}: own(revision.Kind),
+			&corev1.Node{}:               {Transform: trimmed(trimNode)},
 			&corev1.Pod{}:                {Label: stamped, Transform: trimmed(trimPod)},
 			&v1alpha1.CacheEntry{}:       {Transform: trimmed(func(entry *v1alpha1.CacheEntry) { entry.Status.Jobs = nil })},
 		},
@@ -48,13 +51,31 @@ func trimmed[T client.Object](trim func(T)) func(any) (any, error) {
 	}
 }
 
+func trimNode(node *corev1.Node) {
+	node.Annotations = nil
+	node.Status = corev1.NodeStatus{Allocatable: node.Status.Allocatable}
+}
+
 func trimPod(pod *corev1.Pod) {
-	maps.DeleteFunc(pod.Annotations, func(key, _ string) bool { return !strings.HasPrefix(key, v1alpha1.GroupVersion.Group+"/") })
+	maps.DeleteFunc(pod.Annotations, func(key, _ string) bool {
+		return !strings.HasPrefix(key, v1alpha1.GroupVersion.Group+"/") && key != batchv1.JobCompletionIndexAnnotation
+	})
+	gated := placement.Gated(pod)
+	if !gated {
+		pod.Spec.Affinity, pod.Spec.Tolerations, pod.Spec.TopologySpreadConstraints = nil, nil, nil
+	}
 	pod.Spec.Volumes = slices.Clone(slices.DeleteFunc(pod.Spec.Volumes, func(volume corev1.Volume) bool { return !job.IsOurs(volume) }))
 	for _, containers := range [][]corev1.Container{pod.Spec.InitContainers, pod.Spec.Containers} {
 		for i, container := range containers {
 			containers[i] = corev1.Container{Name: container.Name, VolumeMounts: container.VolumeMounts}
+			if gated {
+				containers[i].Resources.Requests, containers[i].RestartPolicy = container.Resources.Requests, container.RestartPolicy
+			}
 		}
 	}
+	conditions := pod.Status.Conditions
 	pod.Status = corev1.PodStatus{Phase: pod.Status.Phase}
+	if i := slices.IndexFunc(conditions, placement.Unschedulable); i >= 0 {
+		pod.Status.Conditions = []corev1.PodCondition{{Type: conditions[i].Type, Reason: conditions[i].Reason}}
+	}
 }

@@ -29,6 +29,7 @@ import (
 	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/pin"
+	"github.com/jobcache/jobcache/controllers/placement"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/controllers/status"
 	"github.com/jobcache/jobcache/internal/source"
@@ -128,6 +129,7 @@ func addParts(ctx context.Context, mgr manager.Manager, c kube.Client, options O
 
 	return errors.Join(
 		(&status.Reconciler{Writer: writer, Checker: checker}).Setup(mgr),
+		(&placement.Placer{Client: c, Pinner: pinner, Revisions: revisions, Access: access, Events: events}).Setup(mgr),
 		(&collect.Pins{Client: c, Revisions: revisions}).Setup(mgr),
 		(&collect.Revisions{Client: c, Revisions: revisions, Grace: options.RevisionGrace}).Setup(mgr),
 	)

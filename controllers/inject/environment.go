@@ -25,6 +25,8 @@ const kubeletRereads = 2*time.Minute + 6*time.Second
 type layout struct {
 	mountPath       string
 	files, archives []string
+	// partial is set if an invalid spec has left some items out.
+	partial bool
 }
 
 func (l *layout) add(name string, archive bool) {

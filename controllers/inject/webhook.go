@@ -1,4 +1,4 @@
-// Package inject gives a labelled pod its volume and environment.
+// Package inject gives a labelled pod its volume, its environment and its scheduling gate.
 package inject
 
 import (
@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"path"
 	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -16,6 +17,7 @@ import (
 	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/pin"
+	"github.com/jobcache/jobcache/controllers/placement"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/internal/content"
 )
@@ -50,8 +52,11 @@ func (w *Webhook) Default(ctx context.Context, pod *corev1.Pod) error {
 	if err != nil {
 		return err
 	}
-	l, err := w.layout(ctx, podsJob, name)
+	l, jc, err := w.layout(ctx, podsJob, name)
 	if err != nil {
+		return err
+	}
+	if err := l.checkSplit(pod); err != nil {
 		return err
 	}
 	if err := addVolume(pod, name); err != nil {
@@ -66,33 +71,52 @@ func (w *Webhook) Default(ctx context.Context, pod *corev1.Pod) error {
 	job.Stamp(pod, podsJob)
 	l.annotate(pod)
 	delete(pod.Annotations, v1alpha1.AnnotationEnvironmentChanged) // on a copy of another pod
+	placement.Admit(pod, jc.Spec.Placement.Strategy)
 	return nil
 }
 
 // layout is that of the job's pinned revision if it has one, and else that of the spec as it is now.
-func (w *Webhook) layout(ctx context.Context, podsJob content.Job, name string) (layout, error) {
-	if pinned, err := w.Pinner.Cached(ctx, podsJob, name); err == nil && pinned.Settled {
-		return layoutOf(pinned.Record, pinned.Record.MountPath), nil
-	}
+// The JobCache is empty if the job has outlived it.
+func (w *Webhook) layout(ctx context.Context, podsJob content.Job, name string) (layout, *v1alpha1.JobCache, error) {
 	key := client.ObjectKey{Namespace: podsJob.Namespace, Name: name}
-	var jc v1alpha1.JobCache
-	missing := w.Client.Live.Get(ctx, key, &jc) // live, as it is often applied a moment before its pods
+	jc := &v1alpha1.JobCache{}
+	if pinned, err := w.Pinner.Cached(ctx, podsJob, name); err == nil && pinned.Settled {
+		return layoutOf(pinned.Record, pinned.Record.MountPath), jc, client.IgnoreNotFound(w.Client.Get(ctx, key, jc))
+	}
+	missing := w.Client.Live.Get(ctx, key, jc) // live, as it is often applied a moment before its pods
 	if missing != nil && !apierrors.IsNotFound(missing) {
-		return layout{}, missing
+		return layout{}, nil, missing
 	}
 	if pinned, err := w.Pinner.Live(ctx, podsJob, name); err == nil {
-		return layoutOf(pinned.Record, pinned.Record.MountPath), nil
+		return layoutOf(pinned.Record, pinned.Record.MountPath), jc, nil
 	}
 	if missing != nil {
-		return layout{}, fmt.Errorf("label %s: %w", v1alpha1.LabelUse, revision.Missing(key))
+		return layout{}, nil, fmt.Errorf("label %s: %w", v1alpha1.LabelUse, revision.Missing(key))
 	}
 	// An invalid spec admits the pod all the same: it waits, and starts when the spec is mended.
-	requests, _ := revision.Parse(&jc.Spec, w.BaseURI)
-	l := layout{mountPath: revision.MountPath(&jc.Spec)}
+	requests, invalid := revision.Parse(&jc.Spec, w.BaseURI)
+	l := layout{mountPath: revision.MountPath(&jc.Spec), partial: invalid != nil}
 	for _, request := range requests {
 		l.add(request.Name, request.Archive)
 	}
-	return l, nil
+	return l, jc, nil
+}
+
+// checkSplit refuses split annotations that are malformed, or that name none of the items.
+func (l *layout) checkSplit(pod *corev1.Pod) error {
+	split, err := placement.SplitOf(pod, l.mountPath)
+	if split == nil || l.partial {
+		return err
+	}
+	var names []string
+	for _, item := range slices.Concat(l.files, l.archives) {
+		names = append(names, path.Base(item))
+	}
+	if !slices.Contains(names, split.Item) {
+		return fmt.Errorf("annotation %s: the volume has no item %.256q; begin the path with one of: %.1024s",
+			v1alpha1.AnnotationSplitOf, split.Item, strings.Join(names, ", "))
+	}
+	return nil
 }
 
 func addVolume(pod *corev1.Pod, jobCache string) error {

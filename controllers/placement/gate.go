@@ -1,0 +1,103 @@
+package placement
+
+import (
+	"context"
+	"encoding/json"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+)
+
+var gate = corev1.PodSchedulingGate{Name: v1alpha1.GatePlacement}
+
+// Admit gates a new pod if it is to be steered. It may be called again for the same pod.
+func Admit(pod *corev1.Pod, strategy v1alpha1.PlacementStrategy) {
+	forgetPreference(pod)
+	// The API server refuses a gate beside a nodeName, and a DaemonSet has chosen the node already.
+	owner := metav1.GetControllerOfNoCopy(pod)
+	steered := strategy == v1alpha1.SoftAffinity && pod.Spec.NodeName == "" && (owner == nil || owner.Kind != "DaemonSet")
+	switch at := slices.Index(pod.Spec.SchedulingGates, gate); {
+	case steered && at < 0:
+		pod.Spec.SchedulingGates = append(pod.Spec.SchedulingGates, gate)
+	case !steered && at >= 0:
+		pod.Spec.SchedulingGates = slices.Delete(pod.Spec.SchedulingGates, at, at+1)
+	}
+}
+
+// forgetPreference takes our terms off a copy of another pod, where they would pass for the pod's own.
+func forgetPreference(pod *corev1.Pod) {
+	nodes := preferredNodes(pod)
+	delete(pod.Annotations, v1alpha1.AnnotationPreferredNodes)
+	if terms := preferredTerms(pod); len(terms) > 0 {
+		pod.Spec.Affinity.NodeAffinity.PreferredDuringSchedulingIgnoredDuringExecution = slices.DeleteFunc(terms, func(term corev1.PreferredSchedulingTerm) bool {
+			fields := term.Preference.MatchFields
+			return len(fields) == 1 && len(fields[0].Values) == 1 && slices.Contains(nodes, fields[0].Values[0])
+		})
+	}
+}
+
+// Gated reports whether a pod has yet to be placed.
+func Gated(pod *corev1.Pod) bool {
+	return slices.Contains(pod.Spec.SchedulingGates, gate)
+}
+
+// due reports whether ours is the last gate. The others' owners may narrow the pod's nodes as they lift theirs.
+func due(pod *corev1.Pod) bool {
+	return len(pod.Spec.SchedulingGates) == 1 && Gated(pod)
+}
+
+func preferredNodes(pod *corev1.Pod) []string {
+	return strings.FieldsFunc(pod.Annotations[v1alpha1.AnnotationPreferredNodes], func(r rune) bool { return r == ',' })
+}
+
+func preferredTerms(pod *corev1.Pod) []corev1.PreferredSchedulingTerm {
+	if pod.Spec.Affinity == nil || pod.Spec.Affinity.NodeAffinity == nil {
+		return nil
+	}
+	return pod.Spec.Affinity.NodeAffinity.PreferredDuringSchedulingIgnoredDuringExecution
+}
+
+type object = map[string]any
+
+// lift removes the last gate and adds the preference, in one write that fails if the pod is no longer at version.
+func lift(ctx context.Context, c client.Client, pod *corev1.Pod, version string, nodes []preferred) error {
+	metadata, spec := object{"resourceVersion": version}, object{"schedulingGates": nil}
+	if len(nodes) > 0 {
+		terms := slices.Clone(preferredTerms(pod))
+		for _, node := range nodes {
+			// A field requirement takes one value only, so each node has a term.
+			terms = append(terms, corev1.PreferredSchedulingTerm{Weight: node.weight, Preference: corev1.NodeSelectorTerm{
+				MatchFields: []corev1.NodeSelectorRequirement{{Key: metav1.ObjectNameField, Operator: corev1.NodeSelectorOpIn, Values: []string{node.name}}},
+			}})
+		}
+		metadata["annotations"] = object{v1alpha1.AnnotationPreferredNodes: strings.Join(namesOf(nodes), ",")}
+		spec["affinity"] = object{"nodeAffinity": corev1.NodeAffinity{PreferredDuringSchedulingIgnoredDuringExecution: terms}}
+	}
+	patch, err := json.Marshal(object{"metadata": metadata, "spec": spec})
+	if err != nil {
+		return err
+	}
+	return c.Patch(ctx, reference(pod), client.RawPatch(types.MergePatchType, patch))
+}
+
+// nominate has the scheduler try a node before it takes its sample of the others. It returns the pod's new version.
+func nominate(ctx context.Context, c client.Client, pod *corev1.Pod, node string) (string, error) {
+	patch, err := json.Marshal(object{"metadata": object{"resourceVersion": pod.ResourceVersion}, "status": object{"nominatedNodeName": node}})
+	if err != nil {
+		return "", err
+	}
+	patched := reference(pod)
+	err = c.Status().Patch(ctx, patched, client.RawPatch(types.MergePatchType, patch))
+	return patched.ResourceVersion, err
+}
+
+// reference takes a patch's answer, in place of the cache's own pod.
+func reference(pod *corev1.Pod) *corev1.Pod {
+	return &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name}}
+}

@@ -31,12 +31,16 @@ var shared struct {
 	once   sync.Once
 	env    *envtest.Environment
 	err    error
+	atExit []func()
 }
 
 // Main runs a package's tests, stops the servers if a test started them, and exits. Call it from TestMain.
 func Main(m *testing.M) {
 	shared.inMain = true
 	code := m.Run()
+	for _, stop := range shared.atExit {
+		stop()
+	}
 	if shared.env != nil {
 		if err := shared.env.Stop(); err != nil {
 			fmt.Fprintln(os.Stderr, "stopping envtest:", err)
@@ -45,6 +49,10 @@ func Main(m *testing.M) {
 	}
 	os.Exit(code)
 }
+
+// AtExit has Main call stop before the servers end, for a client that the package's tests share.
+// Call it from one goroutine only.
+func AtExit(stop func()) { shared.atExit = append(shared.atExit, stop) }
 
 // Environment returns the package's servers, and starts them on the first call.
 func Environment(t testing.TB) *envtest.Environment {

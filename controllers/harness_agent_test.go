@@ -1,0 +1,159 @@
+package controllers_test
+
+import (
+	"bytes"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/json"
+	"net/http"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	authenticationv1 "k8s.io/api/authentication/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/job"
+	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/entryobject"
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+const agentAccount = "jobcache-agent"
+
+// agent plays one node's agent, with a token that is bound to a pod on that node.
+type agent struct {
+	tn      *tenant
+	node    *corev1.Node
+	token   string
+	replica string
+	http    *http.Client
+}
+
+// agent makes a node, whose agent calls the first replica.
+func (tn *tenant) agent() *agent {
+	tn.Helper()
+	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{GenerateName: tn.namespace + "-"}}
+	require.NoError(tn, cluster.api.Create(tn.Context(), node))
+	a := &agent{tn: tn, node: node, replica: cluster.replicas[0], http: trusting(cluster.caBundle)}
+	tn.Cleanup(a.http.CloseIdleConnections)
+	a.token = a.tokenOf(ownNamespace, agentAccount, brokerapi.Audience)
+	return a
+}
+
+// agents makes two nodes, whose agents call a replica each.
+func (tn *tenant) agents() (first, second *agent) {
+	first, second = tn.agent(), tn.agent()
+	second.replica = cluster.replicas[1]
+	return first, second
+}
+
+// tokenOf returns the token of a new pod on the agent's node.
+func (a *agent) tokenOf(namespace, account string, audiences ...string) string {
+	pod := newPod("", on(a))
+	pod.Namespace, pod.GenerateName, pod.Spec.ServiceAccountName = namespace, account+"-", account
+	require.NoError(a.tn, cluster.api.Create(a.tn.Context(), pod))
+	return token(a.tn.T, namespace, account, authenticationv1.TokenRequestSpec{
+		Audiences: audiences, BoundObjectRef: &authenticationv1.BoundObjectReference{APIVersion: "v1", Kind: "Pod", Name: pod.Name, UID: pod.UID},
+	})
+}
+
+func trusting(caBundle []byte) *http.Client {
+	roots := x509.NewCertPool()
+	roots.AppendCertsFromPEM(caBundle)
+	return &http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}, ForceAttemptHTTP2: true}}
+}
+
+// post makes one call. A refusal comes back as a fault.
+func (a *agent) post(path string, in, out any) error {
+	body, err := json.Marshal(in)
+	if err != nil {
+		return err
+	}
+	request, err := http.NewRequestWithContext(a.tn.Context(), http.MethodPost, a.replica+path, bytes.NewReader(body))
+	if err != nil {
+		return err
+	}
+	request.Header.Set("Authorization", "Bearer "+a.token)
+	response, err := a.http.Do(request)
+	if err != nil {
+		return err
+	}
+	defer response.Body.Close()
+	if response.StatusCode == http.StatusOK {
+		return json.NewDecoder(response.Body).Decode(out)
+	}
+	var refusal brokerapi.Error
+	if err := json.NewDecoder(response.Body).Decode(&refusal); err != nil {
+		return err
+	}
+	return fault.New(refusal.Reason, "%s: %s", response.Status, refusal.Message)
+}
+
+// call is post, repeated while the broker answers Pending.
+func (a *agent) call(path string, in, out any) error {
+	for deadline := time.Now().Add(patience); ; {
+		if err := a.post(path, in, out); fault.ReasonOf(err) != brokerapi.Pending || time.Now().After(deadline) {
+			return err
+		}
+	}
+}
+
+func claimOf(pod *corev1.Pod) brokerapi.Claim {
+	return brokerapi.Claim{Namespace: pod.Namespace, JobCache: job.JobCaches(pod)[0], Pod: pod.Name, PodUID: string(pod.UID)}
+}
+
+func (a *agent) tryGrant(pod *corev1.Pod, failure *brokerapi.Failure) (grant brokerapi.Grant, err error) {
+	err = a.call(brokerapi.PathGrant, brokerapi.GrantRequest{Claim: claimOf(pod), Failure: failure}, &grant)
+	return grant, err
+}
+
+func (a *agent) grant(pod *corev1.Pod) brokerapi.Grant {
+	a.tn.Helper()
+	grant, err := a.tryGrant(pod, nil)
+	require.NoError(a.tn, err)
+	return grant
+}
+
+// settle says that the node's copy of each item has digest.
+func (a *agent) settle(pod *corev1.Pod, grant brokerapi.Grant, digest string) error {
+	request := brokerapi.SettleRequest{Claim: claimOf(pod), Serial: grant.Serial, Digests: map[content.Key]string{}}
+	for _, item := range grant.Revision.Items {
+		request.Digests[item.Key] = digest
+	}
+	return a.call(brokerapi.PathSettle, request, &struct{}{})
+}
+
+func (a *agent) access(pod *corev1.Pod, key content.Key) (access brokerapi.Access, err error) {
+	err = a.call(brokerapi.PathAccess, brokerapi.AccessRequest{Claim: claimOf(pod), Key: key}, &access)
+	return access, err
+}
+
+// start creates a pod on the agent's node, and makes the calls that precede its mount.
+func (a *agent) start(name string, options ...podOption) (*corev1.Pod, brokerapi.Grant) {
+	a.tn.Helper()
+	pod := a.tn.pod(name, append(options, on(a))...)
+	grant := a.grant(pod)
+	if grant.MustSettle {
+		require.NoError(a.tn, a.settle(pod, grant, "digest"))
+	}
+	return pod, grant
+}
+
+// report writes the node's CacheEntry for entry, with reason as its state.
+func (a *agent) report(entry content.Entry, reason, message string) *v1alpha1.CacheEntry {
+	a.tn.Helper()
+	object := entryobject.New(a.node, entry)
+	if cluster.api.Create(a.tn.Context(), object) != nil {
+		a.tn.reload(object)
+	}
+	ready := metav1.Condition{Type: v1alpha1.ConditionReady, Status: metav1.ConditionFalse, Reason: reason, Message: message, LastTransitionTime: metav1.Now()}
+	if reason == v1alpha1.ReasonCached {
+		ready.Status = metav1.ConditionTrue
+	}
+	object.Status.Conditions = []metav1.Condition{ready}
+	require.NoError(a.tn, cluster.api.Status().Update(a.tn.Context(), object))
+	return object
+}

@@ -1,7 +1,6 @@
 package source
 
 import (
-	"bytes"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -58,7 +57,7 @@ func NewNetwork(policy Policy) (*Network, error) {
 	if err != nil {
 		return nil, fmt.Errorf("reading the system's certificates: %w", err)
 	}
-	if len(bytes.TrimSpace(policy.CABundle)) > 0 && !roots.AppendCertsFromPEM(policy.CABundle) {
+	if bundle := trimSaved(policy.CABundle); bundle != "" && !roots.AppendCertsFromPEM([]byte(bundle)) {
 		return nil, errors.New("sources.caBundle holds no PEM certificate")
 	}
 	return &Network{guard: guard{allow: allow, deny: deny}, roots: roots, proxy: via}, nil
@@ -91,9 +90,9 @@ func (n *Network) DialContext(ctx context.Context, network, address string) (net
 // It never decompresses, and speaks HTTP/1.1, so that each range has a connection's bandwidth to itself.
 func (n *Network) Transport(extraCA []byte) (*http.Transport, error) {
 	roots := n.roots
-	if len(bytes.TrimSpace(extraCA)) > 0 {
+	if extra := trimSaved(extraCA); extra != "" {
 		roots = roots.Clone()
-		if !roots.AppendCertsFromPEM(extraCA) {
+		if !roots.AppendCertsFromPEM([]byte(extra)) {
 			return nil, fault.New(fault.InvalidSpec, "the Secret's ca.crt holds no PEM certificate: it should start with -----BEGIN CERTIFICATE-----")
 		}
 	}

@@ -5,12 +5,17 @@ import "strings"
 // Secret is the data of a Kubernetes Secret.
 type Secret map[string][]byte
 
-// Text returns the first of keys that has a value, without the white space that editors and echo leave around it.
+// Text returns the first of keys that has a value, without what editors and echo leave around it.
 func (s Secret) Text(keys ...string) string {
 	for _, key := range keys {
-		if value := strings.TrimSpace(string(s[key])); value != "" {
+		if value := trimSaved(s[key]); value != "" {
 			return value
 		}
 	}
 	return ""
+}
+
+// trimSaved drops white space, and the byte order mark that Windows puts first.
+func trimSaved(text []byte) string {
+	return strings.TrimSpace(strings.TrimPrefix(string(text), "\ufeff"))
 }

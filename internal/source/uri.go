@@ -22,10 +22,10 @@ func ParseURI(raw, base string) (uri *url.URL, fragment string, err error) {
 	switch {
 	case err != nil:
 		return nil, "", err
-	case uri.Scheme != "":
-		return uri, fragment, nil
 	case uri.Path == "" && uri.Host == "":
 		return nil, "", fault.New(fault.InvalidSpec, "the URI names nothing: write it like https://example.org/data.bin")
+	case uri.Scheme != "":
+		return uri, fragment, nil
 	case strings.TrimSpace(base) == "":
 		return nil, "", fault.New(fault.InvalidSpec, "the URI has no scheme: start it with one, such as https://, or set spec.baseURI")
 	}

@@ -6,7 +6,7 @@ export RUN KEEP
 # $(call with,GROUPS) COMMAND runs a command with those groups of programs, installing any that are missing.
 with = PATH=$$(hack/tools $(1)) &&
 
-.PHONY: help build image generate check-generated lint test test-unit test-e2e demo down bench
+.PHONY: help build image generate check-generated lint test test-unit test-e2e demo down bench bench-scale
 
 help: ## List the targets.
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
@@ -46,3 +46,6 @@ bench: ## Run the benchmarks in the sandbox, as root. RUN and KEEP work as for t
 	$(call with,sources archives bench) go run -tags $(TAGS) ./test/prepare && data=$$(hack/bench-data) && \
 	  BENCH_DATA=$$data hack/with-sandbox hack/test-in-sandbox bench -bench "$${RUN:-.}" -benchtime 1x -timeout 2h
 	go test -tags $(TAGS) -vet=off -run '^$$' -bench "$${RUN:-.}" ./agent/store
+
+bench-scale: ## Measure placement at 100 and 1,000 simulated nodes. SCALE_NODES=200 is quicker.
+	$(call with,build cluster) go test -vet=off -tags $(TAGS),bench -run '^$$' -bench Scale -benchtime 1x -timeout 2h ./test/scale

@@ -33,7 +33,7 @@ type authenticator struct {
 
 func (a *authenticator) nodeOf(ctx context.Context, request *http.Request) (string, error) {
 	token, ok := strings.CutPrefix(request.Header.Get("Authorization"), "Bearer ")
-	if !ok {
+	if !ok || token == "" {
 		return "", errNotAnAgent
 	}
 	digest := sha256.Sum256([]byte(token))

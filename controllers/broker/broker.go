@@ -64,9 +64,11 @@ func (b *Broker) grant(ctx context.Context, node string, request brokerapi.Grant
 	}
 	err = retry.RetryOnConflict(retry.DefaultRetry, func() (err error) {
 		if grant.Delay, err = inject.Align(ctx, b.Client, pod, pinned.Record); apierrors.IsConflict(err) {
-			if pod, _ = b.livePod(ctx, node, claim); pod == nil {
-				return errEnded
+			newer, err := b.livePod(ctx, node, claim)
+			if err != nil {
+				return err
 			}
+			pod = newer
 		}
 		return err
 	})
@@ -87,17 +89,22 @@ func (b *Broker) access(ctx context.Context, node string, request brokerapi.Acce
 		return brokerapi.Access{}, err
 	}
 	pinned, err := b.Pinner.Live(ctx, podsJob, request.Claim.JobCache)
-	if err != nil {
+	if apierrors.IsNotFound(err) {
+		return brokerapi.Access{}, errNotGranted
+	} else if err != nil {
 		return brokerapi.Access{}, err
 	}
 	i := slices.IndexFunc(pinned.Record.Revision(pinned.Serial).Items, func(item content.Item) bool { return item.Key == request.Key })
 	if i < 0 {
-		return brokerapi.Access{}, fault.New(brokerapi.Superseded, "the job's revision has no such entry")
+		return brokerapi.Access{}, errNotGranted
 	}
 	return b.Access.To(ctx, pinned.Record, &pinned.Record.Items[i])
 }
 
-var errEnded = fault.New(brokerapi.ClaimEnded, "no pod on this node waits for that volume")
+var (
+	errEnded      = fault.New(brokerapi.ClaimEnded, "no pod on this node waits for that volume")
+	errNotGranted = fault.New(brokerapi.Superseded, "the job's revision has no such entry")
+)
 
 // claimant returns the pod that a claim names, and its job, if the pod is on node and still needs the JobCache.
 func (b *Broker) claimant(ctx context.Context, node string, claim brokerapi.Claim) (*corev1.Pod, content.Job, error) {

@@ -69,6 +69,11 @@ func (*Keeper) NeedLeaderElection() bool { return false }
 
 // Sync issues a certificate if there is no good one, and serves it once callers trust it.
 func (k *Keeper) Sync(ctx context.Context, now time.Time) error {
+	// Read before the Secret, so that a replica with an old CA in hand cannot publish it over a newer one.
+	var config admissionv1.MutatingWebhookConfiguration
+	if err := k.Client.Live.Get(ctx, client.ObjectKey{Name: brokerapi.WebhookConfiguration}, &config); err != nil {
+		return err
+	}
 	var secret corev1.Secret
 	if err := k.Client.Live.Get(ctx, k.Client.Own(SecretName), &secret); err != nil {
 		return err
@@ -79,7 +84,7 @@ func (k *Keeper) Sync(ctx context.Context, now time.Time) error {
 			return fmt.Errorf("issuing a certificate: %w", err)
 		}
 	}
-	if err := k.publish(ctx, secret.Data[keyCABundle]); err != nil {
+	if err := k.publish(ctx, &config, secret.Data[keyCABundle]); err != nil {
 		return err
 	}
 	k.serving.Store(&pair)
@@ -116,11 +121,7 @@ func authority(pair *tls.Certificate) *x509.Certificate {
 	return ca
 }
 
-func (k *Keeper) publish(ctx context.Context, bundle []byte) error {
-	var config admissionv1.MutatingWebhookConfiguration
-	if err := k.Client.Live.Get(ctx, client.ObjectKey{Name: brokerapi.WebhookConfiguration}, &config); err != nil {
-		return err
-	}
+func (k *Keeper) publish(ctx context.Context, config *admissionv1.MutatingWebhookConfiguration, bundle []byte) error {
 	stale := false
 	for i := range config.Webhooks {
 		published := &config.Webhooks[i].ClientConfig.CABundle
@@ -130,7 +131,7 @@ func (k *Keeper) publish(ctx context.Context, bundle []byte) error {
 	if !stale {
 		return nil
 	}
-	return k.Client.Update(ctx, &config)
+	return k.Client.Update(ctx, config)
 }
 
 // Get is a tls.Config's GetCertificate.

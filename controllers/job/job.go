@@ -72,7 +72,12 @@ func owningPod(pod *corev1.Pod) *metav1.OwnerReference {
 
 func named(pod *corev1.Pod, kind, name string, identity ...string) content.Job {
 	id := content.KeyOf(append([]string{pod.Namespace, kind}, identity...)...)
-	return content.Job{ID: string(id), Namespace: pod.Namespace, Kind: kind, Name: name}
+	return bounded(string(id), pod.Namespace, kind, name)
+}
+
+// bounded clips a tenant's text, since it goes into objects that other tenants depend on.
+func bounded(id, namespace, kind, name string) content.Job {
+	return content.Job{ID: id, Namespace: namespace, Kind: text.Clip(kind, 63), Name: text.Clip(name, 253)}
 }
 
 // Stamp writes job on pod. The pod then stays in it whatever becomes of its owners, and the controller's cache sees the pod.
@@ -85,9 +90,7 @@ func Stamp(pod *corev1.Pod, job content.Job) {
 func Stamped(pod *corev1.Pod) (content.Job, bool) {
 	id := pod.Labels[v1alpha1.LabelJobID]
 	kind, name, _ := strings.Cut(pod.Annotations[v1alpha1.AnnotationJobName], "/")
-	// A tenant can edit the annotation, and its text goes into objects that other tenants depend on.
-	job := content.Job{ID: id, Namespace: pod.Namespace, Kind: text.Clip(kind, 63), Name: text.Clip(cmp.Or(name, pod.Name), 253)}
-	return job, id != "" && kind != ""
+	return bounded(id, pod.Namespace, kind, cmp.Or(name, pod.Name)), id != "" && kind != ""
 }
 
 // Rolls reports whether job is a service, which must keep getting pods even when its pinned bytes are gone.

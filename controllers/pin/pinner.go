@@ -93,7 +93,9 @@ func (p *Pinner) Reconsider(ctx context.Context, j content.Job, jobCache string,
 	}
 	return kube.Await(ctx, &p.flights, pinned.Serial, func(ctx context.Context) (Pinned, error) {
 		record, err := p.Checker.Check(ctx, pinned.Owner())
-		if err != nil {
+		if err != nil && (pinned.Settled || passes(failure)) {
+			return pinned, nil // there is nowhere to move to, and the pinned bytes may yet be had
+		} else if err != nil {
 			return Pinned{}, err
 		}
 		return untilUnraced(func() (Pinned, error) {
@@ -111,8 +113,12 @@ func (p *Pinner) Reconsider(ctx context.Context, j content.Job, jobCache string,
 }
 
 func (p *Pin) mayMove(failure brokerapi.Failure) bool {
-	passing := failure.Reason == fault.SourceUnavailable || failure.Reason == fault.NoSpace || failure.Reason == fault.Internal
-	return p.Serial == failure.Serial && (!p.Settled || job.Rolls(p.Job) && !passing)
+	return p.Serial == failure.Serial && (!p.Settled || job.Rolls(p.Job) && !passes(failure))
+}
+
+// passes reports whether a failure says nothing against the pinned revision.
+func passes(failure brokerapi.Failure) bool {
+	return failure.Reason == fault.SourceUnavailable || failure.Reason == fault.NoSpace || failure.Reason == fault.Internal
 }
 
 func (p *Pinner) point(ctx context.Context, pin *Pin, record *revision.Record) (Pinned, error) {

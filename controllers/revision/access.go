@@ -26,14 +26,14 @@ const (
 	ListingKind = "listing"
 	// maxStoredListing, some 8,000 files on S3, is the most that one item may cost etcd. Larger listings live in memory.
 	maxStoredListing = 256 << 10
-	listingsInMemory = 16
+	listingMemory    = 96 << 20
 	vouchedSecrets   = 4096
 )
 
 // Access tells agents how to fetch a record's items.
 type Access struct {
 	resolver *Resolver
-	memory   *lru.Cache
+	memory   *memory
 	vouched  *lru.Cache
 	asking   singleflight.Group
 }
@@ -46,7 +46,7 @@ type storedListing struct {
 
 // NewAccess returns an Access that reaches sources through resolver.
 func NewAccess(resolver *Resolver) *Access {
-	return &Access{resolver: resolver, memory: lru.New(listingsInMemory), vouched: lru.New(vouchedSecrets)}
+	return &Access{resolver: resolver, memory: newMemory(listingMemory), vouched: lru.New(vouchedSecrets)}
 }
 
 // To returns an item's URI, its Secret as it is now, and its pinned blobs.
@@ -100,7 +100,7 @@ func (a *Access) askAgain(ctx context.Context, item *Item, secret source.Secret)
 func (a *Access) remember(ctx context.Context, owner *appsv1.ControllerRevision, listings map[string][]byte) error {
 	for digest, packed := range listings {
 		if len(packed) > maxStoredListing {
-			a.memory.Add(digest, packed)
+			a.memory.add(digest, packed)
 			continue
 		}
 		data, err := json.Marshal(storedListing{Format: format, Packed: packed})
@@ -133,21 +133,25 @@ func listingName(revisionObject, digest string) string {
 
 func (a *Access) listing(ctx context.Context, record *Record, item *Item, secret source.Secret) ([]byte, error) {
 	digest := item.Directory.Digest
-	if packed, ok := a.memory.Get(digest); ok {
-		return packed.([]byte), nil
+	if packed, ok := a.memory.get(digest); ok {
+		return packed, nil
 	}
 	c, name := a.resolver.Client, listingName(ObjectName(record.Owner(), record.ID), digest)
 	var object appsv1.ControllerRevision
-	if err := c.Live.Get(ctx, c.Own(name), &object); !apierrors.IsNotFound(err) {
-		var stored storedListing
-		if err == nil {
-			err = json.Unmarshal(object.Data.Raw, &stored)
-		}
-		return stored.Packed, err
+	if err := c.Live.Get(ctx, c.Own(name), &object); err == nil {
+		return decodeListing(&object)
+	} else if !apierrors.IsNotFound(err) {
+		return nil, err
 	}
 	return kube.Await(ctx, &a.asking, name, func(ctx context.Context) ([]byte, error) {
 		return a.relist(ctx, item, secret)
 	})
+}
+
+func decodeListing(object *appsv1.ControllerRevision) ([]byte, error) {
+	var stored storedListing
+	err := decodeData(object, &stored, &stored.Format)
+	return stored.Packed, err
 }
 
 // relist recovers a listing that this replica never had, or has forgotten.
@@ -164,6 +168,6 @@ func (a *Access) relist(ctx context.Context, item *Item, secret source.Secret) (
 	if digest != item.Directory.Digest {
 		return nil, fault.New(fault.SourceChanged, "the directory no longer holds the files that this job was pinned to; start a new job")
 	}
-	a.memory.Add(digest, packed)
+	a.memory.add(digest, packed)
 	return packed, nil
 }

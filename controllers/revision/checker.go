@@ -8,6 +8,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/internal/fault"
@@ -50,7 +51,7 @@ type check struct {
 func (c *Checker) Current(ctx context.Context, key client.ObjectKey) (*Record, error) {
 	// The cache only says whether a live read is worth making, for it may not have seen an edit.
 	var jc v1alpha1.JobCache
-	if c.Resolver.Client.Get(ctx, key, &jc) == nil && jc.Spec.MaxAge != nil && jc.Spec.MaxAge.Duration > 0 {
+	if c.Resolver.Client.Find(ctx, key, &jc) == nil && jc.Spec.MaxAge != nil && jc.Spec.MaxAge.Duration > 0 {
 		jc = v1alpha1.JobCache{}
 		if c.Resolver.Client.Live.Get(ctx, key, &jc) == nil && fresh(&jc) {
 			if record, err := c.Store.Load(ctx, key, jc.Status.Revision); err == nil {
@@ -131,7 +132,11 @@ func (c *Checker) work(key client.ObjectKey) {
 		outcome := c.run(c.Lifetime, key)
 		next.outcome = outcome
 		close(next.done)
-		if outcome.JobCache != nil && fault.ReasonOf(outcome.Err) != fault.Internal && c.Lifetime.Err() == nil {
+		switch {
+		case c.Lifetime.Err() != nil:
+		case fault.ReasonOf(outcome.Err) == fault.Internal:
+			log.FromContext(c.Lifetime).Error(outcome.Err, "Could not check a JobCache", "jobCache", key)
+		case outcome.JobCache != nil:
 			c.Report(c.Lifetime, outcome)
 		}
 		time.Sleep(time.Until(outcome.Started.Add(checkInterval)))

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/url"
 	"path"
+	"runtime/debug"
 	"strconv"
 	"time"
 
@@ -13,6 +14,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/kube"
@@ -100,9 +102,16 @@ func MountPath(spec *v1alpha1.JobCacheSpec) string {
 	return path.Clean(cmp.Or(spec.MountPath, v1alpha1.DefaultMountPath))
 }
 
-func (r *Resolver) ask(ctx context.Context, uri *url.URL, location Location, secret source.Secret) (source.Resolution, error) {
+func (r *Resolver) ask(ctx context.Context, uri *url.URL, location Location, secret source.Secret) (resolution source.Resolution, err error) {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
+	// A tenant's server and Secret are parsed by other people's code, and all tenants share this process.
+	defer func() {
+		if cause := recover(); cause != nil {
+			log.FromContext(ctx).Error(nil, "A source panicked", "uri", source.Redact(uri), "stack", string(debug.Stack()))
+			err = fault.New(fault.SourceUnavailable, "its client failed on what it was given; check the server and the Secret, and report this with the controller's log")
+		}
+	}()
 	keep, err := location.filter()
 	if err != nil {
 		return source.Resolution{}, err
@@ -112,7 +121,7 @@ func (r *Resolver) ask(ctx context.Context, uri *url.URL, location Location, sec
 		return source.Resolution{}, err
 	}
 	defer from.Close()
-	resolution, err := from.Resolve(ctx, keep)
+	resolution, err = from.Resolve(ctx, keep)
 	if fault.ReasonOf(err) == fault.Internal {
 		err = fault.New(fault.SourceUnavailable, "%w", err)
 	}

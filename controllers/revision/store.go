@@ -15,6 +15,7 @@ import (
 
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
 )
 
 const (
@@ -26,6 +27,8 @@ const (
 	// annotationSecrets holds the fingerprint of the Secrets with which the record was last found.
 	annotationSecrets = "jobcache.dev/secrets"
 	decodedRecords    = 512
+	// maxRecord stays clear of the most that etcd takes.
+	maxRecord = 1 << 20
 )
 
 // Store keeps records as ControllerRevisions in the controller's namespace, where no tenant can forge one.
@@ -81,13 +84,18 @@ func (s *Store) Read(object *appsv1.ControllerRevision) (*Record, error) {
 
 func decode(object *appsv1.ControllerRevision) (*Record, error) {
 	record := &Record{ID: object.Name[max(0, len(object.Name)-idLength):]}
-	if err := json.Unmarshal(object.Data.Raw, record); err != nil {
-		return nil, fmt.Errorf("ControllerRevision %s: %w", object.Name, err)
+	return record, decodeData(object, record, &record.Format)
+}
+
+// decodeData fills into, whose field found must then be the format of this release.
+func decodeData(object *appsv1.ControllerRevision, into any, found *int) error {
+	if err := json.Unmarshal(object.Data.Raw, into); err != nil {
+		return fmt.Errorf("ControllerRevision %s: %w", object.Name, err)
 	}
-	if record.Format != format {
-		return nil, fmt.Errorf("ControllerRevision %s has format %d, and this release reads %d", object.Name, record.Format, format)
+	if *found != format {
+		return fmt.Errorf("ControllerRevision %s has format %d, and this release reads %d", object.Name, *found, format)
 	}
-	return record, nil
+	return nil
 }
 
 // save makes sure that the record exists, and is not about to be collected.
@@ -95,6 +103,9 @@ func (s *Store) save(ctx context.Context, record *Record, secrets string) (*apps
 	data, err := record.seal()
 	if err != nil {
 		return nil, err
+	}
+	if len(data) > maxRecord {
+		return nil, fault.New(fault.InvalidSpec, "the items' URIs, patterns and versions come to %d bytes, and the limit is %d; split the JobCache", len(data), maxRecord)
 	}
 	key := s.client.Own(ObjectName(record.Owner(), record.ID))
 	var object *appsv1.ControllerRevision

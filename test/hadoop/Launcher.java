@@ -149,6 +149,7 @@ public final class Launcher {
     conf.set("hadoop.security.key.provider.path", "jceks://file" + new File(home, "keys.jceks").toURI().getRawPath());
     conf.set("hadoop.security.group.mapping", "org.apache.hadoop.security.NullGroupsMapping");
     conf.setInt("dfs.replication", 1);
+    conf.setBoolean("dfs.namenode.redundancy.considerLoad", false); // A striped file needs every DataNode.
     conf.setInt("dfs.client.block.write.locateFollowingBlock.initial.delay.ms", 5);
     conf.setInt("dfs.client.block.write.locateFollowingBlock.retries", 14);
     EditLogFileOutputStream.setShouldSkipFsyncForTesting(true);
@@ -234,6 +235,7 @@ public final class Launcher {
             kdc = %2$s:%3$d
           }
         """.formatted(kdc.getRealm(), bind, kdc.getPort()));
+    System.setProperty("java.security.krb5.conf", "krb5.conf"); // MiniKdc's own names localhost, whatever it binds.
 
     core.set("hadoop.security.authentication", "kerberos");
     site.set("dfs.block.access.token.enable", "true");

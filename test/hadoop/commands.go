@@ -1,6 +1,7 @@
 package hadoop
 
 import (
+	"bytes"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -89,6 +90,22 @@ func (c *Cluster) AddACL(t testing.TB, path, entries string) {
 func (c *Cluster) Delete(t testing.TB, path string) {
 	t.Helper()
 	c.run(t, "delete", path)
+}
+
+// Corrupt flips a bit at offset in each DataNode's copy of the block that holds exactly these bytes.
+func (c *Cluster) Corrupt(t testing.TB, block []byte, offset int) {
+	t.Helper()
+	copies, err := filepath.Glob(filepath.Join(c.home, "dfs/data/*/current/*/current/finalized/*/*/blk_*[0-9]"))
+	require.NoError(t, err)
+	damaged, found := bytes.Clone(block), false
+	damaged[offset] ^= 1
+	for _, name := range copies {
+		if data, _ := os.ReadFile(name); bytes.Equal(data, block) { // A DataNode may be deleting another block.
+			require.NoError(t, os.WriteFile(name, damaged, 0o600))
+			found = true
+		}
+	}
+	require.True(t, found, "no DataNode has that block")
 }
 
 // ErasureCode sets the policy of a directory's new files. The smallest, "XOR-2-1-1024k", needs three DataNodes.

@@ -136,7 +136,7 @@ func (h *Hub) serveFile(w http.ResponseWriter, r *http.Request, req *request) {
 	case f.large():
 		w.Header().Set("X-Linked-Etag", strconv.Quote(f.hash))
 		w.Header().Set("X-Linked-Size", strconv.Itoa(len(f.data)))
-		http.Redirect(w, r, fmt.Sprintf("%s/%s?Signature=%d", h.cdnURL, f.hash, req.epoch), http.StatusFound)
+		http.Redirect(w, r, fmt.Sprintf("%s/%s?Commit=%s&Signature=%d", h.cdnURL, f.hash, req.commit, req.epoch), http.StatusFound)
 	default:
 		w.Header().Set("ETag", strconv.Quote(f.hash))
 		http.ServeContent(w, r, "", time.Time{}, bytes.NewReader(f.data))
@@ -154,6 +154,10 @@ func (h *Hub) serveCDN(w http.ResponseWriter, r *http.Request) {
 	if data == nil || r.URL.Query().Get("Signature") != signature {
 		w.WriteHeader(http.StatusForbidden)
 		return
+	}
+	// The Hub's own client takes this CDN for the Hub, as only their ports differ, and so wants the commit of it.
+	if strings.Contains(r.UserAgent(), "hf_hub") {
+		w.Header().Set("X-Repo-Commit", r.URL.Query().Get("Commit"))
 	}
 	// Like a Xet hash, this looks like a SHA-256 and is not the file's.
 	w.Header().Set("ETag", strconv.Quote(strings.Repeat("c", 64)))

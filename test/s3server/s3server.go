@@ -124,7 +124,7 @@ func (s *Server) Put(t testing.TB, bucket, key string, data []byte) minio.Upload
 func (s *Server) Client(t testing.TB, args ...string) {
 	t.Helper()
 	cmd := exec.Command(need.Program(t, "mc"), append([]string{"--quiet"}, args...)...)
-	cmd.Env = []string{"MC_CONFIG_DIR=" + t.TempDir(), "MC_HOST_server=http://" + s.accessKey + ":" + s.secretKey + "@" + s.Admin.EndpointURL().Host}
+	cmd.Env = []string{"HOME=" + t.TempDir(), "MC_HOST_server=http://" + s.accessKey + ":" + s.secretKey + "@" + s.Admin.EndpointURL().Host}
 	output, err := cmd.CombinedOutput()
 	require.NoError(t, err, "%s", output)
 }

@@ -23,7 +23,12 @@ const blockSize = "1048576"
 // build returns a source that can reach nothing but 127.0.0.1.
 func build(t *testing.T, raw string, secret source.Secret) (source.Source, error) {
 	t.Helper()
-	network, err := source.NewNetwork(source.Policy{Allow: []string{"127.0.0.1"}})
+	return buildAllowing(t, "127.0.0.1", raw, secret)
+}
+
+func buildAllowing(t *testing.T, host, raw string, secret source.Secret) (source.Source, error) {
+	t.Helper()
+	network, err := source.NewNetwork(source.Policy{Allow: []string{host}})
 	require.NoError(t, err)
 	uri, _, err := source.ParseURI(raw, "")
 	require.NoError(t, err)

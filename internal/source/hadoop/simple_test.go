@@ -18,7 +18,9 @@ import (
 // An HA pair with simple authentication, whose first NameNode is standby.
 func TestNameService(t *testing.T) {
 	t.Parallel()
-	cluster := hadoop.Start(t, hadoop.Options{Mode: hadoop.HA, DataNodes: 3, Properties: map[string]string{"dfs.blocksize": blockSize}})
+	cluster := hadoop.Start(t, hadoop.Options{Mode: hadoop.HA, DataNodes: 3, Properties: map[string]string{
+		"dfs.blocksize": blockSize, "dfs.client.retry.window.base": "1",
+	}})
 	cluster.Failover(t, 1)
 	cluster.Fill(t, "/many", 1001, 0)
 	cluster.Put(t, "/many/000/past the first batch", nil)
@@ -30,6 +32,8 @@ func TestNameService(t *testing.T) {
 			t.Run("visibility", v.visibility)
 			t.Run("changes", v.changes)
 			t.Run("addresses", v.addresses)
+			t.Run("guarded DataNodes", v.guardedDataNodes)
+			t.Run("corrupt block", v.corruptBlock)
 			t.Run("long listing", v.longListing)
 		})
 	}
@@ -107,6 +111,35 @@ func (v view) addresses(t *testing.T) {
 	assertRefusal(t, v.uri("no/such/file"), alice, fault.NotFound, "does not exist")
 	other := map[string]string{"hdfs": "webhdfs", "webhdfs": "hdfs"}[v.scheme]
 	assertRefusal(t, v.scheme+"://"+v.Address(other, 1)+path, nil, fault.SourceUnavailable, other+"://")
+}
+
+// The NameNode is allowed by its name, and it names the DataNodes by address.
+func (v view) guardedDataNodes(t *testing.T) {
+	v.Put(t, v.path("guarded"), []byte("data"))
+	uri := v.scheme + "://" + strings.Replace(v.Address(v.scheme, 1), "127.0.0.1", "localhost", 1) + v.path("guarded")
+	src, err := buildAllowing(t, "localhost", uri, nil)
+	require.NoError(t, err)
+	resolved, err := src.Resolve(t.Context(), sourcetest.KeepAll)
+	require.NoError(t, err)
+	_, err = sourcetest.Read(t.Context(), src, resolved.Blobs[0], 0, -1)
+	assert.Equal(t, fault.AddressDenied, fault.ReasonOf(err), "%v", err)
+}
+
+func (v view) corruptBlock(t *testing.T) {
+	const damaged = 100_000
+	data := sourcetest.Bytes(v.scheme[0], 200_000)
+	v.Put(t, v.path("corrupt"), data)
+	v.Corrupt(t, data, damaged)
+	src, resolved := pin(t, v.uri("corrupt"), v.Secret(t, "alice"))
+	// Checksums cover 512 bytes each, and a range may start or end within those.
+	ranges := [][2]int64{{0, -1}, {0, damaged + 1}, {damaged, 1}, {damaged - 1000, 1001}, {damaged, -1}}
+	if v.scheme == "webhdfs" {
+		ranges = ranges[:1] // The DataNode is the one that verifies.
+	}
+	for _, r := range ranges {
+		_, err := sourcetest.Read(t.Context(), src, resolved.Blobs[0], r[0], r[1])
+		assert.Equal(t, fault.SourceUnavailable, fault.ReasonOf(err), "%v: %v", r, err)
+	}
 }
 
 func (v view) longListing(t *testing.T) {

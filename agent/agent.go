@@ -20,6 +20,7 @@ import (
 	"github.com/jobcache/jobcache/agent/localize"
 	"github.com/jobcache/jobcache/agent/metrics"
 	"github.com/jobcache/jobcache/agent/mount"
+	"github.com/jobcache/jobcache/agent/prefetch"
 	"github.com/jobcache/jobcache/agent/report"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/agent/taint"
@@ -67,6 +68,7 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 	counts := metrics.New(ctrlmetrics.Registry, cache.Stats)
 	broker := &brokerclient.Client{URL: options.BrokerURL, TokenFile: options.BrokerTokenFile, CABundle: caBundle(mgr.GetAPIReader())}
 	fetcher := &fetch.Fetcher{Broker: broker, Network: options.Network, Metrics: counts}
+	entries.Requested = (&prefetch.Prefetcher{Lifetime: ctx, Store: cache, Broker: broker, Fill: fetcher.For}).Request
 	registered := make(chan struct{})
 	server := &csi.Server{
 		NodeName: options.NodeName, KubeletDir: options.KubeletDir, Registered: func() { close(registered) },

@@ -4,7 +4,7 @@ package controllers
 
 // +kubebuilder:rbac:groups=jobcache.dev,resources=jobcaches,verbs=get;list;watch
 // +kubebuilder:rbac:groups=jobcache.dev,resources=jobcaches/status,verbs=update
-// +kubebuilder:rbac:groups=jobcache.dev,resources=cacheentries,verbs=list;watch
+// +kubebuilder:rbac:groups=jobcache.dev,resources=cacheentries,verbs=get;list;watch;create;patch
 // +kubebuilder:rbac:groups="",resources=pods,verbs=get;list;watch;patch
 // +kubebuilder:rbac:groups="",resources=pods/status,verbs=patch
 // +kubebuilder:rbac:groups="",resources=nodes,verbs=list;watch

@@ -61,6 +61,12 @@ func (c *Client) Access(ctx context.Context, request brokerapi.AccessRequest) (a
 	return access, err
 }
 
+// Prefetch returns the entry that a JobCache asks this node for.
+func (c *Client) Prefetch(ctx context.Context, request brokerapi.AccessRequest) (wanted brokerapi.Prefetch, err error) {
+	err = c.call(ctx, brokerapi.PathPrefetch, request, &wanted)
+	return wanted, err
+}
+
 func (c *Client) call(ctx context.Context, path string, in, out any) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()

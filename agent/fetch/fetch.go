@@ -54,7 +54,7 @@ func (f *Fetcher) access(ctx context.Context, request brokerapi.AccessRequest) (
 		case brokerapi.Pending:
 		case brokerapi.ClaimEnded, brokerapi.Superseded:
 			// That concerns the pod that began the fill. Others that wait for the entry must only try again.
-			return access, fault.New(fault.Internal, "the pod that began this download no longer needs it")
+			return access, fault.New(fault.Internal, "the pod or prefetch that began this download no longer needs it")
 		default:
 			return access, err
 		}

@@ -1,4 +1,4 @@
-// Package report tells the API server what the store holds, and brings purges back. Nothing that a pod waits for depends on it.
+// Package report tells the API server what the store holds, and brings back purges and prefetches. Nothing that a pod waits for depends on it.
 package report
 
 import (
@@ -41,6 +41,8 @@ type queue = workqueue.TypedRateLimitingInterface[reconcile.Request]
 type Entries struct {
 	NodeName string
 	Store    *store.Store
+	// Requested is told who prefetches an entry, each time that it or its CacheEntry changes.
+	Requested func(content.Key, []v1alpha1.JobCacheReference)
 
 	client client.Client
 	queue  atomic.Pointer[queue]
@@ -115,6 +117,7 @@ func (e *Entries) Reconcile(ctx context.Context, request reconcile.Request) (rec
 		return reconcile.Result{}, err
 	}
 	exists := err == nil
+	e.Requested(key, object.Spec.RequestedBy)
 	if object.Spec.EvictionPolicy == v1alpha1.WhenUnused {
 		e.Store.Purge(key)
 	} else {
@@ -123,6 +126,8 @@ func (e *Entries) Reconcile(ctx context.Context, request reconcile.Request) (rec
 
 	snapshot, cached := e.Store.Snapshot(key)
 	switch {
+	case !cached && len(object.Spec.RequestedBy) > 0:
+		return e.writeStatus(ctx, object, v1alpha1.CacheEntryStatus{}) // it waits for its turn
 	case !cached:
 		e.written.Delete(request.Name)
 		if !exists {
@@ -140,7 +145,7 @@ func (e *Entries) Reconcile(ctx context.Context, request reconcile.Request) (rec
 		}
 		e.written.Delete(request.Name)
 	}
-	return e.writeStatus(ctx, object, snapshot)
+	return e.writeStatus(ctx, object, statusOf(snapshot, object.Status.Conditions))
 }
 
 func (e *Entries) withdraw(ctx context.Context, object *v1alpha1.CacheEntry) error {
@@ -153,8 +158,7 @@ func (e *Entries) withdraw(ctx context.Context, object *v1alpha1.CacheEntry) err
 	return client.IgnoreNotFound(err)
 }
 
-func (e *Entries) writeStatus(ctx context.Context, object *v1alpha1.CacheEntry, snapshot store.Snapshot) (reconcile.Result, error) {
-	status := statusOf(snapshot, object.Status.Conditions)
+func (e *Entries) writeStatus(ctx context.Context, object *v1alpha1.CacheEntry, status v1alpha1.CacheEntryStatus) (reconcile.Result, error) {
 	if equality.Semantic.DeepEqual(status, object.Status) {
 		return reconcile.Result{}, nil
 	}

@@ -91,6 +91,11 @@ type CacheEntrySpec struct {
 	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	TenantNamespace string `json:"tenantNamespace,omitempty"`
 
+	// requestedBy are the JobCaches that prefetch the entry to this node. While there is one, it does not expire.
+	// +listType=atomic
+	// +optional
+	RequestedBy []JobCacheReference `json:"requestedBy,omitempty"`
+
 	// evictionPolicy is WhenExpired, or WhenUnused to purge the entry as soon as no job uses it.
 	// +kubebuilder:default=WhenExpired
 	// +optional

@@ -82,6 +82,11 @@ type JobCacheSpec struct {
 	// +kubebuilder:default={}
 	// +optional
 	Placement Placement `json:"placement,omitzero"`
+
+	// prefetch, even if empty, fills nodes before any pod comes and keeps them filled, new nodes too.
+	// The sources are then checked every 5 minutes, or every maxAge if that is longer.
+	// +optional
+	Prefetch *Prefetch `json:"prefetch,omitempty"`
 }
 
 // Item is what files and archives have in common.
@@ -182,7 +187,8 @@ type JobCacheStatus struct {
 	// +optional
 	NodeCounts NodeCounts `json:"nodeCounts"`
 
-	// conditions are Resolved (the sources are pinned) and Ready (also, the content is not known to be bad).
+	// conditions are Resolved (the sources are pinned), Ready (also, the content is not known to be bad)
+	// and, with spec.prefetch, Prefetched (every chosen node holds the revision).
 	// +listType=map
 	// +listMapKey=type
 	// +optional

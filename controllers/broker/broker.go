@@ -1,5 +1,5 @@
 // Package broker answers agents. It keeps no state, so every replica serves, and it tells
-// an agent only about what the pods on that agent's own node need.
+// an agent only about what the pods and prefetches on that agent's own node need.
 package broker
 
 import (
@@ -84,6 +84,13 @@ func (b *Broker) settle(ctx context.Context, node string, request brokerapi.Sett
 }
 
 func (b *Broker) access(ctx context.Context, node string, request brokerapi.AccessRequest) (brokerapi.Access, error) {
+	if request.Claim.Pod == "" {
+		record, item, err := b.prefetched(ctx, node, request)
+		if err != nil {
+			return brokerapi.Access{}, err
+		}
+		return b.Access.To(ctx, record, item)
+	}
 	_, podsJob, err := b.claimant(ctx, node, request.Claim)
 	if err != nil {
 		return brokerapi.Access{}, err

@@ -74,6 +74,16 @@ func (r *Record) Revision(salt string) content.Revision {
 	return revision
 }
 
+// Prefetchable returns the items that a node can fetch before it knows the job.
+func (r *Record) Prefetchable() (items []content.Item) {
+	for _, item := range r.Items {
+		if !item.Unversioned() {
+			items = append(items, item.Item)
+		}
+	}
+	return items
+}
+
 // seal sets the ID, and returns the stored form.
 func (r *Record) seal() ([]byte, error) {
 	data, err := json.Marshal(r)

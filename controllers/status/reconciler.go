@@ -10,6 +10,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/builder"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/controller"
@@ -27,6 +28,8 @@ const (
 	// A JobCache that is not ready is checked again after half as long as it has been so, within these bounds.
 	minRetry = 2 * time.Second
 	maxRetry = time.Minute
+	// minPrefetchCheck is the least time between checks that only a prefetch asks for.
+	minPrefetchCheck = 5 * time.Minute
 	// coalesce lets many nodes' and jobs' news share one write.
 	coalesce = 500 * time.Millisecond
 	workers  = 4
@@ -108,6 +111,9 @@ func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (
 	}
 	if ready := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionReady); ready != nil && ready.Status != metav1.ConditionTrue {
 		return r.checkEvery(jc, min(max(time.Since(ready.LastTransitionTime.Time)/2, minRetry), maxRetry)), nil
+	}
+	if jc.Spec.Prefetch != nil {
+		return r.checkEvery(jc, max(ptr.Deref(jc.Spec.MaxAge, metav1.Duration{}).Duration, minPrefetchCheck)), nil
 	}
 	return reconcile.Result{}, nil
 }

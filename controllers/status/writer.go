@@ -77,6 +77,9 @@ func overtaken(jc *v1alpha1.JobCache, outcome revision.Outcome) bool {
 
 func setChecked(jc *v1alpha1.JobCache, outcome revision.Outcome) {
 	status := &jc.Status
+	if outcome.Record != nil && outcome.Record.ID != status.Revision {
+		meta.RemoveStatusCondition(&status.Conditions, v1alpha1.ConditionPrefetched) // it spoke of the last revision
+	}
 	status.ObservedGeneration, status.Revision, status.Items = jc.Generation, "", nil
 	status.LastCheckTime = &metav1.Time{Time: outcome.Started.Truncate(time.Second)}
 	if outcome.Record == nil {

@@ -29,6 +29,8 @@ const (
 	PathSettle = "/broker/v1/settle"
 	// PathAccess takes an AccessRequest and gives an Access.
 	PathAccess = "/broker/v1/access"
+	// PathPrefetch takes an AccessRequest whose claim has no pod, and gives a Prefetch.
+	PathPrefetch = "/broker/v1/prefetch"
 )
 
 // Reasons that only the broker gives.
@@ -41,7 +43,7 @@ const (
 	Superseded fault.Reason = "Superseded"
 )
 
-// Claim is one pod's need for one JobCache.
+// Claim is one pod's need for one JobCache or, with no pod, that JobCache's prefetch.
 type Claim struct {
 	Namespace string `json:"namespace"`
 	JobCache  string `json:"jobCache"`
@@ -86,6 +88,13 @@ type SettleRequest struct {
 type AccessRequest struct {
 	Claim Claim       `json:"claim"`
 	Key   content.Key `json:"key"`
+}
+
+// Prefetch is an entry that a JobCache asks a node to keep.
+type Prefetch struct {
+	Entry content.Entry `json:"entry"`
+	// Retention is how long it stays once nothing asks for it.
+	Retention time.Duration `json:"retention"`
 }
 
 // Access is what it takes to fetch an entry. It holds credentials: never log or store it.

@@ -1,0 +1,121 @@
+// Package prefetch fills and keeps the entries that JobCaches ask of this node.
+package prefetch
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
+	"sigs.k8s.io/controller-runtime/pkg/log"
+
+	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/content"
+)
+
+const (
+	// turnsPerNamespace leaves most of the store's turns to pods, and keeps one tenant's stalled source from holding up another's.
+	turnsPerNamespace = 2
+	retryAfter        = 3 * time.Second
+)
+
+// Broker says what an entry is.
+type Broker interface {
+	Prefetch(context.Context, brokerapi.AccessRequest) (brokerapi.Prefetch, error)
+}
+
+// Prefetcher works on each requested entry until it is whole.
+type Prefetcher struct {
+	// Lifetime ends all work.
+	Lifetime context.Context
+	Store    *store.Store
+	Broker   Broker
+	Fill     func(brokerapi.Claim) store.FillFunc
+
+	// tasks holds a *task for each requested key, and turns a channel for each namespace.
+	tasks, turns sync.Map
+}
+
+type task struct {
+	requesters []v1alpha1.JobCacheReference
+	cancel     context.CancelFunc
+	done       chan struct{}
+}
+
+// Request says who asks for an entry now, which may be nobody. It is called again whenever the
+// entry changes in the store, and never twice at once for one key. It does not wait for a fill.
+func (p *Prefetcher) Request(key content.Key, requesters []v1alpha1.JobCacheReference) {
+	if value, known := p.tasks.Load(key); known {
+		earlier := value.(*task)
+		if slices.Equal(earlier.requesters, requesters) && (!earlier.ended() || p.whole(key)) {
+			return
+		}
+		earlier.cancel()
+		<-earlier.done
+		p.tasks.Delete(key)
+	}
+	if len(requesters) == 0 {
+		p.Store.Unkeep(key)
+		return
+	}
+	ctx, cancel := context.WithCancel(p.Lifetime)
+	next := &task{requesters: requesters, cancel: cancel, done: make(chan struct{})}
+	p.tasks.Store(key, next)
+	go func() {
+		defer close(next.done)
+		p.keep(ctx, key, requesters)
+	}()
+}
+
+func (t *task) ended() bool {
+	select {
+	case <-t.done:
+		return true
+	default:
+		return false
+	}
+}
+
+func (p *Prefetcher) whole(key content.Key) bool {
+	snapshot, cached := p.Store.Snapshot(key)
+	return cached && snapshot.Kept && snapshot.State == store.Ready
+}
+
+// keep tries with each requester's access in turn, since one's may have been revoked. Each also lends its retention.
+func (p *Prefetcher) keep(ctx context.Context, key content.Key, requesters []v1alpha1.JobCacheReference) {
+	for {
+		for _, requester := range requesters {
+			if err := p.try(ctx, key, requester); err != nil && ctx.Err() == nil {
+				log.FromContext(ctx).V(2).Info("Prefetch failed", "key", key, "jobCache", requester, "error", err)
+			}
+		}
+		if p.whole(key) {
+			return
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(wait.Jitter(retryAfter, 1)):
+		}
+	}
+}
+
+func (p *Prefetcher) try(ctx context.Context, key content.Key, requester v1alpha1.JobCacheReference) error {
+	value, _ := p.turns.LoadOrStore(requester.Namespace, make(chan struct{}, turnsPerNamespace))
+	turns := value.(chan struct{})
+	select {
+	case turns <- struct{}{}:
+		defer func() { <-turns }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	claim := brokerapi.Claim{Namespace: requester.Namespace, JobCache: requester.Name}
+	wanted, err := p.Broker.Prefetch(ctx, brokerapi.AccessRequest{Claim: claim, Key: key})
+	if err != nil {
+		return err
+	}
+	return p.Store.Keep(ctx, wanted.Entry, wanted.Retention, p.Fill(claim))
+}

@@ -1,0 +1,63 @@
+package broker
+
+import (
+	"context"
+	"slices"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+var errNotRequested = fault.New(brokerapi.ClaimEnded, "the JobCache does not ask this node to prefetch that entry")
+
+func (b *Broker) prefetch(ctx context.Context, node string, request brokerapi.AccessRequest) (brokerapi.Prefetch, error) {
+	record, item, err := b.prefetched(ctx, node, request)
+	if err != nil {
+		return brokerapi.Prefetch{}, err
+	}
+	return brokerapi.Prefetch{Entry: item.Entry, Retention: record.Retention}, nil
+}
+
+// prefetched returns the item of a JobCache's current revision that a request names, if the JobCache asks node for it.
+func (b *Broker) prefetched(ctx context.Context, node string, request brokerapi.AccessRequest) (*revision.Record, *revision.Item, error) {
+	record, item, err := b.prefetchedIn(ctx, b.Client, node, request)
+	if err != nil { // the agent's watch may be ahead of ours
+		record, item, err = b.prefetchedIn(ctx, b.Client.Live, node, request)
+	}
+	if apierrors.IsNotFound(err) {
+		err = errNotRequested
+	}
+	return record, item, err
+}
+
+func (b *Broker) prefetchedIn(ctx context.Context, from client.Reader, node string, request brokerapi.AccessRequest) (*revision.Record, *revision.Item, error) {
+	owner := client.ObjectKey{Namespace: request.Claim.Namespace, Name: request.Claim.JobCache}
+	var entry v1alpha1.CacheEntry
+	if err := from.Get(ctx, client.ObjectKey{Name: v1alpha1.CacheEntryName(node, string(request.Key))}, &entry); err != nil {
+		return nil, nil, err
+	}
+	if !slices.Contains(entry.Spec.RequestedBy, v1alpha1.JobCacheReference(owner)) {
+		return nil, nil, errNotRequested
+	}
+	var jc v1alpha1.JobCache
+	if err := from.Get(ctx, owner, &jc); err != nil {
+		return nil, nil, err
+	}
+	if jc.Status.Revision == "" {
+		return nil, nil, errNotRequested
+	}
+	record, err := b.Pinner.Revisions.Load(ctx, owner, jc.Status.Revision)
+	if err != nil {
+		return nil, nil, err
+	}
+	i := slices.IndexFunc(record.Items, func(item revision.Item) bool { return item.Key == request.Key })
+	if i < 0 {
+		return nil, nil, errNotRequested
+	}
+	return record, &record.Items[i], nil
+}

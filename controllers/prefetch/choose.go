@@ -1,0 +1,69 @@
+package prefetch
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/go-logr/logr"
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	corev1helper "k8s.io/component-helpers/scheduling/corev1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/placement"
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+// eligible returns the nodes that spec admits. They are the cache's own: do not change them.
+func eligible(ctx context.Context, cache client.Reader, spec *v1alpha1.Prefetch, asked requests) ([]corev1.Node, error) {
+	selector := labels.Everything()
+	if spec.NodeSelector != nil {
+		var err error
+		if selector, err = metav1.LabelSelectorAsSelector(spec.NodeSelector); err != nil {
+			return nil, fault.New(fault.InvalidSpec, "correct prefetch.nodeSelector: %w", err)
+		}
+	}
+	var nodes corev1.NodeList
+	if err := cache.List(ctx, &nodes, client.MatchingLabelsSelector{Selector: selector}, client.UnsafeDisableDeepCopy); err != nil {
+		return nil, err
+	}
+	return slices.DeleteFunc(nodes.Items, func(node corev1.Node) bool {
+		var drivers storagev1.CSINode
+		// kubelet forgets the driver while an agent restarts, which is no reason to let go of what the node holds.
+		hasAgent := asked[node.Name] != nil || cache.Get(ctx, client.ObjectKey{Name: node.Name}, &drivers) == nil && placement.HasDriver(&drivers)
+		return !hasAgent || slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool {
+			return taint.Effect != corev1.TaintEffectPreferNoSchedule && !corev1helper.TolerationsTolerateTaint(logr.Discard(), spec.Tolerations, &taint, true)
+		})
+	}), nil
+}
+
+// choose takes count of the nodes: those already asked, then those with the most bytes, then by a hash that spreads JobCaches.
+func choose(nodes []corev1.Node, count int, owner client.ObjectKey, asked requests, bytesOn func(node string) int64) []corev1.Node {
+	if len(nodes) <= count {
+		return nodes
+	}
+	type candidate struct {
+		node  *corev1.Node
+		asked int
+		bytes int64
+		draw  content.Key
+	}
+	candidates := make([]candidate, len(nodes))
+	for i := range nodes {
+		name := nodes[i].Name
+		candidates[i] = candidate{&nodes[i], min(len(asked[name]), 1), bytesOn(name), content.KeyOf(owner.String(), name)}
+	}
+	slices.SortFunc(candidates, func(a, b candidate) int {
+		return cmp.Or(cmp.Compare(b.asked, a.asked), cmp.Compare(b.bytes, a.bytes), cmp.Compare(b.draw, a.draw))
+	})
+	chosen := make([]corev1.Node, count)
+	for i := range chosen {
+		chosen[i] = *candidates[i].node
+	}
+	return chosen
+}

@@ -30,6 +30,7 @@ import (
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/pin"
 	"github.com/jobcache/jobcache/controllers/placement"
+	"github.com/jobcache/jobcache/controllers/prefetch"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/controllers/status"
 	"github.com/jobcache/jobcache/internal/source"
@@ -109,7 +110,7 @@ func addParts(ctx context.Context, mgr manager.Manager, c kube.Client, options O
 	revisions, err := revision.NewStore(ctx, c, indexer)
 	// Both replicas read all of these, so they are started here and not by the leader's controllers.
 	_, informerErr := mgr.GetCache().GetInformer(ctx, &v1alpha1.JobCache{})
-	if err := errors.Join(err, informerErr, job.Index(ctx, indexer), pin.Index(ctx, indexer), census.Index(ctx, indexer)); err != nil {
+	if err := errors.Join(err, informerErr, job.Index(ctx, indexer), pin.Index(ctx, indexer), census.Index(ctx, indexer), prefetch.Index(ctx, indexer)); err != nil {
 		return err
 	}
 
@@ -130,6 +131,7 @@ func addParts(ctx context.Context, mgr manager.Manager, c kube.Client, options O
 	return errors.Join(
 		(&status.Reconciler{Writer: writer, Checker: checker}).Setup(mgr),
 		(&placement.Placer{Client: c, Pinner: pinner, Revisions: revisions, Access: access, Events: events}).Setup(mgr),
+		(&prefetch.Reconciler{Client: c, Revisions: revisions}).Setup(mgr),
 		(&collect.Pins{Client: c, Revisions: revisions}).Setup(mgr),
 		(&collect.Revisions{Client: c, Revisions: revisions, Grace: options.RevisionGrace}).Setup(mgr),
 	)

@@ -59,7 +59,10 @@ rules:
   resources:
   - cacheentries
   verbs:
+  - create
+  - get
   - list
+  - patch
   - watch
 - apiGroups:
   - jobcache.dev

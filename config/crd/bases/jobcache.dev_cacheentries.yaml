@@ -109,6 +109,26 @@ spec:
                 x-kubernetes-validations:
                 - message: what an entry is cannot change
                   rule: self == oldSelf
+              requestedBy:
+                description: requestedBy are the JobCaches that prefetch the entry
+                  to this node. While there is one, it does not expire.
+                items:
+                  description: JobCacheReference names a JobCache.
+                  properties:
+                    name:
+                      description: name of the JobCache.
+                      maxLength: 63
+                      type: string
+                    namespace:
+                      description: namespace of the JobCache.
+                      maxLength: 63
+                      type: string
+                  required:
+                  - name
+                  - namespace
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
               tenantNamespace:
                 description: tenantNamespace is the only namespace that may use a
                   private entry.

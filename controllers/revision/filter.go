@@ -2,43 +2,70 @@ package revision
 
 import (
 	"path"
+	"slices"
 	"strings"
 
-	"github.com/go-git/go-git/v5/plumbing/format/gitignore"
+	"github.com/bmatcuk/doublestar/v4"
 
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
 // filter returns the test that a directory's files must pass.
 func (l Location) filter() (func(path string) bool, error) {
-	include, err := matcher("include", l.Include)
+	include, err := parsePatterns("include", l.Include)
 	if err != nil {
 		return nil, err
 	}
-	exclude, err := matcher("exclude", l.Exclude)
+	exclude, err := parsePatterns("exclude", l.Exclude)
 	if err != nil {
 		return nil, err
 	}
-	return func(file string) bool {
-		elements := strings.Split(file, "/")
-		return (len(l.Include) == 0 || include.Match(elements, false)) && !exclude.Match(elements, false)
-	}, nil
+	return func(file string) bool { return (len(include) == 0 || include.match(file)) && !exclude.match(file) }, nil
 }
 
 func (l Location) filtered() bool { return len(l.Include)+len(l.Exclude) > 0 }
 
-func matcher(field string, lines []string) (gitignore.Matcher, error) {
-	patterns := make([]gitignore.Pattern, len(lines))
+// pattern is one line of a gitignore file, as a glob over whole paths.
+type pattern struct {
+	glob                     string
+	negated, onlyDirectories bool
+}
+
+type patterns []pattern
+
+// literalBraces escapes what is special to doublestar and not to git, unless it is escaped already.
+var literalBraces = strings.NewReplacer(`\\`, `\\`, `\{`, `\{`, `\}`, `\}`, `{`, `\{`, `}`, `\}`)
+
+func parsePatterns(field string, lines []string) (patterns, error) {
+	parsed := make(patterns, len(lines))
 	for i, line := range lines {
-		// gitignore negates a class with "!", and Go with "^".
-		pattern := strings.ReplaceAll(strings.TrimSpace(line), "[!", "[^")
-		if rest, relative := strings.CutPrefix(pattern, "./"); relative {
-			pattern = "/" + rest
-		}
-		if _, err := path.Match(pattern, ""); err != nil || pattern == "" {
+		p := &parsed[i]
+		glob := literalBraces.Replace(strings.TrimSpace(line))
+		glob, p.negated = strings.CutPrefix(glob, "!")
+		glob, p.onlyDirectories = strings.CutSuffix(glob, "/")
+		if glob == "" || !doublestar.ValidatePattern(glob) {
 			return nil, fault.New(fault.InvalidSpec, "%s[%d], %q, is not a gitignore pattern; write one such as *.json or docs/", field, i, line)
 		}
-		patterns[i] = gitignore.ParsePattern(pattern, nil)
+		if !strings.Contains(glob, "/") {
+			glob = "**/" + glob
+		}
+		if strings.HasSuffix(glob, "/**") {
+			glob += "/*" // what is inside, and not the directory itself
+		}
+		p.glob = strings.TrimPrefix(strings.TrimPrefix(glob, "./"), "/")
 	}
-	return gitignore.NewMatcher(patterns), nil
+	return parsed, nil
+}
+
+// match goes by the last pattern that names the file, else by the last that names its nearest
+// directory. So, as in git's sparse checkouts, "!" can take back a part of a directory.
+func (ps patterns) match(file string) bool {
+	for name := file; len(ps) > 0 && name != "." && name != "/"; name = path.Dir(name) {
+		for _, p := range slices.Backward(ps) {
+			if (name != file || !p.onlyDirectories) && doublestar.MatchUnvalidated(p.glob, name) {
+				return !p.negated
+			}
+		}
+	}
+	return false
 }

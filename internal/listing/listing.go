@@ -7,6 +7,7 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -27,7 +28,7 @@ func Pack(blobs []content.Blob) (packed []byte, digest string, err error) {
 	})
 	var out bytes.Buffer
 	compressor, err := zstd.NewWriter(&out, zstd.WithEncoderConcurrency(1), zstd.WithWindowSize(window),
-		zstd.WithEncoderLevel(zstd.SpeedFastest))
+		zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithZeroFrames(true))
 	if err != nil {
 		return nil, "", err
 	}
@@ -46,6 +47,9 @@ func Pack(blobs []content.Blob) (packed []byte, digest string, err error) {
 
 // Unpack reverses Pack.
 func Unpack(packed []byte) ([]content.Blob, error) {
+	if len(packed) == 0 {
+		return nil, errors.New("the listing is missing") // that of an empty directory still has a frame
+	}
 	decompressor, err := zstd.NewReader(bytes.NewReader(packed), zstd.WithDecoderConcurrency(1))
 	if err != nil {
 		return nil, err

@@ -1,0 +1,43 @@
+package revision
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/test/origin"
+)
+
+func TestASecretMustStillLeadToThePinnedServer(t *testing.T) {
+	secretFor := func() source.Secret {
+		server, err := origin.Start("127.0.0.1:0")
+		require.NoError(t, err)
+		t.Cleanup(server.Down)
+		server.Put("bucket/a", []byte("one"))
+		return source.Secret{"AWS_ENDPOINT_URL": []byte(server.URL(""))}
+	}
+	network, err := source.NewNetwork(source.Policy{})
+	require.NoError(t, err)
+	access, pinned := NewAccess(&Resolver{Network: network}), secretFor()
+	item := &Item{Location: Location{URI: "s3://bucket/a", Secret: "login"}}
+	found, _ := access.askAgain(t.Context(), item, pinned) // it has no origin to agree with yet
+	item.Origin = content.KeyOf(found.Origin)
+
+	require.NoError(t, access.vouch(t.Context(), item, pinned, "1"))
+	err = access.vouch(t.Context(), item, secretFor(), "2")
+	assert.Equal(t, fault.SourceChanged, fault.ReasonOf(err))
+	assert.ErrorContains(t, err, `"login" now leads to another server`)
+}
+
+func TestASourceThatPanicsFailsOnlyItsItem(t *testing.T) {
+	uri, _, err := source.ParseURI("http://127.0.0.1:0/a", "")
+	require.NoError(t, err)
+	withNoNetwork := &Resolver{}
+	_, err = withNoNetwork.ask(t.Context(), uri, Location{}, nil)
+	assert.Equal(t, fault.SourceUnavailable, fault.ReasonOf(err))
+	assert.ErrorContains(t, err, "its client failed")
+}

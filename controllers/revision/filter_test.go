@@ -1,0 +1,83 @@
+package revision
+
+import (
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/test/need"
+)
+
+func TestPatternsChooseAsGitignoreDoes(t *testing.T) {
+	all := []string{".hidden", "a.json", "b c.txt", "docs/a.json", "docs/deep/docs/x.md", "lib/docs", "lib/lib/x/y.so"}
+	for name, c := range map[string]struct{ include, exclude, want []string }{
+		"no pattern":               {want: all},
+		"a name, at any depth":     {include: []string{"*.json"}, want: []string{"a.json", "docs/a.json"}},
+		"a leading slash":          {include: []string{"/*.json"}, want: []string{"a.json"}},
+		"a leading dot and slash":  {include: []string{"./a.json"}, want: []string{"a.json"}},
+		"a directory, not a file":  {include: []string{"docs/"}, want: []string{"docs/a.json", "docs/deep/docs/x.md"}},
+		"a directory or a file":    {include: []string{"docs"}, want: []string{"docs/a.json", "docs/deep/docs/x.md", "lib/docs"}},
+		"a star stops at a slash":  {include: []string{"docs/*.*"}, want: []string{"docs/a.json"}},
+		"all below":                {include: []string{"lib/**"}, want: []string{"lib/docs", "lib/lib/x/y.so"}},
+		"a file has nothing below": {include: []string{"lib/docs/**"}},
+		"any directories between":  {include: []string{"docs/**/*.json", "docs/**/x.md"}, want: []string{"docs/a.json", "docs/deep/docs/x.md"}},
+		"a false start":            {include: []string{"**/lib/x/*.so", "**/docs/x.md"}, want: []string{"docs/deep/docs/x.md", "lib/lib/x/y.so"}},
+		"everything":               {include: []string{"**"}, want: all},
+		"a negated class":          {include: []string{"/[!a.]*.*"}, want: []string{"b c.txt"}},
+		"stray white space":        {include: []string{" b c.txt\r\n"}, want: []string{"b c.txt"}},
+		"letter case counts":       {include: []string{"*.JSON"}},
+		"only some, git's way":     {exclude: []string{"*", "!*/", "!*.md"}, want: []string{"docs/deep/docs/x.md"}},
+		"part of a directory":      {include: []string{"/docs/", "!deep/"}, want: []string{"docs/a.json"}},
+		"exclude wins":             {include: []string{"*.json"}, exclude: []string{"docs/"}, want: []string{"a.json"}},
+		"a later line takes back":  {exclude: []string{"*", "!*.md"}, want: []string{"docs/deep/docs/x.md"}},
+	} {
+		keep, err := Location{Include: c.include, Exclude: c.exclude}.filter()
+		require.NoError(t, err, name)
+		assert.ElementsMatch(t, c.want, slices.DeleteFunc(slices.Clone(all), func(path string) bool { return !keep(path) }), name)
+	}
+}
+
+func TestRandomPatternsAgreeWithGit(t *testing.T) {
+	git, dir, random := need.Program(t, "git"), t.TempDir(), rand.New(rand.NewPCG(1, 2))
+	join := func(most int, elements ...string) string {
+		chosen := make([]string, 1+random.IntN(most))
+		for i := range chosen {
+			chosen[i] = elements[random.IntN(len(elements))]
+		}
+		return strings.Join(chosen, "/")
+	}
+	var files []string
+	for range 200 {
+		files = append(files, join(5, "a", "b", "ab", "aab", "{a,b}"))
+	}
+	require.NoError(t, exec.Command(git, "init", "--quiet", dir).Run())
+	for range 150 {
+		line := join(1, "", "", "/") + join(4, "a", "b", "*", "**", "**", "a*", "*b", "?", "[!a]", "{a,b}") + join(1, "", "", "/")
+		require.NoError(t, os.WriteFile(filepath.Join(dir, ".gitignore"), []byte(line), 0o600))
+		command := exec.Command(git, append([]string{"-C", dir, "-c", "core.excludesFile=", "check-ignore", "--"}, files...)...)
+		ignored, err := command.Output()
+		require.Contains(t, []int{0, 1}, command.ProcessState.ExitCode(), err) // 1 is for none
+
+		keep, err := Location{Include: []string{line}}.filter()
+		require.NoError(t, err, line)
+		for _, file := range files {
+			require.Equal(t, strings.Contains("\n"+string(ignored), "\n"+file+"\n"), keep(file), "%s against %s", line, file)
+		}
+	}
+}
+
+func TestAMalformedPatternIsRefused(t *testing.T) {
+	for _, pattern := range []string{"", " ", "[a", `a\`} {
+		_, err := Location{Exclude: []string{"fine", pattern}}.filter()
+		assert.Equal(t, fault.InvalidSpec, fault.ReasonOf(err), pattern)
+		assert.ErrorContains(t, err, "exclude[1]", pattern)
+	}
+}

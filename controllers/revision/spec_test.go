@@ -1,0 +1,67 @@
+package revision
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+func specOf(items ...v1alpha1.Item) *v1alpha1.JobCacheSpec {
+	spec := &v1alpha1.JobCacheSpec{}
+	for _, item := range items {
+		spec.Files = append(spec.Files, v1alpha1.File{Item: item})
+	}
+	return spec
+}
+
+func TestAnItemGetsItsName(t *testing.T) {
+	for want, item := range map[string]v1alpha1.Item{
+		"env.tar.gz": {URI: "https://example.org/v1/env.tar.gz?sig=a/b"},
+		"look up":    {URI: "https://example.org/look%20up"},
+		"fragment":   {URI: "https://example.org/a#fragment"},
+		"given":      {URI: "https://example.org/a#fragment", Name: " given\n"},
+		"events":     {URI: "s3://warehouse/events/"},
+		"warehouse":  {URI: "s3://warehouse/"},
+		"distilgpt2": {URI: "hf://distilbert/distilgpt2@main"},
+	} {
+		requests, err := Parse(specOf(item), "")
+		require.NoError(t, err)
+		assert.Equal(t, want, requests[0].Name)
+	}
+}
+
+func TestANameThatCannotBeServedIsRefused(t *testing.T) {
+	for name, cause := range map[string]string{
+		"..": "cannot be a file's", "a/b": "slash", "a,b": "comma", "a\tb": "printable",
+		strings.Repeat("é", 128): "255 bytes", ".JobCache.json": "manifest", "GOOD": "also that of files[0]",
+	} {
+		requests, err := Parse(specOf(v1alpha1.Item{URI: "/good"}, v1alpha1.Item{URI: "/a", Name: name}), "https://example.org")
+		assert.Equal(t, fault.InvalidSpec, fault.ReasonOf(err), name)
+		assert.ErrorContains(t, err, "files[1]: ")
+		assert.ErrorContains(t, err, cause)
+		assert.Len(t, requests, 1, "the other item still makes sense")
+	}
+}
+
+func TestSpellingsOfAnItemAreOneRequest(t *testing.T) {
+	digest := strings.Repeat("ab", 32)
+	want, err := Parse(specOf(v1alpha1.Item{URI: "https://example.org/app/a%20b", SHA256: digest}), "")
+	require.NoError(t, err)
+	own := specOf(v1alpha1.Item{URI: "a b", SHA256: strings.ToUpper(digest)})
+	own.BaseURI = "https://example.org/app"
+	for _, spec := range []*v1alpha1.JobCacheSpec{
+		own,
+		specOf(v1alpha1.Item{URI: " HTTPS://Example.ORG/app/a b\n", SHA256: "sha256:" + digest + "\n"}),
+		specOf(v1alpha1.Item{URI: "/app/a b", SHA256: digest}),
+	} {
+		got, err := Parse(spec, "https://example.org/default/")
+		require.NoError(t, err)
+		assert.Equal(t, want[0].location, got[0].location)
+		assert.Equal(t, digest, got[0].sha256)
+	}
+}

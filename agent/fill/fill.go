@@ -22,7 +22,7 @@ const (
 	directoryMode = 0o755
 )
 
-// Staging is where an entry is made. Fetched is called from several goroutines at once; Reserve from one at a time.
+// Staging is where an entry is made. Fetched and Predecessor are called from several goroutines at once; Reserve from one at a time.
 type Staging interface {
 	// DataPath is where the file, or the directory, goes. It may hold the remains of an earlier try, also of a dead process.
 	DataPath() string

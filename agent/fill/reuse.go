@@ -112,7 +112,7 @@ func (t *tree) linkUnchanged(ctx context.Context) error {
 	}
 	predecessor, err := os.OpenRoot(dataPath)
 	if err != nil {
-		return nil //nolint:nilerr // Then all is fetched.
+		return nil // Then all is fetched.
 	}
 	defer predecessor.Close()
 	return t.reuse(ctx, filepath.Join(metaDir, listingName), func(old record) bool {

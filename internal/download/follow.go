@@ -34,7 +34,7 @@ func (r *Reader) Read(p []byte) (int, error) {
 	if r.Stale() {
 		return 0, ErrRestarted
 	}
-	if err == io.EOF {
+	if errors.Is(err, io.EOF) {
 		err = io.ErrUnexpectedEOF // Someone has cut the file short.
 	}
 	r.pos += int64(n)

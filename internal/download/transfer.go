@@ -110,7 +110,7 @@ func (d *Download) receive(s *span, at int64, body io.Reader) (gained int64, err
 		}
 		gained = max(s.pos-known, 0)
 	}
-	if err != io.EOF { //nolint:errorlint // An error that only wraps io.EOF vouches for nothing.
+	if err != io.EOF { // An error that only wraps io.EOF vouches for nothing.
 		return gained, err
 	}
 	if at < max(s.end, s.pos) {

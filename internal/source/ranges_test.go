@@ -81,6 +81,6 @@ func TestStatusFault(t *testing.T) {
 		"7": 7 * time.Second, "Sun, 06 Nov 1994 08:01:00 GMT": time.Minute, "Sun, 06 Nov 1994 07:00:00 GMT": 0, "-1": 0, "soon": 0,
 	} {
 		header := http.Header{"Retry-After": {value}, "Date": {"Sun, 06 Nov 1994 08:00:00 GMT"}}
-		assert.Equal(t, want, StatusFault(&http.Response{StatusCode: 429, Header: header}).RetryAfter, value)
+		assert.Equal(t, want, StatusFault(&http.Response{StatusCode: http.StatusTooManyRequests, Header: header}).RetryAfter, value)
 	}
 }

@@ -122,7 +122,7 @@ func FuzzPaths(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, script string, strip uint8) {
 		if strings.Count(script, "..") > yardDepth || len(script) > 1000 {
-			t.Skip()
+			return
 		}
 		y := newYard(t)
 		var archive bytes.Buffer
@@ -138,7 +138,7 @@ func FuzzPaths(f *testing.F) {
 			_ = w.WriteHeader(&m.Header) // a line that tar cannot express is left out
 		}
 		if w.Close() != nil {
-			t.Skip()
+			return
 		}
 		// The second time, the links are those of an earlier layer.
 		for range 2 {

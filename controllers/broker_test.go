@@ -150,19 +150,22 @@ func TestCredentialsStayOutOfWhatOthersRead(t *testing.T) {
 	for _, item := range grant.Revision.Items {
 		seen = append(seen, a.report(item.Entry, v1alpha1.ReasonCached, ""))
 	}
-	tn.origin.Down()
-	a.start("served-on", using("data"))
-	tn.awaitEvent(jc, string(fault.SourceUnavailable))
-	require.NoError(t, tn.origin.Up())
 	tn.origin.ForceStatus("a", http.StatusForbidden)
 	_, err = a.tryGrant(tn.pod("refused", using("data"), on(a)), nil)
 	require.Error(t, err)
 	tn.awaitReady(jc, string(fault.AccessDenied))
 	tn.awaitEvent(jc, string(fault.AccessDenied))
+	seen = append(seen, err.Error(), jc.Status)
+
+	tn.origin.ForceStatus("a", 0)
+	tn.awaitReady(jc, v1alpha1.ReasonResolved)
+	tn.origin.Down()
+	a.start("served-on", using("data"))
+	tn.awaitEvent(jc, string(fault.SourceUnavailable))
 
 	var events eventsv1.EventList
 	require.NoError(t, cluster.api.List(t.Context(), &events, client.InNamespace(tn.namespace)))
-	all, err := json.Marshal(append(seen, err.Error(), jc.Status, events))
+	all, err := json.Marshal(append(seen, events))
 	require.NoError(t, err)
 	assert.NotContains(t, string(all), hidden)
 	assert.Empty(t, logged(hidden))

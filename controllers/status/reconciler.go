@@ -56,6 +56,7 @@ func (r *Reconciler) Setup(mgr manager.Manager) error {
 		WithOptions(controller.Options{MaxConcurrentReconciles: workers}).
 		For(&v1alpha1.JobCache{}).
 		Watches(&corev1.ConfigMap{}, kube.EnqueueAfter(coalesce, ownerOfPin)).
+		Watches(&appsv1.ControllerRevision{}, kube.EnqueueAfter(coalesce, r.ownerOfRevision)).
 		Watches(&v1alpha1.CacheEntry{}, kube.EnqueueAfter(coalesce, r.usersOf), builder.WithPredicates(census.StateChanged)).
 		Complete(r)
 }
@@ -68,6 +69,14 @@ func ownerOfPin(_ context.Context, object client.Object) []reconcile.Request {
 	return []reconcile.Request{{NamespacedName: pinned.Owner()}}
 }
 
+func (r *Reconciler) ownerOfRevision(_ context.Context, object client.Object) []reconcile.Request {
+	record, err := r.Writer.Revisions.Read(object.(*appsv1.ControllerRevision))
+	if err != nil {
+		return nil
+	}
+	return []reconcile.Request{{NamespacedName: record.Owner()}}
+}
+
 // usersOf returns the JobCaches that a CacheEntry may serve. Reading the cache fails only while shutting down.
 func (r *Reconciler) usersOf(ctx context.Context, object client.Object) (requests []reconcile.Request) {
 	c := r.Writer.Client
@@ -75,9 +84,7 @@ func (r *Reconciler) usersOf(ctx context.Context, object client.Object) (request
 		var revisions appsv1.ControllerRevisionList
 		_ = c.List(ctx, &revisions, client.MatchingFields{revision.ByKey: key}, client.UnsafeDisableDeepCopy)
 		for i := range revisions.Items {
-			if record, err := r.Writer.Revisions.Read(&revisions.Items[i]); err == nil {
-				requests = append(requests, reconcile.Request{NamespacedName: record.Owner()})
-			}
+			requests = append(requests, r.ownerOfRevision(ctx, &revisions.Items[i])...)
 		}
 		pins, _ := pin.List(ctx, c, pin.ByKey, key)
 		for i := range pins {

@@ -72,7 +72,7 @@ func TestUnusedPinsAndRevisionsAreCollected(t *testing.T) {
 	require.NoError(t, cluster.api.Status().Update(t.Context(), finished))
 
 	tn.serve("a", "two")
-	pod, dropped := a.start("deleted", namingVolume("data"), inJob("dropped"))
+	pod, dropped := a.start("deleted", namingData, inJob("dropped"))
 	tn.serve("a", "three")
 	deleted := time.Now()
 	tn.remove(pod)

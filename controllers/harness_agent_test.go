@@ -102,7 +102,7 @@ func (a *agent) call(path string, in, out any) error {
 }
 
 func claimOf(pod *corev1.Pod) brokerapi.Claim {
-	return brokerapi.Claim{Namespace: pod.Namespace, JobCache: job.JobCaches(pod)[0], Pod: pod.Name, PodUID: string(pod.UID)}
+	return brokerapi.Claim{Namespace: pod.Namespace, JobCache: job.Caches(pod)[0], Pod: pod.Name, PodUID: string(pod.UID)}
 }
 
 func (a *agent) tryGrant(pod *corev1.Pod, failure *brokerapi.Failure) (grant brokerapi.Grant, err error) {

@@ -45,10 +45,6 @@ func anotherTenant(t *testing.T) *tenant {
 	return tn
 }
 
-func (tn *tenant) key(name string) client.ObjectKey {
-	return client.ObjectKey{Namespace: tn.namespace, Name: name}
-}
-
 // try creates an object in the tenant's namespace.
 func (tn *tenant) try(object client.Object) error {
 	object.SetNamespace(tn.namespace)

@@ -29,12 +29,11 @@ func variable(pod *corev1.Pod, container corev1.Container, name string) string {
 	return ""
 }
 
-func namingVolume(jobCache string) podOption {
-	return func(pod *corev1.Pod) {
-		pod.Spec.Volumes = append(pod.Spec.Volumes, corev1.Volume{Name: "own", VolumeSource: corev1.VolumeSource{CSI: &corev1.CSIVolumeSource{
-			Driver: v1alpha1.DriverName, ReadOnly: new(true), VolumeAttributes: map[string]string{v1alpha1.AttributeJobCache: jobCache},
-		}}})
-	}
+// namingData has a pod name the volume of the JobCache "data" itself.
+func namingData(pod *corev1.Pod) {
+	pod.Spec.Volumes = append(pod.Spec.Volumes, corev1.Volume{Name: "own", VolumeSource: corev1.VolumeSource{CSI: &corev1.CSIVolumeSource{
+		Driver: v1alpha1.DriverName, ReadOnly: new(true), VolumeAttributes: map[string]string{v1alpha1.AttributeJobCache: "data"},
+	}}})
 }
 
 func childOf(parent *corev1.Pod) podOption {
@@ -55,7 +54,7 @@ func TestALabelledPodGetsItsVolumeAndEnvironment(t *testing.T) {
 
 	require.Len(t, pod.Spec.Volumes, 1)
 	volume := pod.Spec.Volumes[0]
-	assert.Equal(t, newPod("", namingVolume("data")).Spec.Volumes[0].CSI, volume.CSI)
+	assert.Equal(t, newPod("", namingData).Spec.Volumes[0].CSI, volume.CSI)
 	for _, container := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
 		assert.Equal(t, []corev1.VolumeMount{{Name: volume.Name, MountPath: "/mnt/items", ReadOnly: true}}, container.VolumeMounts)
 		assert.Equal(t, "/mnt/items", variable(pod, container, "JOBCACHE_DIR"))
@@ -95,16 +94,16 @@ func TestPodsFormJobs(t *testing.T) {
 		kind, name string
 		pods       [][]podOption
 	}{
-		{"Label", "x", [][]podOption{{inJob("x")}, {inJob("x"), ownedBy("Job", "a")}, {inJob("x"), childOf(driver)}, {inJob("x"), namingVolume("data")}}},
-		{"Job", "a", [][]podOption{{ownedBy("Job", "a")}, {ownedBy("Job", "a"), namingVolume("data")}}},
+		{"Label", "x", [][]podOption{{inJob("x")}, {inJob("x"), ownedBy("Job", "a")}, {inJob("x"), childOf(driver)}, {inJob("x"), namingData}}},
+		{"Job", "a", [][]podOption{{ownedBy("Job", "a")}, {ownedBy("Job", "a"), namingData}}},
 		{"Job", "b", [][]podOption{{ownedBy("Job", "b")}}},
 		{"StatefulSet", "s", [][]podOption{{ownedBy("StatefulSet", "s"), hash("1")}, {ownedBy("StatefulSet", "s"), hash("1")}}},
 		{"StatefulSet", "s", [][]podOption{{ownedBy("StatefulSet", "s"), hash("2")}}},
-		{"Pod", "driver", [][]podOption{{childOf(driver)}, {childOf(driver), namingVolume("data")}}},
+		{"Pod", "driver", [][]podOption{{childOf(driver)}, {childOf(driver), namingData}}},
 		{"Job", "spark", [][]podOption{{childOf(unlabelledDriver)}, {ownedBy("Job", "spark")}}},
 		{"Pod", "", [][]podOption{{}}},
-		{"Pod", "", [][]podOption{{namingVolume("data")}}},
-		{"Job", strings.Repeat("n", 253), [][]podOption{{ownedBy("Job", strings.Repeat("n", 999)), namingVolume("data")}}},
+		{"Pod", "", [][]podOption{{namingData}}},
+		{"Job", strings.Repeat("n", 253), [][]podOption{{ownedBy("Job", strings.Repeat("n", 999)), namingData}}},
 	}
 	members, all := make([][]*corev1.Pod, len(jobs)), map[*corev1.Pod]*agent{}
 	for i, job := range jobs {

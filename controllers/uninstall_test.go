@@ -29,7 +29,7 @@ func TestUninstallWaitsForEveryVolume(t *testing.T) {
 	tn.pod("bystander")
 	require.NoError(t, uninstall.Check(t.Context(), ownPods))
 
-	pod := tn.pod("user", namingVolume("data"), on(a))
+	pod := tn.pod("user", namingData, on(a))
 	assert.ErrorContains(t, uninstall.Check(t.Context(), ownPods), tn.namespace+"/user; delete them")
 	pod.Status.Phase = corev1.PodSucceeded
 	require.NoError(t, cluster.api.Status().Update(t.Context(), pod))

@@ -152,5 +152,5 @@ func (b *Broker) livePod(ctx context.Context, node string, claim brokerapi.Claim
 
 func needs(pod *corev1.Pod, node string, claim brokerapi.Claim) bool {
 	return string(pod.UID) == claim.PodUID && pod.Spec.NodeName == node && pod.DeletionTimestamp == nil &&
-		!job.Finished(pod) && slices.Contains(job.JobCaches(pod), claim.JobCache)
+		!job.Finished(pod) && slices.Contains(job.Caches(pod), claim.JobCache)
 }

@@ -66,7 +66,7 @@ func (l *layout) setVariables(container *corev1.Container) {
 	theirs := slices.DeleteFunc(container.Env, func(variable corev1.EnvVar) bool {
 		return slices.ContainsFunc(ours, func(our corev1.EnvVar) bool { return our.Name == variable.Name })
 	})
-	container.Env = append(ours, theirs...)
+	container.Env = slices.Concat(ours, theirs)
 }
 
 func fromAnnotation(name, annotation string) corev1.EnvVar {

@@ -19,8 +19,8 @@ func Index(ctx context.Context, indexer client.FieldIndexer) error {
 	})
 }
 
-// JobCaches returns the names that a pod's jobcache volumes give.
-func JobCaches(pod *corev1.Pod) []string {
+// Caches returns the JobCaches that a pod's volumes name.
+func Caches(pod *corev1.Pod) []string {
 	var names []string
 	for _, volume := range pod.Spec.Volumes {
 		if IsOurs(volume) {

@@ -58,7 +58,7 @@ func (p *Placer) demandOf(ctx context.Context, pod *corev1.Pod) (demand, error) 
 		wanted.section, err = p.sectionOf(ctx, record, split, cmp.Or(split.SectionSize, wanted.settings.SectionSize.Value()))
 		return wanted, err
 	}
-	for _, other := range job.JobCaches(pod) {
+	for _, other := range job.Caches(pod) {
 		if other == name {
 			continue
 		}

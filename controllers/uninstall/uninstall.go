@@ -35,7 +35,7 @@ func Check(ctx context.Context, c client.Reader) error {
 			return err
 		}
 		for i := range pods.Items {
-			if pod := &pods.Items[i]; len(job.JobCaches(pod)) > 0 && !job.Finished(pod) {
+			if pod := &pods.Items[i]; len(job.Caches(pod)) > 0 && !job.Finished(pod) {
 				users = append(users, pod.Namespace+"/"+pod.Name)
 			}
 		}

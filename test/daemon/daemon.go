@@ -2,6 +2,7 @@
 package daemon
 
 import (
+	"bytes"
 	"os/exec"
 	"runtime"
 	"syscall"
@@ -14,7 +15,8 @@ import (
 // Run starts cmd and waits until it is ready. It is killed when the test, or its process, ends.
 func Run(t testing.TB, cmd *exec.Cmd, ready func() bool) {
 	t.Helper()
-	cmd.Stderr = t.Output()
+	var log bytes.Buffer
+	cmd.Stderr = &log
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	started, exited := make(chan error), make(chan struct{})
 	go func() {
@@ -27,6 +29,9 @@ func Run(t testing.TB, cmd *exec.Cmd, ready func() bool) {
 	t.Cleanup(func() {
 		_ = cmd.Process.Kill()
 		<-exited
+		if t.Failed() {
+			t.Logf("the log of %s:\n%s", cmd.Path, &log)
+		}
 	})
 	require.Eventually(t, ready, 3*time.Minute, 20*time.Millisecond, "%s did not come up", cmd.Path)
 }

@@ -27,16 +27,6 @@ func (c *Cluster) Upload(t testing.TB, local, path string) {
 	c.run(t, "put", absolute(t, local), path)
 }
 
-// Get reads a file with Hadoop's own client.
-func (c *Cluster) Get(t testing.TB, path string) []byte {
-	t.Helper()
-	local := filepath.Join(t.TempDir(), "data")
-	c.Download(t, path, local)
-	data, err := os.ReadFile(local)
-	require.NoError(t, err)
-	return data
-}
-
 // Download copies a file or directory out, as "hdfs dfs -get" does.
 func (c *Cluster) Download(t testing.TB, path, local string) {
 	t.Helper()

@@ -19,7 +19,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -54,8 +53,6 @@ type Options struct {
 	DataNodes int
 	// Properties go to the daemons, and into the clients' hdfs-site.xml.
 	Properties map[string]string
-	// Prefix is a command that executes the JVM, such as "ip netns exec NAME".
-	Prefix []string
 	// Benchmark leaves the JVM's optimising compiler on. Tests use less CPU without it.
 	Benchmark bool
 }
@@ -99,14 +96,15 @@ func (c *Cluster) launch(t testing.TB) {
 	if err != nil {
 		need.Missing(t, "Hadoop, from Maven: "+err.Error())
 	}
-	args := slices.Concat(c.options.Prefix, []string{
-		java, "-XX:-UsePerfData",
+	args := []string{
+		"-XX:-UsePerfData",
 		"-Djdk.net.hosts.file=hosts", "-Djava.net.preferIPv4Stack=true", "-Djava.io.tmpdir=" + c.home,
 		"--add-opens=java.base/java.lang=ALL-UNNAMED", "--add-opens=java.security.jgss/sun.security.krb5=ALL-UNNAMED",
-	})
+		// The verifier is slow, and loads optional libraries that are never run.
+		"-XX:+UnlockDiagnosticVMOptions", "-XX:-BytecodeVerificationRemote",
+	}
 	if !c.options.Benchmark {
-		args = append(args, "-Xmx768m", "-Xmn128m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC",
-			"-XX:+UnlockDiagnosticVMOptions", "-XX:-BytecodeVerificationRemote")
+		args = append(args, "-Xmx768m", "-Xmn128m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC")
 	}
 	args = append(args, "-cp", c.home+":"+classPath, "Launcher")
 	c.write(t, "log4j.properties", []byte("log4j.rootLogger=ERROR,out\nlog4j.appender.out=org.apache.log4j.ConsoleAppender\nlog4j.appender.out.layout=org.apache.log4j.SimpleLayout\n"))
@@ -114,7 +112,7 @@ func (c *Cluster) launch(t testing.TB) {
 	log, err := os.Create(filepath.Join(c.home, "log"))
 	require.NoError(t, err)
 	defer log.Close()
-	cmd := exec.Command(args[0], args[1:]...)
+	cmd := exec.Command(java, args...)
 	cmd.Dir, cmd.Stderr = c.home, log
 	cmd.Env = append(os.Environ(), "LC_ALL=C.UTF-8") // File names are UTF-8.
 	stdin, err := cmd.StdinPipe()

@@ -140,8 +140,8 @@ func (k *Kerberos) ask(ctx context.Context, realm string, request interface{ Mar
 		}
 		addresses[0], addresses[i] = addresses[i], addresses[0] // Next time, a dead one is not waited for.
 		var refusal messages.KRBError
-		switch {
-		case refusal.Unmarshal(answer) != nil:
+		switch refused := refusal.Unmarshal(answer) == nil; {
+		case !refused:
 			return answer, nil
 		case refusal.ErrorCode != errorcode.KDC_ERR_SVC_UNAVAILABLE:
 			return nil, refusal

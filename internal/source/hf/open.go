@@ -39,7 +39,7 @@ func (l *links) of(file string) *link {
 
 func (r *repository) Open(ctx context.Context, blob content.Blob, offset, length int64) (io.ReadCloser, error) {
 	span := source.Range{Size: blob.Size, Offset: offset, Length: length}
-	resp, err := r.download(ctx, blob, span.Header()) //nolint:bodyclose // The caller closes what Body returns.
+	resp, err := r.download(ctx, blob, span.Header())
 	if err != nil {
 		return nil, err
 	}

@@ -1,7 +1,6 @@
 package oci
 
 import (
-	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -91,11 +90,11 @@ func TestPlainRegistry(t *testing.T) {
 	})
 
 	t.Run("rate limit", func(t *testing.T) {
-		limited, _ := errors.AsType[*fault.Error](requireRefusal(t, "oci://"+serve(t, func(w http.ResponseWriter, _ *http.Request) {
+		wait := requireRefusal(t, "oci://"+serve(t, func(w http.ResponseWriter, _ *http.Request) {
 			w.Header().Set("Retry-After", "9")
 			w.WriteHeader(http.StatusTooManyRequests)
-		})+"/model:v1", r.Secret(), fault.SourceUnavailable, "429"))
-		assert.Equal(t, 9*time.Second, limited.RetryAfter)
+		})+"/model:v1", r.Secret(), fault.SourceUnavailable, "429")
+		assert.Equal(t, 9*time.Second, wait)
 	})
 
 	t.Run("not the manifest", func(t *testing.T) {

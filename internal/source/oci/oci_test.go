@@ -11,6 +11,7 @@ import (
 	"strings"
 	"testing"
 	"testing/fstest"
+	"time"
 
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
@@ -49,7 +50,8 @@ func resolve(t *testing.T, raw string, secret source.Secret) source.Resolution {
 	return resolved
 }
 
-func requireRefusal(t *testing.T, raw string, secret source.Secret, reason fault.Reason, words string) error {
+// requireRefusal returns how long the source asks the caller to wait.
+func requireRefusal(t *testing.T, raw string, secret source.Secret, reason fault.Reason, words string) time.Duration {
 	t.Helper()
 	src, err := build(t, raw, secret)
 	if err == nil {
@@ -59,7 +61,9 @@ func requireRefusal(t *testing.T, raw string, secret source.Secret, reason fault
 	require.Equal(t, reason, fault.ReasonOf(err), "%s: %v", raw, err)
 	require.ErrorContains(t, err, words)
 	require.NotContains(t, err.Error(), "hunter2")
-	return err
+	var refusal *fault.Error
+	require.ErrorAs(t, err, &refusal)
+	return refusal.RetryAfter
 }
 
 // with adds keys and values, in turn.

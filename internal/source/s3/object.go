@@ -105,7 +105,7 @@ func (s *bucketSource) read(ctx context.Context, blob content.Blob, versionID st
 	if value := span.Header(); value != "" {
 		header.Set("Range", value)
 	}
-	resp, err := s.get(ctx, s.key+blob.Path, versionQuery(versionID), header) //nolint:bodyclose // The caller closes what Body returns.
+	resp, err := s.get(ctx, s.key+blob.Path, versionQuery(versionID), header)
 	if hasStatus(err, http.StatusPreconditionFailed) {
 		return nil, source.Changed("%.300q has been overwritten", s.key+blob.Path)
 	}

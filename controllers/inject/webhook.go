@@ -80,15 +80,19 @@ func (w *Webhook) Default(ctx context.Context, pod *corev1.Pod) error {
 func (w *Webhook) layout(ctx context.Context, podsJob content.Job, name string) (layout, *v1alpha1.JobCache, error) {
 	key := client.ObjectKey{Namespace: podsJob.Namespace, Name: name}
 	jc := &v1alpha1.JobCache{}
-	if pinned, err := w.Pinner.Cached(ctx, podsJob, name); err == nil && pinned.Settled {
+	pinned, unpinned := w.Pinner.Cached(ctx, podsJob, name)
+	if unpinned == nil && pinned.Settled {
 		return layoutOf(pinned.Record, pinned.Record.MountPath), jc, client.IgnoreNotFound(w.Client.Get(ctx, key, jc))
 	}
 	missing := w.Client.Live.Get(ctx, key, jc) // live, as it is often applied a moment before its pods
 	if missing != nil && !apierrors.IsNotFound(missing) {
 		return layout{}, nil, missing
 	}
-	if pinned, err := w.Pinner.Live(ctx, podsJob, name); err == nil {
-		return layoutOf(pinned.Record, pinned.Record.MountPath), jc, nil
+	// A pin that is too new for the cache has the spec's own layout, if the spec was never edited.
+	if unpinned == nil || jc.Generation != 1 {
+		if pinned, err := w.Pinner.Live(ctx, podsJob, name); err == nil {
+			return layoutOf(pinned.Record, pinned.Record.MountPath), jc, nil
+		}
 	}
 	if missing != nil {
 		return layout{}, nil, fmt.Errorf("label %s: %w", v1alpha1.LabelUse, revision.Missing(key))

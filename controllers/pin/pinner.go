@@ -134,7 +134,15 @@ func (p *Pinner) point(ctx context.Context, pin *Pin, record *revision.Record) (
 // Settle fixes the pin for good, provided that it is still the one with this serial,
 // and that the caller's copies of unversioned items are the same as other nodes'.
 func (p *Pinner) Settle(ctx context.Context, j content.Job, jobCache, serial string, digests map[content.Key]string) error {
-	_, err := untilUnraced(func() (Pinned, error) {
+	// A job's nodes often say the same at once, and all writes but one would be refused.
+	_, err := kube.Await(ctx, &p.flights, fmt.Sprintf("%s %q %q", objectName(j, jobCache), serial, digests), func(ctx context.Context) (Pinned, error) {
+		return p.settle(ctx, j, jobCache, serial, digests)
+	})
+	return err
+}
+
+func (p *Pinner) settle(ctx context.Context, j content.Job, jobCache, serial string, digests map[content.Key]string) (Pinned, error) {
+	return untilUnraced(func() (Pinned, error) {
 		pinned, err := p.Live(ctx, j, jobCache)
 		if apierrors.IsNotFound(err) || err == nil && pinned.Serial != serial {
 			return pinned, fault.New(brokerapi.Superseded, "the job has moved to another revision")
@@ -150,7 +158,6 @@ func (p *Pinner) Settle(ctx context.Context, j content.Job, jobCache, serial str
 		}
 		return pinned, pinned.write(ctx, p.Client)
 	})
-	return err
 }
 
 const maxDigest = 128

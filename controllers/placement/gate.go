@@ -83,7 +83,7 @@ func lift(ctx context.Context, c client.Client, pod *corev1.Pod, version string,
 	if err != nil {
 		return err
 	}
-	return c.Patch(ctx, reference(pod), client.RawPatch(types.MergePatchType, patch))
+	return c.Patch(ctx, reference(pod), client.RawPatch(types.StrategicMergePatchType, patch))
 }
 
 // nominate has the scheduler try a node before it takes its sample of the others. It returns the pod's new version.
@@ -93,7 +93,7 @@ func nominate(ctx context.Context, c client.Client, pod *corev1.Pod, node string
 		return "", err
 	}
 	patched := reference(pod)
-	err = c.Status().Patch(ctx, patched, client.RawPatch(types.MergePatchType, patch))
+	err = c.Status().Patch(ctx, patched, client.RawPatch(types.StrategicMergePatchType, patch))
 	return patched.ResourceVersion, err
 }
 

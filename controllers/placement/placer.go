@@ -126,12 +126,14 @@ func (p *Placer) Reconcile(ctx context.Context, request reconcile.Request) (reco
 	if errors.Is(unknown, errNotYet) && waited < patience {
 		return reconcile.Result{RequeueAfter: min(max(minRetry, waited/2), patience-waited)}, nil
 	}
-	chosen, err := p.steer(ctx, pod, p.fleet.reserve(pod, func(nodes map[string]*node) choice {
+	chosen := p.fleet.reserve(pod, func(nodes map[string]*node) choice {
 		if unknown != nil {
 			return noPreference(unknown.Error())
 		}
 		return choose(pod, wanted, nodes)
-	}))
+	})
+	chosen.nominate = chosen.nominate && waited < patience // a backlog clears sooner with one write for each pod
+	chosen, err := p.steer(ctx, pod, chosen)
 	if err != nil {
 		p.fleet.release(pod.UID)
 		return reconcile.Result{}, kube.IgnoreStale(err)

@@ -11,8 +11,8 @@ import (
 )
 
 const (
-	// maxPreferred bounds what a pod grows by, as each node takes a term.
-	maxPreferred = 16
+	// maxPreferred bounds the terms that a pod gains, which the API server pays for at each later write.
+	maxPreferred = 8
 	// The first node is the one that the pod is counted on, so it stands well clear of the others.
 	firstWeight    = 100
 	fallbackWeight = 50

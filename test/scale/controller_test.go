@@ -33,8 +33,11 @@ import (
 // portVariable turns this program into the controller, which then has a process of its own to be measured by.
 const portVariable = "JOBCACHE_SCALE_CONTROLLER_PORT"
 
+var logLevel slog.LevelVar
+
 func TestMain(m *testing.M) {
-	logger := logr.FromSlogHandler(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelError}))
+	logLevel.Set(slog.LevelError)
+	logger := logr.FromSlogHandler(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: &logLevel}))
 	log.SetLogger(logger)
 	klog.SetLogger(logger)
 	port, err := strconv.Atoi(os.Getenv(portVariable))
@@ -113,6 +116,7 @@ func serve(port int) error {
 		defer stop()
 		for asked := make([]byte, 1); ; {
 			if _, err := os.Stdin.Read(asked); err != nil || m.report(os.Stdout) != nil {
+				logLevel.Set(slog.LevelError + 1) // each call that is cut short would complain
 				return
 			}
 		}

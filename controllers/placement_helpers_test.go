@@ -2,8 +2,11 @@ package controllers_test
 
 import (
 	"fmt"
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -11,6 +14,7 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
@@ -104,26 +108,35 @@ func (p *pool) awaitLifted(pod *corev1.Pod) (lifted *corev1.Pod) {
 
 // probe tries one pod after another until check passes, since the controller hears of a change a moment after it is made.
 // It returns the pod that passed, deleted.
-func (p *pool) probe(check func(*assert.CollectT, *corev1.Pod), options ...podOption) (pod *corev1.Pod) {
+func (p *pool) probe(want any, check func(*corev1.Pod) bool, options ...podOption) *corev1.Pod {
 	p.Helper()
-	eventually(p.T, func(c *assert.CollectT) {
-		pod = p.placed(options...)
+	for deadline := time.Now().Add(patience); ; time.Sleep(tick) {
+		pod := p.placed(options...)
 		p.remove(pod)
-		check(c, pod)
-	})
-	return pod
+		if check(pod) {
+			return pod
+		} else if time.Now().After(deadline) {
+			p.Fatalf("want %q, but the last pod's event says: %s", want, p.why(pod))
+		}
+	}
+}
+
+// awaitWhy waits until the event of such a pod matches a pattern.
+func (p *pool) awaitWhy(pattern string, options ...podOption) *corev1.Pod {
+	p.Helper()
+	return p.probe(pattern, func(pod *corev1.Pod) bool { return regexp.MustCompile(pattern).MatchString(p.why(pod)) }, options...)
 }
 
 // awaitPreference waits until such a pod prefers exactly these nodes, in this order.
 func (p *pool) awaitPreference(nodes []string, options ...podOption) *corev1.Pod {
 	p.Helper()
-	return p.probe(func(c *assert.CollectT, pod *corev1.Pod) { require.Equal(c, nodes, preferenceOf(pod)) }, options...)
+	return p.probe(nodes, func(pod *corev1.Pod) bool { return slices.Equal(nodes, preferenceOf(pod)) }, options...)
 }
 
 // awaitPreferenceFor is awaitPreference in any order.
 func (p *pool) awaitPreferenceFor(nodes []string, options ...podOption) {
 	p.Helper()
-	p.probe(func(c *assert.CollectT, pod *corev1.Pod) { require.ElementsMatch(c, nodes, preferenceOf(pod)) }, options...)
+	p.probe(nodes, func(pod *corev1.Pod) bool { return sets.New(nodes...).Equal(sets.New(preferenceOf(pod)...)) }, options...)
 }
 
 // why returns what a placed pod's event says.

@@ -25,16 +25,15 @@ func (p *pool) sectioned(spec v1alpha1.JobCacheSpec) {
 	everywhere.Placement.NodesPerSection = int32(len(p.agents))
 	p.resolved("everywhere", everywhere)
 	p.resolved("data", spec)
-	p.probe(func(c *assert.CollectT, pod *corev1.Pod) { require.Len(c, preferenceOf(pod), len(p.agents)) }, using("everywhere"), splitAt("probe", 0))
+	p.probe("every node", func(pod *corev1.Pod) bool { return len(preferenceOf(pod)) == len(p.agents) }, using("everywhere"), splitAt("probe", 0))
 }
 
 // pair returns the nodes of the section that such a pod's event names.
 func (p *pool) pair(section string, options ...podOption) []string {
 	p.Helper()
-	return preferenceOf(p.probe(func(c *assert.CollectT, pod *corev1.Pod) {
-		require.Len(c, preferenceOf(pod), 2)
-		require.Regexp(c, "split starts in "+section+"$", p.why(pod))
-	}, options...))
+	nodes := preferenceOf(p.awaitWhy("split starts in "+section+"$", options...))
+	require.Len(p, nodes, 2)
+	return nodes
 }
 
 func TestPlacementGivesEachSectionItsPair(t *testing.T) {

@@ -12,13 +12,14 @@ import (
 	"golang.org/x/sync/errgroup"
 	admissionv1 "k8s.io/api/admissionregistration/v1"
 	corev1 "k8s.io/api/core/v1"
+	schedulingv1 "k8s.io/api/scheduling/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/rand"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/placement"
 )
 
 func TestPlacementPrefersTheMostBytesWhoeverBroughtThem(t *testing.T) {
@@ -27,10 +28,7 @@ func TestPlacementPrefersTheMostBytesWhoeverBroughtThem(t *testing.T) {
 	p.resolved("other", files(large, small))
 	entries := p.entries("other")
 	p.resolved("data", files(small+"#renamed", large))
-	p.probe(func(c *assert.CollectT, pod *corev1.Pod) {
-		require.Nil(t, pod.Spec.Affinity, "a cold JobCache")
-		require.Contains(c, p.why(pod), "no node that suits the pod has any of its data")
-	})
+	assert.Nil(t, p.awaitWhy("no node that suits the pod has any of its data").Spec.Affinity, "a cold JobCache")
 
 	p.agents[0].report(entries[1], v1alpha1.ReasonCached, "")
 	p.agents[1].report(entries[0], v1alpha1.ReasonFetching, "")
@@ -127,9 +125,7 @@ func TestPlacementYieldsToThePodsOwnPreferences(t *testing.T) {
 func TestPlacementLeavesEquallyWarmNodesToTheScheduler(t *testing.T) {
 	p := newPool(t, 2)
 	p.warm(v1alpha1.Placement{}, 0, 1)
-	p.probe(func(c *assert.CollectT, pod *corev1.Pod) {
-		require.Contains(c, p.why(pod), "Preferred no node: every node")
-	})
+	assert.Nil(t, p.awaitWhy("Preferred no node: every node that suits the pod has as much").Spec.Affinity)
 }
 
 func TestPlacementGatesOnlyPodsThatItCanSteer(t *testing.T) {
@@ -203,11 +199,8 @@ func TestPlacementWaitsForANewJobCachesFirstCheck(t *testing.T) {
 	p := newPool(t, 2)
 	p.warm(v1alpha1.Placement{}, 0)
 	p.awaitPreference(p.names(0))
-	attempt := 0
-	eventually(t, func(c *assert.CollectT) { // on a loaded machine the check can outlast the wait
-		attempt++
-		jc := p.jobCache(fmt.Sprint("new-", attempt), files(p.origin.URL("file")))
-		require.Equal(c, p.names(0), preferenceOf(p.placed(using(jc.Name))))
+	p.awaitPreference(p.names(0), func(pod *corev1.Pod) {
+		using(p.jobCache("new-"+rand.String(8), files(p.origin.URL("file"))).Name)(pod)
 	})
 }
 
@@ -278,12 +271,20 @@ func TestPlacementNominatesWhereTheSchedulerSamples(t *testing.T) {
 	for range 100 {
 		require.NoError(t, cluster.api.Create(t.Context(), &corev1.Node{ObjectMeta: metav1.ObjectMeta{GenerateName: "filler-"}}))
 	}
-	p.probe(func(c *assert.CollectT, pod *corev1.Pod) {
-		require.Equal(c, p.names(0), preferenceOf(pod))
-		require.Equal(c, p.names(0)[0], pod.Status.NominatedNodeName)
+	pod := p.probe("a nomination", func(pod *corev1.Pod) bool { return pod.Status.NominatedNodeName == p.names(0)[0] })
+	assert.Equal(t, p.names(0), preferenceOf(pod))
+	meek := &schedulingv1.PriorityClass{ObjectMeta: metav1.ObjectMeta{Name: p.namespace}, PreemptionPolicy: new(corev1.PreemptNever)}
+	require.NoError(t, cluster.api.Create(t.Context(), meek))
+	eventually(t, func(c *assert.CollectT) { // admission learns of the class through a watch
+		pod := p.draft(func(pod *corev1.Pod) { pod.Spec.PriorityClassName = meek.Name })
+		require.NoError(c, cluster.api.Create(t.Context(), pod, client.DryRunAll))
 	})
-	pod := p.awaitPreference(p.names(0), func(pod *corev1.Pod) { pod.Spec.SchedulerName = "other" })
-	assert.Empty(t, pod.Status.NominatedNodeName)
+	for name, option := range map[string]podOption{
+		"another scheduler": func(pod *corev1.Pod) { pod.Spec.SchedulerName = "other" },
+		"no preemption":     func(pod *corev1.Pod) { pod.Spec.PriorityClassName = meek.Name },
+	} {
+		assert.Empty(t, p.awaitPreference(p.names(0), option).Status.NominatedNodeName, name)
+	}
 }
 
 func TestPlacementLiftsTheGateIfAPolicyRefusesThePreference(t *testing.T) {
@@ -304,7 +305,7 @@ func TestPlacementLiftsTheGateIfAPolicyRefusesThePreference(t *testing.T) {
 	require.NoError(t, cluster.api.Create(t.Context(), &admissionv1.ValidatingAdmissionPolicyBinding{ObjectMeta: named, Spec: admissionv1.ValidatingAdmissionPolicyBindingSpec{
 		PolicyName: p.namespace, ValidationActions: []admissionv1.ValidationAction{admissionv1.Deny},
 	}}))
-	pod := p.awaitPreference(nil)
-	assert.False(t, placement.Gated(pod))
-	assert.Contains(t, p.why(pod), "no affinity here")
+	pod := p.awaitWhy("refused the preference.*no affinity here")
+	assert.Nil(t, pod.Spec.Affinity)
+	assert.Empty(t, pod.Status.NominatedNodeName)
 }

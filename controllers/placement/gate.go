@@ -86,9 +86,10 @@ func lift(ctx context.Context, c client.Client, pod *corev1.Pod, version string,
 	return c.Patch(ctx, reference(pod), client.RawPatch(types.StrategicMergePatchType, patch))
 }
 
-// nominate has the scheduler try a node before it takes its sample of the others. It returns the pod's new version.
-func nominate(ctx context.Context, c client.Client, pod *corev1.Pod, node string) (string, error) {
-	patch, err := json.Marshal(object{"metadata": object{"resourceVersion": pod.ResourceVersion}, "status": object{"nominatedNodeName": node}})
+// nominate has the scheduler try a node before it takes its sample of the others, or with no name withdraws that.
+// It returns the pod's new version.
+func nominate(ctx context.Context, c client.Client, pod *corev1.Pod, version, node string) (string, error) {
+	patch, err := json.Marshal(object{"metadata": object{"resourceVersion": version}, "status": object{"nominatedNodeName": node}})
 	if err != nil {
 		return "", err
 	}

@@ -148,7 +148,7 @@ func (p *Placer) Reconcile(ctx context.Context, request reconcile.Request) (reco
 func (p *Placer) steer(ctx context.Context, pod *corev1.Pod, chosen choice) (choice, error) {
 	version := pod.ResourceVersion
 	if chosen.nominate {
-		switch nominated, err := nominate(ctx, p.Client, pod, chosen.nodes[0].name); {
+		switch nominated, err := nominate(ctx, p.Client, pod, version, chosen.nodes[0].name); {
 		case err == nil:
 			version = nominated
 		case kube.IgnoreStale(err) == nil:
@@ -159,6 +159,9 @@ func (p *Placer) steer(ctx context.Context, pod *corev1.Pod, chosen choice) (cho
 	}
 	err := lift(ctx, p.Client, pod, version, chosen.nodes)
 	if len(chosen.nodes) > 0 && (apierrors.IsForbidden(err) || apierrors.IsInvalid(err) || apierrors.IsBadRequest(err)) {
+		if withdrawn, err := nominate(ctx, p.Client, pod, version, ""); err == nil {
+			version = withdrawn
+		}
 		return noPreference(fmt.Sprintf("the API server refused the preference: %v", err)), lift(ctx, p.Client, pod, version, nil)
 	}
 	return chosen, err

@@ -88,8 +88,12 @@ func TestPrefetchKeepsAnOlderRevisionUntilItIsInTheWay(t *testing.T) {
 
 	node.answer(node.awaitRequests(one, two)[1], metav1.ConditionFalse, string(fault.NoSpace))
 	assert.Contains(t, tn.awaitPrefetched(jc, string(fault.NoSpace)), node.node.Name)
-	node.awaitRequests(two)
+	node.answer(node.awaitRequests(two)[0], metav1.ConditionFalse, string(fault.ChecksumMismatch))
+	tn.awaitPrefetched(jc, string(fault.ChecksumMismatch))
+	node.awaitRequests() // or every node would download the bad bytes for ever
 
+	tn.edit(jc, func() { jc.Spec.Files = files(one).Files })
+	node.awaitRequests(one)
 	tn.edit(jc, func() { jc.Spec.Prefetch = nil })
 	node.awaitRequests()
 	tn.awaitStatus(jc, func(c *assert.CollectT, status v1alpha1.JobCacheStatus) {

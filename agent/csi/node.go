@@ -29,6 +29,8 @@ const (
 	answerBefore = 5 * time.Second
 )
 
+var errUnnamed = errors.New("the volume id and the target path are required")
+
 // Localizer does the work.
 type Localizer interface {
 	Publish(context.Context, localize.Volume) error
@@ -79,8 +81,10 @@ func uncertain(err error) codes.Code {
 }
 
 func (n node) NodeUnpublishVolume(_ context.Context, request *spec.NodeUnpublishVolumeRequest) (*spec.NodeUnpublishVolumeResponse, error) {
-	if err := n.checkVolume(request.GetVolumeId(), request.GetTargetPath()); err != nil {
+	if err := n.checkVolume(request.GetVolumeId(), request.GetTargetPath()); errors.Is(err, errUnnamed) {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
+	} else if err != nil {
+		return &spec.NodeUnpublishVolumeResponse{}, nil //nolint:nilerr // nothing was ever mounted there
 	}
 	if err := n.Localizer.Unpublish(request.GetVolumeId(), request.GetTargetPath()); err != nil {
 		return nil, status.Error(uncertain(err), err.Error())
@@ -90,7 +94,7 @@ func (n node) NodeUnpublishVolume(_ context.Context, request *spec.NodeUnpublish
 
 func (n node) checkVolume(id, target string) error {
 	if id == "" || target == "" {
-		return errors.New("the volume id and the target path are required")
+		return errUnnamed
 	}
 	// A mount anywhere else would not reach the host, and the pod would start with an empty directory.
 	if !strings.HasPrefix(filepath.Clean(target), filepath.Join(n.KubeletDir, "pods")+"/") {

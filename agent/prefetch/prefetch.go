@@ -18,8 +18,8 @@ import (
 
 const (
 	// turnsPerNamespace leaves most of the store's turns to pods, and keeps one tenant's stalled source from holding up another's.
-	turnsPerNamespace = 2
-	retryAfter        = 3 * time.Second
+	turnsPerNamespace     = 2
+	firstPause, lastPause = time.Second, time.Minute
 )
 
 // Broker says what an entry is.
@@ -86,7 +86,7 @@ func (p *Prefetcher) whole(key content.Key) bool {
 
 // keep tries with each requester's access in turn, since one's may have been revoked. Each also lends its retention.
 func (p *Prefetcher) keep(ctx context.Context, key content.Key, requesters []v1alpha1.JobCacheReference) {
-	for {
+	for pause := firstPause; ; pause = min(2*pause, lastPause) {
 		for _, requester := range requesters {
 			if err := p.try(ctx, key, requester); err != nil && ctx.Err() == nil {
 				log.FromContext(ctx).V(2).Info("Prefetch failed", "key", key, "jobCache", requester, "error", err)
@@ -98,7 +98,7 @@ func (p *Prefetcher) keep(ctx context.Context, key content.Key, requesters []v1a
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(wait.Jitter(retryAfter, 1)):
+		case <-time.After(wait.Jitter(pause, 0.5)):
 		}
 	}
 }
@@ -117,5 +117,5 @@ func (p *Prefetcher) try(ctx context.Context, key content.Key, requester v1alpha
 	if err != nil {
 		return err
 	}
-	return p.Store.Keep(ctx, wanted.Entry, wanted.Retention, p.Fill(claim))
+	return p.Store.Keep(ctx, wanted.Entry, requester.Namespace, wanted.Retention, p.Fill(claim))
 }

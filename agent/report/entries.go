@@ -50,6 +50,8 @@ type Entries struct {
 	written sync.Map
 	// withdrawn holds the UIDs of the objects that we deleted, to tell those deletions from a user's.
 	withdrawn sync.Map
+	// dismissed holds the names of the unused entries whose objects somebody else deleted.
+	dismissed sync.Map
 }
 
 // Changed is the store's Config.Changed. What changes before the controller starts is covered by its first pass.
@@ -89,7 +91,7 @@ func (e *Entries) Setup(mgr manager.Manager) error {
 		Complete(e)
 }
 
-// deleted evicts an unused entry whose CacheEntry a user deleted, before Reconcile could make it again.
+// deleted notes an unused entry whose CacheEntry a user deleted, so that Reconcile evicts it and does not make it again.
 func (e *Entries) deleted(deletion event.DeleteEvent) bool {
 	object := deletion.Object.(*v1alpha1.CacheEntry)
 	if _, ours := e.withdrawn.LoadAndDelete(object.UID); ours {
@@ -101,9 +103,8 @@ func (e *Entries) deleted(deletion event.DeleteEvent) bool {
 		len(object.OwnerReferences) > 0 && object.OwnerReferences[0].UID != node.UID {
 		return true
 	}
-	key := content.Key(object.Spec.Key)
-	if snapshot, ok := e.Store.Snapshot(key); ok && !snapshot.Held {
-		e.Store.Purge(key)
+	if snapshot, ok := e.Store.Snapshot(content.Key(object.Spec.Key)); ok && !snapshot.Held {
+		e.dismissed.Store(object.Name, nil)
 	}
 	return true
 }
@@ -125,6 +126,7 @@ func (e *Entries) Reconcile(ctx context.Context, request reconcile.Request) (rec
 	}
 
 	snapshot, cached := e.Store.Snapshot(key)
+	_, dismissed := e.dismissed.LoadAndDelete(request.Name)
 	switch {
 	case !cached && len(object.Spec.RequestedBy) > 0:
 		return e.writeStatus(ctx, object, v1alpha1.CacheEntryStatus{}) // it waits for its turn
@@ -140,6 +142,11 @@ func (e *Entries) Reconcile(ctx context.Context, request reconcile.Request) (rec
 			return reconcile.Result{}, client.IgnoreNotFound(err) // all is reported again when the node returns
 		}
 		object = entryobject.New(&node, snapshot.Entry)
+		// An uninstall deletes the objects too, with their definition, and then none can be made.
+		if dismissed && !snapshot.Held && e.client.Create(ctx, object.DeepCopy(), client.DryRunAll) == nil {
+			e.Store.Purge(key)
+			return reconcile.Result{}, nil
+		}
 		if err := e.client.Create(ctx, object); err != nil {
 			return reconcile.Result{}, client.IgnoreAlreadyExists(err)
 		}

@@ -45,6 +45,9 @@ func (d *disk) path(parts ...string) string { return filepath.Join(d.root, filep
 // claim creates our directories on the disk, and locks them.
 func (d *disk) claim() (*os.File, error) {
 	if err := os.Mkdir(d.root, 0o700); errors.Is(err, fs.ErrNotExist) {
+		if _, err := os.Readlink(d.Path); err == nil {
+			return nil, errors.New("it is a symbolic link, which the agent cannot follow out of its container: put the link's target in cache.disks")
+		}
 		return nil, errors.New("the directory does not exist: create or mount it, or take it out of cache.disks")
 	} else if err != nil && !errors.Is(err, fs.ErrExist) {
 		return nil, err

@@ -2,7 +2,6 @@ package store
 
 import (
 	"errors"
-	"slices"
 	"time"
 
 	"github.com/jobcache/jobcache/internal/fault"
@@ -24,23 +23,19 @@ type failure struct {
 	until   time.Time
 }
 
-// scope is who shares this hold's credentials, and so its failures. Failures are kept by entry, so prefetches share none.
+// scope is who shares this hold's credentials, and so its failures.
 func (h *hold) scope() string {
 	if h.prefetch {
-		return "prefetch"
+		return "prefetch for " + h.prefetchedFor
 	}
 	return "namespace " + h.Job.Namespace
 }
 
 func (s *Store) rememberLocked(sl *slot, scope string, err error) {
 	reason := fault.ReasonOf(err)
-	tenantsOwn := []fault.Reason{fault.AccessDenied, fault.SecretNotFound, fault.InvalidSpec, fault.SourceUnavailable, fault.NoSpace, fault.Internal}
-	if !slices.Contains(tenantsOwn, reason) {
-		scope = everyone
-	}
 	backOff, last := firstBackOff, lastBackOff
-	if reason.BadContent() {
-		backOff, last = firstContentBackOff, lastContentBackOff
+	if reason.BadContent() { // any other failure may come of one tenant's Secret
+		scope, backOff, last = everyone, firstContentBackOff, lastContentBackOff
 	}
 	if before := sl.failures[scope]; before != nil {
 		backOff = min(max(backOff, 2*before.backOff), last)

@@ -108,7 +108,7 @@ func (n *node) try(h Hold, fill FillFunc) (*Lease, error) {
 func (n *node) keep(item content.Item, fill FillFunc) error {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
-	return n.Keep(ctx, item.Entry, 5*time.Minute, fill)
+	return n.Keep(ctx, item.Entry, "tenant", 5*time.Minute, fill)
 }
 
 func (n *node) get(h Hold) *Lease {

@@ -38,6 +38,8 @@ type hold struct {
 	Hold
 	// prefetch is set for the hold of a Keep, which only its slot knows.
 	prefetch bool
+	// prefetchedFor is the namespace of the last Keep.
+	prefetchedFor string
 	// wants has one member for each distinct key, in the items' order.
 	wants []*want
 	byKey map[content.Key]*want

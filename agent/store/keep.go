@@ -14,8 +14,8 @@ import (
 // A kept entry does not expire and adds no reference. It takes room only from unused entries, and gives its own to a pod
 // that finds no other: it is then Failed with fault.NoSpace. The mark outlasts any error, and a restart if the entry is ready.
 // Only a call starts a fill, so repeat it after an error. Within a back-off that gives the same error, and changes nothing.
-// The entry is kept under its own key, even if another has its digest. retention counts from Unkeep.
-func (s *Store) Keep(ctx context.Context, wanted content.Entry, retention time.Duration, fill FillFunc) error {
+// The entry is kept under its own key, even if another has its digest. namespace is whose access fill has, and retention counts from Unkeep.
+func (s *Store) Keep(ctx context.Context, wanted content.Entry, namespace string, retention time.Duration, fill FillFunc) error {
 	if err := checkEntry(wanted); err != nil {
 		return fault.New(fault.InvalidSpec, "%w", err)
 	}
@@ -25,6 +25,7 @@ func (s *Store) Keep(ctx context.Context, wanted content.Entry, retention time.D
 	defer s.workers.Done()
 	s.mu.Lock()
 	a := &acquisition{fill: fill, started: time.Now(), hold: s.keepLocked(s.slotLocked(wanted), wanted, retention)}
+	a.hold.prefetchedFor = namespace
 	s.unlock()
 	for {
 		s.mu.Lock()

@@ -145,5 +145,5 @@ func TestKeepFillsItsOwnKeyAndMendsDamage(t *testing.T) {
 	leased := n.get(holdOf("h", item)).Entries[0]
 	assert.True(t, leased.Hit)
 	assert.Equal(t, item.Key, leased.Key)
-	assert.Equal(t, fault.InvalidSpec, fault.ReasonOf(n.Keep(context.Background(), content.Entry{Key: "../a"}, 0, n.write)))
+	assert.Equal(t, fault.InvalidSpec, fault.ReasonOf(n.Keep(context.Background(), content.Entry{Key: "../a"}, "", 0, n.write)))
 }

@@ -22,16 +22,9 @@ sources:
   baseURI: ""
   # Host patterns (*.example.org) and CIDRs, checked on every dial and redirect. An empty allow admits all that is not denied.
   allow: []
-  # Loopback, link-local, and the metadata addresses of clouds that lie outside those.
-  deny:
-    - 127.0.0.0/8
-    - 0.0.0.0/8
-    - 169.254.0.0/16
-    - ::1/128
-    - ::/128
-    - fe80::/10
-    - fd00:ec2::254/128
-    - 100.100.100.200/32
+  deny: []
+  # Also deny loopback, link-local, and the metadata addresses of clouds that lie outside those.
+  denyLocal: true
   # PEM certificates to trust beside the image's.
   caBundle: ""
   # An HTTP or SOCKS5 proxy for all sources, and the hosts to reach without it, in the form of NO_PROXY.

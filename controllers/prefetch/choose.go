@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"time"
 
 	"github.com/go-logr/logr"
 	corev1 "k8s.io/api/core/v1"
@@ -19,8 +20,10 @@ import (
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
+const agentGrace = 5 * time.Minute
+
 // eligible returns the nodes that spec admits. They are the cache's own: do not change them.
-func eligible(ctx context.Context, cache client.Reader, spec *v1alpha1.Prefetch, asked requests) ([]corev1.Node, error) {
+func (r *Reconciler) eligible(ctx context.Context, spec *v1alpha1.Prefetch, asked requests) ([]corev1.Node, error) {
 	selector := labels.Everything()
 	if spec.NodeSelector != nil {
 		var err error
@@ -29,17 +32,28 @@ func eligible(ctx context.Context, cache client.Reader, spec *v1alpha1.Prefetch,
 		}
 	}
 	var nodes corev1.NodeList
-	if err := cache.List(ctx, &nodes, client.MatchingLabelsSelector{Selector: selector}, client.UnsafeDisableDeepCopy); err != nil {
+	if err := r.Client.List(ctx, &nodes, client.MatchingLabelsSelector{Selector: selector}, client.UnsafeDisableDeepCopy); err != nil {
 		return nil, err
 	}
 	return slices.DeleteFunc(nodes.Items, func(node corev1.Node) bool {
-		var drivers storagev1.CSINode
-		// kubelet forgets the driver while an agent restarts, which is no reason to let go of what the node holds.
-		hasAgent := asked[node.Name] != nil || cache.Get(ctx, client.ObjectKey{Name: node.Name}, &drivers) == nil && placement.HasDriver(&drivers)
-		return !hasAgent || slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool {
+		return !r.hasAgent(ctx, node.Name, asked[node.Name] != nil) || slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool {
 			return taint.Effect != corev1.TaintEffectPreferNoSchedule && !corev1helper.TolerationsTolerateTaint(logr.Discard(), spec.Tolerations, &taint, true)
 		})
 	}), nil
+}
+
+// hasAgent is patient with a node that was already asked: kubelet forgets the driver while an agent restarts.
+func (r *Reconciler) hasAgent(ctx context.Context, node string, asked bool) bool {
+	var drivers storagev1.CSINode
+	registered := r.Client.Get(ctx, client.ObjectKey{Name: node}, &drivers) == nil && placement.HasDriver(&drivers)
+	if registered {
+		r.driverLost.Delete(node)
+	}
+	if registered || !asked {
+		return registered
+	}
+	since, _ := r.driverLost.LoadOrStore(node, time.Now())
+	return time.Since(since.(time.Time)) < agentGrace
 }
 
 // choose takes count of the nodes: those already asked, then those with the most bytes, then by a hash that spreads JobCaches.

@@ -61,6 +61,19 @@ func makePlan(nodes []corev1.Node, items []content.Item, asked requests) plan {
 	return p
 }
 
+// halt is the plan while the spec or a source is at fault. Nodes keep what they have, so that a slip
+// in an edit empties no cache, and stop trying for the rest.
+func halt(asked requests) (p plan) {
+	for _, objects := range asked {
+		for _, object := range objects {
+			if census.StateOf(object) != census.Ready {
+				p.withdraw = append(p.withdraw, object)
+			}
+		}
+	}
+	return p
+}
+
 func (p *plan) fill(node *corev1.Node, items []content.Item, asked map[content.Key]*v1alpha1.CacheEntry) (whole, cramped bool) {
 	whole = true
 	for _, item := range items {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -43,6 +44,9 @@ const (
 type Reconciler struct {
 	Client    kube.Client
 	Revisions *revision.Store
+
+	// driverLost holds, by node, when its driver was first seen to be missing.
+	driverLost sync.Map
 }
 
 // Setup starts it on the leader.
@@ -112,19 +116,19 @@ func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (
 	return r.apply(ctx, request.NamespacedName, next)
 }
 
-// plan leaves the nodes as they are while the spec or a source is at fault, so that a slip in an edit empties no cache.
 func (r *Reconciler) plan(ctx context.Context, jc *v1alpha1.JobCache, asked requests) (plan, metav1.Condition, error) {
-	if resolved := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionResolved); resolved != nil && resolved.Status != metav1.ConditionTrue {
-		return plan{}, notPrefetched(resolved.Reason, resolved.Message), nil
+	// TooLarge may be true of one node alone.
+	if ready := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionReady); ready != nil && ready.Status != metav1.ConditionTrue && ready.Reason != string(fault.TooLarge) {
+		return halt(asked), notPrefetched(ready.Reason, ready.Message), nil
 	}
 	owner, spec := client.ObjectKeyFromObject(jc), jc.Spec.Prefetch
 	record, err := r.Revisions.Load(ctx, owner, jc.Status.Revision)
 	if err != nil {
 		return plan{}, metav1.Condition{}, err
 	}
-	nodes, err := eligible(ctx, r.Client, spec, asked)
+	nodes, err := r.eligible(ctx, spec, asked)
 	if fault.ReasonOf(err) == fault.InvalidSpec {
-		return plan{}, notPrefetched(string(fault.InvalidSpec), err.Error()), nil
+		return halt(asked), notPrefetched(string(fault.InvalidSpec), err.Error()), nil
 	} else if err != nil {
 		return plan{}, metav1.Condition{}, err
 	}
@@ -157,6 +161,9 @@ func readyBytes(items []content.Item, states []census.State) (bytes int64) {
 
 func (r *Reconciler) apply(ctx context.Context, owner client.ObjectKey, p plan) (reconcile.Result, error) {
 	if len(p.request)+len(p.withdraw) == 0 {
+		if p.chosen > 0 { // no event marks the end of a node's grace
+			return reconcile.Result{RequeueAfter: agentGrace}, nil
+		}
 		return reconcile.Result{}, nil
 	}
 	unlessRaced := func(err error) error {

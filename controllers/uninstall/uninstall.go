@@ -28,6 +28,16 @@ const (
 
 // Check fails while a pod needs the agent. Without it, such a pod could neither start nor finish terminating.
 func Check(ctx context.Context, c client.Reader) error {
+	if err := unused(ctx, c); err != nil {
+		return err
+	}
+	if err := unmounted(ctx, c); err != nil {
+		return err
+	}
+	return unused(ctx, c) // a Job may have made its next pod meanwhile
+}
+
+func unused(ctx context.Context, c client.Reader) error {
 	var users []string
 	for token := ""; ; {
 		var pods corev1.PodList
@@ -47,7 +57,7 @@ func Check(ctx context.Context, c client.Reader) error {
 		return fmt.Errorf("%d pods use a jobcache volume, and would be stranded: %s; delete them or let them finish, then uninstall again",
 			len(users), strings.Join(users[:min(len(users), shownPods)], ", "))
 	}
-	return unmounted(ctx, c)
+	return nil
 }
 
 // unmounted waits for the volumes of pods that have only just finished.

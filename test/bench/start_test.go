@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/test/sandbox"
@@ -38,7 +39,7 @@ func (r *rig) podStart(options ...sandbox.Option) time.Duration {
 
 // smallFiles returns the name of a JobCache of count new files.
 func (r *rig) smallFiles(count int) string {
-	var spec v1alpha1.JobCacheSpec
+	spec := v1alpha1.JobCacheSpec{Retention: &metav1.Duration{Duration: time.Hour}}
 	prefix := r.name()
 	for i := range count {
 		uri := r.origin.Put(fmt.Sprintf("%s/%d.jar", prefix, i), make([]byte, 4096))

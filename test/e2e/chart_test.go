@@ -5,13 +5,19 @@ package e2e
 import (
 	"context"
 	"fmt"
+	"io"
+	"net"
+	"net/http"
 	"strings"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/test/sandbox"
 )
 
@@ -28,7 +34,11 @@ func TestChartUpgradeUnderLoad(t *testing.T) {
 
 	w.Create(t, stream)
 	annotated := sandbox.Values{"podAnnotations": sandbox.Values{"example.org/upgraded": w.ns}}
-	w.reinstall(sandbox.Values{"agent": annotated, "controller": annotated, "networkPolicy": sandbox.Values{"enabled": true}})
+	sources, tunnels := w.behindProxy()
+	w.reinstall(sandbox.Values{
+		"agent": annotated, "controller": annotated, "networkPolicy": sandbox.Values{"enabled": true},
+		"sources": sources, "cache": sandbox.Values{"minFree": 0, "retention": "2h"},
+	})
 	w.WaitComplete(t, stream)
 
 	for i := range before {
@@ -39,6 +49,42 @@ func TestChartUpgradeUnderLoad(t *testing.T) {
 	assert.NotContains(t, w.Kubectl(t, "events", "--namespace", w.ns), "FailedCreate", "the webhook always answered")
 	assert.Less(t, w.origin.SentByClient("table")[w.NodeAddress(t, "n1")].Bytes, int64(len(data)+16))
 	w.waitRefs("n1", uri, 1)
+
+	step(t, "the new values hold", func() {
+		w.jobCache("relative", files("/table"))
+		w.run("proxied", "relative", check, sandbox.At("n2"))
+		assert.GreaterOrEqual(t, tunnels.Load(), int32(2), "a controller's and an agent's")
+		entry := w.waitRefs("n2", sources["baseURI"].(string)+"/table", 0)
+		assert.WithinDuration(t, time.Now().Add(2*time.Hour), entry.Status.EvictionTime.Time, 10*time.Minute)
+		outside := w.jobCache("outside", files("http://"+w.NodeAddress(t, "n1")+":1/table"))
+		assert.Contains(t, w.waitReason(outside, v1alpha1.ConditionResolved, "AddressDenied"), "sources.allow")
+	})
+}
+
+// behindProxy serves the origin's files over HTTPS too, with a private CA, and returns the chart's
+// sources values that lead there through a proxy, and that proxy's count of tunnels.
+func (w *world) behindProxy() (sandbox.Values, *atomic.Int32) {
+	secure, ca := startTLS(w.t, w.origin)
+	var tunnels atomic.Int32
+	proxy := unstartedServer(w.t, http.HandlerFunc(func(response http.ResponseWriter, _ *http.Request) {
+		far, err := net.Dial("tcp", secure.Listener.Addr().String())
+		if !assert.NoError(w.t, err) {
+			return
+		}
+		defer far.Close()
+		near, _, err := http.NewResponseController(response).Hijack()
+		if !assert.NoError(w.t, err) {
+			return
+		}
+		defer near.Close()
+		tunnels.Add(1)
+		_, _ = io.WriteString(near, "HTTP/1.1 200 OK\r\n\r\n")
+		go func() { _, _ = io.Copy(far, near) }()
+		_, _ = io.Copy(near, far)
+	}))
+	proxy.Start()
+	direct := strings.Trim(strings.TrimPrefix(w.origin.URL(""), "http:"), "/")
+	return sandbox.Values{"baseURI": secure.URL, "caBundle": string(ca), "proxy": proxy.URL, "noProxy": direct, "allow": []string{sandbox.Address}}, &tunnels
 }
 
 func TestChartWithAWrongKubeletDirFailsLoudly(t *testing.T) {

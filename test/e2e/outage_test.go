@@ -46,7 +46,11 @@ func TestOutageOfControllersAndAPIServer(t *testing.T) {
 	step(t, "the API server and then the agent die", func() {
 		agent := w.Agent(t, "n1")
 		readerPID := strconv.Itoa(w.ContainerPID(t, "n1", w.ns, reader.Name, sandbox.Container))
+		ender := w.start("ender", "table", sandbox.At("n1"))
+		enderPID := strconv.Itoa(w.ContainerPID(t, "n1", w.ns, ender.Name, sandbox.Container))
 		w.StopAPIServer(t)
+		w.OnNode(t, "n1", `kill "$1"`, enderPID)
+		w.waitOnNode("n1", "a finished pod to be unmounted", `! grep "$1/volumes/kubernetes.io~csi" /proc/self/mountinfo`, string(ender.UID))
 		w.Kill(t, "n1", w.ContainerPID(t, "n1", agent.Namespace, agent.Name, "agent"))
 		assert.Equal(t, "one", w.OnNode(t, "n1", `cat "/proc/$1/root/jobcache/table"`, readerPID))
 		w.StartAPIServer(t)

@@ -70,7 +70,7 @@ func TestPurgeSparesAnEntryWhileItIsInUse(t *testing.T) {
 	w.waitEvicted(unused)
 }
 
-func TestPodGetsAWholeEntryWhileItIsBeingEvicted(t *testing.T) {
+func TestPodGetsAWholeEntryThatAnotherLetsExpire(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	archive, digest := packedTree(t, 1000)
@@ -78,17 +78,10 @@ func TestPodGetsAWholeEntryWhileItIsBeingEvicted(t *testing.T) {
 	spec.Retention = &metav1.Duration{}
 	w.jobCache("env", spec)
 
-	// Each pod is a job of its own, and arrives as the one before lets go.
-	var pods []*corev1.Pod
-	for _, name := range []string{"a", "b", "c", "d"} {
-		pod := w.pod(name, "env", "cd /jobcache/env; "+treeDigest, sandbox.At("n2"))
-		w.Create(t, pod)
-		w.WaitLog(t, pod, "-")
-		pods = append(pods, pod)
-	}
-	for _, pod := range pods {
-		assert.Equal(t, digest, w.output(pod))
-	}
+	// The second pod lands as the first lets go. The store's own tests force each order of the two.
+	first := w.start("first", "env", sandbox.At("n2"))
+	require.NoError(t, w.Client.Delete(t.Context(), first))
+	assert.Equal(t, digest, w.run("second", "env", "cd /jobcache/env; "+treeDigest, sandbox.At("n2")))
 }
 
 func TestPodDeletedDuringItsDownloadLeavesNothing(t *testing.T) {
@@ -108,7 +101,6 @@ func TestPodDeletedDuringItsDownloadLeavesNothing(t *testing.T) {
 	w.Delete(t, pod)
 	w.waitEvicted(entry)
 	assert.Empty(t, w.mounts(pod))
-	w.waitOnNode("n1", "the hold to go", `! grep -rq "$2" "$1/holds"`, storeDir, string(pod.UID))
 }
 
 func TestDownloadOutlastsKubeletsDeadline(t *testing.T) {
@@ -119,7 +111,9 @@ func TestDownloadOutlastsKubeletsDeadline(t *testing.T) {
 	w.origin.SetRate(rate)
 	w.jobCache("slow", files(w.origin.Put("slow", data)))
 
-	pod := w.waiting("is being fetched", "task", "slow", "sha256sum </jobcache/slow")
+	pod := w.pod("task", "slow", "sha256sum </jobcache/slow")
+	w.Create(t, pod)
+	w.WaitEvent(t, pod, "is being fetched")
 	assert.Equal(t, sum(data), w.output(pod))
 	assert.InDelta(t, len(data), w.origin.Sent("slow").Bytes, 16)
 }

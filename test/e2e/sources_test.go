@@ -112,6 +112,19 @@ func unstartedServer(t *testing.T, handler http.Handler) *httptest.Server {
 	return server
 }
 
+// startTLS also returns the private CA that vouches for the server.
+func startTLS(t *testing.T, handler http.Handler) (*httptest.Server, []byte) {
+	t.Helper()
+	ca, key, err := cert.GenerateSelfSignedCertKey(sandbox.Address, nil, nil)
+	require.NoError(t, err)
+	pair, err := tls.X509KeyPair(ca, key)
+	require.NoError(t, err)
+	server := unstartedServer(t, handler)
+	server.TLS = &tls.Config{Certificates: []tls.Certificate{pair}}
+	server.StartTLS()
+	return server, ca
+}
+
 func writeTemp(t *testing.T, data []byte) string {
 	t.Helper()
 	name := filepath.Join(t.TempDir(), "data")
@@ -131,16 +144,10 @@ func TestSourcesGiveWhatTheirOwnClientsGive(t *testing.T) {
 
 func (c *comparison) addHTTPS(dir string) {
 	const token = "open-sesame"
-	ca, key, err := cert.GenerateSelfSignedCertKey(sandbox.Address, nil, nil)
-	require.NoError(c.t, err)
-	pair, err := tls.X509KeyPair(ca, key)
-	require.NoError(c.t, err)
 	c.origin.PutFile("file", filepath.Join(dir, "file"))
 	c.origin.PutFile("env.tgz", filepath.Join(dir, "env.tgz"))
 	c.origin.RequireToken(token)
-	server := unstartedServer(c.t, c.origin)
-	server.TLS = &tls.Config{Certificates: []tls.Certificate{pair}}
-	server.StartTLS()
+	server, ca := startTLS(c.t, c.origin)
 
 	got := c.t.TempDir()
 	runProgram(c.t, "curl", "--fail", "--noproxy", "*", "--cacert", writeTemp(c.t, ca), "--oauth2-bearer", token,

@@ -12,7 +12,7 @@ labels:
 {{- end }}
 
 {{- define "jobcache.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository .Values.image.tag | quote }}
+image: {{ printf "%s:%s" .Values.image.repository (include "jobcache.text" .Values.image.tag) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
@@ -31,9 +31,14 @@ terminationMessagePolicy: FallbackToLogsOnError
 {{- define "jobcache.commonArgs" -}}
 - --namespace={{ .Release.Namespace }}
 - --verbosity={{ .Values.verbosity | default 0 }}
-- --retention={{ include "jobcache.text" .Values.cache.retention }}
+- --retention={{ include "jobcache.text" .Values.cache.retention }}{{ if not (kindIs "string" .Values.cache.retention) }}s{{ end }}
 {{- range .Values.sources.allow }}
 {{ include "jobcache.arg" (print "--allow=" .) }}
+{{- end }}
+{{- if .Values.sources.denyLocal }}
+{{- range list "127.0.0.0/8" "0.0.0.0/8" "169.254.0.0/16" "::1/128" "::/128" "fe80::/10" "fd00:ec2::254/128" "100.100.100.200/32" }}
+- --deny={{ . }}
+{{- end }}
 {{- end }}
 {{- range .Values.sources.deny }}
 {{ include "jobcache.arg" (print "--deny=" .) }}

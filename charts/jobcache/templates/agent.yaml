@@ -39,7 +39,7 @@ spec:
             {{- include "jobcache.arg" (print "--kubelet-dir=" $kubeletDir) | nindent 12 }}
             {{- include "jobcache.arg" (print "--min-free=" (include "jobcache.text" .Values.cache.minFree)) | nindent 12 }}
             {{- range $i, $disk := .Values.cache.disks }}
-            {{- $path := clean $disk.path }}
+            {{- $path := $disk.path | default $defaultDisk | clean }}
             {{- $mountedAt := eq $path $defaultDisk | ternary (printf "/disks/%d" $i) (printf "/disks/%d/%s" $i (base $path)) }}
             {{- $capacity := hasKey $disk "capacity" | ternary $disk.capacity "50%" | include "jobcache.text" }}
             {{- include "jobcache.arg" (print "--disk=" (dict "path" $path "mountedAt" $mountedAt "capacity" $capacity | toJson)) | nindent 12 }}
@@ -78,7 +78,21 @@ spec:
         {{- include "jobcache.sourcesVolume" . | nindent 8 }}
         # Any other disk is reached through its parent. Mounted itself, a missing one would be created on the root disk, or keep the agent from starting.
         {{- range $i, $disk := .Values.cache.disks }}
-        {{- $path := clean $disk.path }}
+        {{- $path := $disk.path | default $defaultDisk | clean }}
         - name: disk-{{ $i }}
           hostPath: {path: {{ eq $path $defaultDisk | ternary $path (dir $path) | quote }}, type: DirectoryOrCreate}
         {{- end }}
+{{- if hasPrefix "system-" (.Values.agent.priorityClassName | default "") }}
+---
+# Some clusters, GKE's among them, admit this class outside kube-system only where a quota names it.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  {{- include "jobcache.metadata" "jobcache-agent" | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+spec:
+  hard: {pods: 1M}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [{{ .Values.agent.priorityClassName }}]}
+{{- end }}

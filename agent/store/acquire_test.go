@@ -276,7 +276,11 @@ func TestBackOff(t *testing.T) {
 			}, reason)
 			require.Equal(t, &EntryError{Item: bad, Err: cause}, err)
 			n.pass(wait*time.Second - 1)
-			require.ErrorIs(t, n.fails(inNamespace("other", holdOf("other", bad)), n.write, reason), cause)
+			other := holdOf("other", bad)
+			if reason.BadContent() {
+				other = inNamespace("other", other)
+			}
+			require.ErrorIs(t, n.fails(other, n.write, reason), cause)
 			n.pass(1)
 		}
 		n.requireAccounted()
@@ -296,14 +300,14 @@ func TestOneTenantsFailureIsItsOwn(t *testing.T) {
 	item, g := file("a", kib), newGate()
 	denied := func(ctx context.Context, e content.Entry, staging *Staging) error {
 		_ = g.after(failWith(nil))(ctx, e, staging)
-		return fault.New(fault.AccessDenied, "no")
+		return fault.New(fault.SourceChanged, "this tenant's Secret leads elsewhere")
 	}
 	n.begin(holdOf("denied", item), denied)
 	waiter := inNamespace("other", holdOf("waiter", item))
 	n.begin(waiter, n.write)
 	g.open()
 	n.settle()
-	_ = n.fails(holdOf("neighbour", item), n.write, fault.AccessDenied)
+	_ = n.fails(holdOf("neighbour", item), n.write, fault.SourceChanged)
 	n.get(waiter)
 }
 

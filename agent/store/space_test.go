@@ -237,3 +237,36 @@ func TestHardLinksCountOnce(t *testing.T) {
 	require.NoError(t, err)
 	assert.InDelta(t, 200*kib, n.shot(item).DiskBytes, overhead)
 }
+
+func TestAcquireDuringAnEvictionGetsAWholeEntry(t *testing.T) {
+	for _, stalled := range []string{"move to trash", "delete"} {
+		var armed atomic.Bool
+		reached, resume := make(chan struct{}), make(chan struct{})
+		n := openNode(t, Config{Disks: ampleDisks(t.TempDir()), beforeWrite: func(step string) {
+			if step == stalled && armed.CompareAndSwap(true, false) {
+				close(reached)
+				<-resume
+			}
+		}})
+		item := itemOf(content.Archive, "env", 30*kib)
+		old := n.cache(item)
+		armed.Store(true)
+		n.Purge(item.Key)
+		<-reached
+
+		lease, err := n.Acquire(t.Context(), holdOf("late", item), n.write)
+		close(resume)
+		require.NoError(t, err)
+		n.settle()
+		assert.NoDirExists(t, old.Path)
+		requireWhole(t, item.Entry, lease.Entries[0].Path)
+	}
+}
+
+func TestOneTenantsFailedPrefetchDoesNotStopAnothers(t *testing.T) {
+	n := newNode(t, mib)
+	item := file("model", kib)
+	denied := fault.New(fault.AccessDenied, "no")
+	require.ErrorIs(t, n.Keep(t.Context(), item.Entry, "revoked", 0, failWith(denied)), denied)
+	require.NoError(t, n.Keep(t.Context(), item.Entry, "other", 0, n.write))
+}

@@ -62,6 +62,11 @@ type JobCacheSpec struct {
 	// +optional
 	MountPath string `json:"mountPath,omitempty"`
 
+	// workingDirLinks makes each item also appear in the workingDir of a labelled pod's containers, beside
+	// the image's own files. A pod with no workingDir at all is refused.
+	// +optional
+	WorkingDirLinks bool `json:"workingDirLinks,omitempty"`
+
 	// maxAge is how old a check of the sources may be when a new job starts.
 	// With 0s, the default, every new job sees the current files.
 	// +kubebuilder:validation:Type=string
@@ -113,6 +118,10 @@ type Item struct {
 	// secretRef names a Secret in this namespace that holds the source's credentials. It is read afresh for each attempt.
 	// +optional
 	SecretRef *SecretReference `json:"secretRef,omitempty"`
+
+	// classpath puts the file, or the archive's directory, on a labelled pod's Java class path. A directory of jars adds dir/*.
+	// +optional
+	Classpath bool `json:"classpath,omitempty"`
 }
 
 // SecretReference names a Secret in the JobCache's namespace.

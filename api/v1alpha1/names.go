@@ -20,6 +20,14 @@ const (
 	LabelJob = "jobcache.dev/job"
 )
 
+// Annotations that users put on labelled pods. Each is a list with commas.
+const (
+	// AnnotationAlsoUse names more JobCaches, each of which is mounted at its own mountPath.
+	AnnotationAlsoUse = "jobcache.dev/also-use"
+	// AnnotationContainers names the only containers that get the items.
+	AnnotationContainers = "jobcache.dev/containers"
+)
+
 // What jobcache itself writes on pods.
 const (
 	// LabelJobID holds the id of the pod's job, as in JobCache.status.jobs.
@@ -30,6 +38,10 @@ const (
 	AnnotationFiles = "jobcache.dev/files"
 	// AnnotationArchives holds the value of JOBCACHE_ARCHIVES.
 	AnnotationArchives = "jobcache.dev/archives"
+	// AnnotationClasspath holds the value of JOBCACHE_CLASSPATH, on a pod that has that variable.
+	AnnotationClasspath = "jobcache.dev/classpath"
+	// AnnotationLinks holds the paths of the items that also appear in the working directory.
+	AnnotationLinks = "jobcache.dev/links"
 	// AnnotationEnvironmentChanged holds the time when those values were corrected on a pod that already had a node.
 	AnnotationEnvironmentChanged = "jobcache.dev/environment-changed"
 )

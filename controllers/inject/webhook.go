@@ -4,13 +4,12 @@ package inject
 import (
 	"context"
 	"fmt"
-	"path"
 	"slices"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"sigs.k8s.io/controller-runtime/pkg/client"
+	"k8s.io/apimachinery/pkg/util/validation"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
@@ -18,14 +17,12 @@ import (
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/pin"
 	"github.com/jobcache/jobcache/controllers/placement"
-	"github.com/jobcache/jobcache/controllers/revision"
-	"github.com/jobcache/jobcache/internal/content"
 )
 
 // Path is where the webhook is served.
 const Path = "/inject"
 
-const volumeName = "jobcache-items"
+const maxJobCaches = 16
 
 // Webhook mutates pods as they are created. It asks no source and writes nothing, and may be called again for the same pod.
 type Webhook struct {
@@ -52,59 +49,78 @@ func (w *Webhook) Default(ctx context.Context, pod *corev1.Pod) error {
 	if err != nil {
 		return err
 	}
-	l, jc, err := w.layout(ctx, podsJob, name)
+	names, err := jobCachesOf(pod)
 	if err != nil {
 		return err
 	}
-	if err := l.checkSplit(pod); err != nil {
-		return err
-	}
-	if err := addVolume(pod, name); err != nil {
-		return err
-	}
-	for _, container := range containers(pod) {
-		if err := addMount(container, l.mountPath); err != nil {
-			return err
+	layouts, waitUntil := make([]layout, len(names)), time.Now().Add(checkPatience)
+	for i, name := range names {
+		if layouts[i], err = w.layout(ctx, podsJob, name, waitUntil); err != nil {
+			return fmt.Errorf("%s: %w", namedBy(i), err)
 		}
-		l.setVariables(container)
 	}
+	if err := layouts[0].checkSplit(pod); err != nil {
+		return err
+	}
+	chosen, err := chosenContainers(pod)
+	if err != nil {
+		return err
+	}
+	if err := mount(pod, chosen, layouts); err != nil {
+		return err
+	}
+	setEnvironment(pod, chosen, layouts)
 	job.Stamp(pod, podsJob)
-	l.annotate(pod)
-	delete(pod.Annotations, v1alpha1.AnnotationEnvironmentChanged) // on a copy of another pod
-	placement.Admit(pod, jc.Spec.Placement.Strategy)
+	placement.Admit(pod, layouts[0].strategy)
 	return nil
 }
 
-// layout is that of the job's pinned revision if it has one, and else that of the spec as it is now.
-// The JobCache is empty if the job has outlived it.
-func (w *Webhook) layout(ctx context.Context, podsJob content.Job, name string) (layout, *v1alpha1.JobCache, error) {
-	key := client.ObjectKey{Namespace: podsJob.Namespace, Name: name}
-	jc := &v1alpha1.JobCache{}
-	pinned, unpinned := w.Pinner.Cached(ctx, podsJob, name)
-	if unpinned == nil && pinned.Settled {
-		return layoutOf(pinned.Record, pinned.Record.MountPath), jc, client.IgnoreNotFound(w.Client.Get(ctx, key, jc))
-	}
-	missing := w.Client.Live.Get(ctx, key, jc) // live, as it is often applied a moment before its pods
-	if missing != nil && !apierrors.IsNotFound(missing) {
-		return layout{}, nil, missing
-	}
-	// A pin that is too new for the cache has the spec's own layout, if the spec was never edited.
-	if unpinned == nil || jc.Generation != 1 {
-		if pinned, err := w.Pinner.Live(ctx, podsJob, name); err == nil {
-			return layoutOf(pinned.Record, pinned.Record.MountPath), jc, nil
+// jobCachesOf returns the label's JobCache, and then the annotation's, each once.
+func jobCachesOf(pod *corev1.Pod) ([]string, error) {
+	names := []string{pod.Labels[v1alpha1.LabelUse]}
+	for _, name := range userList(pod.Annotations[v1alpha1.AnnotationAlsoUse]) {
+		switch {
+		case slices.Contains(names, name):
+		case len(validation.IsDNS1123Subdomain(name)) > 0:
+			return nil, fmt.Errorf("%s: %.80q cannot be a JobCache's name; list names in the pod's namespace, in lower case", namedBy(1), name)
+		case len(names) == maxJobCaches:
+			return nil, fmt.Errorf("%s: a pod can use at most %d JobCaches; merge some", namedBy(1), maxJobCaches)
+		default:
+			names = append(names, name)
 		}
 	}
-	if missing != nil {
-		return layout{}, nil, fmt.Errorf("label %s: %w", v1alpha1.LabelUse, revision.Missing(key))
-	}
-	// An invalid spec admits the pod all the same: it waits, and starts when the spec is mended.
-	requests, invalid := revision.Parse(&jc.Spec, w.BaseURI)
-	l := layout{mountPath: revision.MountPath(&jc.Spec), partial: invalid != nil}
-	for _, request := range requests {
-		l.add(request.Name, request.Archive)
-	}
-	return l, jc, nil
+	return names, nil
 }
+
+// namedBy says where a pod names its i-th JobCache.
+func namedBy(i int) string {
+	if i == 0 {
+		return "label " + v1alpha1.LabelUse
+	}
+	return "annotation " + v1alpha1.AnnotationAlsoUse
+}
+
+// chosenContainers returns those that get the items.
+func chosenContainers(pod *corev1.Pod) ([]*corev1.Container, error) {
+	all := containers(pod)
+	names := userList(pod.Annotations[v1alpha1.AnnotationContainers])
+	if len(names) == 0 {
+		return all, nil
+	}
+	var known []string
+	for _, container := range all {
+		known = append(known, container.Name)
+	}
+	for _, name := range names {
+		if !slices.Contains(known, name) {
+			return nil, fmt.Errorf("annotation %s: the pod has no container %.80q; list some of: %.1024s", v1alpha1.AnnotationContainers, name, strings.Join(known, ", "))
+		}
+	}
+	return slices.DeleteFunc(all, func(container *corev1.Container) bool { return !slices.Contains(names, container.Name) }), nil
+}
+
+// userList splits a list of names as users type it.
+func userList(text string) []string { return strings.Fields(strings.ReplaceAll(text, ",", " ")) }
 
 // checkSplit refuses split annotations that are malformed, or that name none of the items.
 func (l *layout) checkSplit(pod *corev1.Pod) error {
@@ -112,45 +128,10 @@ func (l *layout) checkSplit(pod *corev1.Pod) error {
 	if split == nil || l.partial {
 		return err
 	}
-	var names []string
-	for _, item := range slices.Concat(l.files, l.archives) {
-		names = append(names, path.Base(item))
-	}
-	if !slices.Contains(names, split.Item) {
+	if names := l.names(); !slices.Contains(names, split.Item) {
 		return fmt.Errorf("annotation %s: the volume has no item %.256q; begin the path with one of: %.1024s",
 			v1alpha1.AnnotationSplitOf, split.Item, strings.Join(names, ", "))
 	}
-	return nil
-}
-
-func addVolume(pod *corev1.Pod, jobCache string) error {
-	volume := corev1.Volume{Name: volumeName, VolumeSource: corev1.VolumeSource{CSI: &corev1.CSIVolumeSource{
-		Driver: v1alpha1.DriverName, ReadOnly: new(true), VolumeAttributes: map[string]string{v1alpha1.AttributeJobCache: jobCache},
-	}}}
-	switch i := slices.IndexFunc(pod.Spec.Volumes, func(v corev1.Volume) bool { return v.Name == volumeName }); {
-	case i < 0:
-		pod.Spec.Volumes = append(pod.Spec.Volumes, volume)
-	case job.IsOurs(pod.Spec.Volumes[i]):
-		pod.Spec.Volumes[i] = volume
-	default:
-		return fmt.Errorf("the pod has a volume named %q, and jobcache needs that name; rename the volume", volumeName)
-	}
-	return nil
-}
-
-func addMount(container *corev1.Container, mountPath string) error {
-	for _, mount := range container.VolumeMounts {
-		at := path.Clean(mount.MountPath)
-		if at == mountPath && mount.Name == volumeName {
-			return nil
-		}
-		// Nothing can be mounted below it either, since a read-only volume has no room for the mount point.
-		if at == mountPath || path.Dir(at) == mountPath {
-			return fmt.Errorf("container %q mounts the volume %q at %s, and the JobCache's items go in %s; move the mount, or set the JobCache's mountPath",
-				container.Name, mount.Name, at, mountPath)
-		}
-	}
-	container.VolumeMounts = append(container.VolumeMounts, corev1.VolumeMount{Name: volumeName, MountPath: mountPath, ReadOnly: true})
 	return nil
 }
 

@@ -23,6 +23,8 @@ type Record struct {
 	MountPath string        `json:"mountPath"`
 	Retention time.Duration `json:"retention"`
 	Items     []Item        `json:"items"`
+
+	WorkingDirLinks bool `json:"workingDirLinks,omitempty"`
 }
 
 // Item is one item of a Record: what agents are told, and how to fetch it.
@@ -34,6 +36,8 @@ type Item struct {
 	// Blob is set for a file or an archive, and Directory otherwise.
 	Blob      *content.Blob `json:"blob,omitempty"`
 	Directory *Directory    `json:"directory,omitempty"`
+	// Classpath is what the item adds to the Java class path, relative to the volume.
+	Classpath []string `json:"classpath,omitempty"`
 }
 
 // Location is where an item is, and which part of it to take.

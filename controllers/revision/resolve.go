@@ -65,6 +65,7 @@ func (r *Resolver) resolve(ctx context.Context, jc *v1alpha1.JobCache) (finding,
 	record := &Record{
 		Format: format, Namespace: jc.Namespace, JobCache: jc.Name,
 		MountPath: MountPath(&jc.Spec), Retention: r.Retention, Items: make([]Item, len(requests)),
+		WorkingDirLinks: jc.Spec.WorkingDirLinks,
 	}
 	if jc.Spec.Retention != nil {
 		record.Retention = jc.Spec.Retention.Duration
@@ -134,6 +135,7 @@ func (r *Request) pin(namespace string, found source.Resolution) (item Item, pac
 		Kind: content.File, URI: source.Redact(r.uri), Version: text.Clip(found.Version, maxShownVersion),
 		SHA256: r.sha256, StripComponents: r.stripComponents,
 	}}}
+	item.Classpath = r.classpathOf(found)
 	if found.Private {
 		item.Namespace = namespace
 	}

@@ -27,6 +27,7 @@ type Request struct {
 	location        Location
 	sha256          string
 	stripComponents int
+	classpath       bool
 }
 
 // Parse reads a spec's items, files first. On fault.InvalidSpec it still returns those that made sense.
@@ -69,6 +70,9 @@ func (r *Request) parse(item v1alpha1.Item, baseURI string) error {
 	}
 	if problem := nameProblem(r.Name); problem != "" {
 		return fault.New(fault.InvalidSpec, "the name %q %s; set the item's name", r.Name, problem)
+	}
+	if r.classpath = item.Classpath; r.classpath && (strings.Contains(r.Name, ":") || r.Name == "*") {
+		return fault.New(fault.InvalidSpec, "the name %q cannot be on a class path, where : and * have a meaning; set the item's name", r.Name)
 	}
 	_, err = r.location.filter()
 	return err

@@ -76,6 +76,11 @@ spec:
                 items:
                   description: Archive is a file that is served unpacked.
                   properties:
+                    classpath:
+                      description: classpath puts the file, or the archive's directory,
+                        on a labelled pod's Java class path. A directory of jars adds
+                        dir/*.
+                      type: boolean
                     name:
                       description: |-
                         name is the item's name in the volume. The default is the URI's #fragment, else its
@@ -133,6 +138,11 @@ spec:
                 items:
                   description: File is a file or a directory, served as it is.
                   properties:
+                    classpath:
+                      description: classpath puts the file, or the archive's directory,
+                        on a labelled pod's Java class path. A directory of jars adds
+                        dir/*.
+                      type: boolean
                     exclude:
                       description: exclude leaves out the files of a directory that
                         match these gitignore patterns, even if included.
@@ -373,6 +383,11 @@ spec:
                 x-kubernetes-validations:
                 - message: must be a duration such as 90s, 10m or 168h
                   rule: self.matches('^(0|([0-9]{1,5}([.][0-9]{1,3})?(ms|s|m|h)){1,4})$')
+              workingDirLinks:
+                description: |-
+                  workingDirLinks makes each item also appear in the workingDir of a labelled pod's containers, beside
+                  the image's own files. A pod with no workingDir at all is refused.
+                type: boolean
             type: object
             x-kubernetes-validations:
             - message: list at least one item, under files or archives

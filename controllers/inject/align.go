@@ -1,0 +1,114 @@
+package inject
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+// LayoutChanged is the reason of a pod that would need other mounts or variables than it was created with.
+const LayoutChanged fault.Reason = "LayoutChanged"
+
+// kubeletRereads is how long kubelet may go on waiting for a pod's volumes with its old copy
+// of the pod (2m3s), and then some for the new copy to reach it.
+const kubeletRereads = 2*time.Minute + 6*time.Second
+
+// Align makes a pod's environment agree with the record that it is about to get. They differ if the spec
+// was edited between the pod's admission and its job's pin. It returns how long the mount must then
+// wait, since kubelet starts containers from the copy of the pod with which it began to wait for volumes.
+// A pod that cannot be made to agree is ended, so that its owner replaces it.
+func Align(ctx context.Context, c client.Writer, pod *corev1.Pod, record *revision.Record) (time.Duration, error) {
+	layouts := injected(pod)
+	i := slices.IndexFunc(layouts, func(l layout) bool { return l.jobCache == record.JobCache })
+	if i < 0 {
+		return 0, nil
+	}
+	wanted := layoutOf(record)
+	wanted.mountPath = layouts[i].mountPath
+	layouts[i] = wanted
+	if change := wanted.misfit(pod); change != "" {
+		return 0, end(ctx, c, pod, change)
+	}
+	aligned := pod.DeepCopy()
+	for _, list := range []pathList{fileList, archiveList, classpath} {
+		if metav1.HasAnnotation(pod.ObjectMeta, list.annotation) {
+			list.write(aligned, layouts)
+		}
+	}
+	if !maps.Equal(aligned.Annotations, pod.Annotations) {
+		if pod.Spec.NodeName != "" {
+			aligned.Annotations[v1alpha1.AnnotationEnvironmentChanged] = time.Now().UTC().Format(time.RFC3339)
+		}
+		if err := c.Patch(ctx, aligned, client.MergeFromWithOptions(pod, client.MergeFromWithOptimisticLock{})); err != nil {
+			return 0, err
+		}
+		aligned.DeepCopyInto(pod)
+	}
+	changed, _ := time.Parse(time.RFC3339, pod.Annotations[v1alpha1.AnnotationEnvironmentChanged]) // none is long ago
+	return max(0, time.Until(changed.Add(kubeletRereads))), nil
+}
+
+// misfit says what the layout needs that can no longer be given to the pod, if anything.
+func (l *layout) misfit(pod *corev1.Pod) string {
+	has := linkList.read(pod, l.mountPath)
+	lacks := func(list []string) func(string) bool {
+		return func(name string) bool { return !slices.Contains(list, name) }
+	}
+	switch {
+	case slices.ContainsFunc(has, lacks(l.names())), slices.ContainsFunc(l.links(), lacks(has)):
+		return "the names in the working directory have changed"
+	case l.needsClasspath && !metav1.HasAnnotation(pod.ObjectMeta, classpath.annotation):
+		return "its first classpath item was added"
+	}
+	return ""
+}
+
+// end has kubelet fail the pod, which takes no right to delete pods.
+func end(ctx context.Context, c client.Writer, pod *corev1.Pod, change string) error {
+	if deadline := pod.Spec.ActiveDeadlineSeconds; deadline == nil || *deadline > 1 {
+		ended := pod.DeepCopy()
+		ended.Spec.ActiveDeadlineSeconds = new(int64(1))
+		if err := c.Patch(ctx, ended, client.MergeFromWithOptions(pod, client.MergeFromWithOptimisticLock{})); err != nil {
+			return err
+		}
+	}
+	return fault.New(LayoutChanged, "%s since this pod was created, and a pod cannot take other mounts or variables; it is being ended, so create it again unless its owner does", change)
+}
+
+// injected reads back the layouts that the webhook gave the pod, without their links.
+func injected(pod *corev1.Pod) (layouts []layout) {
+	if !metav1.HasAnnotation(pod.ObjectMeta, fileList.annotation) {
+		return nil
+	}
+	for i := 0; ourVolume(pod, i) >= 0; i++ {
+		if at := mountPathOf(pod, volumeName(i)); at != "" {
+			layouts = append(layouts, layout{
+				jobCache: pod.Spec.Volumes[ourVolume(pod, i)].CSI.VolumeAttributes[v1alpha1.AttributeJobCache], mountPath: at,
+				files: fileList.read(pod, at), archives: archiveList.read(pod, at), classpath: classpath.read(pod, at),
+			})
+		}
+	}
+	return layouts
+}
+
+func mountPathOf(pod *corev1.Pod, volume string) string {
+	chosen, _ := chosenContainers(pod) // the annotation can be spoiled after admission
+	for _, container := range slices.Concat(chosen, containers(pod)) {
+		// Ours is the last of the whole volume: a user may mount it elsewhere too.
+		for _, mount := range slices.Backward(container.VolumeMounts) {
+			if mount.Name == volume && mount.SubPath == "" {
+				return mount.MountPath
+			}
+		}
+	}
+	return ""
+}

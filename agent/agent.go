@@ -20,6 +20,7 @@ import (
 	"github.com/jobcache/jobcache/agent/localize"
 	"github.com/jobcache/jobcache/agent/metrics"
 	"github.com/jobcache/jobcache/agent/mount"
+	"github.com/jobcache/jobcache/agent/ondemand"
 	"github.com/jobcache/jobcache/agent/prefetch"
 	"github.com/jobcache/jobcache/agent/report"
 	"github.com/jobcache/jobcache/agent/store"
@@ -33,6 +34,8 @@ type Options struct {
 	// PodUID is the agent's own. It shows whether KubeletDir is right.
 	PodUID     string
 	KubeletDir string
+	// KeeperDir is empty if OnDemand is off.
+	KeeperDir string
 
 	Disks     []store.Disk
 	MinFree   store.Amount
@@ -69,12 +72,17 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 	broker := &brokerclient.Client{URL: options.BrokerURL, TokenFile: options.BrokerTokenFile, CABundle: caBundle(mgr.GetAPIReader())}
 	fetcher := &fetch.Fetcher{Broker: broker, Network: options.Network, Metrics: counts}
 	entries.Requested = (&prefetch.Prefetcher{Lifetime: ctx, Store: cache, Broker: broker, Fill: fetcher.For}).Request
+	onDemand := &ondemand.Service{
+		Dir: options.KeeperDir, Store: cache, Broker: broker, Network: options.Network, Metrics: counts,
+		Log: log.FromContext(ctx).WithName("ondemand"), Patience: ondemand.DefaultPatience,
+	}
 	registered := make(chan struct{})
 	server := &csi.Server{
 		NodeName: options.NodeName, KubeletDir: options.KubeletDir, Registered: func() { close(registered) },
-		Localizer: &localize.Localizer{Store: cache, Broker: broker, Fill: fetcher.For, Metrics: counts},
+		Localizer: &localize.Localizer{Store: cache, Broker: broker, Fill: fetcher.For, OnDemand: onDemand, Metrics: counts},
 	}
 	err = errors.Join(
+		onDemand.Start(ctx),
 		entries.Setup(mgr),
 		taint.Setup(mgr, registered),
 		mgr.Add(&report.Disks{NodeName: options.NodeName, Stats: cache.Stats, Client: mgr.GetClient(), Events: mgr.GetEventRecorder("jobcache-agent")}),

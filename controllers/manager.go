@@ -55,6 +55,8 @@ type Options struct {
 	// BaseURI and Retention apply to a JobCache that sets none.
 	BaseURI   string
 	Retention time.Duration
+	// NoOnDemand refuses items with that policy.
+	NoOnDemand bool
 	// RevisionGrace is how long an unused revision is kept.
 	RevisionGrace time.Duration
 }
@@ -115,7 +117,7 @@ func addParts(ctx context.Context, mgr manager.Manager, c kube.Client, options O
 	}
 
 	events := mgr.GetEventRecorder("jobcache")
-	resolver := &revision.Resolver{Client: c, Network: options.Network, BaseURI: options.BaseURI, Retention: options.Retention}
+	resolver := &revision.Resolver{Client: c, Network: options.Network, BaseURI: options.BaseURI, Retention: options.Retention, NoOnDemand: options.NoOnDemand}
 	access := revision.NewAccess(resolver)
 	writer := &status.Writer{Client: c, Revisions: revisions, Events: events}
 	checker := &revision.Checker{Lifetime: ctx, Resolver: resolver, Store: revisions, Access: access, Report: writer.Report}

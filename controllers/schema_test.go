@@ -46,6 +46,8 @@ func TestTheSchemaJudgesAJobCache(t *testing.T) {
 		"a relative mountPath": {spec: one + "mountPath: data", refusal: "absolute path"},
 		"the root":             {spec: one + "mountPath: /", refusal: "absolute path"},
 		"dots in mountPath":    {spec: one + "mountPath: /a/../b", refusal: "absolute path"},
+		"an archive on demand": {spec: "archives: [{uri: a, fetchPolicy: OnDemand}]", refusal: "must be fetched whole"},
+		"an unknown policy":    {spec: "files: [{uri: a, fetchPolicy: Lazy}]", refusal: "OnDemand"},
 		"a negative strip":     {spec: "archives: [{uri: a, stripComponents: -1}]", refusal: "stripComponents"},
 	} {
 		var spec map[string]any

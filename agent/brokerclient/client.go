@@ -67,6 +67,11 @@ func (c *Client) Prefetch(ctx context.Context, request brokerapi.AccessRequest) 
 	return wanted, err
 }
 
+// ReadFailed has a pod told why its read failed.
+func (c *Client) ReadFailed(ctx context.Context, failure brokerapi.ReadFailure) error {
+	return c.call(ctx, brokerapi.PathReadFailed, failure, &struct{}{})
+}
+
 func (c *Client) call(ctx context.Context, path string, in, out any) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()

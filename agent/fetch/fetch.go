@@ -3,6 +3,7 @@ package fetch
 
 import (
 	"context"
+	"os"
 	"time"
 
 	"sigs.k8s.io/controller-runtime/pkg/log"
@@ -37,6 +38,9 @@ func (f *Fetcher) For(claim brokerapi.Claim) store.FillFunc {
 		if err != nil {
 			return err
 		}
+		if entry.OnDemand { // Its data is its listing. Pages come as they are read.
+			return os.WriteFile(staging.DataPath(), access.Listing, 0o600)
+		}
 		started := time.Now()
 		err = f.fetch(ctx, entry, access, staging)
 		if ctx.Err() == nil {
@@ -66,11 +70,7 @@ func (f *Fetcher) fetch(ctx context.Context, entry content.Entry, access brokera
 	if err != nil {
 		return err
 	}
-	uri, _, err := source.ParseURI(access.URI, "")
-	if err != nil {
-		return err
-	}
-	origin, err := schemes.New(source.Config{URI: uri, Secret: access.Secret, Network: f.Network})
+	origin, err := schemes.Open(access.URI, access.Secret, f.Network)
 	if err != nil {
 		return err
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/jobcache/jobcache/agent/metrics"
 	"github.com/jobcache/jobcache/agent/mount"
+	"github.com/jobcache/jobcache/agent/ondemand"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 )
@@ -38,10 +39,11 @@ type Volume struct {
 
 // Localizer publishes volumes. The order is hold, view, mount, and the reverse to unpublish.
 type Localizer struct {
-	Store   *store.Store
-	Broker  Broker
-	Fill    func(brokerapi.Claim) store.FillFunc
-	Metrics *metrics.Metrics
+	Store    *store.Store
+	Broker   Broker
+	Fill     func(brokerapi.Claim) store.FillFunc
+	OnDemand *ondemand.Service
+	Metrics  *metrics.Metrics
 
 	mu sync.Mutex
 	// waits has the volumes that a call is working on, and those whose last publish failed.
@@ -73,6 +75,7 @@ func (l *Localizer) Unpublish(id, target string) error {
 	if err := mount.Detach(target); err != nil {
 		return err
 	}
+	defer l.OnDemand.Prune()
 	return l.Store.Release(id)
 }
 

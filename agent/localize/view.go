@@ -43,10 +43,15 @@ func hasManifest(lease *store.Lease) bool {
 	return err == nil && json.Valid(data)
 }
 
-func attach(revision content.Revision, lease *store.Lease, target string) error {
+func (w *wait) attach(revision content.Revision, lease *store.Lease) (err error) {
 	entries := make([]mount.Entry, len(revision.Items))
 	for i, item := range revision.Items {
 		entries[i] = mount.Entry{Name: item.Name, Path: lease.Entries[i].Path}
+		if item.OnDemand {
+			if entries[i].Path, err = w.OnDemand.Mount(w.Claim, item); err != nil {
+				return err
+			}
+		}
 	}
-	return mount.Attach(lease.ViewDir, entries, target)
+	return mount.Attach(lease.ViewDir, entries, w.Target)
 }

@@ -153,7 +153,7 @@ func (w *wait) consult(ctx context.Context) error {
 }
 
 func (w *wait) serve(ctx context.Context) error {
-	lease, err := w.acquire(ctx, store.Hold{ID: w.ID, Job: w.grant.Job, Anchor: w.anchor(), Revision: w.grant.Revision})
+	lease, err := w.acquire(ctx, store.Hold{ID: w.ID, Job: w.grant.Job, Anchor: w.anchor(), Revision: w.grant.Revision, Claim: w.Claim})
 	if err != nil {
 		return err
 	}
@@ -173,7 +173,7 @@ func (w *wait) serve(ctx context.Context) error {
 	if err := writeManifest(w.grant.Revision, lease); err != nil {
 		return err
 	}
-	if err := attach(w.grant.Revision, lease, w.Target); err != nil {
+	if err := w.attach(w.grant.Revision, lease); err != nil {
 		return err
 	}
 	w.count(lease)
@@ -193,7 +193,7 @@ func (w *wait) remount(ctx context.Context) (done bool, err error) {
 	if err != nil || !hasManifest(lease) {
 		return false, nil //nolint:nilerr // the usual way will meet the same error, and knows what to do about it
 	}
-	return true, attach(hold.Revision, lease, w.Target)
+	return true, w.attach(hold.Revision, lease)
 }
 
 func (w *wait) acquire(ctx context.Context, hold store.Hold) (*store.Lease, error) {
@@ -222,7 +222,10 @@ func (w *wait) progress(revision content.Revision) string {
 func (w *wait) count(lease *store.Lease) {
 	var hit, missed int64
 	allHit := true
-	for _, entry := range lease.Entries {
+	for i, entry := range lease.Entries {
+		if w.grant.Revision.Items[i].OnDemand { // counted as it is read
+			continue
+		}
 		if entry.Hit {
 			hit += entry.Size
 		} else {

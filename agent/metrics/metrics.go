@@ -14,27 +14,35 @@ import (
 
 // Metrics counts what the agent does.
 type Metrics struct {
-	hit, missed, fromOrigin atomic.Int64
-	publish, fetch          *prometheus.HistogramVec
+	eager, onDemand byteCounts
+	publish, fetch  *prometheus.HistogramVec
+}
+
+// byteCounts are those of one fetch policy.
+type byteCounts struct{ hit, missed, fromOrigin atomic.Int64 }
+
+func (c *byteCounts) register(auto promauto.Factory, policy string) {
+	labels := prometheus.Labels{"fetch": policy}
+	counter := func(name, help string, labels prometheus.Labels, value *atomic.Int64) {
+		auto.NewCounterFunc(prometheus.CounterOpts{Name: name, Help: help, ConstLabels: labels}, func() float64 { return float64(value.Load()) })
+	}
+	counter("jobcache_read_cache_bytes_total", "Bytes that pods asked for and the node's disk had.", labels, &c.hit)
+	counter("jobcache_requested_external_bytes_total", "Bytes that pods asked for and the node's disk lacked.", labels, &c.missed)
+	counter("jobcache_read_external_bytes_total", "Bytes really fetched.", prometheus.Labels{"fetch": policy, "from": "origin"}, &c.fromOrigin)
+	auto.NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "jobcache_hit_ratio", Help: "The share of the bytes asked for that the node's disk had, since the agent started.", ConstLabels: labels,
+	}, func() float64 {
+		hit := c.hit.Load()
+		return float64(hit) / float64(max(1, hit+c.missed.Load()))
+	})
 }
 
 // New registers the metrics. stats is called for each scrape.
 func New(registry prometheus.Registerer, stats func() store.Stats) *Metrics {
 	m := &Metrics{}
 	auto := promauto.With(registry)
-	eager := prometheus.Labels{"fetch": "eager"}
-	counter := func(name, help string, labels prometheus.Labels, value *atomic.Int64) {
-		auto.NewCounterFunc(prometheus.CounterOpts{Name: name, Help: help, ConstLabels: labels}, func() float64 { return float64(value.Load()) })
-	}
-	counter("jobcache_read_cache_bytes_total", "Bytes that pods asked for and the node's disk had.", eager, &m.hit)
-	counter("jobcache_requested_external_bytes_total", "Bytes that pods asked for and the node's disk lacked.", eager, &m.missed)
-	counter("jobcache_read_external_bytes_total", "Bytes really fetched.", prometheus.Labels{"fetch": "eager", "from": "origin"}, &m.fromOrigin)
-	auto.NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "jobcache_hit_ratio", Help: "The share of the bytes asked for that the node's disk had, since the agent started.", ConstLabels: eager,
-	}, func() float64 {
-		hit := m.hit.Load()
-		return float64(hit) / float64(max(1, hit+m.missed.Load()))
-	})
+	m.eager.register(auto, "eager")
+	m.onDemand.register(auto, "ondemand")
 	m.publish = auto.NewHistogramVec(prometheus.HistogramOpts{
 		Name: "jobcache_publish_duration_seconds", Help: "Time from kubelet's first request for a volume to its mount.",
 		Buckets: prometheus.ExponentialBuckets(0.002, 2.5, 16),
@@ -52,8 +60,8 @@ func New(registry prometheus.Registerer, stats func() store.Stats) *Metrics {
 
 // Published counts a volume's items, each whole, and the time that its pod waited.
 func (m *Metrics) Published(hitBytes, missedBytes int64, allHit bool, waited time.Duration) {
-	m.hit.Add(hitBytes)
-	m.missed.Add(missedBytes)
+	m.eager.hit.Add(hitBytes)
+	m.eager.missed.Add(missedBytes)
 	cache := "miss"
 	if allHit {
 		cache = "hit"
@@ -62,7 +70,19 @@ func (m *Metrics) Published(hitBytes, missedBytes int64, allHit bool, waited tim
 }
 
 // Received counts bytes as they come from an origin.
-func (m *Metrics) Received(bytes int64) { m.fromOrigin.Add(bytes) }
+func (m *Metrics) Received(bytes int64) { m.eager.fromOrigin.Add(bytes) }
+
+// ReadOnDemand counts a read that has reached the agent.
+func (m *Metrics) ReadOnDemand(bytes int64, hit bool) {
+	if hit {
+		m.onDemand.hit.Add(bytes)
+	} else {
+		m.onDemand.missed.Add(bytes)
+	}
+}
+
+// ReceivedOnDemand counts pages' bytes as they come from an origin.
+func (m *Metrics) ReceivedOnDemand(bytes int64) { m.onDemand.fromOrigin.Add(bytes) }
 
 // Fetched counts one try at an entry.
 func (m *Metrics) Fetched(took time.Duration, err error) {

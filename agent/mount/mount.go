@@ -47,15 +47,15 @@ func Attach(view string, entries []Entry, target string) error {
 // place puts a hard link to entry in view, or else a point to mount it on.
 func place(view string, entry Entry) (linked bool, err error) {
 	at := filepath.Join(view, entry.Name)
-	info, err := os.Lstat(entry.Path)
+	info, err := peek(entry.Path)
 	if err != nil {
 		return false, err
 	}
 	// What an earlier try placed is kept, since a running pod may be looking at this view.
-	if placed, err := os.Lstat(at); err == nil {
-		return os.SameFile(info, placed), nil
+	if placed, err := peek(at); err == nil {
+		return placed.Ino == info.Ino && placed.Dev_major == info.Dev_major && placed.Dev_minor == info.Dev_minor, nil
 	}
-	if info.IsDir() {
+	if info.Mode&unix.S_IFMT == unix.S_IFDIR {
 		return false, os.Mkdir(at, 0o755)
 	}
 	if err := os.Link(entry.Path, at); !errors.Is(err, unix.EXDEV) && !errors.Is(err, unix.EMLINK) {
@@ -117,13 +117,19 @@ func attach(tree int, path string) error {
 
 // Attached reports whether something is mounted at target.
 func Attached(target string) (bool, error) {
-	var stat unix.Statx_t
-	if err := unix.Statx(unix.AT_FDCWD, target, unix.AT_SYMLINK_NOFOLLOW|unix.AT_STATX_DONT_SYNC, 0, &stat); errors.Is(err, unix.ENOENT) {
+	stat, err := peek(target)
+	if errors.Is(err, unix.ENOENT) {
 		return false, nil
-	} else if err != nil {
-		return false, &fs.PathError{Op: "statx", Path: target, Err: err}
 	}
-	return stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0, nil
+	return stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0, err
+}
+
+// peek is lstat, except that it asks no FUSE server: that may be this very process.
+func peek(path string) (stat unix.Statx_t, err error) {
+	if err := unix.Statx(unix.AT_FDCWD, path, unix.AT_SYMLINK_NOFOLLOW|unix.AT_STATX_DONT_SYNC, unix.STATX_TYPE|unix.STATX_INO, &stat); err != nil {
+		return stat, &fs.PathError{Op: "statx", Path: path, Err: err}
+	}
+	return stat, nil
 }
 
 // Detach unmounts target and removes it. One that is not mounted, or not there, is no error.

@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -21,6 +22,8 @@ type disk struct {
 	Disk
 	root        string
 	deleteTurns chan struct{}
+	flushTurns  chan struct{}
+	admitting   sync.Mutex
 
 	// lock is root, open and flocked.
 	lock *os.File
@@ -38,6 +41,12 @@ type disk struct {
 	// line has the entries that no pod wants, in the order of eviction.
 	line    []*entry
 	workers int
+	pages   pageLine
+	// pageWrites is the room of the pages being written, and unflushed the number that wait for their write-back.
+	pageWrites int64
+	unflushed  int
+	// epoch counts the times that the disk was left out, and charged started anew.
+	epoch int
 }
 
 func (d *disk) path(parts ...string) string { return filepath.Join(d.root, filepath.Join(parts...)) }
@@ -166,6 +175,7 @@ func (s *Store) leaveOutLocked(d *disk, cause error) {
 		}
 	}
 	d.entries, d.charged = nil, 0
+	d.epoch++
 	s.settled.fire()
 }
 

@@ -52,6 +52,11 @@ type entry struct {
 	stuck bool
 	// place is zero unless it is in its disk's line.
 	place place
+	pages pageSet
+	// batch is set if this is no directory, but stands in line for these pages.
+	batch []*page
+	// epoch is its disk's when it was added.
+	epoch int
 
 	usage    atomic.Pointer[usage]
 	stamping sync.Mutex
@@ -70,7 +75,7 @@ func (e *entry) charge(bytes int64) {
 }
 
 func (d *disk) add(name, area string) *entry {
-	e := &entry{name: name, disk: d, area: area}
+	e := &entry{name: name, disk: d, area: area, epoch: d.epoch}
 	d.entries[name] = e
 	return e
 }
@@ -140,6 +145,7 @@ func (s *Store) unlistLocked(e *entry) {
 	}
 	e.slot = nil
 	e.leaveLine()
+	e.absorbPages()
 	if sl.ready == e {
 		sl.ready = nil
 		s.byDigest.remove(e.footprint.Entry.DigestKey, e)
@@ -160,7 +166,7 @@ func (s *Store) showLossLocked(sl *slot, cause error) {
 // checkRoots is the quick check of each use. It sets aside the first entry that fails it.
 func (s *Store) checkRoots(entries []*entry) bool {
 	for _, e := range entries {
-		if err := checkData(e.readyPath(dataName), e.footprint.Entry.Kind, e.footprint.Size); err != nil {
+		if err := checkData(e.readyPath(dataName), e.footprint.Entry, e.footprint.Size); err != nil {
 			s.setAside(e, err)
 			return false
 		}
@@ -168,7 +174,11 @@ func (s *Store) checkRoots(entries []*entry) bool {
 	return true
 }
 
-func checkData(path string, kind content.Kind, size int64) error {
+func checkData(path string, describes content.Entry, size int64) error {
+	kind := describes.Kind
+	if describes.OnDemand { // its data is the listing
+		kind, size = content.File, content.UnknownSize
+	}
 	info, err := os.Lstat(path)
 	switch {
 	case err != nil:
@@ -229,6 +239,8 @@ func (s *Store) setAside(e *entry, damage error) {
 	if os.Remove(e.readyPath(footprintFile)) == nil {
 		s.mu.Lock()
 		defer s.unlock()
-		e.charge(e.footprint.TreeBytes)
+		if !e.footprint.Entry.OnDemand { // whose pages are still there
+			e.charge(e.footprint.TreeBytes)
+		}
 	}
 }

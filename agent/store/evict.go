@@ -57,8 +57,12 @@ func (s *Store) clearLocked(sl *slot) {
 }
 
 func (s *Store) evictLocked(e *entry) {
+	if e.batch != nil {
+		s.evictPagesLocked(e)
+		return
+	}
 	if e.area == entriesDir {
-		s.evictedBytes += e.bytes
+		s.evictedBytes += e.bytes + e.pages.bytes
 		s.config.Log.V(2).Info("Evicting entry", "entry", e.name, "disk", e.disk.Name, "bytes", e.bytes)
 	}
 	sl := e.slot

@@ -90,7 +90,11 @@ func (s *Store) build(f *fill, run FillFunc) (*committed, error) {
 	s.unlock()
 
 	s.config.beforeWrite("stage")
-	for _, name := range []string{"", scratchDir, metaDir} {
+	names := []string{"", scratchDir, metaDir}
+	if f.describes.OnDemand {
+		names = append(names, pagesDir)
+	}
+	for _, name := range names {
 		if err := makeDir(f.path(name), 0o700); err != nil {
 			return nil, err
 		}
@@ -109,7 +113,7 @@ func (s *Store) build(f *fill, run FillFunc) (*committed, error) {
 
 // commit makes the entry durable before it has its name, so that it is whole or absent after any crash.
 func (s *Store) commit(f *fill, dir *os.File, start time.Time) (*committed, error) {
-	if err := checkData(f.path(dataName), f.describes.Kind, f.describes.Size); err != nil {
+	if err := checkData(f.path(dataName), f.describes, f.describes.Size); err != nil {
 		return nil, fmt.Errorf("the fetch left no whole entry: %w", err)
 	}
 	s.config.beforeWrite("drop scratch")

@@ -30,6 +30,7 @@ const (
 	dataName      = "data"
 	metaDir       = "meta"
 	scratchDir    = "scratch"
+	pagesDir      = "pages"
 	recordSuffix  = ".json"
 )
 

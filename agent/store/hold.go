@@ -7,6 +7,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 )
 
@@ -18,6 +19,8 @@ type Hold struct {
 	// Anchor is a path: the hold is valid while that exists. Without one, the hold lasts until Release.
 	Anchor   string           `json:"anchor,omitempty"`
 	Revision content.Revision `json:"revision"`
+	// Claim is the pod in whose name on-demand pages are fetched.
+	Claim brokerapi.Claim `json:"claim,omitzero"`
 }
 
 func (h Hold) clone() Hold {

@@ -71,6 +71,7 @@ func (e *entry) leaveLine() {
 func (s *Store) evictableLocked(last rank, enough int64, useful set[*entry]) []*entry {
 	var places []place
 	for _, d := range s.disks {
+		places = append(places, d.pagePlaces(enough)...)
 		var found int64
 		for _, e := range d.line {
 			p := e.place
@@ -88,7 +89,7 @@ func (s *Store) evictableLocked(last rank, enough int64, useful set[*entry]) []*
 			places = append(places, p)
 		}
 	}
-	slices.SortFunc(places, place.compare)
+	slices.SortStableFunc(places, place.compare)
 	list := make([]*entry, len(places))
 	for i, p := range places {
 		list[i] = p.entry

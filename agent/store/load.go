@@ -43,6 +43,7 @@ type scanned struct {
 	footprint footprint
 	bytes     int64
 	usage     usage
+	pages     []pageName
 	err       error
 }
 
@@ -170,7 +171,10 @@ func (e *scanned) read(d *disk) error {
 		return fmt.Errorf("the footprint is that of %s", e.footprint.Entry.Key)
 	}
 	e.bytes, e.usage = e.footprint.TreeBytes+blockBytes(info), usage{dir.ModTime(), info.ModTime()}
-	return nil
+	if e.footprint.Entry.OnDemand {
+		e.pages, err = readPageNames(d.path(entriesDir, e.name, pagesDir))
+	}
+	return err
 }
 
 // adopt puts scanned disks into service. Holds come first, so that nothing of theirs is taken for debris.
@@ -204,6 +208,7 @@ func (s *Store) adopt(scans []*scan) {
 		}
 	}
 	for _, c := range scans {
+		s.adoptPagesLocked(c)
 		s.adoptUnfinishedLocked(c)
 		c.disk.warning = ""
 		if len(c.newer) > 0 {

@@ -91,12 +91,12 @@ func (s *Store) Snapshot(key content.Key) (Snapshot, bool) {
 		shot.EvictionTime = sl.expiry
 	}
 	if e := cmp.Or(sl.ready, sl.staged); e != nil {
-		shot.Disk, shot.DiskBytes = e.disk.Name, e.bytes
+		shot.Disk, shot.DiskBytes = e.disk.Name, e.bytes+e.pages.bytes
 	}
 	switch {
 	case sl.ready != nil:
 		p := &sl.ready.footprint
-		shot.State, shot.FetchedBytes, shot.ReadyTime, shot.FetchDuration = Ready, p.FetchedBytes, p.ReadyTime, p.FetchDuration
+		shot.State, shot.FetchedBytes, shot.ReadyTime, shot.FetchDuration = Ready, p.FetchedBytes+sl.ready.pages.fetched, p.ReadyTime, p.FetchDuration
 	case sl.fill != nil:
 		shot.State, shot.FetchedBytes = Fetching, sl.fill.fetched.Load()
 	default:

@@ -40,7 +40,7 @@ func (s *Store) demandLocked(key content.Key) *demand {
 
 // leastLocked returns the room that an entry is known to need.
 func (s *Store) leastLocked(e content.Entry) int64 {
-	least := min(max(e.Size, 0), maxBytes) + overhead
+	least := min(max(e.EagerSize(), 0), maxBytes) + overhead
 	if n := s.demands[e.Key]; n != nil {
 		return max(least, n.bytes)
 	}
@@ -53,6 +53,8 @@ type request struct {
 	// staged is what is there already, and counts towards bytes on its own disk. If pinned, no other disk will do.
 	staged *entry
 	pinned bool
+	// listing is set for an on-demand entry. It is written even with no room, so that its pod starts and reads from the source.
+	listing bool
 	// predecessors are the entries that it could link from, and avoid a disk to take last.
 	predecessors set[*entry]
 	avoid        *disk
@@ -60,7 +62,7 @@ type request struct {
 }
 
 func (s *Store) requestLocked(w *want) *request {
-	r := &request{bytes: s.leastLocked(w.item.Entry), staged: w.slot.staged, predecessors: s.byLineage[w.item.Lineage]}
+	r := &request{bytes: s.leastLocked(w.item.Entry), staged: w.slot.staged, predecessors: s.byLineage[w.item.Lineage], listing: w.item.OnDemand}
 	if n := s.demands[w.item.Key]; n != nil {
 		r.avoid = n.avoid
 		// Coming back for just what it had, it would starve its rival in turn. Doubling ends that in a few rounds.
@@ -128,6 +130,9 @@ func (s *Store) roomLocked() room {
 		if fs.noInodes {
 			r.onDevice[d.device] = min(r.onDevice[d.device], 0)
 		}
+	}
+	for _, d := range s.usableLocked() {
+		r.onDevice[d.device] -= d.pageWrites
 	}
 	for f := range s.fills {
 		if f.slot.fill == f {
@@ -234,7 +239,7 @@ func (s *Store) placeLocked(requests []*request, free, reclaimable room) bool {
 		})
 		for _, d := range disks {
 			growth := r.growthOn(d)
-			if r.pinned && d != r.staged.disk || growth > most(d) || tries == maxPlacements {
+			if r.pinned && d != r.staged.disk || growth > most(d) && !r.listing || tries == maxPlacements {
 				continue
 			}
 			tries++

@@ -90,7 +90,7 @@ func (s *Store) reserve(f *fill, total int64, recheck bool) error {
 			f.promised = max(f.promised, total)
 			return nil
 		}
-		r := &request{bytes: max(total, f.promised), staged: f.entry, pinned: true}
+		r := &request{bytes: max(total, f.promised), staged: f.entry, pinned: true, listing: f.describes.OnDemand}
 		if r.bytes > f.entry.disk.capacity {
 			return s.outgrowLocked(f, r.bytes)
 		}

@@ -147,7 +147,10 @@ func newDisks(configured []Disk) ([]*disk, error) {
 			return nil, fmt.Errorf("cache.disks: %s has a capacity of 0: give a size such as 500Gi, or a share such as 50%%", c.Name)
 		}
 		seen[root] = true
-		disks = append(disks, &disk{Disk: c, root: root, capacity: c.Capacity.Of(maxBytes), deleteTurns: make(chan struct{}, maxDeletions)})
+		disks = append(disks, &disk{
+			Disk: c, root: root, capacity: c.Capacity.Of(maxBytes),
+			deleteTurns: make(chan struct{}, maxDeletions), flushTurns: make(chan struct{}, maxFlushes),
+		})
 	}
 	return disks, nil
 }

@@ -68,6 +68,10 @@ func (s *Store) Sweep() {
 	}
 	for _, d := range s.disks {
 		for _, e := range d.entries {
+			if e.pages.changed {
+				e.pages.changed = false
+				s.changed = append(s.changed, e.footprint.Entry.Key)
+			}
 			if e.stuck {
 				s.discardLocked(e)
 			}

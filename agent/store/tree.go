@@ -49,6 +49,9 @@ func survey(ctx context.Context, dir string) (tree, error) {
 		if relative == "/"+footprintFile {
 			return nil
 		}
+		if relative == "/"+pagesDir { // Pages come and go, and are accounted for one by one.
+			return fs.SkipDir
+		}
 		stat := info.Sys().(*syscall.Stat_t)
 		kind, size := stat.Mode&unix.S_IFMT, info.Size()
 		if _, counted := linked[stat.Ino]; !counted {

@@ -81,6 +81,11 @@ type CacheEntrySpec struct {
 	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	Type string `json:"type"`
 
+	// fetchPolicy is OnDemand if the node keeps only the pages that were read.
+	// +optional
+	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
+	FetchPolicy FetchPolicy `json:"fetchPolicy,omitempty"`
+
 	// visibility is Public if every namespace may share the entry, else Private.
 	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	Visibility Visibility `json:"visibility"`

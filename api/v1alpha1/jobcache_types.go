@@ -109,7 +109,7 @@ type Item struct {
 	// +optional
 	Name string `json:"name,omitempty"`
 
-	// sha256 is the digest of the bytes as published, in hex. Other bytes are never mounted. Not for directories.
+	// sha256 is the digest of the bytes as published, in hex. Other bytes are never mounted. Not for directories or OnDemand.
 	// +kubebuilder:validation:MaxLength=80
 	// +kubebuilder:validation:Pattern=`^\s*(sha256:)?[0-9a-fA-F]{64}\s*$`
 	// +optional
@@ -150,7 +150,23 @@ type File struct {
 	// +listType=atomic
 	// +optional
 	Exclude []string `json:"exclude,omitempty"`
+
+	// fetchPolicy is Eager, the default, to have the item whole before a pod starts. With OnDemand the pod
+	// starts at once, and pages are fetched and cached as they are read. That rules out sha256.
+	// +optional
+	FetchPolicy FetchPolicy `json:"fetchPolicy,omitempty"`
 }
+
+// FetchPolicy says when an item's bytes are fetched.
+// +kubebuilder:validation:Enum=Eager;OnDemand
+type FetchPolicy string
+
+const (
+	// Eager fetches all of an item before a pod starts.
+	Eager FetchPolicy = "Eager"
+	// OnDemand fetches the pages that pods read.
+	OnDemand FetchPolicy = "OnDemand"
+)
 
 // Archive is a file that is served unpacked.
 type Archive struct {
@@ -161,6 +177,12 @@ type Archive struct {
 	// +kubebuilder:validation:Maximum=255
 	// +optional
 	StripComponents int32 `json:"stripComponents,omitempty"`
+
+	// fetchPolicy can only be Eager, as an archive must be unpacked.
+	// +kubebuilder:validation:MaxLength=8
+	// +kubebuilder:validation:XValidation:rule="self != 'OnDemand'",message="an archive must be fetched whole to be unpacked; remove fetchPolicy, or list it under files to read it packed"
+	// +optional
+	FetchPolicy FetchPolicy `json:"fetchPolicy,omitempty"`
 }
 
 // JobCacheStatus is what the controller has found.

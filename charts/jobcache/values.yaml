@@ -31,6 +31,10 @@ sources:
   proxy: ""
   noProxy: ""
 
+onDemand:
+  # Allow fetchPolicy: OnDemand, which needs FUSE on the nodes, and run the keeper. Turning it off breaks such mounts in running pods.
+  enabled: true
+
 # kubelet's --root-dir.
 kubeletDir: /var/lib/kubelet
 
@@ -57,6 +61,13 @@ agent:
   nodeSelector: {}
   # Pods on a node can neither start nor finish terminating without its agent.
   priorityClassName: system-node-critical
+  podLabels: {}
+  podAnnotations: {}
+
+# Keeps on-demand mounts open while the agent restarts. It takes the agent's tolerations, nodeSelector and priorityClassName.
+keeper:
+  resources:
+    requests: {cpu: 1m, memory: 16Mi}
   podLabels: {}
   podAnnotations: {}
 

@@ -17,6 +17,7 @@ func controllerCommand() *cobra.Command {
 	flags.StringVar(&options.Namespace, "namespace", "jobcache", "the namespace that jobcache is installed in")
 	flags.StringVar(&options.BaseURI, "base-uri", "", "completes a URI with no scheme, if its JobCache has no baseURI")
 	flags.DurationVar(&options.Retention, "retention", 10*time.Minute, "how long unused entries stay, if their JobCache does not say")
+	flags.BoolVar(&options.NoOnDemand, "no-on-demand", false, "refuse items with fetchPolicy OnDemand")
 	network := networkFlags(flags)
 	command.RunE = func(command *cobra.Command, _ []string) error {
 		restConfig, err := config.GetConfig()

@@ -1,4 +1,4 @@
-// Command jobcache is the controller, the node agent and the chart's uninstall hooks.
+// Command jobcache is the controller, the node agent, its keeper and the chart's uninstall hooks.
 package main
 
 import (
@@ -33,7 +33,7 @@ func main() {
 		},
 	}
 	root.PersistentFlags().IntVarP(&verbosity, "verbosity", "v", 0, "how much to log, from 0 to 5")
-	root.AddCommand(controllerCommand(), agentCommand(), uninstallCommand())
+	root.AddCommand(controllerCommand(), agentCommand(), keeperCommand(), uninstallCommand())
 	if err := root.ExecuteContext(signals.SetupSignalHandler()); err != nil {
 		fmt.Fprintln(os.Stderr, "jobcache:", err)
 		os.Exit(1)

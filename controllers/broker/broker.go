@@ -47,13 +47,7 @@ func (b *Broker) grant(ctx context.Context, node string, request brokerapi.Grant
 	}
 	pinned, err := b.Pinner.Pin(ctx, podsJob, claim.JobCache)
 	if err == nil && request.Failure != nil {
-		before := pinned
-		pinned, err = b.Pinner.Reconsider(ctx, podsJob, claim.JobCache, *request.Failure)
-		if err == nil && before.Settled && before.Serial != pinned.Serial {
-			b.Events.Eventf(pod, nil, corev1.EventTypeWarning, string(fault.SourceChanged), "Pin",
-				"SourceChanged: revision %s of JobCache %q can no longer be had, so %s %s moves on to %s; its running pods keep the older bytes until they are replaced",
-				before.Revision, claim.JobCache, podsJob.Kind, podsJob.Name, pinned.Revision)
-		}
+		pinned, err = b.reconsider(ctx, pod, pinned, *request.Failure)
 	}
 	if err != nil {
 		return brokerapi.Grant{}, err
@@ -75,6 +69,17 @@ func (b *Broker) grant(ctx context.Context, node string, request brokerapi.Grant
 	return grant, err
 }
 
+func (b *Broker) reconsider(ctx context.Context, pod *corev1.Pod, before pin.Pinned, failure brokerapi.Failure) (pin.Pinned, error) {
+	jobCache := before.Owner().Name
+	pinned, err := b.Pinner.Reconsider(ctx, before.Job, jobCache, failure)
+	if err == nil && before.Settled && before.Serial != pinned.Serial {
+		b.Events.Eventf(pod, nil, corev1.EventTypeWarning, string(fault.SourceChanged), "Pin",
+			"SourceChanged: revision %s of JobCache %q can no longer be had, so %s %s moves on to %s; its running pods keep the older bytes until they are replaced",
+			before.Revision, jobCache, before.Job.Kind, before.Job.Name, pinned.Revision)
+	}
+	return pinned, err
+}
+
 func (b *Broker) settle(ctx context.Context, node string, request brokerapi.SettleRequest) (nothing, error) {
 	_, podsJob, err := b.claimant(ctx, node, request.Claim)
 	if err != nil {
@@ -84,6 +89,9 @@ func (b *Broker) settle(ctx context.Context, node string, request brokerapi.Sett
 }
 
 func (b *Broker) access(ctx context.Context, node string, request brokerapi.AccessRequest) (brokerapi.Access, error) {
+	if request.Reading {
+		return b.readingAccess(ctx, node, request)
+	}
 	if request.Claim.Pod == "" {
 		record, item, err := b.prefetched(ctx, node, request)
 		if err != nil {
@@ -151,6 +159,9 @@ func (b *Broker) livePod(ctx context.Context, node string, claim brokerapi.Claim
 }
 
 func needs(pod *corev1.Pod, node string, claim brokerapi.Claim) bool {
-	return string(pod.UID) == claim.PodUID && pod.Spec.NodeName == node && pod.DeletionTimestamp == nil &&
-		!job.Finished(pod) && slices.Contains(job.Caches(pod), claim.JobCache)
+	return uses(pod, node, claim) && pod.DeletionTimestamp == nil
+}
+
+func uses(pod *corev1.Pod, node string, claim brokerapi.Claim) bool {
+	return string(pod.UID) == claim.PodUID && pod.Spec.NodeName == node && !job.Finished(pod) && slices.Contains(job.Caches(pod), claim.JobCache)
 }

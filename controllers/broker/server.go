@@ -19,11 +19,12 @@ const maxRequest = 1 << 20
 func (b *Broker) Handlers(agentUser string) map[string]http.Handler {
 	auth := &authenticator{client: b.Client, agentUser: agentUser, nodes: cache.NewExpiring()}
 	return map[string]http.Handler{
-		brokerapi.PathWanted:   serve(auth, b.wanted),
-		brokerapi.PathGrant:    serve(auth, b.grant),
-		brokerapi.PathSettle:   serve(auth, b.settle),
-		brokerapi.PathAccess:   serve(auth, b.access),
-		brokerapi.PathPrefetch: serve(auth, b.prefetch),
+		brokerapi.PathWanted:     serve(auth, b.wanted),
+		brokerapi.PathGrant:      serve(auth, b.grant),
+		brokerapi.PathSettle:     serve(auth, b.settle),
+		brokerapi.PathReadFailed: serve(auth, b.readFailed),
+		brokerapi.PathAccess:     serve(auth, b.access),
+		brokerapi.PathPrefetch:   serve(auth, b.prefetch),
 	}
 }
 

@@ -49,8 +49,8 @@ func NewAccess(resolver *Resolver) *Access {
 	return &Access{resolver: resolver, memory: newMemory(listingMemory), vouched: lru.New(vouchedSecrets)}
 }
 
-// To returns an item's URI, its Secret as it is now, and its pinned blobs.
-func (a *Access) To(ctx context.Context, record *Record, item *Item) (brokerapi.Access, error) {
+// Credentials returns an item's URI, and its Secret as it is now.
+func (a *Access) Credentials(ctx context.Context, record *Record, item *Item) (brokerapi.Access, error) {
 	secret, version, err := a.resolver.secret(ctx, record.Namespace, item.Location.Secret)
 	if err == nil && secret != nil && item.Namespace == "" {
 		err = a.vouch(ctx, item, secret, version)
@@ -58,11 +58,19 @@ func (a *Access) To(ctx context.Context, record *Record, item *Item) (brokerapi.
 	if err != nil {
 		return brokerapi.Access{}, err
 	}
-	access := brokerapi.Access{URI: item.Location.URI, Secret: secret}
+	return brokerapi.Access{URI: item.Location.URI, Secret: secret}, nil
+}
+
+// To returns an item's credentials, and its pinned blobs.
+func (a *Access) To(ctx context.Context, record *Record, item *Item) (brokerapi.Access, error) {
+	access, err := a.Credentials(ctx, record, item)
+	if err != nil {
+		return brokerapi.Access{}, err
+	}
 	if item.Blob != nil {
 		access.Listing, _, err = listing.Pack([]content.Blob{*item.Blob})
 	} else {
-		access.Listing, err = a.listing(ctx, record, item, secret)
+		access.Listing, err = a.listing(ctx, record, item, access.Secret)
 	}
 	return access, err
 }

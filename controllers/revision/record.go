@@ -78,10 +78,10 @@ func (r *Record) Revision(salt string) content.Revision {
 	return revision
 }
 
-// Prefetchable returns the items that a node can fetch before it knows the job.
+// Prefetchable returns the items that a node can fetch before it knows the job, or what that reads.
 func (r *Record) Prefetchable() (items []content.Item) {
 	for _, item := range r.Items {
-		if !item.Unversioned() {
+		if !item.Unversioned() && !item.OnDemand {
 			items = append(items, item.Item)
 		}
 	}

@@ -42,6 +42,8 @@ type Resolver struct {
 	// BaseURI and Retention are the chart's defaults.
 	BaseURI   string
 	Retention time.Duration
+	// NoOnDemand refuses items with that policy.
+	NoOnDemand bool
 }
 
 // finding is what one look at a JobCache's sources gave.
@@ -78,6 +80,9 @@ func (r *Resolver) resolve(ctx context.Context, jc *v1alpha1.JobCache) (finding,
 	for i, request := range requests {
 		group.Go(func() error {
 			resolution, err := r.ask(ctx, request.uri, request.location, secrets[request.location.Secret])
+			if err == nil && request.onDemand {
+				err = r.checkOnDemand(ctx, request, secrets[request.location.Secret], resolution.Blobs)
+			}
 			if err == nil {
 				record.Items[i], packed[i], err = request.pin(jc.Namespace, resolution)
 			}
@@ -133,7 +138,7 @@ func (r *Resolver) ask(ctx context.Context, uri *url.URL, location Location, sec
 func (r *Request) pin(namespace string, found source.Resolution) (item Item, packed []byte, err error) {
 	item = Item{Location: r.location, Origin: content.KeyOf(found.Origin), Item: content.Item{Name: r.Name, Entry: content.Entry{
 		Kind: content.File, URI: source.Redact(r.uri), Version: text.Clip(found.Version, maxShownVersion),
-		SHA256: r.sha256, StripComponents: r.stripComponents,
+		SHA256: r.sha256, StripComponents: r.stripComponents, OnDemand: r.onDemand,
 	}}}
 	item.Classpath = r.classpathOf(found)
 	if found.Private {
@@ -189,13 +194,18 @@ func (r *Request) pinDirectory(item *Item, found source.Resolution) ([]byte, err
 	}
 	item.Version = cmp.Or(item.Version, digest[:idLength])
 	item.Key = keyOf(&item.Entry, "listing", found.Origin, digest)
-	item.Lineage = keyOf(&item.Entry, "lineage", found.Origin)
+	if !r.onDemand { // which has no files for the next version to link
+		item.Lineage = keyOf(&item.Entry, "lineage", found.Origin)
+	}
 	return packed, nil
 }
 
 // keyOf hashes what the bytes are together with how they are served and who may see them.
 func keyOf(entry *content.Entry, what ...string) content.Key {
 	how := []string{strconv.Itoa(format), entry.Namespace, string(entry.Kind), strconv.Itoa(entry.StripComponents)}
+	if entry.OnDemand {
+		how = append(how, "on demand")
+	}
 	return content.KeyOf(append(how, what...)...)
 }
 

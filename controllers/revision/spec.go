@@ -28,6 +28,7 @@ type Request struct {
 	sha256          string
 	stripComponents int
 	classpath       bool
+	onDemand        bool
 }
 
 // Parse reads a spec's items, files first. On fault.InvalidSpec it still returns those that made sense.
@@ -49,7 +50,10 @@ func Parse(spec *v1alpha1.JobCacheSpec, defaultBaseURI string) ([]Request, error
 		requests = append(requests, request)
 	}
 	for i, file := range spec.Files {
-		add(Request{field: fmt.Sprintf("files[%d]", i), location: Location{Include: file.Include, Exclude: file.Exclude}}, file.Item)
+		add(Request{
+			field:    fmt.Sprintf("files[%d]", i),
+			onDemand: file.FetchPolicy == v1alpha1.OnDemand, location: Location{Include: file.Include, Exclude: file.Exclude},
+		}, file.Item)
 	}
 	for i, archive := range spec.Archives {
 		add(Request{field: fmt.Sprintf("archives[%d]", i), Archive: true, stripComponents: int(archive.StripComponents)}, archive.Item)
@@ -73,6 +77,9 @@ func (r *Request) parse(item v1alpha1.Item, baseURI string) error {
 	}
 	if r.classpath = item.Classpath; r.classpath && (strings.Contains(r.Name, ":") || r.Name == "*") {
 		return fault.New(fault.InvalidSpec, "the name %q cannot be on a class path, where : and * have a meaning; set the item's name", r.Name)
+	}
+	if r.onDemand && r.sha256 != "" {
+		return fault.New(fault.InvalidSpec, "sha256 cannot be checked with fetchPolicy OnDemand, which never has the whole file; remove one of the two")
 	}
 	_, err = r.location.filter()
 	return err

@@ -31,6 +31,8 @@ const (
 	PathAccess = "/broker/v1/access"
 	// PathPrefetch takes an AccessRequest whose claim has no pod, and gives a Prefetch.
 	PathPrefetch = "/broker/v1/prefetch"
+	// PathReadFailed takes a ReadFailure.
+	PathReadFailed = "/broker/v1/read-failed"
 )
 
 // Reasons that only the broker gives.
@@ -88,6 +90,8 @@ type SettleRequest struct {
 type AccessRequest struct {
 	Claim Claim       `json:"claim"`
 	Key   content.Key `json:"key"`
+	// Reading is set for the pages of a mounted on-demand item. Its pod may be terminating, and the answer has no listing.
+	Reading bool `json:"reading,omitempty"`
 }
 
 // Prefetch is an entry that a JobCache asks a node to keep.
@@ -103,6 +107,14 @@ type Access struct {
 	Secret map[string][]byte `json:"secret"`
 	// Listing is the entry's blobs, as package listing packs them.
 	Listing []byte `json:"listing"`
+}
+
+// ReadFailure says that an on-demand item of a claim's pod could not be read, so that the pod gets an event.
+type ReadFailure struct {
+	Claim   Claim        `json:"claim"`
+	Key     content.Key  `json:"key"`
+	Reason  fault.Reason `json:"reason"`
+	Message string       `json:"message"`
 }
 
 // Error is the body of every answer but 200.

@@ -56,6 +56,16 @@ type Entry struct {
 	// SHA256 is the digest that the user demands, in lower-case hex.
 	SHA256          string `json:"sha256,omitempty"`
 	StripComponents int    `json:"stripComponents,omitempty"`
+	// OnDemand marks a file or directory of which a node keeps the listing, and only those pages that were read.
+	OnDemand bool `json:"onDemand,omitempty"`
+}
+
+// EagerSize is what a node must fetch before a pod starts, or UnknownSize.
+func (e Entry) EagerSize() int64 {
+	if e.OnDemand {
+		return 0
+	}
+	return e.Size
 }
 
 // Item is an entry under the name that pods see.

@@ -11,6 +11,10 @@ import (
 
 // New returns a CacheEntry with no status. Its node owns it, so it goes when the node does.
 func New(node *corev1.Node, entry content.Entry) *v1alpha1.CacheEntry {
+	policy := v1alpha1.Eager
+	if entry.OnDemand {
+		policy = v1alpha1.OnDemand
+	}
 	return &v1alpha1.CacheEntry{
 		ObjectMeta: metav1.ObjectMeta{
 			Name:            v1alpha1.CacheEntryName(node.Name, string(entry.Key)),
@@ -18,7 +22,7 @@ func New(node *corev1.Node, entry content.Entry) *v1alpha1.CacheEntry {
 		},
 		Spec: v1alpha1.CacheEntrySpec{
 			NodeName: node.Name, Key: string(entry.Key), DigestKey: string(entry.DigestKey), URI: entry.URI, Version: entry.Version,
-			Type: string(entry.Kind), Visibility: Visibility(entry), TenantNamespace: entry.Namespace,
+			Type: string(entry.Kind), FetchPolicy: policy, Visibility: Visibility(entry), TenantNamespace: entry.Namespace,
 		},
 	}
 }

@@ -25,9 +25,11 @@ func TestChartUpgradeUnderLoad(t *testing.T) {
 	w := newWorld(t)
 	data := noise(10, mib)
 	uri := w.origin.Put("table", data)
-	w.jobCache("table", files(uri))
+	w.jobCache("table", onDemand(files(w.origin.Put("paged", data), uri)))
 	check := fmt.Sprintf("echo '%s  /jobcache/table' | sha256sum -c -s", sum(data)[:64])
-	reader := w.StartPod(t, w.pod("reader", "table", "trap 'exit 0' TERM; while "+check+"; do sleep 0.1; done; exit 1", sandbox.At("n1")))
+	// With O_DIRECT, each read of the on-demand item reaches the agent.
+	checkBoth := check + fmt.Sprintf(" && dd if=/jobcache/paged iflag=direct bs=64K status=none | sha256sum | grep -q %s", sum(data)[:64])
+	reader := w.StartPod(t, w.pod("reader", "table", "trap 'exit 0' TERM; while "+checkBoth+"; do sleep 0.1; done; exit 1", sandbox.At("n1")))
 	stream := sandbox.Job(w.ns, "stream", 2, check, sandbox.Use("table"))
 	stream.Spec.Completions = new(int32(8))
 	before := append(w.Controllers(t), *w.Agent(t, "n1"))
@@ -36,7 +38,7 @@ func TestChartUpgradeUnderLoad(t *testing.T) {
 	annotated := sandbox.Values{"podAnnotations": sandbox.Values{"example.org/upgraded": w.ns}}
 	sources, tunnels := w.behindProxy()
 	w.reinstall(sandbox.Values{
-		"agent": annotated, "controller": annotated, "networkPolicy": sandbox.Values{"enabled": true},
+		"agent": annotated, "controller": annotated, "keeper": annotated, "networkPolicy": sandbox.Values{"enabled": true},
 		"sources": sources, "cache": sandbox.Values{"minFree": 0, "retention": "2h"},
 	})
 	w.WaitComplete(t, stream)
@@ -44,11 +46,14 @@ func TestChartUpgradeUnderLoad(t *testing.T) {
 	for i := range before {
 		w.WaitGone(t, &before[i])
 	}
+	w.KillAgent(t, "n1")
+	w.Exec(t, reader, checkBoth)
 	w.WaitPhase(t, reader, corev1.PodRunning)
-	assert.Len(t, w.mounts(reader), 1)
+	assert.Len(t, w.mounts(reader), 2)
 	assert.NotContains(t, w.Kubectl(t, "events", "--namespace", w.ns), "FailedCreate", "the webhook always answered")
 	assert.Less(t, w.origin.SentByClient("table")[w.NodeAddress(t, "n1")].Bytes, int64(len(data)+16))
 	w.waitRefs("n1", uri, 1)
+	w.WaitReady(t)
 
 	step(t, "the new values hold", func() {
 		w.jobCache("relative", files("/table"))

@@ -104,12 +104,16 @@ func TestPlacement(t *testing.T) {
 		})
 	})
 
-	step(t, "two runs of an Indexed Job put each section on the same pair", func() {
-		w.jobCache("table", files(w.origin.Put("table", noise(2, mib))))
+	step(t, "two runs of an Indexed Job put each section on the same pair, and the second finds its pages there", func() {
+		w.jobCache("table", onDemand(files(w.origin.Put("table", noise(2, tasks*mib)))))
+		read := func(pod *corev1.PodTemplateSpec) {
+			pod.Spec.Containers[0].Command[2] = "dd if=/jobcache/table of=/dev/null bs=4K count=1 skip=$((JOB_COMPLETION_INDEX * 256))"
+		}
 		pairs := map[int][]string{}
 		for _, run := range []string{"first", "second"} {
-			for _, pod := range runJob(run, "table", sandbox.Annotation(v1alpha1.AnnotationSplitOf, "table"),
-				sandbox.Annotation(v1alpha1.AnnotationSplitSize, "128Ki"), sandbox.Annotation(v1alpha1.AnnotationSectionSize, "256Ki")) {
+			w.origin.ResetCounts()
+			for _, pod := range runJob(run, "table", read, sandbox.Annotation(v1alpha1.AnnotationSplitOf, "table"),
+				sandbox.Annotation(v1alpha1.AnnotationSplitSize, "1Mi"), sandbox.Annotation(v1alpha1.AnnotationSectionSize, "2Mi")) {
 				index, err := strconv.Atoi(pod.Annotations[batchv1.JobCompletionIndexAnnotation])
 				require.NoError(t, err)
 				section := index / 2
@@ -120,6 +124,7 @@ func TestPlacement(t *testing.T) {
 				assert.Equal(t, pairs[section], preferredBy(&pod), pod.Name)
 				assert.Contains(t, pairs[section], pod.Spec.NodeName, pod.Name)
 			}
+			assert.EqualValues(t, map[string]int{"first": tasks}[run], w.origin.Sent("table").Bytes/mib, "pages fetched in the %s run", run)
 		}
 	})
 }

@@ -31,6 +31,7 @@ func TestSourceS3(t *testing.T) {
 	t.Run("private bytes stay in their namespace", b.privateBytes)
 	t.Run("each failure has its own reason", b.reasons)
 	t.Run("a directory changes", b.directoryVersions)
+	t.Run("a directory on demand", b.onDemandDirectory)
 }
 
 func (b bucket) secretWith(key, value string) map[string][]byte {

@@ -64,6 +64,11 @@ terminationMessagePolicy: FallbackToLogsOnError
     items: [{key: ca.crt, path: ca.crt}]
 {{- end }}
 
+{{- define "jobcache.keeperVolume" -}}
+- name: keeper
+  hostPath: {path: /run/jobcache, type: DirectoryOrCreate}
+{{- end }}
+
 {{- define "jobcache.probes" -}}
 startupProbe:
   httpGet: {path: /readyz, port: probes}

@@ -44,6 +44,9 @@ spec:
             {{- $capacity := hasKey $disk "capacity" | ternary $disk.capacity "50%" | include "jobcache.text" }}
             {{- include "jobcache.arg" (print "--disk=" (dict "path" $path "mountedAt" $mountedAt "capacity" $capacity | toJson)) | nindent 12 }}
             {{- end }}
+            {{- if .Values.onDemand.enabled }}
+            - --keeper-dir=/keeper
+            {{- end }}
             {{- include "jobcache.commonArgs" . | nindent 12 }}
           env:
             - name: NODE_NAME
@@ -63,6 +66,9 @@ spec:
           volumeMounts:
             - {name: kubelet, mountPath: {{ quote $kubeletDir }}, mountPropagation: Bidirectional}
             - {name: token, mountPath: /var/run/jobcache, readOnly: true}
+            {{- if .Values.onDemand.enabled }}
+            - {name: keeper, mountPath: /keeper}
+            {{- end }}
             - {name: sources, mountPath: /etc/jobcache, readOnly: true}
             {{- range $i, $_ := .Values.cache.disks }}
             - {name: disk-{{ $i }}, mountPath: /disks/{{ $i }}, mountPropagation: HostToContainer}
@@ -76,6 +82,9 @@ spec:
             sources:
               - serviceAccountToken: {path: token, audience: jobcache.dev/broker}
         {{- include "jobcache.sourcesVolume" . | nindent 8 }}
+        {{- if .Values.onDemand.enabled }}
+        {{- include "jobcache.keeperVolume" . | nindent 8 }}
+        {{- end }}
         # Any other disk is reached through its parent. Mounted itself, a missing one would be created on the root disk, or keep the agent from starting.
         {{- range $i, $disk := .Values.cache.disks }}
         {{- $path := $disk.path | default $defaultDisk | clean }}

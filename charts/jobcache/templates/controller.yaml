@@ -30,6 +30,9 @@ spec:
           args:
             - controller
             {{- include "jobcache.commonArgs" . | nindent 12 }}
+            {{- if not .Values.onDemand.enabled }}
+            - --no-on-demand
+            {{- end }}
             {{- with .Values.sources.baseURI }}
             {{- include "jobcache.arg" (print "--base-uri=" .) | nindent 12 }}
             {{- end }}

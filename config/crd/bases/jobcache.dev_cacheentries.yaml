@@ -93,6 +93,16 @@ spec:
                 - WhenExpired
                 - WhenUnused
                 type: string
+              fetchPolicy:
+                description: fetchPolicy is OnDemand if the node keeps only the pages
+                  that were read.
+                enum:
+                - Eager
+                - OnDemand
+                type: string
+                x-kubernetes-validations:
+                - message: what an entry is cannot change
+                  rule: self == oldSelf
               key:
                 description: key hashes all that decides the entry's bytes. It is
                   the same on every node.

@@ -81,6 +81,18 @@ spec:
                         on a labelled pod's Java class path. A directory of jars adds
                         dir/*.
                       type: boolean
+                    fetchPolicy:
+                      description: fetchPolicy can only be Eager, as an archive must
+                        be unpacked.
+                      enum:
+                      - Eager
+                      - OnDemand
+                      maxLength: 8
+                      type: string
+                      x-kubernetes-validations:
+                      - message: an archive must be fetched whole to be unpacked;
+                          remove fetchPolicy, or list it under files to read it packed
+                        rule: self != 'OnDemand'
                     name:
                       description: |-
                         name is the item's name in the volume. The default is the URI's #fragment, else its
@@ -102,7 +114,8 @@ spec:
                       type: object
                     sha256:
                       description: sha256 is the digest of the bytes as published,
-                        in hex. Other bytes are never mounted. Not for directories.
+                        in hex. Other bytes are never mounted. Not for directories
+                        or OnDemand.
                       maxLength: 80
                       pattern: ^\s*(sha256:)?[0-9a-fA-F]{64}\s*$
                       type: string
@@ -152,6 +165,14 @@ spec:
                       maxItems: 64
                       type: array
                       x-kubernetes-list-type: atomic
+                    fetchPolicy:
+                      description: |-
+                        fetchPolicy is Eager, the default, to have the item whole before a pod starts. With OnDemand the pod
+                        starts at once, and pages are fetched and cached as they are read. That rules out sha256.
+                      enum:
+                      - Eager
+                      - OnDemand
+                      type: string
                     include:
                       description: include takes only those files of a directory that
                         match these gitignore patterns. The default is all.
@@ -182,7 +203,8 @@ spec:
                       type: object
                     sha256:
                       description: sha256 is the digest of the bytes as published,
-                        in hex. Other bytes are never mounted. Not for directories.
+                        in hex. Other bytes are never mounted. Not for directories
+                        or OnDemand.
                       maxLength: 80
                       pattern: ^\s*(sha256:)?[0-9a-fA-F]{64}\s*$
                       type: string

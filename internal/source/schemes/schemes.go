@@ -44,6 +44,15 @@ func New(config source.Config) (source.Source, error) {
 	return found.open(config)
 }
 
+// Open is New for an absolute URI that is still text.
+func Open(uri string, secret source.Secret, network *source.Network) (source.Source, error) {
+	parsed, _, err := source.ParseURI(uri, "")
+	if err != nil {
+		return nil, err
+	}
+	return New(source.Config{URI: parsed, Secret: secret, Network: network})
+}
+
 // DefaultName is the name that an item gets from its URI alone.
 func DefaultName(uri *url.URL) string {
 	if found, ok := known[uri.Scheme]; ok {

@@ -1,0 +1,140 @@
+package ondemand
+
+import (
+	"cmp"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"github.com/jobcache/jobcache/agent/fusemount"
+)
+
+const (
+	// forever is how long the kernel may keep what it is told: nothing in a view ever changes.
+	forever = 100 * 365 * 24 * time.Hour
+	// blockSize is what stat suggests to read at a time. stdio takes it as the least, so it is far below a page.
+	blockSize = 4 << 10
+	// Any user can read and run what is cached, as with eager items.
+	fileMode, directoryMode = unix.S_IFREG | 0o555, unix.S_IFDIR | 0o755
+)
+
+// files answers the kernel. It hands out no handles and counts no lookups, so another process can go on where it stops.
+type files struct {
+	fuse.RawFileSystem
+	*view
+}
+
+func (f files) node(id uint64) (*tree, *node, fuse.Status) {
+	t, err := f.loadTree()
+	if err != nil {
+		f.report(nil, err)
+		return nil, nil, fuse.EIO
+	}
+	if id == 0 || id > uint64(len(t.nodes)) {
+		return nil, nil, fuse.Status(unix.ESTALE)
+	}
+	return t, &t.nodes[id-1], fuse.OK
+}
+
+func (f files) attributes(n *node, id uint64) fuse.Attr {
+	attr := fuse.Attr{Ino: id, Mode: directoryMode, Nlink: 2 + n.subdirectories, Size: blockSize, Blksize: blockSize}
+	modified := f.Mounted
+	if n.blob != nil {
+		attr.Mode, attr.Nlink, attr.Size = fileMode, 1, uint64(n.blob.Size)
+		modified = cmp.Or(n.blob.ModTime, modified)
+	}
+	// With fewer blocks than bytes, cp and tar would take the file for a sparse one.
+	attr.Blocks = (attr.Size + 511) / 512
+	attr.Atime, attr.Mtime, attr.Ctime = uint64(modified), uint64(modified), uint64(modified)
+	return attr
+}
+
+func (f files) describe(t *tree, index int32, out *fuse.EntryOut) {
+	out.NodeId = uint64(index) + 1
+	out.Attr = f.attributes(&t.nodes[index], out.NodeId)
+	out.SetEntryTimeout(forever)
+	out.SetAttrTimeout(forever)
+}
+
+func (f files) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
+	t, dir, status := f.node(in.NodeId)
+	if !status.Ok() {
+		return status
+	}
+	if index, found := t.child(dir, name); found {
+		f.describe(t, index, out)
+	} else {
+		out.SetEntryTimeout(forever) // with no node id, the kernel remembers that the name is absent
+	}
+	return fuse.OK
+}
+
+func (f files) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
+	_, n, status := f.node(in.NodeId)
+	if status.Ok() {
+		out.Attr = f.attributes(n, in.NodeId)
+		out.SetTimeout(forever)
+	}
+	return status
+}
+
+// Open answers so that the kernel never asks again, and keeps a file's cached pages from one open to the next.
+func (files) Open(<-chan struct{}, *fuse.OpenIn, *fuse.OpenOut) fuse.Status { return fuse.ENOSYS }
+
+func (files) Flush(<-chan struct{}, *fuse.FlushIn) fuse.Status { return fuse.ENOSYS }
+
+func (f files) ReadDirPlus(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
+	t, dir, status := f.node(in.NodeId)
+	if !status.Ok() {
+		return status
+	}
+	dots := []fuse.DirEntry{{Name: ".", Mode: directoryMode, Ino: in.NodeId}, {Name: "..", Mode: directoryMode, Ino: uint64(dir.parent) + 1}}
+	for at := in.Offset; at < uint64(len(dots)+len(dir.children)); at++ {
+		if at < uint64(len(dots)) {
+			if out.AddDirLookupEntry(dots[at]) == nil {
+				break
+			}
+			continue
+		}
+		index := dir.children[at-uint64(len(dots))]
+		var child fuse.EntryOut
+		f.describe(t, index, &child)
+		room := out.AddDirLookupEntry(fuse.DirEntry{Name: t.nodes[index].name, Mode: child.Mode, Ino: child.NodeId})
+		if room == nil {
+			break
+		}
+		*room = child
+	}
+	return fuse.OK
+}
+
+func (f files) StatFs(_ <-chan struct{}, _ *fuse.InHeader, out *fuse.StatfsOut) fuse.Status {
+	t, _, status := f.node(fuse.FUSE_ROOT_ID)
+	if status.Ok() {
+		*out = fuse.StatfsOut{
+			Blocks: uint64(t.bytes+blockSize-1) / blockSize, Files: uint64(len(t.nodes)), Bsize: blockSize, Frsize: blockSize, NameLen: unix.NAME_MAX,
+		}
+	}
+	return status
+}
+
+func (f files) ReadFile(id uint64, offset int64, buf []byte, reply *fusemount.Reply) ([]byte, fuse.Status) {
+	_, file, status := f.node(id)
+	switch {
+	case !status.Ok():
+		return nil, status
+	case file.blob == nil:
+		return nil, fuse.EISDIR
+	case offset >= file.blob.Size:
+		return nil, fuse.OK
+	}
+	buf = buf[:min(int64(len(buf)), file.blob.Size-offset)]
+	if err := f.read(file, offset, buf, reply); err != nil {
+		f.report(file, err)
+		return nil, fuse.EIO
+	}
+	return buf, fuse.OK
+}
+
+func (f files) OnUnmount() { f.origin.close() }

@@ -1,0 +1,160 @@
+// Package ondemand shows an item as ordinary files before any of it is fetched. Reads come through FUSE,
+// and are served a page at a time from the store, or else from the source.
+//
+// Nothing here ends with a context. A read that is under way when the agent stops must go unanswered, for the next agent to serve.
+package ondemand
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/go-logr/logr"
+
+	"github.com/jobcache/jobcache/agent/fusemount"
+	"github.com/jobcache/jobcache/agent/keeper"
+	"github.com/jobcache/jobcache/agent/metrics"
+	"github.com/jobcache/jobcache/agent/mount"
+	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/source"
+)
+
+// DefaultPatience outlasts the restart of a server or of the controller.
+const DefaultPatience = 30 * time.Second
+
+const mountsDir = "mounts"
+
+// Broker is the controller.
+type Broker interface {
+	Access(context.Context, brokerapi.AccessRequest) (brokerapi.Access, error)
+	ReadFailed(context.Context, brokerapi.ReadFailure) error
+}
+
+// Service is a node's on-demand mounts.
+type Service struct {
+	// Dir is shared with the keeper. Mounts made in it must stay in this process's namespace. If it is empty, OnDemand is off.
+	Dir     string
+	Store   *store.Store
+	Broker  Broker
+	Network *source.Network
+	Metrics *metrics.Metrics
+	Log     logr.Logger
+	// Patience is how long a fetch is tried again. A try may be silent for half as long.
+	Patience time.Duration
+
+	ring    keeper.Ring
+	flights flights
+
+	mu sync.Mutex
+	// mounts has the paths from which pods' volumes are copied. Those of an earlier agent went with its namespace,
+	// so its views serve only the pods that have them already.
+	mounts map[viewID]string
+}
+
+// Start takes over the mounts that the keeper holds, whenever it is there, and has it hold ours.
+func (s *Service) Start(ctx context.Context) error {
+	if s.Dir == "" {
+		return nil
+	}
+	dir := filepath.Join(s.Dir, mountsDir)
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	stale, err := os.ReadDir(dir)
+	for _, point := range stale {
+		err = errors.Join(err, mount.Detach(filepath.Join(dir, point.Name())))
+	}
+	if err != nil {
+		return err
+	}
+	s.mounts = map[viewID]string{}
+	s.ring.Received = func(c *keeper.Connection) {
+		go func() {
+			if err := s.resume(c); err != nil {
+				s.Log.Error(err, "An on-demand mount cannot be taken over", "id", c.ID)
+			}
+		}()
+	}
+	go s.ring.Join(logr.NewContext(ctx, s.Log), s.Dir)
+	go func() {
+		for ctx.Err() == nil { // for the holds that end with no unpublish
+			time.Sleep(10 * time.Second)
+			s.Prune()
+		}
+	}()
+	return nil
+}
+
+func (s *Service) resume(c *keeper.Connection) error {
+	if !c.Understood() || len(c.Files) != 2 {
+		return fmt.Errorf("it has format %d, of a newer jobcache", c.Format)
+	}
+	var state viewState
+	if err := json.Unmarshal(c.State, &state); err != nil {
+		return err
+	}
+	session := fusemount.Session{Device: c.Files[0], Marker: c.Files[1]}
+	return session.Resume(s.newView(state), s.Log)
+}
+
+// Mount returns a path at which an item is mounted, to be bound into a volume. The claim's hold must have the item.
+func (s *Service) Mount(claim brokerapi.Claim, item content.Item) (string, error) {
+	if s.Dir == "" {
+		return "", fault.New(fault.InvalidSpec, "item %q: fetchPolicy OnDemand is turned off; use Eager, or set the chart's onDemand.enabled", item.Name)
+	}
+	id := viewID{Namespace: claim.Namespace, JobCache: claim.JobCache, Key: item.Key}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if path, mounted := s.mounts[id]; mounted {
+		return path, nil
+	}
+	state := viewState{viewID: id, IsDir: item.Kind == content.Directory, Mounted: time.Now().Unix()}
+	name := rand.Text()
+	path := filepath.Join(s.Dir, mountsDir, name)
+	var err error
+	if state.IsDir {
+		err = os.Mkdir(path, 0o700)
+	} else {
+		err = os.WriteFile(path, nil, 0o600)
+	}
+	if err != nil {
+		return "", err
+	}
+	session, err := fusemount.Mount(path, state.IsDir, s.newView(state), s.Log)
+	if err != nil {
+		return "", errors.Join(fmt.Errorf("item %q: %w", item.Name, err), mount.Detach(path))
+	}
+	s.mounts[id] = path
+	encoded, err := json.Marshal(state)
+	s.ring.Add(name, encoded, session.Device, session.Marker)
+	return path, err
+}
+
+// Prune unmounts the views that no hold has any more. It waits for no read.
+func (s *Service) Prune() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.mounts) == 0 {
+		return
+	}
+	holds := s.Store.Holds()
+	for id, path := range s.mounts {
+		if slices.ContainsFunc(holds, func(hold store.Hold) bool { return id.itemIn(hold) != nil }) {
+			continue
+		}
+		delete(s.mounts, id)
+		if err := mount.Detach(path); err != nil {
+			s.Log.Error(err, "An unused on-demand mount stays until the agent restarts")
+		}
+	}
+}

@@ -1,0 +1,119 @@
+package ondemand
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+
+	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
+)
+
+// reportInterval is the least time between two events for one view and reason.
+const reportInterval = 10 * time.Second
+
+// viewID says which pods share a mount, and so the kernel's cache, credentials and events. Pages on disk are shared by key alone.
+type viewID struct {
+	Namespace string      `json:"namespace"`
+	JobCache  string      `json:"jobCache"`
+	Key       content.Key `json:"key"`
+}
+
+// viewState is what the keeper holds for the next agent.
+type viewState struct {
+	viewID
+	IsDir bool `json:"isDir"`
+	// Mounted, in Unix seconds, is the time of whatever has none at the source.
+	Mounted int64 `json:"mounted"`
+}
+
+// view is one FUSE mount of one item.
+type view struct {
+	*Service
+	viewState
+	origin  origin
+	streams streams
+	// noRoom is whether the last page fetched could not be cached. Reading ahead would then be wasted.
+	noRoom atomic.Bool
+
+	tree    atomic.Pointer[tree]
+	loading sync.Mutex
+
+	reporting sync.Mutex
+	reported  map[fault.Reason]time.Time
+}
+
+func (s *Service) newView(state viewState) files {
+	v := &view{Service: s, viewState: state, reported: map[fault.Reason]time.Time{}}
+	v.origin.view = v
+	return files{fuse.NewDefaultRawFileSystem(), v}
+}
+
+func (v *view) loadTree() (*tree, error) {
+	if t := v.tree.Load(); t != nil {
+		return t, nil
+	}
+	v.loading.Lock()
+	defer v.loading.Unlock()
+	if t := v.tree.Load(); t != nil {
+		return t, nil
+	}
+	packed, err := v.Store.Listing(v.Key)
+	if err != nil {
+		return nil, err
+	}
+	blobs, err := listing.Unpack(packed)
+	if err != nil {
+		return nil, err
+	}
+	if !v.IsDir && len(blobs) != 1 {
+		return nil, fmt.Errorf("the listing of a file has %d blobs", len(blobs))
+	}
+	v.tree.Store(newTree(blobs, v.IsDir))
+	return v.tree.Load(), nil
+}
+
+// itemIn returns the item by which a hold has the view, or nil.
+func (id viewID) itemIn(hold store.Hold) *content.Item {
+	at := slices.IndexFunc(hold.Revision.Items, func(item content.Item) bool { return item.Key == id.Key })
+	if at < 0 || hold.Claim.Namespace != id.Namespace || hold.Claim.JobCache != id.JobCache {
+		return nil
+	}
+	return &hold.Revision.Items[at]
+}
+
+func (v *view) holds() []store.Hold {
+	return slices.DeleteFunc(v.Store.Holds(), func(hold store.Hold) bool { return v.itemIn(hold) == nil })
+}
+
+// report has the view's pods told why a read failed. A request does not say which of them made it.
+func (v *view) report(file *node, err error) {
+	reason := fault.ReasonOf(err)
+	v.reporting.Lock()
+	defer v.reporting.Unlock()
+	if time.Since(v.reported[reason]) < reportInterval {
+		return
+	}
+	v.reported[reason] = time.Now()
+	if file != nil && v.IsDir {
+		err = fmt.Errorf("file %q: %w", file.blob.Path, err)
+	}
+	v.Log.Error(err, "On-demand read failed", "namespace", v.Namespace, "jobCache", v.JobCache, "key", v.Key)
+	go func() {
+		for _, hold := range v.holds() {
+			message := fmt.Sprintf("item %q: %v", v.itemIn(hold).Name, err)
+			failure := brokerapi.ReadFailure{Claim: hold.Claim, Key: v.Key, Reason: reason, Message: message}
+			if err := v.Broker.ReadFailed(context.Background(), failure); err != nil {
+				v.Log.V(2).Info("Pod was not told of a failed read", "pod", hold.Claim.Pod, "err", err)
+			}
+		}
+	}()
+}

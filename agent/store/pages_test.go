@@ -1,0 +1,141 @@
+package store
+
+import (
+	"bytes"
+	"context"
+	"os"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/jobcache/jobcache/internal/content"
+)
+
+// pageRoom is a capacity that takes this many pages beside a few listings.
+func pageRoom(pages int64) int64 { return pages*mib + mib/2 }
+
+// paged holds an on-demand entry, far larger than any disk, under its own name.
+func (n *node) paged(name string) content.Key {
+	n.t.Helper()
+	item := content.Item{Name: name, Entry: content.Entry{Key: content.KeyOf(name), Kind: content.Directory, Size: 1 << 50, OnDemand: true}}
+	_, err := n.try(holdOf(name, item), func(_ context.Context, _ content.Entry, staging *Staging) error {
+		return os.WriteFile(staging.DataPath(), []byte(name), 0o600)
+	})
+	require.NoError(n.t, err)
+	return item.Key
+}
+
+func pageData(number int64) []byte { return bytes.Repeat([]byte{byte(number)}, PageSize) }
+
+func (n *node) put(key content.Key, numbers ...int64) {
+	n.t.Helper()
+	for _, number := range numbers {
+		n.ahead.Add(int64(time.Second))
+		require.Eventually(n.t, func() bool { return n.PutPage(key, number, pageData(number)) }, patience, time.Millisecond)
+	}
+	n.settle()
+}
+
+func (n *node) cachedPages(key content.Key) (numbers []int64) {
+	for number := range int64(20) {
+		if n.HasPage(key, number) {
+			numbers = append(numbers, number)
+		}
+	}
+	return numbers
+}
+
+func TestPagesGoLeastRecentlyUsedFirstEvenWhileOpen(t *testing.T) {
+	n := newNode(t, pageRoom(3))
+	key := n.paged("table")
+	n.put(key, 1, 2, 3)
+	open := n.OpenPage(key, 2)
+	n.OpenPage(key, 1).Close(nil)
+	n.put(key, 4, 5)
+	assert.Equal(t, []int64{1, 4, 5}, n.cachedPages(key))
+	data := make([]byte, PageSize)
+	_, err := unix.Pread(open.FD, data, 0)
+	require.NoError(t, err)
+	assert.True(t, bytes.Equal(pageData(2), data))
+	open.Close(nil)
+
+	snapshot, _ := n.Snapshot(key)
+	assert.InDelta(t, 3*mib, snapshot.DiskBytes, float64(overhead))
+	assert.Equal(t, 5*mib, snapshot.FetchedBytes)
+	assert.InDelta(t, 2*mib, n.Stats().EvictedBytes, float64(kib))
+
+	used := n.Stats().Disks[0].UsedBytes
+	n.restart()
+	assert.Equal(t, used, n.Stats().Disks[0].UsedBytes)
+	assert.Equal(t, key, n.paged("table"), "pages do not count against the fingerprint")
+	n.put(key, 6)
+	assert.Equal(t, []int64{4, 5, 6}, n.cachedPages(key))
+}
+
+func TestPagesAndUnusedEntriesStandInOneLine(t *testing.T) {
+	n := newNode(t, pageRoom(4))
+	key := n.paged("table")
+	n.put(key, 1)
+	n.ahead.Add(int64(time.Second))
+	unused := n.cache(file("unused", mib))
+	n.put(key, 2, 3, 4)
+	assert.Equal(t, []int64{2, 3, 4}, n.cachedPages(key))
+	assert.FileExists(t, unused.Path)
+	n.put(key, 5)
+	assert.Equal(t, []int64{2, 3, 4, 5}, n.cachedPages(key))
+	assert.NoFileExists(t, unused.Path)
+
+	n.get(holdOf("eager", file("eager", 2*mib)))
+	assert.Equal(t, []int64{4, 5}, n.cachedPages(key))
+	n.get(holdOf("more", file("more", 2*mib)))
+	assert.False(t, n.PutPage(key, 6, pageData(6)), "entries in use leave no room")
+}
+
+func TestAPageTakesNoRoomFromAPrefetch(t *testing.T) {
+	n := newNode(t, pageRoom(1))
+	require.NoError(t, n.keep(file("kept", mib), n.write))
+	assert.False(t, n.PutPage(n.paged("table"), 1, pageData(1)))
+}
+
+func TestABusyReaderStrandsNoPod(t *testing.T) {
+	n := newNode(t, pageRoom(8))
+	key := n.paged("table")
+	var stop atomic.Bool
+	var next atomic.Int64
+	var readers sync.WaitGroup
+	for range 4 {
+		readers.Go(func() {
+			for data := pageData(0); !stop.Load(); {
+				n.PutPage(key, next.Add(1), data)
+			}
+		})
+	}
+	for range 3 {
+		enough := next.Load() + 12
+		n.until(func() bool { return next.Load() > enough })
+		n.Purge(n.cache(file("eager", 6*mib)).Key)
+	}
+	stop.Store(true)
+	readers.Wait()
+
+	require.NoError(t, n.Release("table"))
+	n.Purge(key)
+	n.settle()
+	assert.Zero(t, n.Stats().Disks[0].UsedBytes, "every page's charge has gone with it")
+	assert.Zero(t, sizeOf(t.Context(), n.disks[0].path(entriesDir))/mib)
+}
+
+func TestALoweredCapacityEvictsPages(t *testing.T) {
+	n := newNode(t, pageRoom(4))
+	key := n.paged("table")
+	n.put(key, 1, 2, 3, 4)
+	n.config.Disks[0].Capacity = Bytes(pageRoom(2))
+	n.restart()
+	n.pass(time.Second)
+	assert.Equal(t, []int64{3, 4}, n.cachedPages(key))
+}

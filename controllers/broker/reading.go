@@ -1,0 +1,73 @@
+package broker
+
+import (
+	"context"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/jobcache/jobcache/controllers/job"
+	"github.com/jobcache/jobcache/controllers/pin"
+	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/text"
+)
+
+// maxReason and maxNote leave an event within what the API server takes.
+const maxReason, maxNote = 32, 800
+
+// reader returns a pod on node that has a volume mounted, and its job's pin. A terminating pod may read until it ends.
+func (b *Broker) reader(ctx context.Context, node string, claim brokerapi.Claim) (*corev1.Pod, pin.Pinned, error) {
+	pod := &corev1.Pod{}
+	if err := b.Client.Live.Get(ctx, client.ObjectKey{Namespace: claim.Namespace, Name: claim.Pod}, pod); client.IgnoreNotFound(err) != nil {
+		return nil, pin.Pinned{}, err
+	}
+	podsJob, granted := job.Stamped(pod)
+	if !granted || !uses(pod, node, claim) {
+		return nil, pin.Pinned{}, errEnded
+	}
+	pinned, err := b.Pinner.Live(ctx, podsJob, claim.JobCache)
+	if apierrors.IsNotFound(err) {
+		err = errNotGranted
+	}
+	return pod, pinned, err
+}
+
+func onDemandItem(pinned pin.Pinned, key content.Key) *revision.Item {
+	i := slices.IndexFunc(pinned.Record.Items, func(item revision.Item) bool { return item.OnDemand && item.Key == key })
+	if i < 0 {
+		return nil
+	}
+	return &pinned.Record.Items[i]
+}
+
+func (b *Broker) readingAccess(ctx context.Context, node string, request brokerapi.AccessRequest) (brokerapi.Access, error) {
+	_, pinned, err := b.reader(ctx, node, request.Claim)
+	if err != nil {
+		return brokerapi.Access{}, err
+	}
+	item := onDemandItem(pinned, request.Key)
+	if item == nil {
+		return brokerapi.Access{}, errNotGranted
+	}
+	return b.Access.Credentials(ctx, pinned.Record, item)
+}
+
+// readFailed tells a pod why it got EIO. A service whose bytes are gone also moves on, or its new pods would fail too.
+func (b *Broker) readFailed(ctx context.Context, node string, failure brokerapi.ReadFailure) (nothing, error) {
+	pod, pinned, err := b.reader(ctx, node, failure.Claim)
+	if pod == nil {
+		return nothing{}, err
+	}
+	reason := text.Clip(string(failure.Reason), maxReason)
+	b.Events.Eventf(pod, nil, corev1.EventTypeWarning, reason, "Read", "%s: a read on this node failed with EIO: JobCache %q: %s",
+		reason, failure.Claim.JobCache, text.Clip(failure.Message, maxNote))
+	if err == nil && failure.Reason == fault.SourceChanged && onDemandItem(pinned, failure.Key) != nil {
+		_, err = b.reconsider(ctx, pod, pinned, brokerapi.Failure{Serial: pinned.Serial, Reason: failure.Reason})
+	}
+	return nothing{}, err
+}

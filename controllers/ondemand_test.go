@@ -1,0 +1,78 @@
+package controllers_test
+
+import (
+	"net/http"
+	"net/http/httptest"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+func onDemand(spec v1alpha1.JobCacheSpec) v1alpha1.JobCacheSpec {
+	spec.Files[0].FetchPolicy = v1alpha1.OnDemand
+	return spec
+}
+
+func TestWhatCannotBeReadOnDemandIsRefused(t *testing.T) {
+	tn := newTenant(t)
+	uri := tn.serve("table", "rows")
+	whole := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		r.Header.Del("Range")
+		tn.origin.ServeHTTP(w, r)
+	}))
+	defer whole.Close()
+	refusal := func(name string, spec v1alpha1.JobCacheSpec) string {
+		return tn.awaitReady(tn.jobCache(name, onDemand(spec)), string(fault.InvalidSpec)).Message
+	}
+	digested := files(uri)
+	digested.Files[0].SHA256 = someDigest
+	assert.Contains(t, refusal("digested", digested), "sha256 cannot be checked")
+	assert.Contains(t, refusal("whole", files(whole.URL+"/table")), "does not serve byte ranges; use Eager")
+	tn.origin.SetValidators(false)
+	assert.Contains(t, refusal("unversioned", files(uri)), "neither ETag nor Last-Modified")
+}
+
+func TestAPodReadsOnDemandUntilItEnds(t *testing.T) {
+	tn := newTenant(t)
+	a, other := tn.agents()
+	spec := onDemand(files(tn.serve("table", "rows"), tn.origin.URL("table")+"#eager"))
+	tn.resolved("data", spec)
+	pod, grant := a.start("reader", using("data"), func(pod *corev1.Pod) { pod.Spec.TerminationGracePeriodSeconds = new(int64(600)) })
+	paged, eager := grant.Revision.Items[0], grant.Revision.Items[1]
+	require.True(t, paged.OnDemand)
+	assert.NotEqual(t, eager.Key, paged.Key)
+
+	require.NoError(t, cluster.api.Delete(t.Context(), pod))
+	var access brokerapi.Access
+	request := brokerapi.AccessRequest{Claim: claimOf(pod), Key: paged.Key, Reading: true}
+	require.NoError(t, a.call(brokerapi.PathAccess, request, &access), "it is terminating")
+	assert.Equal(t, brokerapi.Access{URI: spec.Files[0].URI}, access)
+	assert.Equal(t, brokerapi.ClaimEnded, fault.ReasonOf(other.call(brokerapi.PathAccess, request, &access)), "it is another node's")
+	request.Key = eager.Key
+	assert.Equal(t, brokerapi.Superseded, fault.ReasonOf(a.call(brokerapi.PathAccess, request, &access)))
+}
+
+func TestAFailedReadIsAnEventAndMovesOnlyAService(t *testing.T) {
+	tn := newTenant(t)
+	a := tn.agent()
+	tn.resolved("data", onDemand(files(tn.serve("table", "old rows"))))
+	owners := map[string]podOption{"batch": inJob("batch"), "service": ownedBy("ReplicaSet", "service")}
+	pods, grants := map[string]*corev1.Pod{}, map[string]brokerapi.Grant{}
+	for name, owner := range owners {
+		pods[name], grants[name] = a.start(name, using("data"), owner)
+	}
+	tn.serve("table", "new rows")
+	for name, owner := range owners {
+		failure := brokerapi.ReadFailure{Claim: claimOf(pods[name]), Key: grants[name].Revision.Items[0].Key, Reason: fault.SourceChanged, Message: "it has grown"}
+		require.NoError(t, a.call(brokerapi.PathReadFailed, failure, &struct{}{}))
+		_, later := a.start(name+"-later", using("data"), owner)
+		assert.Equal(t, name == "service", later.Revision.ID != grants[name].Revision.ID, name)
+	}
+	assert.Contains(t, tn.awaitEvent(pods["batch"], string(fault.SourceChanged)).Note, `EIO: JobCache "data": it has grown`)
+}

@@ -1,0 +1,74 @@
+package revision
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/source/schemes"
+)
+
+const rangeTimeout = 15 * time.Second
+
+// checkOnDemand refuses an item whose pages could not be fetched apart and be known to belong together.
+func (r *Resolver) checkOnDemand(ctx context.Context, request Request, secret source.Secret, blobs []content.Blob) error {
+	if r.NoOnDemand {
+		return fault.New(fault.InvalidSpec, "fetchPolicy OnDemand is turned off in this cluster; use Eager, or set the chart's onDemand.enabled")
+	}
+	var largest content.Blob
+	for _, blob := range blobs {
+		what := "it"
+		if blob.Path != "" {
+			what = fmt.Sprintf("its file %.300q", blob.Path)
+		}
+		switch {
+		case blob.Unpack:
+			return notOnDemand(what + " is a packed layer, which must be fetched whole")
+		case blob.Size == content.UnknownSize:
+			return notOnDemand("the source does not say how large " + what + " is")
+		case blob.Version == "" && blob.Digest == "":
+			return notOnDemand("the server sends neither ETag nor Last-Modified, so pages of two versions could be mixed")
+		case blob.Size > largest.Size:
+			largest = blob
+		}
+	}
+	if largest.Size < 2 {
+		return nil
+	}
+	err := r.readSecondByte(ctx, request, secret, largest)
+	switch reason := fault.ReasonOf(err); {
+	case errors.Is(err, source.ErrNoRanges):
+		return notOnDemand(source.ErrNoRanges.Error())
+	case reason == fault.SourceChanged: // It is being written to, which is for readers to find.
+		return nil
+	case reason == fault.Internal:
+		return fault.New(fault.SourceUnavailable, "%w", err)
+	}
+	return err
+}
+
+func notOnDemand(cause string) error {
+	return fault.New(fault.InvalidSpec, "fetchPolicy OnDemand cannot be used: %s; use Eager", cause)
+}
+
+func (r *Resolver) readSecondByte(ctx context.Context, request Request, secret source.Secret, blob content.Blob) error {
+	ctx, cancel := context.WithTimeout(ctx, rangeTimeout)
+	defer cancel()
+	from, err := schemes.New(source.Config{URI: request.uri, Secret: secret, Network: r.Network})
+	if err != nil {
+		return err
+	}
+	defer from.Close()
+	body, err := from.Open(ctx, blob, 1, 1)
+	if err != nil {
+		return err
+	}
+	defer body.Close()
+	_, err = io.Copy(io.Discard, body)
+	return err
+}

@@ -33,6 +33,7 @@ type origin struct {
 
 	mu      sync.Mutex
 	current *login
+	closed  bool
 }
 
 // login is a source with the credentials of one moment.
@@ -202,7 +203,16 @@ func (o *origin) replace(next *login) {
 	if o.current != nil && o.current.users == 0 {
 		go o.current.Close()
 	}
-	o.current = next
+	if o.current = next; o.closed && next != nil {
+		o.current = nil
+		go next.Close()
+	}
 }
 
-func (o *origin) close() { o.replace(nil) }
+// close also ends the fetches that are still trying.
+func (o *origin) close() {
+	o.mu.Lock()
+	o.closed = true
+	o.mu.Unlock()
+	o.replace(nil)
+}

@@ -31,8 +31,10 @@ import (
 const (
 	// writeInterval is the least time between two writes of one entry's status.
 	writeInterval = 2 * time.Second
-	maxRetry      = 10 * time.Second
-	workers       = 4
+	// minorDelay holds back a change that leaves the state as it is, so that a pod's hundred new references do not compete with its start.
+	minorDelay = time.Second
+	maxRetry   = 10 * time.Second
+	workers    = 4
 )
 
 type queue = workqueue.TypedRateLimitingInterface[reconcile.Request]
@@ -46,8 +48,8 @@ type Entries struct {
 
 	client client.Client
 	queue  atomic.Pointer[queue]
-	// written holds when each status was last written, by name.
-	written sync.Map
+	// written holds when each status was last written, by name, and noticed when a minor change to it began to wait.
+	written, noticed sync.Map
 	// withdrawn holds the UIDs of the objects that we deleted, to tell those deletions from a user's.
 	withdrawn sync.Map
 	// dismissed holds the names of the unused entries whose objects somebody else deleted.
@@ -132,6 +134,7 @@ func (e *Entries) Reconcile(ctx context.Context, request reconcile.Request) (rec
 		return e.writeStatus(ctx, object, v1alpha1.CacheEntryStatus{}) // it waits for its turn
 	case !cached:
 		e.written.Delete(request.Name)
+		e.noticed.Delete(request.Name)
 		if !exists {
 			return reconcile.Result{}, nil
 		}
@@ -167,12 +170,19 @@ func (e *Entries) withdraw(ctx context.Context, object *v1alpha1.CacheEntry) err
 
 func (e *Entries) writeStatus(ctx context.Context, object *v1alpha1.CacheEntry, status v1alpha1.CacheEntryStatus) (reconcile.Result, error) {
 	if equality.Semantic.DeepEqual(status, object.Status) {
+		e.noticed.Delete(object.Name)
 		return reconcile.Result{}, nil
 	}
+	var wait time.Duration
 	if last, ok := e.written.Load(object.Name); ok {
-		if wait := writeInterval - time.Since(last.(time.Time)); wait > 0 {
-			return reconcile.Result{RequeueAfter: wait}, nil
-		}
+		wait = writeInterval - time.Since(last.(time.Time))
+	}
+	if equality.Semantic.DeepEqual(status.Conditions, object.Status.Conditions) {
+		since, _ := e.noticed.LoadOrStore(object.Name, time.Now())
+		wait = max(wait, minorDelay-time.Since(since.(time.Time)))
+	}
+	if wait > 0 {
+		return reconcile.Result{RequeueAfter: wait}, nil
 	}
 	object.Status = status
 	if err := e.client.Status().Update(ctx, object); apierrors.IsConflict(err) || apierrors.IsNotFound(err) {
@@ -181,5 +191,6 @@ func (e *Entries) writeStatus(ctx context.Context, object *v1alpha1.CacheEntry, 
 		return reconcile.Result{}, err
 	}
 	e.written.Store(object.Name, time.Now())
+	e.noticed.Delete(object.Name)
 	return reconcile.Result{}, nil
 }

@@ -4,6 +4,7 @@ package bench
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"strconv"
@@ -22,6 +23,8 @@ import (
 	"github.com/jobcache/jobcache/test/sandbox"
 )
 
+const longRetention = time.Hour
+
 // uptime reads a clock that this process and the pods share.
 func (r *rig) uptime(procUptime string) time.Duration {
 	return time.Duration(r.number(strings.Fields(procUptime)[0]) * float64(time.Second))
@@ -39,7 +42,7 @@ func (r *rig) podStart(options ...sandbox.Option) time.Duration {
 
 // smallFiles returns the name of a JobCache of count new files.
 func (r *rig) smallFiles(count int) string {
-	spec := v1alpha1.JobCacheSpec{Retention: &metav1.Duration{Duration: time.Hour}}
+	spec := v1alpha1.JobCacheSpec{Retention: &metav1.Duration{Duration: longRetention}}
 	prefix := r.name()
 	for i := range count {
 		uri := r.origin.Put(fmt.Sprintf("%s/%d.jar", prefix, i), make([]byte, 4096))
@@ -48,16 +51,45 @@ func (r *rig) smallFiles(count int) string {
 	return r.jobCache(spec)
 }
 
+// withToken leaves Kubernetes to mount the service account's token, as it does in any pod that does not opt out.
+// A pod with no mount at all is spared kubelet's poll for volumes, which comes every 300 ms.
+func withToken(pod *corev1.PodTemplateSpec) { pod.Spec.AutomountServiceAccountToken = nil }
+
 func BenchmarkWarmStart(b *testing.B) {
 	r := newRig(b)
-	sides := []side{{"no volume", func() time.Duration { return r.podStart(sandbox.At(node)) }}}
+	here := sandbox.At(node)
+	sides := []side{
+		{"no volume", func() time.Duration { return r.podStart(here, withToken) }},
+		{"no volume, and no token either", func() time.Duration { return r.podStart(here) }},
+	}
 	for _, count := range []int{1, 100} {
 		use := sandbox.Use(r.smallFiles(count))
-		warm := side{fmt.Sprintf("jobcache, %d of 4 KiB", count), func() time.Duration { return r.podStart(sandbox.At(node), use) }}
+		warm := side{fmt.Sprintf("jobcache, %d of 4 KiB", count), func() time.Duration {
+			defer r.waitReported()
+			return r.podStart(here, withToken, use)
+		}}
 		warm.run()
 		sides = append(sides, warm)
 	}
-	compare("A warm pod, from its creation to its first instruction", 21, sides...)
+	compare("A warm pod, from its creation to its first instruction", 11, sides...)
+	metrics := r.Metrics(b, r.Agent(b, node))
+	fmt.Printf("  of which the agent's part is %.0f ms on average\n",
+		1000*metrics[`jobcache_publish_duration_seconds_sum{cache="hit"}`]/metrics[`jobcache_publish_duration_seconds_count{cache="hit"}`])
+}
+
+// waitReported keeps our status writes from slowing the next side's pod.
+func (r *rig) waitReported() {
+	sandbox.Eventually(r.b, "the agent to have nothing left to report", func(context.Context) error {
+		writes := func() float64 {
+			return r.Metrics(r.b, r.Agent(r.b, node)).Sum("rest_client_requests_total", `method="PUT"`)
+		}
+		before := writes()
+		time.Sleep(2100 * time.Millisecond) // longer than the agent holds a write back
+		if writes() != before {
+			return errors.New("it still writes")
+		}
+		return nil
+	})
 }
 
 func BenchmarkRestart(b *testing.B) {

@@ -27,7 +27,7 @@ lint: ## Check the Go code, go.mod, the scripts and the chart.
 	$(call with,build lint) hack/lint
 
 test: ## Run the unit, envtest and e2e tests. Without root, run what it can.
-	hack/test unit e2e
+	hack/test e2e unit
 
 test-unit: ## Run the unit and envtest tests. RUN=PATTERN selects tests.
 	hack/test unit

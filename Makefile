@@ -46,6 +46,7 @@ bench: ## Run the benchmarks in the sandbox, as root. RUN and KEEP work as for t
 	$(call with,sources archives bench) go run -tags $(TAGS) ./test/prepare && data=$$(hack/bench-data) && \
 	  BENCH_DATA=$$data hack/with-sandbox hack/test-in-sandbox bench -bench "$${RUN:-.}" -benchtime 1x -timeout 2h
 	go test -tags $(TAGS) -vet=off -run '^$$' -bench "$${RUN:-.}" ./agent/store
+	$(call with,cluster) go test -tags $(TAGS),bench -vet=off -run '^$$' -bench "$${RUN:-.}" -benchtime 1x -timeout 1h ./test/swarm ./internal/pipeline
 
 bench-scale: ## Measure placement at 100 and 1,000 simulated nodes. SCALE_NODES=200 is quicker.
 	$(call with,build cluster) go test -vet=off -tags $(TAGS),bench -run '^$$' -bench Scale -benchtime 1x -timeout 2h ./test/scale

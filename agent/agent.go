@@ -4,6 +4,7 @@ package agent
 import (
 	"context"
 	"errors"
+	"net"
 	"net/http"
 	"syscall"
 	"time"
@@ -21,6 +22,7 @@ import (
 	"github.com/jobcache/jobcache/agent/metrics"
 	"github.com/jobcache/jobcache/agent/mount"
 	"github.com/jobcache/jobcache/agent/ondemand"
+	"github.com/jobcache/jobcache/agent/peer"
 	"github.com/jobcache/jobcache/agent/prefetch"
 	"github.com/jobcache/jobcache/agent/report"
 	"github.com/jobcache/jobcache/agent/store"
@@ -43,6 +45,8 @@ type Options struct {
 	Network   *source.Network
 
 	BrokerURL, BrokerTokenFile string
+	// PeerAddress is where to serve other agents. If it is empty, this one neither gives nor takes.
+	PeerAddress string
 	// MetricsAddress and ProbeAddress are "0" for none.
 	MetricsAddress, ProbeAddress string
 }
@@ -71,6 +75,9 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 	counts := metrics.New(ctrlmetrics.Registry, cache.Stats)
 	broker := &brokerclient.Client{URL: options.BrokerURL, TokenFile: options.BrokerTokenFile, CABundle: caBundle(mgr.GetAPIReader())}
 	fetcher := &fetch.Fetcher{Broker: broker, Network: options.Network, Metrics: counts}
+	if options.PeerAddress != "" {
+		fetcher.Peers = peer.New(broker, cache, counts.SentToPeer)
+	}
 	entries.Requested = (&prefetch.Prefetcher{Lifetime: ctx, Store: cache, Broker: broker, Fill: fetcher.For}).Request
 	onDemand := &ondemand.Service{
 		Dir: options.KeeperDir, Store: cache, Broker: broker, Network: options.Network, Metrics: counts,
@@ -94,6 +101,13 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 	}
 
 	group, ctx := errgroup.WithContext(ctx)
+	if fetcher.Peers != nil {
+		listener, err := net.Listen("tcp", options.PeerAddress)
+		if err != nil {
+			return err
+		}
+		group.Go(func() error { return fetcher.Peers.Serve(ctx, listener) })
+	}
 	group.Go(func() error { return cache.Run(ctx) })
 	group.Go(func() error { return server.Run(ctx) })
 	group.Go(func() error { return mgr.Start(ctx) })

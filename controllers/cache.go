@@ -8,6 +8,7 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -15,6 +16,7 @@ import (
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
+	"github.com/jobcache/jobcache/controllers/peers"
 	"github.com/jobcache/jobcache/controllers/pin"
 	"github.com/jobcache/jobcache/controllers/placement"
 	"github.com/jobcache/jobcache/controllers/revision"
@@ -35,6 +37,7 @@ func cacheOptions(namespace string) (cache.Options, error) {
 			&corev1.ConfigMap{}:          own(pin.Kind),
 			&appsv1.ControllerRevision{}: own(revision.Kind),
 			&corev1.Node{}:               {Transform: trimmed(trimNode)},
+			&discoveryv1.EndpointSlice{}: {Namespaces: map[string]cache.Config{namespace: {}}, Label: labels.SelectorFromSet(labels.Set{discoveryv1.LabelServiceName: peers.Service})},
 			&corev1.Pod{}:                {Label: stamped, Transform: trimmed(trimPod)},
 			&v1alpha1.CacheEntry{}:       {Transform: trimmed(func(entry *v1alpha1.CacheEntry) { entry.Status.Jobs = nil })},
 		},

@@ -28,6 +28,7 @@ import (
 	"github.com/jobcache/jobcache/controllers/inject"
 	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
+	"github.com/jobcache/jobcache/controllers/peers"
 	"github.com/jobcache/jobcache/controllers/pin"
 	"github.com/jobcache/jobcache/controllers/placement"
 	"github.com/jobcache/jobcache/controllers/prefetch"
@@ -99,7 +100,7 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) error {
 		mgr.AddHealthzCheck("ping", healthz.Ping),
 		mgr.AddReadyzCheck("certificate", keeper.Ready),
 		mgr.AddReadyzCheck("cache", cacheSynced(mgr)),
-		addParts(ctx, mgr, c, options),
+		addParts(ctx, mgr, c, keeper, options),
 	)
 	if err != nil {
 		return err
@@ -107,12 +108,13 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) error {
 	return mgr.Start(ctx)
 }
 
-func addParts(ctx context.Context, mgr manager.Manager, c kube.Client, options Options) error {
+func addParts(ctx context.Context, mgr manager.Manager, c kube.Client, keeper *certificate.Keeper, options Options) error {
 	indexer := mgr.GetFieldIndexer()
 	revisions, err := revision.NewStore(ctx, c, indexer)
 	// Both replicas read all of these, so they are started here and not by the leader's controllers.
 	_, informerErr := mgr.GetCache().GetInformer(ctx, &v1alpha1.JobCache{})
-	if err := errors.Join(err, informerErr, job.Index(ctx, indexer), pin.Index(ctx, indexer), census.Index(ctx, indexer), prefetch.Index(ctx, indexer)); err != nil {
+	lines, linesErr := peers.Watch(ctx, mgr.GetCache(), c)
+	if err := errors.Join(err, informerErr, linesErr, job.Index(ctx, indexer), pin.Index(ctx, indexer), census.Index(ctx, indexer), prefetch.Index(ctx, indexer)); err != nil {
 		return err
 	}
 
@@ -126,7 +128,7 @@ func addParts(ctx context.Context, mgr manager.Manager, c kube.Client, options O
 	server := mgr.GetWebhookServer()
 	server.Register(inject.Path, admission.WithDefaulter[*corev1.Pod](mgr.GetScheme(), &inject.Webhook{Client: c, Pinner: pinner, BaseURI: options.BaseURI}))
 	agentUser := fmt.Sprintf("system:serviceaccount:%s:jobcache-agent", options.Namespace)
-	for path, handler := range (&broker.Broker{Client: c, Pinner: pinner, Access: access, Events: events}).Handlers(agentUser) {
+	for path, handler := range (&broker.Broker{Client: c, Pinner: pinner, Access: access, Events: events, Lines: lines, Authority: keeper.Peers}).Handlers(agentUser) {
 		server.Register(path, handler)
 	}
 

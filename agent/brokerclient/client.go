@@ -72,6 +72,18 @@ func (c *Client) ReadFailed(ctx context.Context, failure brokerapi.ReadFailure) 
 	return c.call(ctx, brokerapi.PathReadFailed, failure, &struct{}{})
 }
 
+// Identity returns the certificates with which the agent serves its peers.
+func (c *Client) Identity(ctx context.Context, request brokerapi.IdentityRequest) (identity brokerapi.Identity, err error) {
+	err = c.call(ctx, brokerapi.PathIdentity, request, &identity)
+	return identity, err
+}
+
+// Peers returns the nodes to take an entry from.
+func (c *Client) Peers(ctx context.Context, request brokerapi.PeersRequest) (peers brokerapi.Peers, err error) {
+	err = c.call(ctx, brokerapi.PathPeers, request, &peers)
+	return peers, err
+}
+
 func (c *Client) call(ctx context.Context, path string, in, out any) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()

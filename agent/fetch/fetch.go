@@ -1,4 +1,4 @@
-// Package fetch gets a missing entry from its source, with the access that the broker gives for a claim.
+// Package fetch gets a missing entry from other nodes or from its source, with the access that the broker gives for a claim.
 package fetch
 
 import (
@@ -10,6 +10,7 @@ import (
 
 	"github.com/jobcache/jobcache/agent/fill"
 	"github.com/jobcache/jobcache/agent/metrics"
+	"github.com/jobcache/jobcache/agent/peer"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
@@ -29,20 +30,26 @@ type Fetcher struct {
 	Broker  Broker
 	Network *source.Network
 	Metrics *metrics.Metrics
+	// Peers is nil if they are turned off.
+	Peers *peer.Node
 }
 
 // For returns the function that fills a claim's entries.
 func (f *Fetcher) For(claim brokerapi.Claim) store.FillFunc {
 	return func(ctx context.Context, entry content.Entry, staging *store.Staging) error {
-		access, err := f.access(ctx, brokerapi.AccessRequest{Claim: claim, Key: entry.Key})
-		if err != nil {
-			return err
-		}
-		if entry.OnDemand { // Its data is its listing. Pages come as they are read.
+		request := brokerapi.AccessRequest{Claim: claim, Key: entry.Key}
+		if entry.OnDemand { // Its data is its listing. Pages come as they are read, and from the source.
+			access, err := f.access(ctx, request)
+			if err != nil {
+				return err
+			}
 			return os.WriteFile(staging.DataPath(), access.Listing, 0o600)
 		}
-		started := time.Now()
-		err = f.fetch(ctx, entry, access, staging)
+		fetch, started := f.fetchAlone, time.Now()
+		if f.Peers != nil {
+			fetch = f.fetchShared
+		}
+		err := fetch(ctx, request, entry, staging)
 		if ctx.Err() == nil {
 			f.Metrics.Fetched(time.Since(started), err)
 			log.FromContext(ctx).Info("Fetch ended", "key", entry.Key, "uri", entry.URI, "took", time.Since(started).String(), "error", err)
@@ -65,7 +72,11 @@ func (f *Fetcher) access(ctx context.Context, request brokerapi.AccessRequest) (
 	}
 }
 
-func (f *Fetcher) fetch(ctx context.Context, entry content.Entry, access brokerapi.Access, staging *store.Staging) error {
+func (f *Fetcher) fetchAlone(ctx context.Context, request brokerapi.AccessRequest, entry content.Entry, staging *store.Staging) error {
+	access, err := f.access(ctx, request)
+	if err != nil {
+		return err
+	}
 	blobs, err := listing.Unpack(access.Listing)
 	if err != nil {
 		return err

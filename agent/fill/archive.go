@@ -22,7 +22,9 @@ func (f *filler) archive(ctx context.Context, dir string, blob content.Blob, wan
 
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	running := download.Start(ctx, f.request(blob, spool, wanted, f.journalPath(blob)))
+	request := f.request(blob, spool, wanted, f.journalPath(blob))
+	request.Durable = f.keepsPacked() // The commit may flush the whole filesystem.
+	running := download.Start(ctx, request)
 	verified := make(chan error, 1)
 	go func() {
 		err := wanted.verify(running)
@@ -41,6 +43,9 @@ func (f *filler) archive(ctx context.Context, dir string, blob content.Blob, wan
 		if err != nil {
 			return download.Result{}, err
 		}
+	}
+	if f.keepsPacked() {
+		return result, remove(f.journalPath(blob))
 	}
 	// Removed before the commit's flush, the packed bytes need never reach the disk.
 	return result, errors.Join(remove(f.journalPath(blob)), os.Remove(f.spoolPath(blob)))

@@ -160,5 +160,5 @@ func (t *tree) fetchBlob(ctx context.Context, blob content.Blob) error {
 	if err != nil {
 		return t.dropIfWrong(err, filepath.Join(t.root.Name(), blob.Path), blob)
 	}
-	return t.listing.add(blob, result)
+	return t.record(t.listing, blob, result)
 }

@@ -52,10 +52,16 @@ type filler struct {
 	from    source.Opener
 	gate    *download.Gate
 	space   *ledger
+	sharing Sharing
 }
 
 func run(ctx context.Context, staging Staging, entry content.Entry, blobs []content.Blob, from source.Opener, timings download.Timings) (string, error) {
 	f := &filler{staging: staging, entry: entry, from: from, space: &ledger{staging: staging}}
+	return f.run(ctx, blobs, timings)
+}
+
+func (f *filler) run(ctx context.Context, blobs []content.Blob, timings download.Timings) (string, error) {
+	staging, entry := f.staging, f.entry
 	if entry.Kind == content.Directory {
 		f.gate = download.NewGate(directoryConnections, timings)
 		return "", f.directory(ctx, blobs)
@@ -89,7 +95,7 @@ func run(ctx context.Context, staging Staging, entry content.Entry, blobs []cont
 	if err != nil {
 		return "", err
 	}
-	if err := errors.Join(listing.add(blob, result), listing.close()); err != nil {
+	if err := errors.Join(f.record(listing, blob, result), listing.close()); err != nil {
 		return "", err
 	}
 	return result.Pieces.Digest(), nil
@@ -128,6 +134,7 @@ func (f *filler) fetchFile(ctx context.Context, root *os.Root, name string, blob
 func (f *filler) request(blob content.Blob, file *os.File, wanted checksums, journal string) download.Request {
 	return download.Request{
 		From:     f.from,
+		Peers:    f.sharing.Peers,
 		Blob:     blob,
 		File:     file,
 		Gate:     f.gate,
@@ -135,6 +142,7 @@ func (f *filler) request(blob content.Blob, file *os.File, wanted checksums, jou
 		Verified: len(wanted) > 0,
 		Fetched:  f.staging.Fetched,
 		Grow:     f.space.grow,
+		Began:    func(running *download.Download) { f.sharing.Shelf.put(blob, Copy{running: running}) },
 	}
 }
 
@@ -163,6 +171,9 @@ func (f *filler) dropIfWrong(err error, data string, blob content.Blob) error {
 }
 
 func (f *filler) spoolPath(blob content.Blob) string {
+	if f.keepsPacked() {
+		return filepath.Join(f.sharing.Shelf.packed.Name(), blobKey(blob))
+	}
 	return filepath.Join(f.staging.ScratchDir(), "spool-"+blobKey(blob))
 }
 

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/download"
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
@@ -83,15 +84,19 @@ func (t *tree) buildLayer(ctx context.Context, layer content.Blob) (members int6
 	}
 	dir := t.layerPath(layer)
 	if size, err := t.linkMembers(ctx, layer, dir); err == nil {
+		t.sharing.Shelf.put(layer, Copy{result: download.Result{Size: content.UnknownSize}})
 		t.space.release(wholeBlocks(layer.Size))
 		if err := t.space.grow(size); err != nil {
 			return 0, err
 		}
 	} else {
-		if _, err := t.archive(ctx, dir, layer, wanted); err != nil {
+		result, err := t.archive(ctx, dir, layer, wanted)
+		if err != nil {
 			return 0, t.dropIfWrong(err, dir, layer)
 		}
-		t.space.release(wholeBlocks(layer.Size)) // The spool has gone.
+		if err := t.settleSpool(layer, result); err != nil {
+			return 0, err
+		}
 	}
 	return t.listMembers(ctx, layer, dir)
 }

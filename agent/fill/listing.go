@@ -14,7 +14,7 @@ import (
 )
 
 // The listing in MetaDir is JSON lines: a listingHeader, then a record for each finished blob, in no order.
-// A file or an archive has one record, with no path. A layer has its list of members instead.
+// A file or an archive has one record, with no path. A layer has one only if its packed bytes were kept for peers.
 const (
 	listingName    = "blobs.jsonl"
 	listingVersion = 1

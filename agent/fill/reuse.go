@@ -45,11 +45,11 @@ func (t *tree) reuse(ctx context.Context, listing string, take func(record) bool
 			break
 		}
 		i, ok := t.find(old.Path)
-		if !ok || t.have[i] || !sameBytes(old.Blob, t.blobs[i]) || !take(old) {
+		if !ok || old.Unpack || t.have[i] || !sameBytes(old.Blob, t.blobs[i]) || !take(old) {
 			continue
 		}
 		t.have[i] = true
-		if err := t.listing.add(t.blobs[i], download.Result{Size: old.Size, Pieces: old.Pieces}); err != nil {
+		if err := t.record(t.listing, t.blobs[i], download.Result{Size: old.Size, Pieces: old.Pieces}); err != nil {
 			return err
 		}
 	}

@@ -15,11 +15,33 @@ type ledger struct {
 	staging Staging
 	mu      sync.Mutex
 	total   int64
+	// spare is the size of each file, by path, that goes if fits says that the total is too much.
+	spare map[string]int64
+	fits  func(bytes int64) bool
+}
+
+func (l *ledger) addSpare(path string, bytes int64) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.spare == nil {
+		l.spare = map[string]int64{}
+	}
+	l.spare[path] = bytes
 }
 
 func (l *ledger) grow(bytes int64) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	for path, size := range l.spare {
+		if l.fits(l.total + bytes) {
+			break
+		}
+		if err := remove(path); err != nil {
+			return err
+		}
+		l.total -= size
+		delete(l.spare, path)
+	}
 	if err := l.staging.Reserve(l.total + bytes); err != nil {
 		return err
 	}

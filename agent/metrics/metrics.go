@@ -14,21 +14,25 @@ import (
 
 // Metrics counts what the agent does.
 type Metrics struct {
-	eager, onDemand byteCounts
-	publish, fetch  *prometheus.HistogramVec
+	eager, onDemand    byteCounts
+	fromPeers, toPeers atomic.Int64
+	publish, fetch     *prometheus.HistogramVec
 }
 
 // byteCounts are those of one fetch policy.
 type byteCounts struct{ hit, missed, fromOrigin atomic.Int64 }
 
+const readExternal, readExternalHelp = "jobcache_read_external_bytes_total", "Bytes really fetched."
+
+func counter(auto promauto.Factory, name, help string, labels prometheus.Labels, value *atomic.Int64) {
+	auto.NewCounterFunc(prometheus.CounterOpts{Name: name, Help: help, ConstLabels: labels}, func() float64 { return float64(value.Load()) })
+}
+
 func (c *byteCounts) register(auto promauto.Factory, policy string) {
 	labels := prometheus.Labels{"fetch": policy}
-	counter := func(name, help string, labels prometheus.Labels, value *atomic.Int64) {
-		auto.NewCounterFunc(prometheus.CounterOpts{Name: name, Help: help, ConstLabels: labels}, func() float64 { return float64(value.Load()) })
-	}
-	counter("jobcache_read_cache_bytes_total", "Bytes that pods asked for and the node's disk had.", labels, &c.hit)
-	counter("jobcache_requested_external_bytes_total", "Bytes that pods asked for and the node's disk lacked.", labels, &c.missed)
-	counter("jobcache_read_external_bytes_total", "Bytes really fetched.", prometheus.Labels{"fetch": policy, "from": "origin"}, &c.fromOrigin)
+	counter(auto, "jobcache_read_cache_bytes_total", "Bytes that pods asked for and the node's disk had.", labels, &c.hit)
+	counter(auto, "jobcache_requested_external_bytes_total", "Bytes that pods asked for and the node's disk lacked.", labels, &c.missed)
+	counter(auto, readExternal, readExternalHelp, prometheus.Labels{"fetch": policy, "from": "origin"}, &c.fromOrigin)
 	auto.NewGaugeFunc(prometheus.GaugeOpts{
 		Name: "jobcache_hit_ratio", Help: "The share of the bytes asked for that the node's disk had, since the agent started.", ConstLabels: labels,
 	}, func() float64 {
@@ -43,6 +47,8 @@ func New(registry prometheus.Registerer, stats func() store.Stats) *Metrics {
 	auto := promauto.With(registry)
 	m.eager.register(auto, "eager")
 	m.onDemand.register(auto, "ondemand")
+	counter(auto, readExternal, readExternalHelp, prometheus.Labels{"fetch": "eager", "from": "peer"}, &m.fromPeers)
+	counter(auto, "jobcache_sent_peer_bytes_total", "Bytes uploaded to other nodes.", nil, &m.toPeers)
 	m.publish = auto.NewHistogramVec(prometheus.HistogramOpts{
 		Name: "jobcache_publish_duration_seconds", Help: "Time from kubelet's first request for a volume to its mount.",
 		Buckets: prometheus.ExponentialBuckets(0.002, 2.5, 16),
@@ -83,6 +89,12 @@ func (m *Metrics) ReadOnDemand(bytes int64, hit bool) {
 
 // ReceivedOnDemand counts pages' bytes as they come from an origin.
 func (m *Metrics) ReceivedOnDemand(bytes int64) { m.onDemand.fromOrigin.Add(bytes) }
+
+// ReceivedFromPeer counts bytes as they come from another node.
+func (m *Metrics) ReceivedFromPeer(bytes int64) { m.fromPeers.Add(bytes) }
+
+// SentToPeer counts bytes as they go to another node.
+func (m *Metrics) SentToPeer(bytes int64) { m.toPeers.Add(bytes) }
 
 // Fetched counts one try at an entry.
 func (m *Metrics) Fetched(took time.Duration, err error) {

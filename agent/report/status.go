@@ -31,7 +31,10 @@ func statusOf(snapshot store.Snapshot, conditions []metav1.Condition) v1alpha1.C
 	switch snapshot.State {
 	case store.Ready:
 		ready.Status, ready.Reason = metav1.ConditionTrue, v1alpha1.ReasonCached
-		status.FetchedFrom = v1alpha1.FetchedFromOrigin
+		status.FetchedFrom, status.PackedBytes = v1alpha1.FetchedFromOrigin, snapshot.PackedBytes
+		if snapshot.FromPeers {
+			status.FetchedFrom = v1alpha1.FetchedFromPeer
+		}
 		status.FetchDuration = &metav1.Duration{Duration: max(0, snapshot.FetchDuration.Round(time.Millisecond))}
 	case store.Fetching:
 		ready.Reason = v1alpha1.ReasonFetching

@@ -20,6 +20,8 @@ type slot struct {
 	// A slot has a ready entry, or a staged one, or neither. A fill writes to the staged one.
 	ready, staged *entry
 	fill          *fill
+	// packed is the ready one's archives as published, if they are still there.
+	packed *entry
 	// err is the failure that snapshots show, and failures are those remembered, by scope.
 	err      error
 	failures map[string]*failure
@@ -146,11 +148,17 @@ func (s *Store) unlistLocked(e *entry) {
 	e.slot = nil
 	e.leaveLine()
 	e.absorbPages()
-	if sl.ready == e {
+	switch e {
+	case sl.packed:
+		sl.packed = nil
+	case sl.ready:
+		if sl.packed != nil {
+			s.discardLocked(sl.packed)
+		}
 		sl.ready = nil
 		s.byDigest.remove(e.footprint.Entry.DigestKey, e)
 		s.byLineage.remove(e.footprint.Entry.Lineage, e)
-	} else {
+	default:
 		sl.staged, sl.fill = nil, nil
 	}
 	s.announceLocked(sl)

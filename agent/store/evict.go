@@ -67,7 +67,7 @@ func (s *Store) evictLocked(e *entry) {
 	}
 	sl := e.slot
 	s.discardLocked(e)
-	if sl != nil && sl.keep != nil {
+	if sl != nil && sl.keep != nil && e.area != packedDir {
 		s.refuseLocked(sl.keep, fault.New(fault.NoSpace, "the prefetched copy gave up its room on %s: wait for other jobs to end, or add to cache.disks", e.disk.Name))
 	}
 }

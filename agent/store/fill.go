@@ -25,6 +25,8 @@ type fill struct {
 	cancel  context.CancelFunc
 	fetched atomic.Int64
 	digest  atomic.Pointer[string]
+	// fromPeers is the part of fetched that came from other nodes.
+	fromPeers atomic.Int64
 
 	// reported is fetched when Changed was last called for it.
 	reported int64
@@ -39,6 +41,8 @@ type fill struct {
 	measuredAt  time.Time
 	measureTook time.Duration
 	predecessor *entry
+	// packed is what the commit has moved out of the staging.
+	packed *entry
 }
 
 func (f *fill) path(name string) string { return f.entry.disk.path(stagingDir, f.entry.name, name) }
@@ -120,6 +124,9 @@ func (s *Store) commit(f *fill, dir *os.File, start time.Time) (*committed, erro
 	if err := removeTree(f.ctx, f.path(scratchDir)); err != nil {
 		return nil, err
 	}
+	if err := s.setPackedApart(f); err != nil {
+		return nil, err
+	}
 	found, err := survey(f.ctx, dir.Name())
 	if err != nil {
 		return nil, err
@@ -162,6 +169,7 @@ func (s *Store) footprintOf(f *fill, found tree, start time.Time) footprint {
 	p := footprint{
 		Version: formatVersion, Entry: f.describes, Size: f.describes.Size, TreeBytes: found.diskBytes, Fingerprint: found.fingerprint,
 		FetchedBytes: f.fetched.Load(), FetchDuration: now.Sub(start), ReadyTime: now.UTC(),
+		FromPeers: 2*f.fromPeers.Load() > f.fetched.Load(),
 	}
 	if digest := f.digest.Load(); digest != nil {
 		p.Digest = *digest
@@ -200,6 +208,9 @@ func (s *Store) finish(f *fill, done *committed, err error) {
 		s.leaveLocked(f.predecessor, f)
 	}
 	s.leaveLocked(e, f)
+	if f.packed != nil {
+		defer s.attachPackedLocked(f.packed, e)
+	}
 	if sl.fill != f || s.closed {
 		return
 	}

@@ -22,6 +22,7 @@ const (
 
 	entriesDir = "entries"
 	stagingDir = "staging"
+	packedDir  = "packed"
 	trashDir   = "trash"
 	holdsDir   = "holds"
 	viewsDir   = "views"
@@ -35,7 +36,7 @@ const (
 )
 
 var (
-	topDirs = []string{entriesDir, stagingDir, trashDir, holdsDir, viewsDir}
+	topDirs = []string{entriesDir, stagingDir, packedDir, trashDir, holdsDir, viewsDir}
 
 	keyPattern   = regexp.MustCompile(`^[0-9a-f]{32}$`)
 	namePattern  = regexp.MustCompile(`^[0-9a-f]{32}-[0-9a-f]{16}$`)
@@ -71,6 +72,7 @@ type footprint struct {
 	FetchedBytes  int64         `json:"fetchedBytes"`
 	FetchDuration time.Duration `json:"fetchDuration"`
 	ReadyTime     time.Time     `json:"readyTime"`
+	FromPeers     bool          `json:"fromPeers,omitempty"`
 }
 
 func decodeFootprint(data []byte) (footprint, error) {

@@ -10,7 +10,8 @@ import (
 type rank int
 
 const (
-	halfDone rank = iota
+	forPeers rank = iota
+	halfDone
 	idle
 	// linkedFrom is an unused entry that a fill links from, or will. It stands in line as idle.
 	linkedFrom
@@ -31,12 +32,12 @@ func (p place) compare(other place) int {
 
 // lineUp puts the slot's entries where they now belong in their disks' lines, or takes them out while a pod wants them.
 func (sl *slot) lineUp() {
-	for _, e := range []*entry{sl.ready, sl.staged} {
+	for _, e := range []*entry{sl.ready, sl.staged, sl.packed} {
 		if e == nil {
 			continue
 		}
 		e.leaveLine()
-		if sl.wantedByPod() {
+		if sl.wantedByPod() && e != sl.packed {
 			continue
 		}
 		e.place = place{sl.rankOf(e), sl.lastUse, e}
@@ -47,6 +48,8 @@ func (sl *slot) lineUp() {
 
 func (sl *slot) rankOf(e *entry) rank {
 	switch {
+	case e == sl.packed:
+		return forPeers
 	case sl.keep == nil && e == sl.staged:
 		return halfDone
 	case sl.keep == nil:

@@ -120,7 +120,7 @@ func (c *scan) read() (err error) {
 // renameNamesakes sees to it that a name stands for one directory, which a repair of the filesystem need not respect.
 func (c *scan) renameNamesakes() error {
 	taken := map[string]bool{}
-	for _, area := range []string{entriesDir, stagingDir, trashDir} {
+	for _, area := range []string{entriesDir, stagingDir, packedDir, trashDir} {
 		for i, name := range c.names[area] {
 			if taken[name] {
 				c.names[area][i] = newNonce()
@@ -210,6 +210,7 @@ func (s *Store) adopt(scans []*scan) {
 	for _, c := range scans {
 		s.adoptPagesLocked(c)
 		s.adoptUnfinishedLocked(c)
+		s.adoptPackedLocked(c)
 		c.disk.warning = ""
 		if len(c.newer) > 0 {
 			c.disk.warning = fmt.Sprintf("%d paths are from a newer jobcache and are left alone, such as %s", len(c.newer), slices.Min(c.newer))

@@ -34,6 +34,10 @@ type Snapshot struct {
 	Kept bool
 	// DiskBytes is the real blocks, or while Fetching the reservation.
 	DiskBytes, FetchedBytes int64
+	// PackedBytes is the blocks of its archives as published, while they stay for peers.
+	PackedBytes int64
+	// FromPeers is whether most of a ready entry came from other nodes.
+	FromPeers bool
 	// Disk is the disk's Name.
 	Disk          string
 	ReadyTime     time.Time
@@ -97,6 +101,9 @@ func (s *Store) Snapshot(key content.Key) (Snapshot, bool) {
 	case sl.ready != nil:
 		p := &sl.ready.footprint
 		shot.State, shot.FetchedBytes, shot.ReadyTime, shot.FetchDuration = Ready, p.FetchedBytes+sl.ready.pages.fetched, p.ReadyTime, p.FetchDuration
+		if shot.FromPeers = p.FromPeers; sl.packed != nil {
+			shot.PackedBytes = sl.packed.bytes
+		}
 	case sl.fill != nil:
 		shot.State, shot.FetchedBytes = Fetching, sl.fill.fetched.Load()
 	default:

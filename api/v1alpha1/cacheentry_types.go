@@ -123,6 +123,10 @@ type CacheEntryStatus struct {
 	// +optional
 	DiskBytes int64 `json:"diskBytes"`
 
+	// packedBytes is the further space that its archives take as published. They stay for peers, until the room is needed.
+	// +optional
+	PackedBytes int64 `json:"packedBytes,omitempty"`
+
 	// fetchedBytes is how much has been downloaded for it.
 	// +optional
 	FetchedBytes int64 `json:"fetchedBytes"`
@@ -131,7 +135,7 @@ type CacheEntryStatus struct {
 	// +optional
 	Disk string `json:"disk,omitempty"`
 
-	// fetchedFrom is Origin for an entry that came from its source.
+	// fetchedFrom is where most of the bytes came from: Origin, or Peer for other nodes.
 	// +optional
 	FetchedFrom string `json:"fetchedFrom,omitempty"`
 
@@ -156,8 +160,11 @@ type CacheEntryStatus struct {
 	Conditions []metav1.Condition `json:"conditions,omitempty"`
 }
 
-// FetchedFromOrigin marks an entry that came from its source.
-const FetchedFromOrigin = "Origin"
+// Where an entry came from: its source, or other nodes.
+const (
+	FetchedFromOrigin = "Origin"
+	FetchedFromPeer   = "Peer"
+)
 
 // JobReference names a job.
 type JobReference struct {

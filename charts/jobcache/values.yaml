@@ -35,6 +35,10 @@ onDemand:
   # Allow fetchPolicy: OnDemand, which needs FUSE on the nodes, and run the keeper. Turning it off breaks such mounts in running pods.
   enabled: true
 
+peers:
+  # Agents take entries from each other, on port 7443, and not each from the origin. If false, the port is closed.
+  enabled: true
+
 # kubelet's --root-dir.
 kubeletDir: /var/lib/kubelet
 
@@ -72,7 +76,7 @@ keeper:
   podAnnotations: {}
 
 networkPolicy:
-  # Admit only the controller's HTTPS port and the metrics ports.
+  # Admit only the controller's HTTPS port, the metrics ports, and agents to each other's peer port.
   enabled: false
 
 podMonitor:

@@ -25,6 +25,7 @@ func agentCommand() *cobra.Command {
 	flags.StringVar(&options.PodUID, "pod-uid", "", "the UID of the agent's own pod")
 	flags.StringVar(&options.KubeletDir, "kubelet-dir", "/var/lib/kubelet", "kubelet's --root-dir, mounted at the same path")
 	flags.StringVar(&options.BrokerTokenFile, "token-file", "/var/run/jobcache/token", "the service account token to show the controller")
+	flags.StringVar(&options.PeerAddress, "peer-address", "", "where to serve other agents, such as :7443; without it, every entry comes from its origin")
 	flags.DurationVar(&options.Retention, "retention", 10*time.Minute, "how long an unused entry stays if its own retention was lost")
 	flags.StringVar(&options.KeeperDir, "keeper-dir", "", "the directory shared with the node's keeper; without it, fetchPolicy OnDemand is off")
 	disks := flags.StringArray("disk", nil, `a cache disk, as {"path": on the host, "mountedAt": here, "capacity": "500Gi" or "50%"}; repeatable`)

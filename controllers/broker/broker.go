@@ -17,11 +17,13 @@ import (
 	"github.com/jobcache/jobcache/controllers/inject"
 	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
+	"github.com/jobcache/jobcache/controllers/peers"
 	"github.com/jobcache/jobcache/controllers/pin"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/peercert"
 )
 
 // Broker serves the calls of package brokerapi.
@@ -30,6 +32,9 @@ type Broker struct {
 	Pinner *pin.Pinner
 	Access *revision.Access
 	Events events.EventRecorder
+	Lines  *peers.Lines
+	// Authority returns what signs the certificates of peers.
+	Authority func() (*peercert.Authority, error)
 }
 
 type nothing struct{}
@@ -92,28 +97,33 @@ func (b *Broker) access(ctx context.Context, node string, request brokerapi.Acce
 	if request.Reading {
 		return b.readingAccess(ctx, node, request)
 	}
-	if request.Claim.Pod == "" {
-		record, item, err := b.prefetched(ctx, node, request)
-		if err != nil {
-			return brokerapi.Access{}, err
-		}
-		return b.Access.To(ctx, record, item)
-	}
-	_, podsJob, err := b.claimant(ctx, node, request.Claim)
+	record, item, err := b.claimed(ctx, node, request)
 	if err != nil {
 		return brokerapi.Access{}, err
 	}
+	return b.Access.To(ctx, record, item)
+}
+
+// claimed returns the item that a request names, if a pod or a prefetch on node needs it.
+func (b *Broker) claimed(ctx context.Context, node string, request brokerapi.AccessRequest) (*revision.Record, *revision.Item, error) {
+	if request.Claim.Pod == "" {
+		return b.prefetched(ctx, node, request)
+	}
+	_, podsJob, err := b.claimant(ctx, node, request.Claim)
+	if err != nil {
+		return nil, nil, err
+	}
 	pinned, err := b.Pinner.Live(ctx, podsJob, request.Claim.JobCache)
 	if apierrors.IsNotFound(err) {
-		return brokerapi.Access{}, errNotGranted
+		return nil, nil, errNotGranted
 	} else if err != nil {
-		return brokerapi.Access{}, err
+		return nil, nil, err
 	}
 	i := slices.IndexFunc(pinned.Record.Revision(pinned.Serial).Items, func(item content.Item) bool { return item.Key == request.Key })
 	if i < 0 {
-		return brokerapi.Access{}, errNotGranted
+		return nil, nil, errNotGranted
 	}
-	return b.Access.To(ctx, pinned.Record, &pinned.Record.Items[i])
+	return pinned.Record, &pinned.Record.Items[i], nil
 }
 
 var (

@@ -25,6 +25,8 @@ func (b *Broker) Handlers(agentUser string) map[string]http.Handler {
 		brokerapi.PathReadFailed: serve(auth, b.readFailed),
 		brokerapi.PathAccess:     serve(auth, b.access),
 		brokerapi.PathPrefetch:   serve(auth, b.prefetch),
+		brokerapi.PathIdentity:   serve(auth, b.identity),
+		brokerapi.PathPeers:      serve(auth, b.peers),
 	}
 }
 

@@ -1,9 +1,12 @@
-// Package certificate keeps the certificate with which the controller serves the webhook and the broker.
+// Package certificate keeps the certificate with which the controller serves the webhook and the broker,
+// and the authority behind the certificates of peers.
 package certificate
 
 import (
 	"bytes"
 	"context"
+	"crypto/ed25519"
+	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -21,6 +24,7 @@ import (
 
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/peercert"
 )
 
 // SecretName is the Secret that the replicas share the certificate in. The chart creates it empty.
@@ -32,6 +36,7 @@ const (
 	interval    = 10 * time.Second
 	retryAfter  = 500 * time.Millisecond
 	keyCABundle = "ca.crt"
+	keyPeerSeed = "peers.seed"
 )
 
 var errNone = errors.New("there is no serving certificate yet")
@@ -44,6 +49,7 @@ type Keeper struct {
 	Host string
 
 	serving atomic.Pointer[tls.Certificate]
+	peers   atomic.Pointer[peercert.Authority]
 }
 
 // Start keeps the certificate until ctx ends.
@@ -79,7 +85,8 @@ func (k *Keeper) Sync(ctx context.Context, now time.Time) error {
 		return err
 	}
 	pair, err := tls.X509KeyPair(secret.Data[corev1.TLSCertKey], secret.Data[corev1.TLSPrivateKeyKey])
-	if err != nil || now.Add(renewBefore).After(pair.Leaf.NotAfter) || pair.Leaf.VerifyHostname(k.Host) != nil || len(secret.Data[keyCABundle]) == 0 {
+	if err != nil || now.Add(renewBefore).After(pair.Leaf.NotAfter) || pair.Leaf.VerifyHostname(k.Host) != nil ||
+		len(secret.Data[keyCABundle]) == 0 || len(secret.Data[keyPeerSeed]) != ed25519.SeedSize {
 		if pair, err = k.issue(ctx, &secret); err != nil {
 			return fmt.Errorf("issuing a certificate: %w", err)
 		}
@@ -87,6 +94,11 @@ func (k *Keeper) Sync(ctx context.Context, now time.Time) error {
 	if err := k.publish(ctx, &config, secret.Data[keyCABundle]); err != nil {
 		return err
 	}
+	peers, err := peercert.NewAuthority([ed25519.SeedSize]byte(secret.Data[keyPeerSeed]))
+	if err != nil {
+		return err
+	}
+	k.peers.Store(peers)
 	k.serving.Store(&pair)
 	return nil
 }
@@ -111,7 +123,12 @@ func (k *Keeper) issue(ctx context.Context, secret *corev1.Secret) (tls.Certific
 	if err != nil {
 		return pair, err
 	}
-	secret.Data = map[string][]byte{corev1.TLSCertKey: chain, corev1.TLSPrivateKeyKey: key, keyCABundle: bundle}
+	seed := secret.Data[keyPeerSeed]
+	if len(seed) != ed25519.SeedSize {
+		seed = make([]byte, ed25519.SeedSize)
+		_, _ = rand.Read(seed)
+	}
+	secret.Data = map[string][]byte{corev1.TLSCertKey: chain, corev1.TLSPrivateKeyKey: key, keyCABundle: bundle, keyPeerSeed: seed}
 	return pair, k.Client.Update(ctx, secret)
 }
 
@@ -138,6 +155,14 @@ func (k *Keeper) publish(ctx context.Context, config *admissionv1.MutatingWebhoo
 func (k *Keeper) Get(*tls.ClientHelloInfo) (*tls.Certificate, error) {
 	if pair := k.serving.Load(); pair != nil {
 		return pair, nil
+	}
+	return nil, errNone
+}
+
+// Peers returns the authority that the replicas share. It outlasts renewals, and changes only if the Secret is emptied.
+func (k *Keeper) Peers() (*peercert.Authority, error) {
+	if peers := k.peers.Load(); peers != nil {
+		return peers, nil
 	}
 	return nil, errNone
 }

@@ -22,7 +22,9 @@ const MaxRanges = 16
 // Request says what to fetch, and where to.
 type Request struct {
 	From source.Opener
-	Blob content.Blob
+	// Peers, if set, are asked first.
+	Peers Peers
+	Blob  content.Blob
 	// File is open for reading and writing, and may hold anything. The caller closes it after the download.
 	File *os.File
 	// Gate paces the connections. Downloads from one source may share it.
@@ -34,10 +36,12 @@ type Request struct {
 	Verified bool
 	// Durable starts write-back early, for a File that is going to be flushed.
 	Durable bool
-	// Fetched, if set, is told of bytes as they arrive, from several goroutines.
+	// Fetched, if set, is told of bytes as they arrive from the source, from several goroutines.
 	Fetched func(bytes int64)
 	// Grow, if set, is asked before File grows beyond Blob.Size. Its error ends the download.
 	Grow func(bytes int64) error
+	// Began, if set, is given the download before it starts.
+	Began func(*Download)
 }
 
 // Result describes the bytes in the file.
@@ -65,6 +69,11 @@ type Download struct {
 	restarts int
 	ended    bool
 	err      error
+	// expected is what a peer says of the whole blob.
+	expected *Summary
+	// voided counts, by piece, the times that a peer's bytes were dropped. watched is what other nodes wait for.
+	voided  map[int]int
+	watched map[int]chan struct{}
 }
 
 // Fetch downloads the blob. After an error the file holds nothing to rely on.
@@ -86,6 +95,9 @@ func newDownload(request Request) *Download {
 	d.changed.L = &d.mu
 	if !d.joinable {
 		d.Blob.Size = content.UnknownSize
+	}
+	if d.Began != nil {
+		d.Began(d)
 	}
 	return d
 }
@@ -111,7 +123,12 @@ func (d *Download) update(change func()) {
 }
 
 func (d *Download) end(err error) {
-	d.update(func() { d.ended, d.err = true, err })
+	d.update(func() {
+		d.ended, d.err = true, err
+		for index := range d.watched {
+			d.wake(index)
+		}
+	})
 	close(d.done)
 }
 
@@ -119,15 +136,14 @@ func (d *Download) run(ctx context.Context) (err error) {
 	if err := preallocate(d.File, d.room); err != nil {
 		return err
 	}
-	if d.Blob.Size <= oneRequest {
-		whole := &span{end: d.Blob.Size}
-		d.update(func() { d.spans = []*span{whole} })
-		err = d.stream(ctx, whole)
-	} else {
-		err = d.fetchLarge(ctx)
+	pieces := make(Pieces, pieceCount(max(d.Blob.Size, 0)))
+	if d.Journal != "" && d.Blob.Size > oneRequest {
+		if d.journal, err = resume(ctx, d.Journal, d.Blob, d.File, pieces); err != nil {
+			return err
+		}
 	}
-	if err == nil {
-		err = d.confirm(ctx)
+	if err = d.borrow(ctx, pieces); errors.Is(err, ErrNoPeers) {
+		err = d.fetchFromSource(ctx, pieces)
 	}
 	// Pieces that came while the source was changing may be of either version.
 	err = errors.Join(err, d.journal.close(fault.ReasonOf(err) == fault.SourceChanged))
@@ -137,13 +153,19 @@ func (d *Download) run(ctx context.Context) (err error) {
 	return trim(d.File, d.size)
 }
 
-func (d *Download) fetchLarge(ctx context.Context) (err error) {
-	pieces := make(Pieces, pieceCount(d.Blob.Size))
-	if d.Journal != "" {
-		if d.journal, err = resume(ctx, d.Journal, d.Blob, d.File, pieces); err != nil {
-			return err
-		}
+func (d *Download) fetchFromSource(ctx context.Context, pieces Pieces) (err error) {
+	if d.Blob.Size <= oneRequest {
+		err = d.stream(ctx, d.restOfStream())
+	} else {
+		err = d.fetchLarge(ctx, pieces)
 	}
+	if err != nil {
+		return err
+	}
+	return d.confirm(ctx)
+}
+
+func (d *Download) fetchLarge(ctx context.Context, pieces Pieces) error {
 	spans := plan(d.Blob.Size, pieces)
 	d.update(func() { d.spans, d.pieces, d.size = spans, pieces, d.Blob.Size })
 
@@ -248,6 +270,9 @@ func (d *Download) finish(s *span) error {
 		copy(d.pieces[first:], hashes)
 		d.size = max(d.size, s.pos)
 		s.finished = true
+		for i := range hashes {
+			d.wake(first + i)
+		}
 		for len(d.spans) > 0 && d.spans[0].finished {
 			d.spans = d.spans[1:]
 		}

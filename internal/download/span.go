@@ -15,6 +15,9 @@ type span struct {
 	start, pos, end int64
 	hasher          pieceHasher
 	finished        bool
+	// For other nodes: hashed is the hasher's whole pieces, and loose counts bytes after pos that no hash has matched yet.
+	hashed Pieces
+	loose  int64
 }
 
 // resumeAt is where the next request starts. If no byte may be left, it asks for the last one again,

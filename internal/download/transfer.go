@@ -137,6 +137,10 @@ func (d *Download) write(s *span, data []byte) error {
 	if piece := s.pos / PieceSize; d.Durable && end/PieceSize > piece {
 		startWriteBack(d.File, piece*PieceSize, PieceSize)
 	}
-	d.update(func() { s.pos = end })
+	d.update(func() {
+		d.wake(int(s.pos / PieceSize))
+		d.wake(int(end / PieceSize))
+		s.pos, s.hashed = end, s.hasher.done
+	})
 	return nil
 }

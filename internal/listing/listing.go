@@ -45,6 +45,25 @@ func Pack(blobs []content.Blob) (packed []byte, digest string, err error) {
 	return out.Bytes(), hex.EncodeToString(hash.Sum(nil)), nil
 }
 
+// maxUnpacked is more than the lines of the longest listing take.
+const maxUnpacked = 4 << 30
+
+// Verify checks, in little memory, that bytes from a stranger are the listing with a digest.
+func Verify(packed []byte, digest string) error {
+	decompressor, err := zstd.NewReader(bytes.NewReader(packed), zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(window))
+	if err != nil {
+		return err
+	}
+	defer decompressor.Close()
+	hash := sha256.New()
+	if n, err := io.Copy(hash, io.LimitReader(decompressor, maxUnpacked)); err != nil {
+		return err
+	} else if len(packed) == 0 || n == maxUnpacked || hex.EncodeToString(hash.Sum(nil)) != digest {
+		return errors.New("the listing does not have the pinned digest")
+	}
+	return nil
+}
+
 // Unpack reverses Pack.
 func Unpack(packed []byte) ([]content.Blob, error) {
 	if len(packed) == 0 {

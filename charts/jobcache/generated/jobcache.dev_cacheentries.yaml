@@ -281,8 +281,8 @@ spec:
                 format: int64
                 type: integer
               fetchedFrom:
-                description: fetchedFrom is Origin for an entry that came from its
-                  source.
+                description: 'fetchedFrom is where most of the bytes came from: Origin,
+                  or Peer for other nodes.'
                 type: string
               jobs:
                 description: jobs are the first 32 of them.
@@ -308,6 +308,11 @@ spec:
                 maxItems: 32
                 type: array
                 x-kubernetes-list-type: atomic
+              packedBytes:
+                description: packedBytes is the further space that its archives take
+                  as published. They stay for peers, until the room is needed.
+                format: int64
+                type: integer
               readyTime:
                 description: readyTime is when the entry became whole.
                 format: date-time

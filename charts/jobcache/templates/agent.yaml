@@ -47,6 +47,9 @@ spec:
             {{- if .Values.onDemand.enabled }}
             - --keeper-dir=/keeper
             {{- end }}
+            {{- if .Values.peers.enabled }}
+            - --peer-address=:7443
+            {{- end }}
             {{- include "jobcache.commonArgs" . | nindent 12 }}
           env:
             - name: NODE_NAME
@@ -58,6 +61,9 @@ spec:
           ports:
             - {name: metrics, containerPort: 8080}
             - {name: probes, containerPort: 8081}
+            {{- if .Values.peers.enabled }}
+            - {name: peers, containerPort: 7443}
+            {{- end }}
           {{- include "jobcache.probes" . | nindent 10 }}
           securityContext:
             privileged: true

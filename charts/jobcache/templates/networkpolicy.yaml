@@ -17,5 +17,13 @@ spec:
         {{- range $ports }}
         - {port: {{ . }}, protocol: TCP}
         {{- end }}
+    {{- if and (eq $component "agent") $.Values.peers.enabled }}
+    - ports:
+        - {port: 7443, protocol: TCP}
+      from:
+        - podSelector:
+            matchLabels:
+              {{- include "jobcache.selector" "agent" | nindent 14 }}
+    {{- end }}
 {{- end }}
 {{- end }}

@@ -1,0 +1,168 @@
+package fetch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"sigs.k8s.io/controller-runtime/pkg/log"
+
+	"github.com/jobcache/jobcache/agent/fill"
+	"github.com/jobcache/jobcache/agent/peer"
+	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/download"
+	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
+	"github.com/jobcache/jobcache/internal/source"
+)
+
+const (
+	// borrowedMark is a file in the scratch directory. It says that this try or an earlier one took bytes from peers.
+	borrowedMark = "borrowed"
+	// doubtBeats is how long a peer that does not answer is tried again when the origin cannot help. An agent restarts within it.
+	doubtBeats = 15
+)
+
+// shared is one try at an entry among peers.
+type shared struct {
+	*Fetcher
+	entry   content.Entry
+	staging *store.Staging
+	origin  *origin
+	offer   *peer.Offer
+	// listing is packed, and nil until it is known.
+	listing []byte
+}
+
+func (f *Fetcher) fetchShared(ctx context.Context, request brokerapi.AccessRequest, entry content.Entry, staging *store.Staging) error {
+	s := &shared{Fetcher: f, entry: entry, staging: staging, origin: f.reach(ctx, request)}
+	defer s.origin.close()
+	err := s.offering(func() error { return s.borrow(ctx, request.Claim) })
+	if ctx.Err() != nil || !fault.ReasonOf(err).BadContent() && !errors.Is(err, download.ErrPeersDisagree) {
+		return err
+	}
+	if _, missing := os.Stat(filepath.Join(staging.ScratchDir(), borrowedMark)); missing != nil {
+		return err
+	}
+	// Only the origin's own bytes can show that an item is bad.
+	log.FromContext(ctx).Info("Bytes from peers are bad, so the origin is asked", "key", entry.Key, "error", err)
+	if err := fill.Discard(staging, staging.PackedDir()); err != nil {
+		return err
+	}
+	return s.offering(func() error { return s.fill(ctx, nil, s.origin) })
+}
+
+// offering lets other nodes follow what work fetches.
+func (s *shared) offering(work func() error) (err error) {
+	if s.offer, err = s.Peers.Offer(s.entry, s.staging); err != nil {
+		return err
+	}
+	defer func() { s.offer.End(err) }()
+	return work()
+}
+
+// borrow fills the entry from peers, and from the origin as far as they fail.
+func (s *shared) borrow(ctx context.Context, claim brokerapi.Claim) error {
+	ctx, hangUp := context.WithCancel(ctx)
+	defer hangUp()
+	group := s.offer.Join(ctx, claim, s.entry.Kind, func(bytes int64) {
+		s.staging.FetchedFromPeer(bytes)
+		s.Metrics.ReceivedFromPeer(bytes)
+	})
+	try := func(from source.Opener) error {
+		if err := s.learnListing(ctx, group); err != nil {
+			return err
+		}
+		if group.Empty() {
+			return s.fill(ctx, nil, from)
+		}
+		if err := os.WriteFile(filepath.Join(s.staging.ScratchDir(), borrowedMark), nil, 0o600); err != nil {
+			return err
+		}
+		return s.fill(ctx, group, from)
+	}
+	err := try(s.origin)
+	// SourceChanged can move a service to other bytes, so a peer's passing trouble must not be what causes it.
+	deadline := time.Now().Add(doubtBeats * s.Peers.Beat)
+	for originRefuses(err) && group.Doubt() != nil {
+		if time.Now().After(deadline) {
+			return fmt.Errorf("%w; %s", err, group.Doubt().Error())
+		}
+		select {
+		case <-time.After(s.Peers.Beat):
+		case <-ctx.Done():
+			return err
+		}
+		if group.Forgive(); !group.Empty() {
+			err = try(shut{err})
+		}
+	}
+	return err
+}
+
+func originRefuses(err error) bool {
+	switch fault.ReasonOf(err) {
+	case fault.SourceChanged, fault.SourceUnavailable, fault.NotFound, fault.AccessDenied, fault.AddressDenied, fault.SecretNotFound:
+		return true
+	}
+	return false
+}
+
+// learnListing takes the broker's, or a peer's if the broker has none or must list the source anew.
+func (s *shared) learnListing(ctx context.Context, group *peer.Group) error {
+	if s.listing != nil {
+		return nil
+	}
+	select {
+	case <-s.origin.answered:
+		s.listing = s.origin.listing
+	case <-time.After(s.Peers.Beat):
+	}
+	if s.listing == nil && !group.Empty() {
+		if packed, err := group.Listing(ctx); err == nil {
+			s.listing = packed
+		}
+	}
+	if s.listing == nil {
+		if <-s.origin.answered; s.origin.err != nil {
+			return s.origin.err
+		}
+		s.listing = s.origin.listing
+	}
+	return nil
+}
+
+func (s *shared) fill(ctx context.Context, peers download.Peers, from source.Opener) error {
+	if s.entry.Kind == content.Directory {
+		if err := s.offer.KeepListing(s.listing); err != nil {
+			return err
+		}
+	}
+	blobs, err := listing.Unpack(s.listing)
+	if err != nil {
+		return err
+	}
+	sharing := fill.Sharing{Peers: peers, Shelf: s.offer.Shelf, Fits: s.staging.Fits}
+	digest, err := fill.RunShared(ctx, offered{counted{s.staging, s.Metrics}, s.offer}, s.entry, blobs, from, sharing)
+	s.staging.SetDigest(digest)
+	if known, ok := errors.AsType[shut](err); ok {
+		return known.cause
+	}
+	return err
+}
+
+// offered tells the nodes that follow a fill of its progress.
+type offered struct {
+	counted
+	offer *peer.Offer
+}
+
+func (o offered) Fetched(bytes int64) {
+	o.counted.Fetched(bytes)
+	o.offer.Progressed()
+}

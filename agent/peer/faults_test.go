@@ -1,0 +1,299 @@
+package peer_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/download"
+	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/pipeline"
+	"github.com/jobcache/jobcache/test/swarm"
+)
+
+// meddling is a controller whose answers about peers can be changed.
+type meddling struct {
+	swarm.Controller
+	change func(brokerapi.PeersRequest, *brokerapi.Peers) error
+}
+
+func (m meddling) Peers(ctx context.Context, request brokerapi.PeersRequest) (brokerapi.Peers, error) {
+	answer, err := m.Controller.Peers(ctx, request)
+	return answer, errors.Join(err, m.change(request, &answer))
+}
+
+func told(change func(brokerapi.PeersRequest, *brokerapi.Peers) error) func(*swarm.Options) {
+	return func(o *swarm.Options) { o.Controller = meddling{o.Controller, change} }
+}
+
+// startingAt makes a node's first choice these parents.
+func startingAt(parent func() pipeline.Parent) func(*swarm.Options) {
+	return told(func(request brokerapi.PeersRequest, answer *brokerapi.Peers) error {
+		if request.Ticket == 0 {
+			answer.Parents = []pipeline.Parent{parent(), parent(), parent(), parent()}
+		}
+		return nil
+	})
+}
+
+func at(n *node) func(*swarm.Options) {
+	return startingAt(func() pipeline.Parent { return pipeline.Parent{Peer: n.Peer} })
+}
+
+func withCalm(o *swarm.Options) { o.Beat = calm }
+
+func TestFailingPeerIsLeft(t *testing.T) {
+	t.Parallel()
+	data := noise(1, 3*piece)
+	for name, fail := range map[string]func(bad *node, path string){
+		"dead":     func(bad *node, _ string) { bad.stop() },
+		"silent":   func(bad *node, _ string) { bad.allowance.Store(0) },
+		"stalled":  func(bad *node, _ string) { bad.allowance.Store(piece) },
+		"slow":     func(bad *node, _ string) { bad.pause.Store(int64(100 * time.Millisecond)) },
+		"evicting": func(bad *node, path string) { require.NoError(bad.w, os.RemoveAll(filepath.Dir(path))) },
+		"cut short": func(bad *node, path string) {
+			bad.w.overwrite(path, func(data []byte) []byte { return data[:piece+9] })
+		},
+		"damaged":     func(bad *node, path string) { bad.w.overwrite(path, flip(2*piece+9)) },
+		"an impostor": func(bad *node, _ string) { bad.Node = "another" },
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, hasty)
+			entry := w.file(data)
+			bad := w.node()
+			fail(bad, bad.get(entry))
+			w.origin.ResetCounts()
+			only := told(func(request brokerapi.PeersRequest, answer *brokerapi.Peers) error {
+				if len(request.Avoid) > 0 {
+					answer.Parents = nil
+				}
+				return nil
+			})
+			w.requireFile(w.node(at(bad), only).get(entry), data)
+			assert.Positive(t, w.fromOrigin())
+		})
+	}
+}
+
+func TestDamageIsMendedByAnotherPeerAndNotPassedOn(t *testing.T) {
+	w := newWorld(t, calm)
+	members := files{"a": noise(2, 2*piece+mib)}
+	entry := w.archive(w.tar(members, "a"))
+	bad, good := w.node(), w.node()
+	bad.get(entry)
+	good.get(entry)
+	spools, err := filepath.Glob(bad.options.Dir + "/*/packed/*/*")
+	require.NoError(t, err)
+	w.overwrite(spools[0], flip(10)) // in the tar's first header
+	w.origin.Down()
+
+	bad.pause.Store(int64(5 * time.Millisecond))
+	relay := w.node(at(bad))
+	relaying := relay.join(entry)
+	last := w.node(at(relay), told(func(request brokerapi.PeersRequest, _ *brokerapi.Peers) error {
+		assert.Empty(t, request.Avoid, "the relay is not to blame")
+		return nil
+	}))
+	w.requireTree(last.get(entry), members)
+	w.requireTree(relaying.wait(), members)
+}
+
+func TestFirstNodeDiesHalfWay(t *testing.T) {
+	w := newWorld(t, calm)
+	data := noise(3, 17*piece)
+	entry := w.file(data)
+	// Sixteen pieces are in flight, so this is past the end of at least one.
+	gate := w.origin.Hold("item", 16*piece+mib)
+	first, second, third := w.node(), w.node(), w.node()
+	first.join(entry)
+	fetches := []*fetching{second.join(entry), third.join(entry)}
+	journal := func() bool {
+		found, _ := filepath.Glob(second.options.Dir + "/*/staging/*/scratch/journal-*")
+		if len(found) == 0 {
+			return false
+		}
+		info, err := os.Stat(found[0])
+		return err == nil && info.Size() > 64
+	}
+	<-gate.Reached()
+	w.until("a piece to arrive", journal)
+
+	first.stop()
+	w.origin.ResetCounts()
+	gate.Release()
+	for _, f := range fetches {
+		w.requireFile(f.wait(), data)
+	}
+	assert.Less(t, second.bytes("read_external origin"), len(data), "what had arrived was kept")
+	assert.Zero(t, third.bytes("read_external origin"))
+}
+
+func TestStalledOriginCausesNoStampede(t *testing.T) {
+	w := newWorld(t, 500*time.Millisecond)
+	data := noise(4, piece+mib)
+	entry := w.file(data)
+	gate := w.origin.Hold("item", mib)
+	nodes := []*node{w.node(), w.node(), w.node()}
+	fetches := []*fetching{nodes[0].join(entry), nodes[1].join(entry), nodes[2].join(entry)}
+	<-gate.Reached()
+	time.Sleep(9 * w.beat) // Past all patience with a peer that is to blame.
+	assert.EqualValues(t, 1, w.origin.Sent("item").Requests)
+	gate.Release()
+	for _, f := range fetches {
+		w.requireFile(f.wait(), data)
+	}
+}
+
+func TestPeerWithASlowDownloadIsLeft(t *testing.T) {
+	w := newWorld(t, hasty)
+	data := noise(5, 3*piece)
+	entry := w.file(data)
+	holder := w.node()
+	holder.get(entry)
+
+	// It says that it waits, and goes on saying so.
+	stuck := w.node(told(func(brokerapi.PeersRequest, *brokerapi.Peers) error {
+		<-t.Context().Done()
+		return nil
+	}))
+	stuck.join(entry)
+	child := w.node(startingAt(func() pipeline.Parent { return pipeline.Parent{Peer: stuck.Peer, Upstream: &holder.Peer} }))
+	w.requireFile(child.get(entry), data)
+	assert.NotContains(t, child.logged(), "does not advance", "it took the last resort of the watch")
+}
+
+func TestNodesNeverWaitForEachOther(t *testing.T) {
+	w := newWorld(t, calm)
+	data := noise(6, mib)
+	entry := w.file(data)
+	var first, second *node
+	bothJoined := told(func(brokerapi.PeersRequest, *brokerapi.Peers) error {
+		w.until("both to join", func() bool { return len(w.broker.Members(entry.Key)) == 2 })
+		return nil
+	})
+	first = w.node(startingAt(func() pipeline.Parent { return pipeline.Parent{Peer: second.Peer} }), bothJoined)
+	second = w.node(at(first), func(o *swarm.Options) { o.Beat = hasty * 10 })
+	for _, f := range []*fetching{first.join(entry), second.join(entry)} {
+		w.requireFile(f.wait(), data)
+	}
+	assert.Equal(t, len(data), w.fromOrigin())
+}
+
+// forge changes a holder's only blob, and its hashes to match.
+func (n *node) forge(entry content.Entry, blobPattern string, at int) {
+	found, err := filepath.Glob(n.options.Dir + blobPattern)
+	require.NoError(n.w, err)
+	hashes := func(data []byte) []byte {
+		pieces, err := download.HashPieces(n.w.Context(), bytes.NewReader(data))
+		require.NoError(n.w, err)
+		text, _ := pieces[0].MarshalText()
+		return text
+	}
+	n.w.overwrite(found[0], func(data []byte) []byte {
+		before := hashes(data)
+		data = flip(at)(data)
+		n.w.overwrite(filepath.Join(n.get(entry), "../meta/blobs.jsonl"), func(text []byte) []byte { return bytes.Replace(text, before, hashes(data), 1) })
+		return data
+	})
+	n.restart(entry)
+}
+
+func TestLyingPeerIsNoBadItem(t *testing.T) {
+	w := newWorld(t, calm)
+	data := noise(7, mib)
+	pinned := w.pin(content.Entry{Kind: content.File, SHA256: sha256Of(data)}, w.origin.Put("pinned", data), nil)
+	liar := w.node()
+	liar.get(pinned)
+	liar.forge(pinned, "/*/entries/*/data", 5)
+	victim := w.node()
+	w.requireFile(victim.get(pinned), data)
+	assert.Equal(t, len(data), victim.fromPeers())
+
+	members := files{"a": data}
+	archive := w.archive(w.tar(members, "a"))
+	liar.get(archive)
+	liar.forge(archive, "/*/packed/*/*", 10)
+	w.until("the packed bytes to be found", func() bool { snapshot, _ := liar.Store.Snapshot(archive.Key); return snapshot.PackedBytes > 0 })
+	w.requireTree(victim.get(archive), members)
+	assert.Greater(t, victim.fromPeers(), len(data))
+}
+
+func TestBadItemIsStillBad(t *testing.T) {
+	w := newWorld(t, calm)
+	entry := w.pin(content.Entry{Kind: content.File, SHA256: sha256Of(nil)}, w.origin.Put("item", noise(8, mib)), nil)
+	gate := w.origin.Hold("item", 1000)
+	fetches := []*fetching{w.node().join(entry), w.node().join(entry)}
+	gate.Release()
+	for _, f := range fetches {
+		assert.Equal(t, fault.ChecksumMismatch, fault.ReasonOf(f.failure()))
+	}
+}
+
+func TestSourceThatChangesMidWayReachesNoNode(t *testing.T) {
+	w := newWorld(t, calm)
+	entry := w.file(noise(9, 3*piece))
+	gate := w.origin.Hold("item", 2*piece+mib)
+	second := w.node()
+	fetches := []*fetching{w.node().join(entry), second.join(entry)}
+	<-gate.Reached()
+	w.origin.Put("item", noise(10, 3*piece))
+	gate.Release()
+	for _, f := range fetches {
+		assert.Equal(t, fault.SourceChanged, fault.ReasonOf(f.failure()))
+	}
+}
+
+func TestOverwrittenSourceWaitsForARestartingHolder(t *testing.T) {
+	w := newWorld(t, time.Second)
+	data := noise(11, mib)
+	entry := w.file(data)
+	holder := w.node()
+	holder.get(entry)
+	holder.stop()
+	w.origin.Put("item", []byte("overwritten"))
+	w.origin.ResetCounts()
+
+	f := w.node().join(entry)
+	w.until("the origin to refuse", func() bool { return w.origin.Sent("item").Requests > 0 })
+	holder.start()
+	w.requireFile(f.wait(), data)
+}
+
+func TestOverwrittenSourceWithNoHolderLeft(t *testing.T) {
+	w := newWorld(t, hasty/4)
+	entry := w.file(noise(12, mib))
+	holder := w.node()
+	holder.get(entry)
+	holder.stop()
+	w.origin.Put("item", []byte("overwritten"))
+
+	err := w.node().begin(entry).failure()
+	assert.Equal(t, fault.SourceChanged, fault.ReasonOf(err))
+	assert.ErrorContains(t, err, "node n1 may hold it")
+}
+
+func TestControllerTroubleCostsOnlyThePeers(t *testing.T) {
+	w := newWorld(t, time.Second)
+	data := noise(13, mib)
+	entry := w.file(data)
+	w.requireFile(w.node(told(func(brokerapi.PeersRequest, *brokerapi.Peers) error { return errors.New("it is an older release") })).get(entry), data)
+
+	w.origin.ResetCounts()
+	lagging := w.node(withCalm, told(func(request brokerapi.PeersRequest, answer *brokerapi.Peers) error {
+		if request.Ticket == 0 {
+			answer.Behind, answer.Choice = true, pipeline.Choice{}
+		}
+		return nil
+	}))
+	w.requireFile(lagging.get(entry), data)
+	assert.Zero(t, w.origin.Sent("").Requests)
+}

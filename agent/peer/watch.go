@@ -1,0 +1,148 @@
+package peer
+
+import (
+	"context"
+	"errors"
+	"io"
+	"time"
+)
+
+const (
+	// The watch counts its own ticks, not the clock, so a pause of this process is not held against a peer.
+	ticksPerBeat = 10
+	// A peer is left after so many beats in which it was waited for and
+	silentBeats  = 4  // sent nothing,
+	slowBeats    = 4  // had the bytes and sent them slowly,
+	laggingBeats = 6  // was slow to get bytes that its own peer has,
+	stuckBeats   = 45 // or got nowhere, though by then it should have given the origin up.
+	// stuckBeatsPerHop lets the node nearest to a stuck one move first.
+	stuckBeatsPerHop = 5
+
+	// Slow is less than slowRate bytes a second from all peers together, or less than a part of what an idle peer gave.
+	slowRate  = 1 << 20
+	slowParts = 8
+)
+
+var (
+	errSilent  = errors.New("it does not answer")
+	errSlow    = errors.New("it is slow")
+	errLagging = errors.New("it is slow to get the bytes itself")
+	errStuck   = errors.New("its own fetch does not advance")
+)
+
+// record is what the watch has seen of a link.
+type record struct {
+	// These are the link's counters, as of the last tick or beat.
+	heard, work, waits int64
+	progress           uint64
+	// awaitedTicks counts within this beat, and allAwaitedTicks since the start.
+	awaitedTicks, allAwaitedTicks int64
+	// These count how long each has been so without a break.
+	silentTicks, slowBeats, starvedBeats, stuckBeats int
+}
+
+// watch leaves the peers that hold the fetch up. One that waits for the origin says so, and is kept.
+func (g *Group) watch() {
+	ticker := time.NewTicker(g.node.Beat / ticksPerBeat)
+	defer ticker.Stop()
+	records, received := map[*link]*record{}, g.node.received.Load()
+	for tick := 1; ; tick++ {
+		select {
+		case <-ticker.C:
+		case <-g.ctx.Done():
+			return
+		}
+		links := g.links()
+		for _, l := range links {
+			if records[l] == nil {
+				records[l] = &record{}
+			}
+			records[l].tick(l)
+		}
+		if tick%ticksPerBeat != 0 {
+			continue
+		}
+		before := received
+		received = g.node.received.Load()
+		crawling := !g.patient.Load() && float64(received-before) < slowRate*g.node.Beat.Seconds()
+		var idlePace int64
+		for _, l := range links {
+			if r := records[l]; r.awaitedTicks <= 1 {
+				idlePace = max(idlePace, l.work.Load()*ticksPerBeat/(r.allAwaitedTicks+1))
+			}
+		}
+		for _, l := range links {
+			g.judge(l, records[l], crawling, idlePace)
+		}
+	}
+}
+
+func (r *record) tick(l *link) {
+	heard, awaited := l.heard.Load(), l.awaited.Load() > 0
+	if awaited {
+		r.awaitedTicks++
+		r.allAwaitedTicks++
+	}
+	r.silentTicks, r.heard = streak(r.silentTicks, awaited && heard == r.heard), heard
+	if r.silentTicks >= silentBeats*ticksPerBeat {
+		l.leave(errSilent)
+	}
+}
+
+// judge ends a beat. idlePace is the most bytes a beat that a peer gave which now has nothing to do.
+func (g *Group) judge(l *link, r *record, crawling bool, idlePace int64) {
+	work, waits, progress := l.work.Load(), l.waits.Load(), l.progress.Load()
+	awaited, starved := r.awaitedTicks == ticksPerBeat, waits != r.waits
+	slow := awaited && (crawling || (work-r.work)*slowParts < idlePace)
+	r.slowBeats = streak(r.slowBeats, slow && !starved)
+	r.starvedBeats = streak(r.starvedBeats, slow)
+	r.stuckBeats = streak(r.stuckBeats, awaited && work == r.work && progress == r.progress)
+	r.work, r.waits, r.progress, r.awaitedTicks = work, waits, progress, 0
+
+	g.mu.Lock()
+	depth := g.told.Depth
+	g.mu.Unlock()
+	switch {
+	case r.slowBeats >= slowBeats && r.silentTicks >= slowBeats*ticksPerBeat/2:
+		l.leave(errSilent)
+	case r.slowBeats >= slowBeats:
+		l.leave(errSlow)
+	case r.stuckBeats >= stuckBeats+stuckBeatsPerHop*depth:
+		l.leave(errStuck)
+	case r.starvedBeats >= laggingBeats:
+		r.starvedBeats = 0
+		go g.checkUpstream(l)
+	}
+}
+
+func streak(length int, goesOn bool) int {
+	if goesOn {
+		return length + 1
+	}
+	return 0
+}
+
+// checkUpstream tells a peer that is itself the bottleneck from one that waits, as all do, for the origin.
+func (g *Group) checkUpstream(l *link) {
+	q := l.oldest()
+	if q == nil || q.path != pathPiece {
+		return
+	}
+	g.mu.Lock()
+	upstream := g.stripes[q.stripe].upstream
+	g.mu.Unlock()
+	if upstream == nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(l.ctx, silentBeats*g.node.Beat)
+	defer cancel()
+	probe := g.dial(*upstream)
+	defer probe.leave(nil)
+	err := probe.ask(ctx, &question{path: pathHas, query: q.query}, func(a *answer) error {
+		_, err := io.Copy(io.Discard, a)
+		return err
+	})
+	if err == nil && l.oldest() == q {
+		l.leave(errLagging)
+	}
+}

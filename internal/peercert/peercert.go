@@ -1,0 +1,87 @@
+// Package peercert is the certificates with which agents trust each other. An identity says which node a server is.
+// A grant says which node a client is, and which one entry it may have. Both are useless without the agent's private key.
+package peercert
+
+import (
+	"crypto/ed25519"
+	"crypto/rand"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"errors"
+	"fmt"
+	"math/big"
+	"strconv"
+	"time"
+
+	"github.com/jobcache/jobcache/internal/content"
+)
+
+const (
+	identityLifetime = 24 * time.Hour
+	grantLifetime    = time.Hour
+	// clockSkew is how far a node's clock may be behind the controller's.
+	clockSkew = time.Hour
+)
+
+// Authority signs identities and grants.
+type Authority struct {
+	Certificate *x509.Certificate
+	key         ed25519.PrivateKey
+}
+
+// NewAuthority returns the same authority for the same seed.
+func NewAuthority(seed [ed25519.SeedSize]byte) (*Authority, error) {
+	key := ed25519.NewKeyFromSeed(seed[:])
+	template := &x509.Certificate{
+		SerialNumber: big.NewInt(1), Subject: pkix.Name{CommonName: "jobcache peers"},
+		NotBefore: time.Unix(0, 0), NotAfter: time.Date(9999, 12, 31, 23, 59, 59, 0, time.UTC),
+		IsCA: true, BasicConstraintsValid: true, MaxPathLenZero: true, KeyUsage: x509.KeyUsageCertSign,
+	}
+	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
+	if err != nil {
+		return nil, err
+	}
+	certificate, err := x509.ParseCertificate(der)
+	return &Authority{Certificate: certificate, key: key}, err
+}
+
+// ServerName is the name in a node's identity.
+func ServerName(node string) string { return string(content.KeyOf(node)) + ".peer.jobcache.dev" }
+
+// Identity returns a node's server certificate, in DER.
+func (a *Authority) Identity(node string, key ed25519.PublicKey) ([]byte, error) {
+	return a.sign(&x509.Certificate{DNSNames: []string{ServerName(node)}}, x509.ExtKeyUsageServerAuth, key, identityLifetime)
+}
+
+// Grant lets a node take an entry from its peers.
+type Grant struct {
+	Node string
+	Key  content.Key
+	// Ticket is the node's place in the entry's line.
+	Ticket uint64
+}
+
+// Grant returns a client certificate, in DER.
+func (a *Authority) Grant(grant Grant, key ed25519.PublicKey) ([]byte, error) {
+	subject := pkix.Name{CommonName: grant.Node, OrganizationalUnit: []string{string(grant.Key)}, SerialNumber: strconv.FormatUint(grant.Ticket, 10)}
+	return a.sign(&x509.Certificate{Subject: subject}, x509.ExtKeyUsageClientAuth, key, grantLifetime)
+}
+
+// GrantOf reads a client certificate that TLS has verified.
+func GrantOf(certificate *x509.Certificate) (Grant, error) {
+	subject := certificate.Subject
+	ticket, err := strconv.ParseUint(subject.SerialNumber, 10, 64)
+	if err != nil || len(subject.OrganizationalUnit) != 1 {
+		return Grant{}, errors.New("the certificate is no grant")
+	}
+	return Grant{Node: subject.CommonName, Key: content.Key(subject.OrganizationalUnit[0]), Ticket: ticket}, nil
+}
+
+func (a *Authority) sign(template *x509.Certificate, usage x509.ExtKeyUsage, key ed25519.PublicKey, lifetime time.Duration) ([]byte, error) {
+	if len(key) != ed25519.PublicKeySize {
+		return nil, fmt.Errorf("the public key has %d bytes, not the %d of Ed25519", len(key), ed25519.PublicKeySize)
+	}
+	template.NotBefore, template.NotAfter = time.Now().Add(-clockSkew), time.Now().Add(lifetime)
+	template.KeyUsage, template.ExtKeyUsage = x509.KeyUsageDigitalSignature, []x509.ExtKeyUsage{usage}
+	return x509.CreateCertificate(rand.Reader, template, a.Certificate, key, a.key)
+}

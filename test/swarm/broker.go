@@ -1,0 +1,154 @@
+// Package swarm runs the agent's own store, fetch and peer code with no cluster, for tests and benchmarks.
+package swarm
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/listing"
+	"github.com/jobcache/jobcache/internal/peercert"
+	"github.com/jobcache/jobcache/internal/pipeline"
+	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/source/schemes"
+)
+
+// Broker stands in for the controller. It chooses and signs with the controller's code, but keeps the lines in memory.
+type Broker struct {
+	Authority *peercert.Authority
+
+	mu      sync.Mutex
+	items   map[content.Key]*item
+	tickets uint64
+}
+
+type item struct {
+	access  brokerapi.Access
+	refusal error
+	pinned  brokerapi.Peers
+	members map[string]pipeline.Member
+}
+
+// NewBroker returns a broker whose authority depends on seed.
+func NewBroker(seed byte) (*Broker, error) {
+	authority, err := peercert.NewAuthority([32]byte{seed})
+	return &Broker{Authority: authority, items: map[content.Key]*item{}}, err
+}
+
+// Pin completes an entry with what a URI names now.
+func (b *Broker) Pin(ctx context.Context, entry content.Entry, uri string, secret source.Secret) (content.Entry, error) {
+	parsed, _, err := source.ParseURI(uri, "")
+	if err != nil {
+		return entry, err
+	}
+	network, err := source.NewNetwork(source.Policy{})
+	if err != nil {
+		return entry, err
+	}
+	from, err := schemes.New(source.Config{URI: parsed, Secret: secret, Network: network})
+	if err != nil {
+		return entry, err
+	}
+	defer from.Close()
+	found, err := from.Resolve(ctx, func(string) bool { return true })
+	if err != nil {
+		return entry, err
+	}
+	it := &item{access: brokerapi.Access{URI: uri, Secret: secret}, members: map[string]pipeline.Member{}}
+	if it.access.Listing, it.pinned.ListingDigest, err = listing.Pack(found.Blobs); err != nil {
+		return entry, err
+	}
+	if !found.Directory {
+		it.pinned.Blob = &found.Blobs[0]
+	}
+	for _, blob := range found.Blobs {
+		entry.Size += blob.Size
+	}
+	entry.Key, entry.URI = content.KeyOf(uri, it.pinned.ListingDigest, entry.SHA256), uri
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.items[entry.Key] = it
+	return entry, nil
+}
+
+// Refuse makes Access fail for an entry.
+func (b *Broker) Refuse(key content.Key, err error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.items[key].refusal = err
+}
+
+// Members returns the nodes that hold an entry or are in line for it.
+func (b *Broker) Members(key content.Key) []pipeline.Member {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return slices.Collect(maps.Values(b.items[key].members))
+}
+
+// Controller is a Broker as one agent sees it.
+type Controller interface {
+	Access(context.Context, brokerapi.AccessRequest) (brokerapi.Access, error)
+	Identity(context.Context, brokerapi.IdentityRequest) (brokerapi.Identity, error)
+	Peers(context.Context, brokerapi.PeersRequest) (brokerapi.Peers, error)
+	// Report stands for the write of a CacheEntry's status.
+	Report(context.Context, Status) (struct{}, error)
+}
+
+// Status is how a fetch has ended.
+type Status struct {
+	Key   content.Key
+	Ready bool
+}
+
+// For returns the broker as a node sees it.
+func (b *Broker) For(node pipeline.Peer) Controller { return &view{b, node} }
+
+type view struct {
+	*Broker
+	node pipeline.Peer
+}
+
+func (v *view) Access(_ context.Context, request brokerapi.AccessRequest) (brokerapi.Access, error) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if it := v.items[request.Key]; it.refusal == nil {
+		return it.access, nil
+	}
+	return brokerapi.Access{}, v.items[request.Key].refusal
+}
+
+func (v *view) Identity(_ context.Context, request brokerapi.IdentityRequest) (brokerapi.Identity, error) {
+	certificate, err := v.Authority.Identity(v.node.Node, request.PublicKey)
+	return brokerapi.Identity{Certificate: certificate, Authority: v.Authority.Certificate.Raw}, err
+}
+
+func (v *view) Peers(ctx context.Context, request brokerapi.PeersRequest) (answer brokerapi.Peers, err error) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	it, me := v.items[request.Key], pipeline.Member{Peer: v.node, Ticket: request.Ticket}
+	if me.Ticket == 0 {
+		v.tickets++
+		me.Ticket = v.tickets
+		it.members[me.Node] = me
+	}
+	others := slices.DeleteFunc(slices.Collect(maps.Values(it.members)), func(m pipeline.Member) bool { return slices.Contains(request.Avoid, m.Node) })
+	answer = it.pinned
+	answer.Ticket, answer.Choice = me.Ticket, pipeline.Choose(me, others)
+	if answer.Identity, err = v.Identity(ctx, request.IdentityRequest); err == nil {
+		answer.Grant, err = v.Authority.Grant(peercert.Grant{Node: me.Node, Key: request.Key, Ticket: me.Ticket}, request.PublicKey)
+	}
+	return answer, err
+}
+
+func (v *view) Report(_ context.Context, status Status) (none struct{}, _ error) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	members := v.items[status.Key].members
+	if delete(members, v.node.Node); status.Ready {
+		members[v.node.Node] = pipeline.Member{Peer: v.node}
+	}
+	return none, nil
+}

@@ -20,8 +20,9 @@ import (
 
 const (
 	// A fetch goes to the origin after leaving so many peers, or after so many choices in a row
-	// of which it waited for one in vain, as it does where a firewall stands between the nodes.
-	maxAvoided, maxSilentChoices = 32, 3
+	// of which it waited for one in vain:
+	// a firewall may stand between the nodes, or the origin may be failing each in turn, which every pod should be told.
+	maxAvoided, maxVainChoices = 32, 3
 	// maxAgains bounds how often a peer may take one piece back.
 	maxAgains = 8
 	// busyBeats is how long a peer's place is waited for, and behindBeats a replica that lags.
@@ -47,7 +48,7 @@ type Group struct {
 	// choosing is held across a call to the broker, and guards the next three.
 	choosing      sync.Mutex
 	request       brokerapi.PeersRequest
-	silentChoices int
+	vainChoices int
 	exhausted     bool
 
 	mu sync.Mutex
@@ -99,7 +100,7 @@ func (g *Group) Forgive() {
 	g.mu.Lock()
 	g.stripes, g.doubt = [pipeline.Stripes]stripe{}, nil
 	g.mu.Unlock()
-	g.request.Avoid, g.silentChoices, g.exhausted = nil, 0, false
+	g.request.Avoid, g.vainChoices, g.exhausted = nil, 0, false
 	g.choose()
 }
 
@@ -179,7 +180,7 @@ func (g *Group) links() (links []*link) {
 func (g *Group) choose() {
 	kept := g.dropLeft()
 	var parents []pipeline.Parent
-	if len(g.request.Avoid) < maxAvoided && g.silentChoices < maxSilentChoices {
+	if len(g.request.Avoid) < maxAvoided && g.vainChoices < maxVainChoices {
 		var err error
 		if parents, err = g.askBroker(); err != nil && g.ctx.Err() == nil {
 			log.FromContext(g.ctx).Info("The controller names no peers", "key", g.offer.key, "error", err)
@@ -210,7 +211,7 @@ func (g *Group) choose() {
 
 // dropLeft frees the stripes of the peers that were left, and returns the other links.
 func (g *Group) dropLeft() (kept []*link) {
-	silent := false
+	inVain := false
 	for _, l := range g.links() {
 		cause := context.Cause(l.ctx)
 		if cause == nil {
@@ -218,7 +219,8 @@ func (g *Group) dropLeft() (kept []*link) {
 			continue
 		}
 		log.FromContext(g.ctx).Info("Left a peer", "key", g.offer.key, "node", l.Node, "cause", cause.Error())
-		g.request.Avoid, silent = append(g.request.Avoid, l.Node), silent || errors.Is(cause, errSilent)
+		g.request.Avoid = append(g.request.Avoid, l.Node)
+		inVain = inVain || errors.Is(cause, errSilent) || errors.Is(cause, errStuck) || errors.Is(cause, errGone) && l.waits.Load() > 0
 		g.mu.Lock()
 		for i := range g.stripes {
 			if g.stripes[i].link == l {
@@ -231,10 +233,10 @@ func (g *Group) dropLeft() (kept []*link) {
 		g.mu.Unlock()
 	}
 	if g.served.Swap(false) {
-		g.silentChoices = 0
+		g.vainChoices = 0
 	}
-	if silent {
-		g.silentChoices++
+	if inVain {
+		g.vainChoices++
 	}
 	return kept
 }

@@ -69,14 +69,12 @@ func TestArchiveUnpacksAsItArrivesAndStaysForPeers(t *testing.T) {
 	packed := w.tar(members, "early", "large", "late")
 	// This origin has no ranges, and stops after its first piece and a half.
 	release := make(chan struct{})
-	var sent atomic.Int64
 	plain := httptest.NewServer(http.HandlerFunc(func(out http.ResponseWriter, r *http.Request) {
 		out.Header().Set("ETag", `"one"`)
 		out.Header().Set("Content-Length", fmt.Sprint(len(packed)))
 		_, _ = out.Write(packed[:piece+piece/2])
 		select {
 		case <-release:
-			sent.Add(1)
 			_, _ = out.Write(packed[piece+piece/2:])
 		case <-r.Context().Done():
 		}
@@ -86,7 +84,7 @@ func TestArchiveUnpacksAsItArrivesAndStaysForPeers(t *testing.T) {
 	first, second := w.node(), w.node()
 	fetches := []*fetching{first.join(entry), second.join(entry)}
 	w.until("the second node to unpack a member", func() bool {
-		found, _ := filepath.Glob(second.options.Dir + "/*/staging/*/data/early")
+		found, _ := filepath.Glob(second.options.Dir + "/*/staging/*/data/large")
 		return len(found) > 0
 	})
 	close(release)

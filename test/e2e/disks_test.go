@@ -5,8 +5,10 @@ package e2e
 import (
 	"context"
 	"fmt"
+	"net"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -19,17 +21,20 @@ import (
 )
 
 // TestDisks gives one node two small filesystems, each with the capacity for two of the test's files, and a disk that is missing.
+// Peers are turned off, which spares another test a reinstall.
 func TestDisks(t *testing.T) {
 	w := newWorld(t)
 	const node, size, minFree = "n1", 10 * mib, 8 * mib
 	diskA, diskB := w.AddDisk(t, node, "a", "64M"), w.AddDisk(t, node, "b", "64M")
 	w.OnNode(t, node, `mkdir "$1/cache" "$2/cache"`, diskA, diskB)
-	w.reinstall(sandbox.Values{"cache": sandbox.Values{"minFree": "8Mi", "disks": []sandbox.Values{
+	w.reinstall(sandbox.Values{"peers": sandbox.Values{"enabled": false}, "cache": sandbox.Values{"minFree": "8Mi", "disks": []sandbox.Values{
 		{"path": diskA + "/cache", "capacity": "25MB"}, {"path": diskB + "/cache/", "capacity": "24Mi"}, {"path": "/mnt/absent", "capacity": "24Mi"},
 	}}})
 	nodeObject := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: node}}
 	w.WaitEvent(t, nodeObject, "/mnt/absent takes no new entries")
 	w.OnNode(t, node, "test ! -e /mnt/absent")
+	_, err := net.Dial("tcp", w.peerPort(node))
+	require.ErrorIs(t, err, syscall.ECONNREFUSED)
 
 	here := sandbox.At(node)
 	uri := func(i int) string { return w.origin.URL(strconv.Itoa(i)) }

@@ -46,7 +46,9 @@ func TestChangedSourceNeverReachesAnOlderJob(t *testing.T) {
 	w.origin.Put("table", []byte("two"))
 	assert.Equal(t, "two", w.run("new", "table", read, sandbox.At("n1")))
 	assert.Equal(t, "one", w.run("old-2", "table", read, inJob("old"), sandbox.At("n1")))
-	stuck := w.waiting("SourceChanged", "old-3", "table", read, inJob("old"), sandbox.At("n2"))
+	assert.Equal(t, "one", w.run("old-3", "table", read, inJob("old"), sandbox.At("n2")), "a cold node gets it from a peer")
+	w.purge(w.origin.URL("table"), "n1", "n2")
+	stuck := w.waiting("SourceChanged", "old-4", "table", read, inJob("old"), sandbox.At("n2"))
 	assert.Empty(t, w.mounts(stuck))
 	w.Delete(t, stuck)
 }
@@ -66,6 +68,8 @@ func TestServiceMovesOnWhenItsBytesAreGone(t *testing.T) {
 	}
 
 	first := replicaOn("n1")
+	// The pod keeps its link to the file, but no peer can have it.
+	w.OnNode(t, "n1", `rm "$1/entries/$2"*/data`, storeDir, w.waitRefs("n1", w.origin.URL("table"), 1).Spec.Key)
 	w.origin.Put("table", []byte("two"))
 	second := replicaOn("n2")
 	assert.Equal(t, corev1.EventTypeWarning, w.WaitEvent(t, second, "moves on").Type)
@@ -126,5 +130,7 @@ func TestUnversionedSourceIsFetchedForEachJob(t *testing.T) {
 
 	w.origin.Put("table", []byte("two"))
 	assert.Equal(t, "two", w.run("new", "table", read, sandbox.At("n1")))
-	w.waiting("SourceChanged", "old-2", "table", read, inJob("old"), sandbox.At("n2"))
+	assert.Equal(t, "one", w.run("old-2", "table", read, inJob("old"), sandbox.At("n2")), "a cold node gets it from a peer")
+	w.purge(w.origin.URL("table"), "n1", "n2")
+	w.waiting("SourceChanged", "old-3", "table", read, inJob("old"), sandbox.At("n2"))
 }

@@ -29,9 +29,10 @@ func TestJobsShareOneCopyOnEachNode(t *testing.T) {
 	for _, pod := range append(w.WaitComplete(t, first), w.WaitComplete(t, second)...) {
 		assert.Equal(t, digest, w.Logs(t, &pod))
 	}
+	// The controllers' checks read a byte each.
+	assert.InDelta(t, len(archive), w.origin.Sent("env.tar.gz").Bytes, 16, "one copy for both nodes")
 	for _, node := range []string{"n1", "n2"} {
-		// The controllers' checks come from these addresses too, and read a byte each.
-		assert.InDelta(t, len(archive), w.origin.SentByClient("env.tar.gz")[w.NodeAddress(t, node)].Bytes, 16, node)
+		assert.InDelta(t, len(archive), w.waitRefs(node, w.origin.URL("env.tar.gz"), 0).Status.FetchedBytes, 16, node)
 	}
 	w.WaitFor(t, jc, "to count its jobs and nodes", func() error {
 		if jc.Status.JobCount != 2 || jc.Status.NodeCounts != (v1alpha1.NodeCounts{Ready: 2}) {

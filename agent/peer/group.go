@@ -46,10 +46,10 @@ type Group struct {
 	served, patient atomic.Bool
 
 	// choosing is held across a call to the broker, and guards the next three.
-	choosing      sync.Mutex
-	request       brokerapi.PeersRequest
+	choosing    sync.Mutex
+	request     brokerapi.PeersRequest
 	vainChoices int
-	exhausted     bool
+	exhausted   bool
 
 	mu sync.Mutex
 	// told is the broker's latest answer.

@@ -45,7 +45,7 @@ func TestMain(m *testing.M) {
 
 // world is an origin and some nodes, on loopback.
 type world struct {
-	*testing.T
+	testing.TB
 	broker *swarm.Broker
 	origin *origin.Server
 	beat   time.Duration
@@ -54,12 +54,16 @@ type world struct {
 
 func newWorld(t *testing.T, beat time.Duration) *world {
 	t.Parallel()
+	return worldIn(t, beat)
+}
+
+func worldIn(t testing.TB, beat time.Duration) *world {
 	broker, err := swarm.NewBroker(1)
 	require.NoError(t, err)
 	server, err := origin.Start("127.0.0.1:0")
 	require.NoError(t, err)
 	t.Cleanup(server.Down)
-	return &world{T: t, broker: broker, origin: server, beat: beat}
+	return &world{TB: t, broker: broker, origin: server, beat: beat}
 }
 
 func (w *world) pin(entry content.Entry, uri string, secret source.Secret) content.Entry {

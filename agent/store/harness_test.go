@@ -176,7 +176,7 @@ func (n *node) requireAccounted() {
 	n.settle()
 	for i, stats := range n.Stats().Disks {
 		var blocks int64
-		for _, area := range []string{entriesDir, stagingDir, trashDir} {
+		for _, area := range []string{entriesDir, stagingDir, packedDir, trashDir} {
 			top := n.disks[i].path(area)
 			require.NoError(n.t, filepath.Walk(top, func(path string, info fs.FileInfo, err error) error {
 				if err == nil && path != top {

@@ -55,3 +55,22 @@ func TestATruncatedListingIsNeverAShorterOne(t *testing.T) {
 		assert.Error(t, err, "%d of %d bytes", length, len(packed))
 	}
 }
+
+func FuzzVerify(f *testing.F) {
+	pinned := []content.Blob{{Path: "a", Size: 1}, {Path: "b", Size: 2}}
+	packed, digest, err := listing.Pack(pinned)
+	require.NoError(f, err)
+	require.NoError(f, listing.Verify(packed, digest))
+	other, _, err := listing.Pack(pinned[:1])
+	require.NoError(f, err)
+	for _, seed := range [][]byte{packed, other, packed[:len(packed)-1], append(packed, other...), nil} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, offered []byte) {
+		if listing.Verify(offered, digest) == nil {
+			blobs, err := listing.Unpack(offered)
+			require.NoError(t, err)
+			require.Equal(t, pinned, blobs)
+		}
+	})
+}

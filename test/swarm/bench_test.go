@@ -22,8 +22,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/go-logr/logr"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+	"sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
@@ -76,6 +78,7 @@ type order struct {
 
 // runAgent reads an order, prints where the entry is, and serves on until its input ends.
 func runAgent(dir string) (err error) {
+	log.SetLogger(logr.Discard())
 	var todo order
 	if err := json.NewDecoder(os.Stdin).Decode(&todo); err != nil {
 		return err

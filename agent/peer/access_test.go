@@ -1,0 +1,129 @@
+package peer_test
+
+import (
+	"bytes"
+	"crypto/ed25519"
+	"crypto/tls"
+	"io"
+	"net/http"
+	"net/url"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/peercert"
+	"github.com/jobcache/jobcache/test/hub"
+)
+
+// caller is a client of the peer port, with a certificate of the test's choice.
+type caller struct {
+	*http.Client
+	address string
+}
+
+var callersKey = ed25519.NewKeyFromSeed(make([]byte, ed25519.SeedSize))
+
+func (n *node) caller(certificate []byte, key ed25519.PrivateKey) caller {
+	config := &tls.Config{InsecureSkipVerify: true}
+	if certificate != nil {
+		config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
+			return &tls.Certificate{Certificate: [][]byte{certificate}, PrivateKey: key}, nil
+		}
+	}
+	c := caller{&http.Client{Transport: &http.Transport{TLSClientConfig: config, ForceAttemptHTTP2: true}}, n.Address}
+	n.w.Cleanup(c.CloseIdleConnections)
+	return c
+}
+
+func (w *world) grant(by *peercert.Authority, key content.Key) []byte {
+	grant, err := by.Grant(peercert.Grant{Node: "caller", Key: key, Ticket: 99}, callersKey.Public().(ed25519.PublicKey))
+	require.NoError(w, err)
+	return grant
+}
+
+func (c caller) ask(call, query string) (status int, body []byte, err error) {
+	response, err := c.Get((&url.URL{Scheme: "https", Host: c.address, Path: "/peer/v1/" + call, RawQuery: query}).String())
+	if err != nil {
+		return 0, nil, err
+	}
+	defer response.Body.Close()
+	body, err = io.ReadAll(response.Body)
+	return response.StatusCode, body, err
+}
+
+func TestOnlyAGrantOpensAnEntry(t *testing.T) {
+	w := newWorld(t, calm)
+	secret := []byte("a tenant's private bytes")
+	entry, holder := w.file(secret), w.node()
+	holder.get(entry)
+	other := w.file([]byte("another's"))
+	holder.get(other)
+	foreign, err := peercert.NewAuthority([32]byte{2})
+	require.NoError(t, err)
+	identity, err := w.broker.Authority.Identity("caller", callersKey.Public().(ed25519.PublicKey))
+	require.NoError(t, err)
+	_, otherKey, _ := ed25519.GenerateKey(nil)
+	opens := func(certificate []byte, key ed25519.PrivateKey) bool {
+		_, body, _ := holder.caller(certificate, key).ask("piece", "piece=0&key="+string(entry.Key))
+		return bytes.Contains(body, secret)
+	}
+
+	assert.True(t, opens(w.grant(w.broker.Authority, entry.Key), callersKey))
+	assert.False(t, opens(nil, nil), "no certificate")
+	assert.False(t, opens(identity, callersKey), "a node's identity")
+	assert.False(t, opens(w.grant(w.broker.Authority, other.Key), callersKey), "a grant for another entry")
+	assert.False(t, opens(w.grant(foreign, entry.Key), callersKey), "another cluster's grant")
+	assert.False(t, opens(w.grant(w.broker.Authority, entry.Key), otherKey), "another node's grant")
+}
+
+func TestUploadsAreBounded(t *testing.T) {
+	w := newWorld(t, calm)
+	entry, holder := w.file([]byte("rows")), w.node()
+	holder.get(entry)
+	status := func(c caller) int {
+		status, _, err := c.ask("piece", "piece=0")
+		require.NoError(t, err)
+		return status
+	}
+	var last caller
+	for range 12 {
+		last = holder.caller(w.grant(w.broker.Authority, entry.Key), callersKey)
+		require.Equal(t, http.StatusOK, status(last))
+	}
+	late := holder.caller(w.grant(w.broker.Authority, entry.Key), callersKey)
+	assert.Equal(t, http.StatusTooManyRequests, status(late))
+	last.CloseIdleConnections()
+	w.until("its place to be free", func() bool { return status(late) == http.StatusOK })
+}
+
+// FuzzRequest asks about a directory, beside which its node keeps other things.
+func FuzzRequest(f *testing.F) {
+	for _, query := range []string{
+		"blob=a&piece=0", "blob=a&piece=-1", "blob=a&piece=1", "blob=a&piece=9223372036854775807", "blob=a&piece=x", "piece=0", "%zz",
+		"blob=../footprint.json&piece=0", "blob=/../../holds&piece=0", "blob=a/../../footprint.json&piece=0", "blob=%00&piece=0",
+	} {
+		f.Add(query)
+	}
+	w := worldIn(f, calm)
+	source := hub.Start(f, hub.Options{})
+	source.Commit("owner/model", "main", files{"a": []byte("the only blob")})
+	entry, holder := w.pin(content.Entry{Kind: content.Directory}, "hf://owner/model", source.Secret("")), w.node()
+	holder.get(entry)
+	c := holder.caller(w.grant(w.broker.Authority, entry.Key), callersKey)
+	f.Fuzz(func(t *testing.T, query string) {
+		if _, err := url.Parse("https://host/?" + query); err != nil || len(query) > 1000 || strings.ContainsAny(query, "# ") {
+			return // No client could send it.
+		}
+		values, _ := url.ParseQuery(query)
+		index, err := strconv.Atoi(values.Get("piece"))
+		for call, exists := range map[string]bool{"summary": true, "piece": err == nil && index == 0, "has": err == nil && index == 0} {
+			_, body, err := c.ask(call, query)
+			require.NoError(t, err)
+			require.Equal(t, exists && values.Get("blob") == "a", !bytes.HasSuffix(body, []byte("G\x00\x00\x00\x00")), "%s gave %q", call, body)
+		}
+	})
+}

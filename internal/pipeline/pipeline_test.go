@@ -1,0 +1,108 @@
+package pipeline
+
+import (
+	"math"
+	"math/rand/v2"
+	"slices"
+	"strconv"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func member(i int, zone string) Member {
+	return Member{Peer: Peer{Node: strconv.Itoa(i)}, Zone: zone, Ticket: uint64(i + 1)}
+}
+
+func number(peer Peer) int {
+	i, _ := strconv.Atoi(peer.Node)
+	return i
+}
+
+func TestTreesAreShallowAndLoadsEven(t *testing.T) {
+	const nodes = 20_000
+	loads, depths := make([]int, nodes), make([][Stripes]int, nodes)
+	for position := 1; position < nodes; position++ {
+		for stripe := range Stripes {
+			parent := parentOf(position, stripe)
+			require.Less(t, parent, position)
+			loads[parent]++
+			depths[position][stripe] = depths[parent][stripe] + 1
+			require.LessOrEqual(t, float64(depths[position][stripe]), math.Log2(float64(position))+4)
+		}
+	}
+	assert.Equal(t, slots, slices.Max(loads))
+}
+
+func TestOneNodeGoesToTheOriginAndOneCopyEntersEachZone(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	for range 50 {
+		holders, zones := random.IntN(3), 1+random.IntN(4)
+		all, lacking := make([]Member, holders+1+random.IntN(60)), map[string]bool{}
+		for i := range all {
+			all[i] = member(i, strconv.Itoa(random.IntN(zones)))
+			lacking[all[i].Zone] = true
+		}
+		for i := range holders {
+			all[i].Ticket = 0
+			delete(lacking, all[i].Zone)
+		}
+		heads, crossings := 0, 0
+		for _, me := range all[holders:] {
+			// What a replica has seen of later nodes, and in which order, makes no difference.
+			seen := slices.Clone(all)
+			random.Shuffle(len(seen), func(i, j int) { seen[i], seen[j] = seen[j], seen[i] })
+			choice := Choose(me, seen)
+			require.Equal(t, Choose(me, all[:number(me.Peer)]), choice)
+			if len(choice.Parents) == 0 {
+				heads++
+			}
+			for _, parent := range choice.Parents {
+				require.Less(t, number(parent.Peer), number(me.Peer))
+				if all[number(parent.Peer)].Zone != me.Zone {
+					crossings++
+				}
+			}
+		}
+		require.Equal(t, 1-min(holders, 1), heads)
+		require.Equal(t, (len(lacking)-heads)*Stripes, crossings)
+	}
+}
+
+func TestHoldersShareTheLoad(t *testing.T) {
+	var holders []Member
+	for i := range 10 {
+		holders = append(holders, Member{Peer: Peer{Node: strconv.Itoa(i)}})
+	}
+	together, inTurn := make([]int, 200), make([]int, 10)
+	all := slices.Clone(holders)
+	for i := 10; i < 200; i++ {
+		for _, parent := range Choose(member(i, ""), all).Parents {
+			together[number(parent.Peer)]++
+		}
+		all = append(all, member(i, ""))
+		for _, parent := range Choose(member(i, ""), holders).Parents {
+			inTurn[number(parent.Peer)]++
+		}
+	}
+	assert.Equal(t, slices.Repeat([]int{slots}, 10), together[:10])
+	assert.Equal(t, slots, slices.Max(together))
+	assert.Less(t, slices.Max(inTurn), 2*slices.Min(inTurn))
+}
+
+func TestUpstreamIsTheParentsParent(t *testing.T) {
+	var all []Member
+	var choices []Choice
+	for i := range 40 {
+		all = append(all, member(i, ""))
+		choices = append(choices, Choose(all[i], all))
+		for stripe, parent := range choices[i].Parents {
+			if above := choices[number(parent.Peer)].Parents; above == nil {
+				assert.Nil(t, parent.Upstream)
+			} else {
+				assert.Equal(t, above[stripe].Peer, *parent.Upstream)
+			}
+		}
+	}
+}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 
@@ -39,7 +40,7 @@ func told(change func(brokerapi.PeersRequest, *brokerapi.Peers) error) func(*swa
 func startingAt(parent func() pipeline.Parent) func(*swarm.Options) {
 	return told(func(request brokerapi.PeersRequest, answer *brokerapi.Peers) error {
 		if request.Ticket == 0 {
-			answer.Parents = []pipeline.Parent{parent(), parent(), parent(), parent()}
+			answer.Parents = slices.Repeat([]pipeline.Parent{parent()}, pipeline.Stripes)
 		}
 		return nil
 	})
@@ -109,23 +110,21 @@ func TestDamageIsMendedByAnotherPeerAndNotPassedOn(t *testing.T) {
 
 func TestFirstNodeDiesHalfWay(t *testing.T) {
 	w := newWorld(t, calm)
-	data := noise(3, 17*piece)
+	data := noise(3, 3*piece)
 	entry := w.file(data)
-	// Sixteen pieces are in flight, so this is past the end of at least one.
-	gate := w.origin.Hold("item", 16*piece+mib)
+	// Of three pieces, two are whole by then.
+	gate := w.origin.Hold("item", 3*piece-1)
 	first, second, third := w.node(), w.node(), w.node()
 	first.join(entry)
 	fetches := []*fetching{second.join(entry), third.join(entry)}
-	journal := func() bool {
+	w.until("a piece to arrive", func() bool {
 		found, _ := filepath.Glob(second.options.Dir + "/*/staging/*/scratch/journal-*")
 		if len(found) == 0 {
 			return false
 		}
 		info, err := os.Stat(found[0])
 		return err == nil && info.Size() > 64
-	}
-	<-gate.Reached()
-	w.until("a piece to arrive", journal)
+	})
 
 	first.stop()
 	w.origin.ResetCounts()

@@ -17,6 +17,7 @@ import (
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/pipeline"
 	"github.com/jobcache/jobcache/test/hub"
 	"github.com/jobcache/jobcache/test/registry"
 	"github.com/jobcache/jobcache/test/swarm"
@@ -24,16 +25,16 @@ import (
 
 func TestNodesShareOneDownloadAsItArrives(t *testing.T) {
 	w := newWorld(t, calm)
-	data := noise(1, 4*piece)
+	data := noise(1, pipeline.Stripes*piece)
 	entry := w.file(data)
 	gate := w.origin.Hold("item", 2*mib)
 	var nodes []*node
 	var fetches []*fetching
-	for range 8 {
+	for range 4 {
 		nodes = append(nodes, w.node())
 		fetches = append(fetches, nodes[len(nodes)-1].join(entry))
 	}
-	w.until("the last node to get bytes, though no piece is whole", func() bool { return nodes[7].fromPeers() > 0 })
+	w.until("the last node to get bytes, though no piece is whole", func() bool { return nodes[3].fromPeers() > 0 })
 
 	gate.Release()
 	for i, n := range nodes {
@@ -43,7 +44,7 @@ func TestNodesShareOneDownloadAsItArrives(t *testing.T) {
 		assert.Equal(t, min(i, 1)*len(data), n.fromPeers())
 	}
 	for _, n := range nodes {
-		assert.LessOrEqual(t, n.bytes("sent_peer")&^1023, len(data)*5/4)
+		assert.LessOrEqual(t, n.bytes("sent_peer")&^1023, len(data)+piece)
 	}
 	assert.Equal(t, len(data), w.fromOrigin())
 	assert.Equal(t, len(data), nodes[0].bytes("read_external origin")&^1023)

@@ -10,7 +10,7 @@ import (
 )
 
 // Stripes is how many parts an entry's pieces are dealt into. Each flows down a tree of its own.
-const Stripes = 4
+const Stripes = 6
 
 const (
 	// slots is how many stripes a node uploads at most: one more than it downloads, which is what keeps the depth logarithmic.

@@ -22,6 +22,11 @@ linters:
           files: ["**/controllers/**"]
           deny:
             - {pkg: github.com/jobcache/jobcache/agent, desc: the agent and the controller meet only in internal}
+        plugin:
+          files: ["**/plugin/**", "!$test"]
+          deny:
+            - {pkg: github.com/jobcache/jobcache/agent, desc: "the plugin builds without cgo, and for macOS"}
+            - {pkg: github.com/jobcache/jobcache/internal/unpack, desc: "the plugin builds without cgo, and for macOS"}
         store:
           files: ["**/agent/store/**"]
           deny:

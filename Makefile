@@ -1,4 +1,6 @@
 IMAGE ?= jobcache:dev
+# Each costs `make dist` a compile of every dependency.
+PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 # The image's tags. Tools and tests that use them too share its compiled packages.
 export TAGS := isal,netgo,osusergo
 export RUN KEEP
@@ -6,7 +8,7 @@ export RUN KEEP
 # $(call with,GROUPS) COMMAND runs a command with those groups of programs, installing any that are missing.
 with = PATH=$$(hack/tools $(1)) &&
 
-.PHONY: help build image generate check-generated lint test test-unit test-e2e demo down bench bench-scale
+.PHONY: help build image plugin dist generate check-generated lint test test-unit test-e2e demo down bench bench-scale
 
 help: ## List the targets.
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
@@ -16,6 +18,12 @@ build: ## Build bin/jobcache.
 
 image: build ## Write dist/image.tar, tagged IMAGE, with no Docker engine.
 	hack/image bin/jobcache '$(IMAGE)' dist/image.tar
+
+plugin: ## Build bin/kubectl-jobcache.
+	go build -tags $(TAGS) -buildvcs=false -ldflags '-s -w' -o bin/kubectl-jobcache ./cmd/kubectl-jobcache
+
+dist: image ## Write the image, the chart's archive, and the plugin for each of PLATFORMS to dist/.
+	$(call with,lint) hack/dist '$(IMAGE)' $(PLATFORMS)
 
 generate: ## Regenerate the deep-copy code, CRDs and RBAC, and the chart's copies.
 	GOFLAGS="$$GOFLAGS -tags=$(TAGS)" hack/generate

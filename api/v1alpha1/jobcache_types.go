@@ -238,6 +238,11 @@ type ItemStatus struct {
 	SizeBytes *int64 `json:"sizeBytes,omitempty"`
 	// visibility is Public if all namespaces share a node's copy, and Private if only this one uses it.
 	Visibility Visibility `json:"visibility"`
+	// keys find the item's CacheEntries, by their key or their digestKey.
+	// +kubebuilder:validation:MaxItems=2
+	// +listType=atomic
+	// +optional
+	Keys []string `json:"keys,omitempty"`
 }
 
 // JobStatus is a set of pods that all see the same bytes.

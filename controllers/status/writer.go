@@ -106,9 +106,11 @@ func (w *Writer) write(ctx context.Context, jc *v1alpha1.JobCache, before *v1alp
 	}
 	var nodes census.Census
 	if record != nil {
-		if nodes, err = census.Take(ctx, w.Client, record.Revision(serial).Items); err != nil {
+		items := record.Revision(serial).Items
+		if nodes, err = census.Take(ctx, w.Client, items); err != nil {
 			return err
 		}
+		setKeys(jc.Status.Items, items)
 	}
 	jc.Status.NodeCounts = nodes.Counts()
 	setReady(jc, before, nodes.Bad)
@@ -120,6 +122,15 @@ func (w *Writer) write(ctx context.Context, jc *v1alpha1.JobCache, before *v1alp
 	}
 	w.announce(jc, before, record)
 	return nil
+}
+
+func setKeys(shown []v1alpha1.ItemStatus, items []content.Item) {
+	for i := range min(len(shown), len(items)) {
+		shown[i].Keys = []string{string(items[i].Key)}
+		if items[i].DigestKey != "" {
+			shown[i].Keys = append(shown[i].Keys, string(items[i].DigestKey))
+		}
+	}
 }
 
 // setJobs returns the serial of the newest pin to the current revision, under which its unversioned items were last fetched.

@@ -27,7 +27,7 @@ func TestHadoopsHabits(t *testing.T) {
 		test -n "$(ls 'my env')"; diff -r 'my env' '/jobcache/my env'
 		echo written >output; cat output
 		touch 'my env/new' 2>/dev/null || echo read-only
-		printenv CLASSPATH; printenv mapreduce_job_cache_local_files; printenv mapred_cache_localArchives`
+		echo "$CLASSPATH"; echo "$mapreduce_job_cache_local_files"; echo "$mapred_cache_localArchives"`
 	assert.Equal(t, "mapped\nclasses\nwritten\nread-only\n/app.jar:/libs/lib.jar\n/jobcache/mapper.py,/libs/lib.jar\n/jobcache/my env\n",
 		w.run("task", "task", script, sandbox.Restricted(1234), sandbox.Env("CLASSPATH", "/app.jar"),
 			sandbox.Annotation(v1alpha1.AnnotationAlsoUse, "libs"), sandbox.Annotation(v1alpha1.AnnotationContainers, sandbox.Container),

@@ -490,6 +490,14 @@ spec:
                 items:
                   description: ItemStatus is one item of a revision.
                   properties:
+                    keys:
+                      description: keys find the item's CacheEntries, by their key
+                        or their digestKey.
+                      items:
+                        type: string
+                      maxItems: 2
+                      type: array
+                      x-kubernetes-list-type: atomic
                     name:
                       description: name is the item's name in the volume.
                       type: string

@@ -85,6 +85,9 @@ func (c *Cluster) Denied(path string) error {
 	return fault.New(fault.AccessDenied, "%s has no permission to read %q: grant it there and on the directories above, or put another HADOOP_USER_NAME or keytab in the item's Secret", c.User, path)
 }
 
+// NameNodes returns the addresses that the URI stands for.
+func (c *Cluster) NameNodes() []string { return slices.Clone(c.nameNodes) }
+
 // origin has addresses in place of the name service's name, which each tenant's XML defines for itself.
 func (c *Cluster) origin() string {
 	return c.scheme + "://" + strings.Join(c.nameNodes, ",") + c.path

@@ -37,24 +37,32 @@ type siteFile struct {
 func parseSite(secret source.Secret) (Site, error) {
 	site, final := Site{}, map[string]bool{}
 	for _, key := range []string{"core-site.xml", "hdfs-site.xml"} {
-		text := strings.TrimSpace(decodeText(secret[key]))
-		if text == "" {
-			continue
-		}
-		decoder := xml.NewDecoder(strings.NewReader(text))
-		decoder.CharsetReader = func(_ string, decoded io.Reader) (io.Reader, error) { return decoded, nil }
-		var file siteFile
-		if err := decoder.Decode(&file); err != nil {
+		if err := site.Read(secret[key], final); err != nil {
 			return nil, fault.New(fault.InvalidSpec, "the Secret's %s is not a Hadoop configuration (%w): store the whole file, with kubectl create secret generic --from-file", key, err)
-		}
-		for _, property := range file.Properties {
-			if name := strings.TrimSpace(property.Name + property.ShortName); !final[name] {
-				site[name] = strings.TrimSpace(property.Value + property.ShortValue)
-				final[name] = strings.TrimSpace(property.Final) == "true"
-			}
 		}
 	}
 	return site, nil
+}
+
+// Read adds the properties of an XML file, which may be empty. final holds the names that no later file may set.
+func (s Site) Read(data []byte, final map[string]bool) error {
+	text := strings.TrimSpace(decodeText(data))
+	if text == "" {
+		return nil
+	}
+	decoder := xml.NewDecoder(strings.NewReader(text))
+	decoder.CharsetReader = func(_ string, decoded io.Reader) (io.Reader, error) { return decoded, nil }
+	var file siteFile
+	if err := decoder.Decode(&file); err != nil {
+		return err
+	}
+	for _, property := range file.Properties {
+		if name := strings.TrimSpace(property.Name + property.ShortName); !final[name] {
+			s[name] = strings.TrimSpace(property.Value + property.ShortValue)
+			final[name] = strings.TrimSpace(property.Final) == "true"
+		}
+	}
+	return nil
 }
 
 // decodeText reads UTF-8, or what a byte order mark announces.

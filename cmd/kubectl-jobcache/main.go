@@ -1,0 +1,34 @@
+// Command kubectl-jobcache is the plugin `kubectl jobcache`.
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/go-logr/logr"
+	"k8s.io/cli-runtime/pkg/genericiooptions"
+	"k8s.io/cli-runtime/pkg/printers"
+	_ "k8s.io/client-go/plugin/pkg/client/auth" // the kubeconfigs that kubectl reads
+	"k8s.io/utils/clock"
+	"sigs.k8s.io/controller-runtime/pkg/log"
+
+	"github.com/jobcache/jobcache/plugin"
+	"github.com/jobcache/jobcache/plugin/agents"
+)
+
+func main() {
+	log.SetLogger(logr.Discard())
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // a second signal ends it at once
+	host := plugin.Host{
+		Streams: genericiooptions.IOStreams{In: os.Stdin, Out: os.Stdout, ErrOut: os.Stderr},
+		Clock:   clock.RealClock{}, Getenv: os.Getenv, Scrape: agents.ThroughAPIServer,
+	}
+	if err := plugin.Run(ctx, host, os.Args); err != nil {
+		fmt.Fprintln(os.Stderr, "error:", printers.EscapeTerminal(err.Error()))
+		os.Exit(1)
+	}
+}

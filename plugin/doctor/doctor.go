@@ -1,0 +1,109 @@
+// Package doctor checks an installation, and names the fix for each fault.
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"strings"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/jobcache/jobcache/plugin/agents"
+	"github.com/jobcache/jobcache/plugin/session"
+)
+
+// Verdict is how a check went.
+type Verdict string
+
+// The verdicts. Only Failed fails the command.
+const (
+	OK      Verdict = "OK"
+	Warning Verdict = "Warning"
+	Failed  Verdict = "Failed"
+	Skipped Verdict = "Skipped"
+)
+
+// Report is what -o prints.
+type Report struct {
+	Findings []Finding `json:"findings"`
+}
+
+// Finding is one result of a check.
+type Finding struct {
+	Check   string  `json:"check"`
+	Verdict Verdict `json:"verdict"`
+	Detail  string  `json:"detail"`
+	Fix     string  `json:"fix,omitempty"`
+}
+
+type doctor struct {
+	*session.Session
+	scrape agents.Scraper
+	Report
+	// check is the name of the one under way.
+	check string
+}
+
+func (d *doctor) note(verdict Verdict, detail, fix string) {
+	d.Findings = append(d.Findings, Finding{Check: d.check, Verdict: verdict, Detail: detail, Fix: fix})
+}
+
+// noteAll makes one finding of the things that share a fault, if there are any.
+func (d *doctor) noteAll(verdict Verdict, fault string, names []string, fix string) {
+	const shown = 5
+	if len(names) > shown {
+		names = append(names[:shown:shown], fmt.Sprintf("and %d more", len(names)-shown))
+	}
+	if len(names) > 0 {
+		d.note(verdict, fault+": "+strings.Join(names, ", "), fix)
+	}
+}
+
+// Run makes every check that the user has the rights for. It changes nothing.
+func Run(ctx context.Context, s *session.Session, scrape agents.Scraper) error {
+	d := &doctor{Session: s, scrape: scrape}
+	for i, check := range []struct {
+		name string
+		// run notes each fault, and returns what to say if there was none.
+		run func(context.Context) (string, error)
+	}{
+		{"Kubernetes", d.kubernetes}, {"API", d.api}, {"CSI driver", d.driver}, {"Controller", d.controller}, {"Webhook", d.webhook},
+		{"Agents", d.agents}, {"Keepers", d.keepers}, {"Disks", d.disks}, {"JobCaches", d.jobCaches},
+	} {
+		before := len(d.Findings)
+		d.check = check.name
+		switch well, err := check.run(ctx); {
+		case apierrors.IsForbidden(err):
+			d.note(Skipped, "it needs more rights", "")
+		case err != nil && (i == 0 || ctx.Err() != nil):
+			return err // every other check would say the same
+		case err != nil:
+			d.note(Failed, session.Explain(err).Error(), "")
+		case len(d.Findings) == before:
+			d.note(OK, well, "")
+		}
+	}
+	if err := s.Print(d.Report, d.write); err != nil {
+		return err
+	}
+	failed := 0
+	for _, finding := range d.Findings {
+		if finding.Verdict == Failed {
+			failed++
+		}
+	}
+	if failed > 0 {
+		return fmt.Errorf("found %s", session.Count(failed, "fault", "faults"))
+	}
+	return nil
+}
+
+func (r Report) write(out io.Writer) {
+	for _, finding := range r.Findings {
+		session.Row(out, finding.Verdict, finding.Check, finding.Detail)
+		if finding.Fix != "" {
+			session.Row(out, "", "", "Fix: "+finding.Fix)
+		}
+	}
+}

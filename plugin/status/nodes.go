@@ -1,0 +1,136 @@
+package status
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/census"
+)
+
+// Node is how far one node is with the current revision.
+type Node struct {
+	Name string `json:"name"`
+	// State is Ready, Fetching, Failed, or Partial for a node that has some items and is not asked for the others.
+	State string `json:"state"`
+	// DoneBytes and TotalBytes leave out the items that are read on demand.
+	DoneBytes      int64 `json:"doneBytes"`
+	TotalBytes     int64 `json:"totalBytes"`
+	BytesPerSecond int64 `json:"bytesPerSecond,omitempty"`
+	SecondsLeft    int64 `json:"secondsLeft,omitempty"`
+	// PeerBytes is the size of the items that came from other nodes.
+	PeerBytes int64 `json:"peerBytes,omitempty"`
+	// OnDemandBytes is what the node keeps of the items that are read on demand.
+	OnDemandBytes int64  `json:"onDemandBytes,omitempty"`
+	Message       string `json:"message,omitempty"`
+
+	// began is when the oldest fetch that still runs did, and fetched is what those fetches have got.
+	began   time.Time
+	fetched int64
+	// sizeUnknown is set while an item whose source states no size is missing.
+	sizeUnknown bool
+}
+
+var stateNames = map[census.State]string{census.Absent: "Partial", census.Failed: "Failed", census.Fetching: "Fetching", census.Ready: "Ready"}
+
+// Serves reports whether an entry holds an item.
+func Serves(entry *v1alpha1.CacheEntry, item v1alpha1.ItemStatus) bool {
+	return slices.ContainsFunc(census.Keys(entry), func(key string) bool { return slices.Contains(item.Keys, key) })
+}
+
+func nodesOf(items []v1alpha1.ItemStatus, entries []v1alpha1.CacheEntry) (nodes []Node) {
+	byKey := map[string][]int{}
+	for i, item := range items {
+		for _, key := range item.Keys {
+			byKey[key] = append(byKey[key], i)
+		}
+	}
+	best := map[string][]*v1alpha1.CacheEntry{} // by node, then item
+	for e := range entries {
+		entry := &entries[e]
+		for _, key := range census.Keys(entry) {
+			for _, i := range byKey[key] {
+				if best[entry.Spec.NodeName] == nil {
+					best[entry.Spec.NodeName] = make([]*v1alpha1.CacheEntry, len(items))
+				}
+				if held := &best[entry.Spec.NodeName][i]; *held == nil || census.StateOf(*held) < census.StateOf(entry) {
+					*held = entry
+				}
+			}
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(best)) {
+		node, states := Node{Name: name}, make([]census.State, len(items))
+		for i, item := range items {
+			states[i] = node.add(item, cmp.Or(best[name][i], &v1alpha1.CacheEntry{}))
+		}
+		node.State = stateNames[census.Overall(states)]
+		nodes = append(nodes, node)
+	}
+	return nodes
+}
+
+func (n *Node) add(item v1alpha1.ItemStatus, entry *v1alpha1.CacheEntry) census.State {
+	state, ready := census.StateOf(entry), meta.FindStatusCondition(entry.Status.Conditions, v1alpha1.ConditionReady)
+	size := *cmp.Or(item.SizeBytes, &entry.Status.FetchedBytes)
+	if state == census.Failed {
+		n.Message = fmt.Sprintf("%s: item %q: %s", ready.Reason, item.Name, ready.Message)
+	}
+	//ONDEMAND
+	n.TotalBytes += size
+	n.sizeUnknown = n.sizeUnknown || item.SizeBytes == nil && state != census.Ready
+	switch state {
+	case census.Ready:
+		n.DoneBytes += size
+		//PEER
+	case census.Fetching:
+		n.DoneBytes += min(entry.Status.FetchedBytes, size)
+		n.fetched += entry.Status.FetchedBytes
+		if n.began.IsZero() || ready.LastTransitionTime.Time.Before(n.began) {
+			n.began = ready.LastTransitionTime.Time
+		}
+	}
+	return state
+}
+
+// rateWindow spans several of an agent's reports.
+const rateWindow = 10 * time.Second
+
+type sample struct {
+	at   time.Time
+	done int64
+}
+
+// meter has the recent progress of each node that is fetching.
+type meter map[string][]sample
+
+// measure sets the rates: over the last few seconds once it has seen that many, and until then since the fetch began.
+func (m meter) measure(nodes []Node, now time.Time) {
+	for i := range nodes {
+		n := &nodes[i]
+		samples := m[n.Name]
+		if n.began.IsZero() || len(samples) > 0 && n.DoneBytes < samples[len(samples)-1].done {
+			samples = nil
+		}
+		if m[n.Name] = samples; n.began.IsZero() {
+			continue
+		}
+		for len(samples) > 1 && now.Sub(samples[1].at) >= rateWindow {
+			samples = samples[1:]
+		}
+		from := sample{n.began, n.DoneBytes - n.fetched}
+		if len(samples) > 0 && now.Sub(samples[0].at) >= rateWindow {
+			from = samples[0]
+		}
+		m[n.Name] = append(samples, sample{now, n.DoneBytes})
+		n.BytesPerSecond = int64(float64(n.DoneBytes-from.done) / max(now.Sub(from.at).Seconds(), 1))
+		if n.BytesPerSecond > 0 && !n.sizeUnknown {
+			n.SecondsLeft = (n.TotalBytes - n.DoneBytes + n.BytesPerSecond - 1) / n.BytesPerSecond
+		}
+	}
+}

@@ -1,0 +1,127 @@
+package submit
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/plugin/generic"
+	"github.com/jobcache/jobcache/plugin/staging"
+)
+
+// anyBaseURI stands in for the chart's sources.baseURI, which is not known here.
+const anyBaseURI = "hdfs:///"
+
+// plan is a spec, and the uploads that it takes.
+type plan struct {
+	spec    v1alpha1.JobCacheSpec
+	secrets secrets
+	area    *staging.Area
+	uploads []*staging.Local
+}
+
+func makePlan(ctx context.Context, o Options, cache generic.Cache) (*plan, error) {
+	if len(cache.Items) == 0 {
+		return nil, errors.New("nothing to cache; give --files, --archives or --libjars")
+	}
+	p := &plan{spec: v1alpha1.JobCacheSpec{BaseURI: cache.FS}}
+	var err error
+	if p.secrets, err = parseSecrets(o.Secrets); err != nil {
+		return nil, err
+	}
+	if o.Staging != "" {
+		if p.area, err = staging.NewArea(cache.Complete(o.Staging)); err != nil {
+			return nil, err
+		}
+	}
+	for _, listed := range cache.Items {
+		items, err := expand(listed)
+		if err != nil {
+			return nil, err
+		}
+		for _, item := range items {
+			if err := p.add(ctx, item); err != nil {
+				return nil, err
+			}
+		}
+	}
+	_, err = revision.Parse(&p.spec, anyBaseURI)
+	return p, err
+}
+
+// expand turns a local dir/* on the class path into that folder's jars.
+func expand(item generic.Item) (jars []generic.Item, err error) {
+	dir, last := filepath.Split(item.Location)
+	if !item.Local || !item.Classpath || last != "*" {
+		return []generic.Item{item}, nil
+	}
+	children, err := os.ReadDir(cmp.Or(dir, "."))
+	if err != nil {
+		return nil, err
+	}
+	for _, child := range children {
+		if strings.EqualFold(filepath.Ext(child.Name()), ".jar") {
+			item.Location = filepath.Join(dir, child.Name())
+			jars = append(jars, item)
+		}
+	}
+	if len(jars) == 0 {
+		return nil, fmt.Errorf("%s* matches no jar; correct it, or leave it out", dir)
+	}
+	return jars, nil
+}
+
+func (p *plan) add(ctx context.Context, listed generic.Item) error {
+	file := v1alpha1.File{Item: v1alpha1.Item{URI: listed.Location, Name: listed.Name, Classpath: listed.Classpath}}
+	if listed.Local {
+		local, err := p.stage(ctx, listed)
+		if err != nil {
+			return err
+		}
+		if file.URI = p.area.Locate(local); !local.Folder {
+			file.SHA256 = local.Hash
+		}
+	} else if dir, wild := strings.CutSuffix(file.URI, "/*"); wild && listed.Classpath && !listed.Archive {
+		file.URI, file.Include = dir+"/", []string{"/*.jar", "/*.JAR"}
+	}
+	uri, _, err := source.ParseURI(file.URI, cmp.Or(p.spec.BaseURI, anyBaseURI))
+	if err != nil {
+		return err
+	}
+	if name := p.secrets.of(uri.Scheme); name != "" {
+		file.SecretRef = &v1alpha1.SecretReference{Name: name}
+	}
+	if listed.Archive {
+		p.spec.Archives = append(p.spec.Archives, v1alpha1.Archive{Item: file.Item})
+	} else {
+		p.spec.Files = append(p.spec.Files, file)
+	}
+	return nil
+}
+
+func (p *plan) stage(ctx context.Context, listed generic.Item) (*staging.Local, error) {
+	info, err := os.Stat(listed.Location)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil, fmt.Errorf("%s does not exist on this machine; as in Hadoop a path with no scheme is local, so write a remote one like hdfs:///path", listed.Location)
+	case err != nil:
+		return nil, err
+	case info.IsDir() && listed.Archive:
+		return nil, fmt.Errorf("%s is a folder, not an archive; list it under --files", listed.Location)
+	case p.area == nil:
+		return nil, fmt.Errorf("%s is on this machine, where no node can read it; add --staging with a directory in HDFS or S3 to upload it to", listed.Location)
+	case p.area.URI.Scheme != "hdfs" && p.secrets.of(p.area.URI.Scheme) == "":
+		return nil, errors.New("staging in S3 takes --secret: the Secret with which this command uploads, and the nodes download")
+	}
+	local, err := staging.Read(ctx, listed.Location)
+	p.uploads = append(p.uploads, local)
+	return local, err
+}

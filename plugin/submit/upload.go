@@ -1,0 +1,101 @@
+package submit
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/plugin/session"
+)
+
+// secrets gives a Secret's name by scheme. The one under "" is for the other schemes.
+type secrets map[string]string
+
+// family gives the schemes of one kind of source one name.
+var family = map[string]string{
+	"": "", "hdfs": "hdfs", "webhdfs": "hdfs", "swebhdfs": "hdfs", "s3": "s3", "s3a": "s3", "http": "http", "https": "https", "hf": "hf", "oci": "oci",
+}
+
+func parseSecrets(flags []string) (secrets, error) {
+	all := secrets{}
+	for _, flag := range flags {
+		scheme, name, scoped := strings.Cut(flag, "=")
+		if !scoped {
+			scheme, name = "", flag
+		}
+		kind, known := family[strings.ToLower(scheme)]
+		if !known || name == "" || all[kind] != "" {
+			return nil, errors.New("--secret takes a Secret's NAME once, and SCHEME=NAME once for each of hdfs, s3, http, https, hf and oci")
+		}
+		all[kind] = name
+	}
+	return all, nil
+}
+
+func (s secrets) of(scheme string) string { return cmp.Or(s[family[scheme]], s[""]) }
+
+func (p *plan) upload(ctx context.Context, s *session.Session, o Options) error {
+	if len(p.uploads) == 0 {
+		return nil
+	}
+	if err := p.logIn(ctx, s, o); err != nil {
+		return err
+	}
+	for _, local := range p.uploads {
+		sent, err := p.area.Upload(ctx, local)
+		switch {
+		case err != nil:
+			return err
+		case sent.Files == 0:
+			session.Row(s.ErrOut, local.Name+": already staged")
+		default:
+			session.Row(s.ErrOut, fmt.Sprintf("%s: uploaded %s in %s", local.Name, session.Bytes(sent.Bytes), session.Count(int(sent.Files), "file", "files")))
+		}
+	}
+	return nil
+}
+
+// logIn gives the area the items' Secret. What that leaves open about HDFS comes from this machine, as for `hadoop fs`.
+func (p *plan) logIn(ctx context.Context, s *session.Session, o Options) error {
+	data := source.Secret{}
+	if name := p.secrets.of(p.area.URI.Scheme); name != "" {
+		var secret corev1.Secret
+		if err := s.Client.Get(ctx, client.ObjectKey{Namespace: s.Namespace, Name: name}, &secret); err != nil {
+			return fmt.Errorf("reading --secret for the upload: %w", err)
+		}
+		maps.Copy(data, secret.Data)
+	}
+	p.area.Secret = data
+	if p.area.URI.Scheme != "hdfs" {
+		if o.StagingEndpoint != "" {
+			data["AWS_ENDPOINT_URL_S3"] = []byte(o.StagingEndpoint)
+		}
+		return nil
+	}
+	if o.StagingEndpoint != "" {
+		return errors.New("--staging-endpoint is for S3; an HDFS upload goes to the NameNode that --staging names")
+	}
+	// The nodes read as the Secret's user if it has one, and else as anybody.
+	if p.area.Private = data.Text("HADOOP_USER_NAME", "principal") != ""; !p.area.Private {
+		data["HADOOP_USER_NAME"] = []byte(cmp.Or(o.Getenv("HADOOP_USER_NAME"), o.Getenv("USER")))
+	}
+	for _, name := range []string{"core-site.xml", "hdfs-site.xml"} {
+		if dir := o.Getenv("HADOOP_CONF_DIR"); dir != "" && data[name] == nil {
+			var err error
+			if data[name], err = os.ReadFile(filepath.Join(dir, name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+				return err
+			}
+		}
+	}
+	return nil
+}

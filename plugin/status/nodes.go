@@ -43,8 +43,8 @@ func Serves(entry *v1alpha1.CacheEntry, item v1alpha1.ItemStatus) bool {
 	return slices.ContainsFunc(census.Keys(entry), func(key string) bool { return slices.Contains(item.Keys, key) })
 }
 
-func nodesOf(items []v1alpha1.ItemStatus, entries []v1alpha1.CacheEntry) (nodes []Node) {
-	byKey := map[string][]int{}
+func nodesOf(jc *v1alpha1.JobCache, entries []v1alpha1.CacheEntry) (nodes []Node) {
+	items, byKey := jc.Status.Items, map[string][]int{}
 	for i, item := range items {
 		for _, key := range item.Keys {
 			byKey[key] = append(byKey[key], i)
@@ -67,7 +67,8 @@ func nodesOf(items []v1alpha1.ItemStatus, entries []v1alpha1.CacheEntry) (nodes 
 	for _, name := range slices.Sorted(maps.Keys(best)) {
 		node, states := Node{Name: name}, make([]census.State, len(items))
 		for i, item := range items {
-			states[i] = node.add(item, cmp.Or(best[name][i], &v1alpha1.CacheEntry{}))
+			onDemand := i < len(jc.Spec.Files) && jc.Spec.Files[i].FetchPolicy == v1alpha1.OnDemand
+			states[i] = node.add(item, onDemand, cmp.Or(best[name][i], &v1alpha1.CacheEntry{}))
 		}
 		node.State = stateNames[census.Overall(states)]
 		nodes = append(nodes, node)
@@ -75,19 +76,24 @@ func nodesOf(items []v1alpha1.ItemStatus, entries []v1alpha1.CacheEntry) (nodes 
 	return nodes
 }
 
-func (n *Node) add(item v1alpha1.ItemStatus, entry *v1alpha1.CacheEntry) census.State {
+func (n *Node) add(item v1alpha1.ItemStatus, onDemand bool, entry *v1alpha1.CacheEntry) census.State {
 	state, ready := census.StateOf(entry), meta.FindStatusCondition(entry.Status.Conditions, v1alpha1.ConditionReady)
 	size := *cmp.Or(item.SizeBytes, &entry.Status.FetchedBytes)
 	if state == census.Failed {
 		n.Message = fmt.Sprintf("%s: item %q: %s", ready.Reason, item.Name, ready.Message)
 	}
-	//ONDEMAND
+	if onDemand {
+		n.OnDemandBytes += entry.Status.DiskBytes
+		return state
+	}
 	n.TotalBytes += size
 	n.sizeUnknown = n.sizeUnknown || item.SizeBytes == nil && state != census.Ready
 	switch state {
 	case census.Ready:
 		n.DoneBytes += size
-		//PEER
+		if entry.Status.FetchedFrom != "" && entry.Status.FetchedFrom != v1alpha1.FetchedFromOrigin {
+			n.PeerBytes += size
+		}
 	case census.Fetching:
 		n.DoneBytes += min(entry.Status.FetchedBytes, size)
 		n.fetched += entry.Status.FetchedBytes

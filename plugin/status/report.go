@@ -68,7 +68,7 @@ func (o *observer) observe(ctx context.Context) (*Report, error) {
 		if err := o.entries.List(ctx, &list, client.UnsafeDisableDeepCopy); err != nil {
 			return nil, err
 		}
-		r.Nodes = nodesOf(jc.Status.Items, list.Items)
+		r.Nodes = nodesOf(jc, list.Items)
 		o.meter.measure(r.Nodes, o.Clock.Now())
 	}
 	r.Waiting, err = o.waiting(ctx, r)

@@ -83,7 +83,7 @@ func TestStatusCountsPeersAndPages(t *testing.T) {
 	jc := u.resolved("wc", "eager", "paged")
 	jc.Spec.Files[1].FetchPolicy = v1alpha1.OnDemand
 	require.NoError(t, u.api.Update(t.Context(), jc))
-	u.entry("n1", "eager", v1alpha1.ReasonCached, func(entry *v1alpha1.CacheEntry) { entry.Status.FetchedFrom = "Peer" })
+	u.entry("n1", "eager", v1alpha1.ReasonCached, func(entry *v1alpha1.CacheEntry) { entry.Status.FetchedFrom = v1alpha1.FetchedFromPeer })
 	u.entry("n1", "paged", v1alpha1.ReasonCached, func(entry *v1alpha1.CacheEntry) { entry.Status.DiskBytes = 3 * mib })
 	assert.Contains(t, u.text("status", "wc"), "n1 Ready [####################] 100% of 100 MiB 100 MiB from peers, 3.0 MiB of on-demand pages\n")
 }

@@ -143,7 +143,7 @@ func mark(ctx context.Context, c client.Client, entry *v1alpha1.CacheEntry, dryR
 			entry = newer
 		}
 		stale = true
-		result = Entry{Name: entry.Name, Node: entry.Spec.NodeName, URI: entry.Spec.URI, Bytes: entry.Status.DiskBytes, Outcome: Marked, Why: use(entry), uid: entry.UID}
+		result = Entry{Name: entry.Name, Node: entry.Spec.NodeName, URI: entry.Spec.URI, Bytes: entry.Status.DiskBytes + entry.Status.PackedBytes, Outcome: Marked, Why: use(entry), uid: entry.UID}
 		switch {
 		case result.Why != "":
 			result.Outcome = Spared

@@ -91,7 +91,7 @@ func (n *Node) add(item v1alpha1.ItemStatus, onDemand bool, entry *v1alpha1.Cach
 	switch state {
 	case census.Ready:
 		n.DoneBytes += size
-		if entry.Status.FetchedFrom != "" && entry.Status.FetchedFrom != v1alpha1.FetchedFromOrigin {
+		if entry.Status.FetchedFrom == v1alpha1.FetchedFromPeer {
 			n.PeerBytes += size
 		}
 	case census.Fetching:

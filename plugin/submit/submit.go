@@ -54,7 +54,7 @@ type Options struct {
 func (o *Options) check() error {
 	switch {
 	case len(validation.IsDNS1123Subdomain(o.Name)) > 0 || len(o.Name) > validation.LabelValueMaxLength:
-		return fmt.Errorf("%q cannot be a JobCache's name; use at most 63 lower-case letters, digits, - and .", o.Name)
+		return fmt.Errorf("%q cannot be a JobCache's name; use at most 63 lower-case letters, digits, dashes and dots", o.Name)
 	case o.DryRun != DryRunNone && o.DryRun != DryRunClient && o.DryRun != DryRunServer:
 		return fmt.Errorf("--dry-run is %q; use client, server or none", o.DryRun)
 	case o.Image == "" && (len(o.Command) > 0 || o.WorkingDir != ""):

@@ -46,10 +46,11 @@ func (l *Lines) Choose(ctx context.Context, node string, key content.Key, ticket
 				me.Zone = zone
 			}
 			theirs, member := places[name]
-			alive := theirs.ticket != 0 && time.Since(theirs.since) < firstProbe || ptr.Deref(endpoint.Conditions.Serving, true)
+			alive := time.Since(theirs.joined) < firstProbe || ptr.Deref(endpoint.Conditions.Serving, true)
 			if member && alive && !ptr.Deref(endpoint.Conditions.Terminating, false) {
 				delete(places, name) // An endpoint can be in two slices.
-				others = append(others, pipeline.Member{Peer: pipeline.Peer{Node: name, Address: net.JoinHostPort(endpoint.Addresses[0], port)}, Zone: zone, Ticket: theirs.ticket})
+				peer := pipeline.Peer{Node: name, Address: net.JoinHostPort(endpoint.Addresses[0], port)}
+				others = append(others, pipeline.Member{Peer: peer, Zone: zone, Ticket: theirs.ticket, Whole: theirs.whole})
 			}
 		}
 	}

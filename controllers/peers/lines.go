@@ -43,10 +43,11 @@ type Lines struct {
 	advanced chan struct{}
 }
 
-// place is a node's in a line. The ticket is 0 for a node that holds the entry.
+// place is a node's in a line. The ticket is 0 for one that was whole before this replica started.
 type place struct {
 	ticket uint64
-	since  time.Time
+	joined time.Time
+	whole  bool
 }
 
 // Watch returns Lines that follow the cache.
@@ -96,15 +97,15 @@ func (l *Lines) observe(before, now *v1alpha1.CacheEntry) {
 	defer l.mu.Unlock()
 	version, _ := strconv.ParseUint(now.ResourceVersion, 10, 64) // Join reports one that is no number.
 	// The status at the time of a join is that of an earlier try, so it counts only once it changes.
-	switch is := standingOf(now); {
+	switch is, held := standingOf(now), l.places[now.Spec.Key][now.Spec.NodeName]; {
 	case is == standingOf(before) || is.state == census.Absent || is.state == census.Fetching:
 		if now.Annotations[annotationJoined] != before.Annotations[annotationJoined] {
-			l.enter(now, version)
-		} else if is.state == census.Fetching && l.places[now.Spec.Key][now.Spec.NodeName].ticket == 0 {
+			l.enter(now, place{ticket: version, joined: time.Now()})
+		} else if is.state == census.Fetching && held.whole {
 			l.leave(now)
 		}
 	case is.state == census.Ready && is.lends:
-		l.enter(now, 0)
+		l.enter(now, place{ticket: held.ticket, whole: true})
 	default:
 		l.leave(now)
 	}
@@ -115,11 +116,11 @@ func (l *Lines) observe(before, now *v1alpha1.CacheEntry) {
 	}
 }
 
-func (l *Lines) enter(entry *v1alpha1.CacheEntry, ticket uint64) {
+func (l *Lines) enter(entry *v1alpha1.CacheEntry, at place) {
 	if l.places[entry.Spec.Key] == nil {
 		l.places[entry.Spec.Key] = map[string]place{}
 	}
-	l.places[entry.Spec.Key][entry.Spec.NodeName] = place{ticket: ticket, since: time.Now()}
+	l.places[entry.Spec.Key][entry.Spec.NodeName] = at
 }
 
 func (l *Lines) leave(entry *v1alpha1.CacheEntry) {

@@ -30,8 +30,9 @@ type Peer struct {
 type Member struct {
 	Peer
 	Zone string
-	// Ticket orders those that are fetching. It is 0 for one that holds the whole entry.
+	// Ticket is when it joined the line. It may be 0 for one that is Whole.
 	Ticket uint64
+	Whole  bool
 }
 
 // Parent is the peer that a stripe comes from.
@@ -50,79 +51,59 @@ type Choice struct {
 }
 
 // Choose returns the parents of me, which is fetching. The others may be in any order.
+//
+// A node keeps its place once it is whole. Were the line dealt out anew as nodes finish, some would be chosen again and again.
 func Choose(me Member, others []Member) Choice {
-	var holders, line []Member
+	line := make([]Member, 0, len(others))
 	for _, other := range others {
-		switch {
-		case other.Node == me.Node:
-		case other.Ticket == 0:
-			holders = append(holders, other)
-		case other.Ticket < me.Ticket:
+		if other.Whole && other.Ticket >= me.Ticket {
+			other.Ticket = 0
+		}
+		if other.Node != me.Node && other.Ticket < me.Ticket {
 			line = append(line, other)
 		}
 	}
-	slices.SortFunc(holders, func(a, b Member) int { return cmp.Compare(a.Node, b.Node) })
-	slices.SortFunc(line, func(a, b Member) int { return cmp.Compare(a.Ticket, b.Ticket) })
+	slices.SortFunc(line, func(a, b Member) int {
+		if a.Ticket != b.Ticket {
+			return cmp.Compare(a.Ticket, b.Ticket)
+		}
+		return cmp.Compare(a.Node, b.Node)
+	})
 
-	near := func(all []Member) []Member {
-		return slices.DeleteFunc(slices.Clone(all), func(other Member) bool { return other.Zone != me.Zone })
+	// The first node of each zone is the root of its tree. Those form a tree too, so a zone gets the entry once.
+	var near, firsts []Member
+	entered := map[string]bool{}
+	for _, member := range append(line, me) {
+		if len(near) == 0 && !entered[member.Zone] {
+			entered[member.Zone], firsts = true, append(firsts, member)
+		}
+		if member.Zone == me.Zone {
+			near = append(near, member)
+		}
 	}
-	nearHolders, nearLine := near(holders), append(near(line), me)
-	if len(nearHolders) > 0 {
-		return among(nearHolders, nearLine)
-	}
-	// A zone that lacks the entry gets it once, through its first node.
-	across := among(holders, firstOfEachZone(holders, line, nearLine[0]))
-	if len(nearLine) == 1 {
+	across := lastIn(firsts, 0)
+	if len(near) == 1 {
 		return across
 	}
-	within := among(nil, nearLine)
-	within.Depth += across.Depth
-	return within
+	return lastIn(near, across.Depth)
 }
 
-// firstOfEachZone returns the first in line of each zone with no holder, up to last.
-func firstOfEachZone(holders, line []Member, last Member) (firsts []Member) {
-	served := map[string]bool{}
-	for _, holder := range holders {
-		served[holder.Zone] = true
-	}
-	for _, member := range line {
-		if member.Ticket < last.Ticket && !served[member.Zone] {
-			served[member.Zone], firsts = true, append(firsts, member)
-		}
-	}
-	return append(firsts, last)
-}
-
-// among chooses for the last in line. The line is dealt out to one tree for each holder. With none, its first is the root.
-func among(holders, line []Member) (choice Choice) {
-	// Nodes that come one at a time start at different holders.
-	turn := int(line[0].Ticket * 0x9e3779b97f4a7c15 >> 33)
-	if len(holders) == 0 {
-		holders, line = line[:1], line[1:]
-	}
-	if len(line) == 0 {
-		return Choice{}
-	}
-	trees := len(holders)
-	tree, position := (len(line)-1)%trees, (len(line)-1)/trees+1
-	for stripe := range Stripes {
-		peerAt := func(position int) Peer {
-			if position == 0 {
-				return holders[(turn+tree+stripe)%trees].Peer
-			}
-			return line[(position-1)*trees+tree].Peer
-		}
-		above := parentOf(position, stripe)
-		parent := Parent{Peer: peerAt(above)}
-		if above > 0 {
-			parent.Upstream = new(peerAt(parentOf(above, stripe)))
+// lastIn chooses for the last in a line, whose first is at rootDepth.
+func lastIn(line []Member, rootDepth int) (choice Choice) {
+	last := len(line) - 1
+	for stripe := 0; stripe < Stripes && last > 0; stripe++ {
+		above := parentOf(last, stripe)
+		parent := Parent{Peer: line[above].Peer}
+		if above > 0 && !line[above].Whole {
+			parent.Upstream = &line[parentOf(above, stripe)].Peer
 		}
 		choice.Parents = append(choice.Parents, parent)
-		depth := 0
-		for at := position; at > 0; at = parentOf(at, stripe) {
+		depth, at := 0, last
+		for ; at > 0 && !line[at].Whole; at = parentOf(at, stripe) {
 			depth++
+		}
+		if !line[at].Whole {
+			depth += rootDepth
 		}
 		choice.Depth = max(choice.Depth, depth)
 	}

@@ -45,7 +45,7 @@ func TestOneNodeGoesToTheOriginAndOneCopyEntersEachZone(t *testing.T) {
 			lacking[all[i].Zone] = true
 		}
 		for i := range holders {
-			all[i].Ticket = 0
+			all[i].Ticket, all[i].Whole = 0, true
 			delete(lacking, all[i].Zone)
 		}
 		heads, crossings := 0, 0
@@ -70,25 +70,27 @@ func TestOneNodeGoesToTheOriginAndOneCopyEntersEachZone(t *testing.T) {
 	}
 }
 
-func TestHoldersShareTheLoad(t *testing.T) {
-	var holders []Member
-	for i := range 10 {
-		holders = append(holders, Member{Peer: Peer{Node: strconv.Itoa(i)}})
-	}
-	together, inTurn := make([]int, 200), make([]int, 10)
-	all := slices.Clone(holders)
-	for i := 10; i < 200; i++ {
-		for _, parent := range Choose(member(i, ""), all).Parents {
-			together[number(parent.Peer)]++
+func TestLoadStaysEvenWhileNodesJoinAndFinish(t *testing.T) {
+	const nodes, fetchingAtOnce = 300, 40
+	var all []Member
+	loads := make([]int, nodes)
+	for i := range nodes {
+		if i >= fetchingAtOnce {
+			all[i-fetchingAtOnce].Whole = true
 		}
 		all = append(all, member(i, ""))
-		for _, parent := range Choose(member(i, ""), holders).Parents {
-			inTurn[number(parent.Peer)]++
+		for _, parent := range Choose(all[i], all).Parents {
+			loads[number(parent.Peer)]++
 		}
 	}
-	assert.Equal(t, slices.Repeat([]int{slots}, 10), together[:10])
-	assert.Equal(t, slots, slices.Max(together))
-	assert.Less(t, slices.Max(inTurn), 2*slices.Min(inTurn))
+	assert.Equal(t, slots, slices.Max(loads))
+}
+
+func TestLaterNodeIsTakenOnceItIsWhole(t *testing.T) {
+	first, later := member(0, ""), member(1, "")
+	assert.Empty(t, Choose(first, []Member{later}).Parents)
+	later.Whole = true
+	assert.Equal(t, Choice{Parents: slices.Repeat([]Parent{{Peer: later.Peer}}, Stripes), Depth: 1}, Choose(first, []Member{later}))
 }
 
 func TestUpstreamIsTheParentsParent(t *testing.T) {

@@ -49,9 +49,8 @@ type simulation struct {
 func (s *simulation) join() {
 	var members []Member
 	for _, h := range s.hosts[:s.joined] {
-		if members = append(members, h.Member); h.done > 0 && s.now > h.done+statusLag {
-			members[len(members)-1].Ticket = 0
-		}
+		h.Whole = h.done > 0 && s.now > h.done+statusLag
+		members = append(members, h.Member)
 	}
 	for ; s.joined < len(s.hosts) && s.hosts[s.joined].joins <= s.now; s.joined++ {
 		h := s.hosts[s.joined]

@@ -45,6 +45,7 @@ const (
 )
 
 func TestMain(m *testing.M) {
+	log.SetLogger(logr.Discard())
 	var err error
 	switch dir := os.Getenv(agentDirVariable); {
 	case dir != "":
@@ -78,7 +79,6 @@ type order struct {
 
 // runAgent reads an order, prints where the entry is, and serves on until its input ends.
 func runAgent(dir string) (err error) {
-	log.SetLogger(logr.Discard())
 	var todo order
 	if err := json.NewDecoder(os.Stdin).Decode(&todo); err != nil {
 		return err
@@ -166,7 +166,7 @@ func newLAN(b *testing.B) *lan {
 	need.Program(b, "tc")
 	l := &lan{B: b, data: make([]byte, fileSize)}
 	_, _ = rand.NewChaCha8([32]byte{}).Read(l.data)
-	l.shell("ip link set lo up; ip link add switch up type bridge; ip link set switch arp off")
+	shell(l, "ip link set lo up; ip link add switch up type bridge; ip link set switch arp off")
 	var err error
 	l.origin, err = origin.Start(l.plug(os.Getpid()) + ":0")
 	require.NoError(b, err)
@@ -174,16 +174,16 @@ func newLAN(b *testing.B) *lan {
 	return l
 }
 
-func (l *lan) shell(script string) {
+func shell(t testing.TB, script string) {
 	output, err := exec.Command("sh", "-ec", script).CombinedOutput()
-	require.NoError(l, err, "%s", output)
+	require.NoError(t, err, "%s", output)
 }
 
 // plug gives a process's namespace a link to the switch, shaped in both directions, and returns its address.
 func (l *lan) plug(pid int) string {
 	l.ports++
 	address := fmt.Sprintf("192.0.2.%d", l.ports)
-	l.shell(strings.NewReplacer("PORT", fmt.Sprint("port", l.ports), "PID", strconv.Itoa(pid), "ADDRESS", address, "SHAPE", shape).Replace(`
+	shell(l, strings.NewReplacer("PORT", fmt.Sprint("port", l.ports), "PID", strconv.Itoa(pid), "ADDRESS", address, "SHAPE", shape).Replace(`
 		ip link add PORT up master switch type veth peer name eth0 netns PID
 		tc qdisc add dev PORT SHAPE
 		nsenter --net=/proc/PID/ns/net sh -ec 'ip address add ADDRESS/24 dev eth0; ip link set eth0 up; tc qdisc add dev eth0 SHAPE'`))
@@ -266,8 +266,8 @@ func (l *lan) peakMemory(pid int) (peak int64) {
 	return peak
 }
 
-// BenchmarkPeers has every link shaped to 100 Mbit/s.
-func BenchmarkPeers(b *testing.B) {
+// BenchmarkPeersShaped has every link shaped to 100 Mbit/s.
+func BenchmarkPeersShaped(b *testing.B) {
 	l := newLAN(b)
 	alone, _ := l.run(1, false)
 	l.run(1, true)

@@ -147,8 +147,10 @@ func (v *view) Report(_ context.Context, status Status) (none struct{}, _ error)
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	members := v.items[status.Key].members
-	if delete(members, v.node.Node); status.Ready {
-		members[v.node.Node] = pipeline.Member{Peer: v.node}
+	if status.Ready {
+		members[v.node.Node] = pipeline.Member{Peer: v.node, Ticket: members[v.node.Node].Ticket, Whole: true}
+	} else {
+		delete(members, v.node.Node)
 	}
 	return none, nil
 }

@@ -1,4 +1,4 @@
-// Package pipeline chooses the nodes from which a node takes an entry. docs/peers.md draws the result.
+// Package pipeline chooses the nodes from which a node takes an entry. docs/peers.md describes the result.
 //
 // A choice depends only on the nodes that hold the entry and those that joined the line earlier,
 // so it can be made as a node joins, and nodes never wait for each other in a circle.

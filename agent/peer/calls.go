@@ -45,7 +45,7 @@ func (g *Group) Piece(ctx context.Context, blob content.Blob, index int, length 
 			g.fetched(bytes)
 		})))
 		switch {
-		case a.err == io.EOF:
+		case errors.Is(a.err, io.EOF):
 			return fmt.Errorf("%w: a piece is short", errMalformed)
 		case a.err != nil:
 			return a.err

@@ -23,8 +23,8 @@ const (
 	// of which it waited for one in vain:
 	// a firewall may stand between the nodes, or the origin may be failing each in turn, which every pod should be told.
 	maxAvoided, maxVainChoices = 32, 3
-	// maxAgains bounds how often a peer may take one piece back.
-	maxAgains = 8
+	// maxRetries bounds how often a peer may take one piece back.
+	maxRetries = 8
 	// busyBeats is how long a peer's place is waited for, and behindBeats a replica that lags.
 	busyBeats, behindBeats = 3, 20
 	// brokerTries is enough to reach the other replica when one has lost power.
@@ -113,7 +113,7 @@ func (g *Group) ask(ctx context.Context, q *question, consume func(*link, *answe
 		return context.Cause(ctx)
 	}
 	const pausesPerBeat = 10
-	for agains, pauses := 0, 0; ; {
+	for retries, pauses := 0, 0; ; {
 		l := g.linkOf(q.stripe)
 		if l == nil {
 			return download.ErrNoPeers
@@ -128,14 +128,14 @@ func (g *Group) ask(ctx context.Context, q *question, consume func(*link, *answe
 			return nil
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
-		case errors.Is(err, errAgain) && agains < maxAgains:
-			agains++
+		case errors.Is(err, errAgain) && retries < maxRetries:
+			retries++
 		case errors.Is(err, errBusy) && pauses < busyBeats*pausesPerBeat:
 			pauses++
 			_ = sleep(ctx, g.node.Beat/pausesPerBeat) // The next request notices the end of ctx.
 		default:
 			l.leave(err)
-			agains = 0
+			retries = 0
 		}
 	}
 }

@@ -123,7 +123,8 @@ func BenchmarkPeersSimulated(*testing.B) {
 			for i := range nodes {
 				s.hosts = append(s.hosts, &host{Member: member(i, strconv.Itoa(random.IntN(c.zones))), joins: c.spread * float64(i) / float64(nodes)})
 			}
-			for s.join(); s.advance(); s.join() {
+			for busy := true; busy; busy = s.advance() {
+				s.join()
 			}
 			var depth int
 			var uploaded, last float64

@@ -59,7 +59,10 @@ func New(registry prometheus.Registerer, stats func() store.Stats) *Metrics {
 	}, []string{"result"})
 	m.publish.WithLabelValues("hit")
 	m.publish.WithLabelValues("miss")
-	m.fetch.WithLabelValues("Success")
+	// Alerts watch these, and rate() misses the first count of a series that did not begin at 0.
+	for _, result := range []fault.Reason{"Success", fault.SourceUnavailable, fault.NoSpace, fault.Internal} {
+		m.fetch.WithLabelValues(string(result))
+	}
 	registry.MustRegister(disks(stats))
 	return m
 }

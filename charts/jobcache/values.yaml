@@ -1,3 +1,4 @@
+# The one image of all components. `make image` builds it.
 image:
   repository: jobcache
   tag: dev
@@ -22,13 +23,15 @@ sources:
   baseURI: ""
   # Host patterns (*.example.org) and CIDRs, checked on every dial and redirect. An empty allow admits all that is not denied.
   allow: []
+  # Patterns and CIDRs to refuse, even if allowed.
   deny: []
   # Also deny loopback, link-local, and the metadata addresses of clouds that lie outside those.
   denyLocal: true
   # PEM certificates to trust beside the image's.
   caBundle: ""
-  # An HTTP or SOCKS5 proxy for all sources, and the hosts to reach without it, in the form of NO_PROXY.
+  # An HTTP or SOCKS5 proxy for all sources.
   proxy: ""
+  # The hosts to reach without the proxy, in the form of NO_PROXY.
   noProxy: ""
 
 onDemand:
@@ -46,6 +49,7 @@ kubeletDir: /var/lib/kubelet
 verbosity: 0
 
 controller:
+  # Each serves the webhook and the agents, so a second keeps pods starting while one is down.
   replicas: 2
   resources:
     requests: {cpu: 50m, memory: 128Mi}
@@ -80,6 +84,19 @@ networkPolicy:
   enabled: false
 
 podMonitor:
-  # Needs the Prometheus operator's CRDs.
+  # Have Prometheus scrape both components. Needs the Prometheus operator's CRDs.
   enabled: false
+  # The labels by which your Prometheus selects PodMonitors.
   labels: {}
+
+prometheusRule:
+  # Install the alerts of monitoring/alerts.yaml. Needs the Prometheus operator's CRDs, and the labels that podMonitor gives.
+  enabled: false
+  # The labels by which your Prometheus selects rules.
+  labels: {}
+
+grafanaDashboard:
+  # Put monitoring/dashboard.json in a ConfigMap, for Grafana's dashboard sidecar.
+  enabled: false
+  # The labels by which the sidecar finds it.
+  labels: {grafana_dashboard: "1"}

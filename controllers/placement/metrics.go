@@ -19,7 +19,7 @@ var (
 	}, []string{"basis"})
 	landings = promauto.With(metrics.Registry).NewCounterVec(prometheus.CounterOpts{
 		Name: "jobcache_placement_landings_total", Help: "Pods with a preference that were bound, by whether to a preferred node or another.",
-	}, []string{"node"})
+	}, []string{"landed"})
 
 	landedOnPreferred, landedOnOther = landings.WithLabelValues("preferred"), landings.WithLabelValues("other")
 )

@@ -60,7 +60,7 @@ func TestPlacement(t *testing.T) {
 	}
 	landings := func(where string) (sum float64) {
 		for _, controller := range w.Controllers(t) {
-			sum += w.Metrics(t, &controller).Sum("jobcache_placement_landings_total", `node="`+where+`"`)
+			sum += w.Metrics(t, &controller).Sum("jobcache_placement_landings_total", `landed="`+where+`"`)
 		}
 		return sum
 	}

@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [isal, e2e, bench]
+  build-tags: [isal, e2e, bench, examples]
 linters:
   default: standard
   enable: [bodyclose, copyloopvar, depguard, errorlint, gocritic, misspell, nilerr, nolintlint, revive, unconvert, unparam, usestdlibvars]

@@ -8,7 +8,7 @@ export RUN KEEP
 # $(call with,GROUPS) COMMAND runs a command with those groups of programs, installing any that are missing.
 with = PATH=$$(hack/tools $(1)) &&
 
-.PHONY: help build image plugin dist generate check-generated lint test test-unit test-e2e demo down bench bench-scale
+.PHONY: help build image plugin dist generate check-generated lint test test-unit test-e2e test-examples demo down bench bench-scale
 
 help: ## List the targets.
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
@@ -42,6 +42,10 @@ test-unit: ## Run the unit and envtest tests. RUN=PATTERN selects tests.
 
 test-e2e: ## Run the e2e tests in the sandbox, as root. RUN=PATTERN selects tests; KEEP=1 leaves it up.
 	hack/test e2e
+
+test-examples: ## Run the examples, and Prometheus, in the sandbox, as root. RUN and KEEP work as for test-e2e.
+	$(call with,sources archives examples) go run -tags $(TAGS) ./test/prepare && data=$$(hack/example-data) && \
+	  EXAMPLE_DATA=$$data hack/with-sandbox hack/test-in-sandbox examples -timeout 30m
 
 demo: ## Show jobcache at work in the sandbox, as root, and leave it up.
 	$(MAKE) image IMAGE=jobcache:dev

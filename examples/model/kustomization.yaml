@@ -1,0 +1,4 @@
+resources: [embed.yaml]
+configMapGenerator:
+  - name: embed
+    files: [serve.py]

@@ -40,7 +40,7 @@ func (f *forgetful) ReadFile(uint64, int64, []byte, *Reply) ([]byte, fuse.Status
 
 func TestALostReadIsRecovered(t *testing.T) {
 	need.Root(t)
-	defer func(real int32) { notifyResend = real }(notifyResend)
+	defer func(code int32) { notifyResend = code }(notifyResend)
 	for name, code := range map[string]int32{"sent again": notifyResend, "answered blind, as before Linux 6.9": 999} {
 		t.Run(name, func(t *testing.T) {
 			notifyResend = code

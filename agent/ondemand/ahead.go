@@ -28,6 +28,8 @@ type stream struct {
 	missed bool
 	// The pages before these have been asked of the source, and of the disk.
 	fetched, primed int64
+	// brought are the pages that were fetched ahead of the reader, and that it has not left behind.
+	brought []int64
 }
 
 // streams has the most recently used last.
@@ -58,10 +60,16 @@ func (s *streams) follow(file *node, offset, length int64) *stream {
 }
 
 // readAhead notes a read, and starts on the pages that a sequential reader will want next.
-func (v *view) readAhead(file *node, offset, length int64, missed bool) {
+// A part that only read-ahead has brought is marked as missed, or a first pass over a file would look like a run of hits.
+func (v *view) readAhead(file *node, offset, length int64, parts []part) {
+	missed := slices.ContainsFunc(parts, func(p part) bool { return p.missed })
 	v.streams.Lock()
 	defer v.streams.Unlock()
 	s := v.streams.follow(file, offset, length)
+	s.brought = slices.DeleteFunc(s.brought, func(page int64) bool { return page < parts[0].page-runPages })
+	for i, p := range parts {
+		parts[i].missed = p.missed || slices.Contains(s.brought, p.page)
+	}
 	if s.missed = s.missed || missed; s.run < minRun {
 		return
 	}
@@ -69,7 +77,8 @@ func (v *view) readAhead(file *node, offset, length int64, missed bool) {
 	from, to := max(s.fetched, next), min(next+window, end)
 	// Waiting for a whole run keeps requests large.
 	if s.missed && !v.noRoom.Load() && (to-from >= min(runPages, window) || to == end) {
-		s.fetched = v.fetchAhead(file, from, to)
+		started, reached := v.fetchAhead(file, from, to)
+		s.brought, s.fetched = append(s.brought, started...), reached
 	}
 	from, to = max(s.primed, next), min(next+min(window, primedPages), end)
 	if s.primed = max(s.primed, to); from < to && !missed {

@@ -126,7 +126,7 @@ func (f files) ReadFile(id uint64, offset int64, buf []byte, reply *fusemount.Re
 		return nil, status
 	case file.blob == nil:
 		return nil, fuse.EISDIR
-	case offset >= file.blob.Size:
+	case offset >= file.blob.Size || len(buf) == 0:
 		return nil, fuse.OK
 	}
 	buf = buf[:min(int64(len(buf)), file.blob.Size-offset)]

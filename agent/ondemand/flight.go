@@ -118,8 +118,8 @@ func (v *view) demand(file *node, page int64) *flight {
 }
 
 // fetchAhead starts on those of a file's pages that are neither cached nor on their way, a few to a request.
-// It returns how far it got within the node's allowance.
-func (v *view) fetchAhead(file *node, from, to int64) (reached int64) {
+// It returns those, and how far it got within the node's allowance.
+func (v *view) fetchAhead(file *node, from, to int64) (started []int64, reached int64) {
 	t := &v.flights
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -132,7 +132,7 @@ func (v *view) fetchAhead(file *node, from, to int64) (reached int64) {
 				from++
 				break
 			}
-			run = append(run, t.addLocked(v, id))
+			run, started = append(run, t.addLocked(v, id)), append(started, from)
 		}
 		if len(run) == 0 {
 			continue
@@ -145,7 +145,7 @@ func (v *view) fetchAhead(file *node, from, to int64) (reached int64) {
 			t.ahead -= int64(len(run))
 		}()
 	}
-	return from
+	return started, from
 }
 
 // fly fetches neighbouring pages in one request. Readers get them before the disk does.

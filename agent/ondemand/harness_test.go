@@ -205,11 +205,11 @@ func (n *node) waitTold(pod string, reason fault.Reason) (message string) {
 }
 
 // pin makes a JobCache of one on-demand item, named data.
-func (n *node) pin(jobCache, uri string, secret source.Secret) {
+func (n *node) pin(jobCache, uri string) {
 	n.t.Helper()
 	network, err := source.NewNetwork(source.Policy{})
 	require.NoError(n.t, err)
-	from, err := schemes.Open(uri, secret, network)
+	from, err := schemes.Open(uri, nil, network)
 	require.NoError(n.t, err)
 	defer from.Close()
 	found, err := from.Resolve(context.Background(), func(string) bool { return true })
@@ -220,10 +220,10 @@ func (n *node) pin(jobCache, uri string, secret source.Secret) {
 	n.origin.ResetCounts()
 }
 
-// serve is pin for size seeded bytes on the origin, which it returns.
-func (n *node) serve(jobCache string, size int) []byte {
-	data := noise(byte(len(jobCache)), size)
-	n.pin(jobCache, n.origin.Put(jobCache, data), nil)
+// serve pins the JobCache "table" to size seeded bytes on the origin, and returns them.
+func (n *node) serve(size int) []byte {
+	data := noise(1, size)
+	n.pin("table", n.origin.Put("table", data))
 	return data
 }
 
@@ -258,7 +258,6 @@ func (n *node) unpublish(pod string) {
 func (n *node) waitPages(count int) (pages []string) {
 	n.t.Helper()
 	require.Eventually(n.t, func() bool {
-		pages, _ = filepath.Glob(n.config.Dir + "/disk/*/entries/*/pages/*")
 		return n.call(command{}).Stored >= int64(count)*mib
 	}, deadline, 10*time.Millisecond)
 	pages, _ = filepath.Glob(n.config.Dir + "/disk/*/entries/*/pages/*")

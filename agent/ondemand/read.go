@@ -26,7 +26,6 @@ type part struct {
 // read fills buf, which ends within the file, or splices the same bytes into reply.
 func (v *view) read(file *node, offset int64, buf []byte, reply *fusemount.Reply) (err error) {
 	parts, onDisk := make([]part, 0, 2), make([]fusemount.Extent, 0, 2)
-	missed := false
 	for rest, at := buf, offset; len(rest) > 0; {
 		p := part{page: at / store.PageSize, offset: at % store.PageSize}
 		length := min(int64(len(rest)), store.PageSize-p.offset)
@@ -34,9 +33,9 @@ func (v *view) read(file *node, offset int64, buf []byte, reply *fusemount.Reply
 		if v.find(file, &p); p.cached != nil && p.cached.Data == nil {
 			onDisk = append(onDisk, fusemount.Extent{FD: p.cached.FD, Offset: p.offset, Length: len(p.into)})
 		}
-		parts, missed = append(parts, p), missed || p.missed
+		parts = append(parts, p)
 	}
-	v.readAhead(file, offset, int64(len(buf)), missed)
+	v.readAhead(file, offset, int64(len(buf)), parts)
 
 	spliced := len(onDisk) == len(parts) && len(buf) >= minSplice && reply.Splice(onDisk)
 	for i := range parts {
@@ -63,7 +62,7 @@ func (v *view) find(file *node, p *part) {
 		}
 		p.flight = v.demand(file, p.page)
 	}
-	p.missed = p.missed || !p.flight.stored.Load()
+	p.missed = !p.flight.stored.Load()
 }
 
 // copyPart gives up only once a fetch with this view's own credentials has failed.

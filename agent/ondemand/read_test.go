@@ -28,8 +28,8 @@ func TestAFileCanBeReadMappedAndRunByAnyone(t *testing.T) {
 	n := newNode(t)
 	program, err := os.ReadFile(need.Program(t, "cat"))
 	require.NoError(t, err)
-	n.pin("cat", n.origin.Put("cat", program), nil)
-	data := n.serve("table", 3*mib+17)
+	n.pin("cat", n.origin.Put("cat", program))
+	data := n.serve(3*mib+17)
 	cat, table := n.publish("one", "cat"), n.publish("two", "table")
 	assert.Zero(t, n.origin.Sent(""), "a pod starts with nothing fetched")
 
@@ -84,7 +84,7 @@ func TestALittleOfAHugeFileCostsLittleAndThenNothing(t *testing.T) {
 	sparse := filepath.Join(t.TempDir(), "sparse")
 	require.NoError(t, os.WriteFile(sparse, nil, 0o600))
 	require.NoError(t, os.Truncate(sparse, 100<<30))
-	n.pin("huge", n.origin.PutFile("huge", sparse), nil)
+	n.pin("huge", n.origin.PutFile("huge", sparse))
 	job := func(pod string) {
 		read, err := exec.Command("dd", "if="+n.publish(pod, "huge"), "bs=64K", "skip=800000", "count=32", "status=none").Output()
 		require.NoError(t, err)
@@ -104,7 +104,7 @@ func TestALittleOfAHugeFileCostsLittleAndThenNothing(t *testing.T) {
 
 func TestOnlySequentialReadsGetReadAhead(t *testing.T) {
 	n := newNode(t)
-	data := n.serve("table", 48*mib)
+	data := n.serve(48*mib)
 	path := n.publish("pod", "table")
 	for _, page := range []int{40, 46, 43} {
 		n.requireRead(path, data, page*mib+4096, 4096)
@@ -121,11 +121,14 @@ func TestOnlySequentialReadsGetReadAhead(t *testing.T) {
 	n.requireRead(path, data, 0, 16*mib)
 	n.waitPages(3 + 28)
 	assert.Less(t, n.origin.Sent("table").Requests, int64(20), "pages are fetched several to a request")
+	hits := n.call(command{}).Metrics["jobcache_read_cache_bytes_total"]
+	n.requireRead(path, data, 16*mib, 4*mib)
+	assert.InDelta(t, hits, n.call(command{}).Metrics["jobcache_read_cache_bytes_total"], 0, "what was read ahead was not cached before")
 }
 
 func TestMissesOnAPageAreMerged(t *testing.T) {
 	n := newNode(t)
-	data := n.serve("table", 4*mib)
+	data := n.serve(4*mib)
 	path := n.publish("pod", "table")
 	gate := n.origin.Hold("table", 1)
 	var readers sync.WaitGroup
@@ -140,7 +143,7 @@ func TestMissesOnAPageAreMerged(t *testing.T) {
 
 func TestAChangedSourceGivesEIOAndNeverItsNewBytes(t *testing.T) {
 	n := newNode(t)
-	data := n.serve("table", 4*mib)
+	data := n.serve(4*mib)
 	path := n.publish("pod", "table")
 	n.requireRead(path, data, 0, 100)
 	n.origin.Put("table", noise(99, len(data)))
@@ -153,7 +156,7 @@ func TestAChangedSourceGivesEIOAndNeverItsNewBytes(t *testing.T) {
 
 func TestASilentSourceGivesEIOAndHoldsUpNoUnpublish(t *testing.T) {
 	n := newNode(t, impatient)
-	data := n.serve("table", 4*mib)
+	data := n.serve(4*mib)
 	leaving, staying := n.publish("a.leaving", "table"), n.publish("a.staying", "table")
 	gate := n.origin.Hold("table", mib/2)
 	failed := make(chan error)
@@ -175,7 +178,7 @@ func TestASilentSourceGivesEIOAndHoldsUpNoUnpublish(t *testing.T) {
 
 func TestAPassingFailureIsOnlyAPause(t *testing.T) {
 	n := newNode(t)
-	data := n.serve("table", mib)
+	data := n.serve(mib)
 	path := n.publish("pod", "table")
 	n.origin.ForceStatus("table", http.StatusServiceUnavailable)
 	var reader sync.WaitGroup
@@ -187,7 +190,7 @@ func TestAPassingFailureIsOnlyAPause(t *testing.T) {
 
 func TestCredentialsAreThoseOfALivePodOfTheSameTenant(t *testing.T) {
 	n := newNode(t)
-	data := n.serve("table", 8*mib)
+	data := n.serve(8*mib)
 	rotate := func(token string) {
 		n.origin.RequireToken(token)
 		n.locked(func() { n.tokens["a"] = token })
@@ -210,7 +213,7 @@ func TestCredentialsAreThoseOfALivePodOfTheSameTenant(t *testing.T) {
 
 func TestWithNoRoomReadsPassThrough(t *testing.T) {
 	n := newNode(t, func(config *agentConfig) { config.MinFree = 1 << 50 })
-	data := n.serve("table", 12*mib)
+	data := n.serve(12*mib)
 	got, err := os.ReadFile(n.publish("pod", "table"))
 	require.NoError(t, err)
 	assert.True(t, bytes.Equal(data, got))

@@ -18,7 +18,7 @@ import (
 func TestRandomReadsMatchTheSourceUnderEvictionAndRestarts(t *testing.T) {
 	const size, readers, lives, readsPerLife = 80*mib + 4321, 6, 4, 60
 	n := newNode(t, func(config *agentConfig) { config.Capacity = size / 10 })
-	data := n.serve("table", size)
+	data := n.serve(size)
 	path := n.publish("pod", "table")
 
 	var reads atomic.Int64
@@ -54,7 +54,7 @@ func TestRandomReadsMatchTheSourceUnderEvictionAndRestarts(t *testing.T) {
 
 func TestPagesOutlastARebootUnlessTheyAreTorn(t *testing.T) {
 	n := newNode(t)
-	data := n.serve("table", 4*mib)
+	data := n.serve(4*mib)
 	n.requireRead(n.publish("pod", "table"), data, 0, len(data))
 	pages := n.waitPages(4)
 	kill(n.agent)
@@ -79,7 +79,7 @@ func TestPagesOutlastARebootUnlessTheyAreTorn(t *testing.T) {
 
 func TestAMountLivesWhileTheAgentOrAnyKeeperDoes(t *testing.T) {
 	n := newNode(t)
-	data := n.serve("table", 8*mib)
+	data := n.serve(8*mib)
 	path := n.publish("a.1", "table")
 	// The kernel asks about a mount's first close. Later that would hold up the children that we fork while no agent is there.
 	n.requireRead(path, data, 7*mib, 100)

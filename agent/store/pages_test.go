@@ -19,9 +19,10 @@ import (
 // pageRoom is a capacity that takes this many pages beside a few listings.
 func pageRoom(pages int64) int64 { return pages*mib + mib/2 }
 
-// paged holds an on-demand entry, far larger than any disk, under its own name.
-func (n *node) paged(name string) content.Key {
+// paged holds an on-demand entry, far larger than any disk, as the hold "table".
+func (n *node) paged() content.Key {
 	n.t.Helper()
+	const name = "table"
 	item := content.Item{Name: name, Entry: content.Entry{Key: content.KeyOf(name), Kind: content.Directory, Size: 1 << 50, OnDemand: true}}
 	_, err := n.try(holdOf(name, item), func(_ context.Context, _ content.Entry, staging *Staging) error {
 		return os.WriteFile(staging.DataPath(), []byte(name), 0o600)
@@ -52,7 +53,7 @@ func (n *node) cachedPages(key content.Key) (numbers []int64) {
 
 func TestPagesGoLeastRecentlyUsedFirstEvenWhileOpen(t *testing.T) {
 	n := newNode(t, pageRoom(3))
-	key := n.paged("table")
+	key := n.paged()
 	n.put(key, 1, 2, 3)
 	open := n.OpenPage(key, 2)
 	n.OpenPage(key, 1).Close(nil)
@@ -72,14 +73,14 @@ func TestPagesGoLeastRecentlyUsedFirstEvenWhileOpen(t *testing.T) {
 	used := n.Stats().Disks[0].UsedBytes
 	n.restart()
 	assert.Equal(t, used, n.Stats().Disks[0].UsedBytes)
-	assert.Equal(t, key, n.paged("table"), "pages do not count against the fingerprint")
+	assert.Equal(t, key, n.paged(), "pages do not count against the fingerprint")
 	n.put(key, 6)
 	assert.Equal(t, []int64{4, 5, 6}, n.cachedPages(key))
 }
 
 func TestPagesAndUnusedEntriesStandInOneLine(t *testing.T) {
 	n := newNode(t, pageRoom(4))
-	key := n.paged("table")
+	key := n.paged()
 	n.put(key, 1)
 	n.ahead.Add(int64(time.Second))
 	unused := n.cache(file("unused", mib))
@@ -99,12 +100,12 @@ func TestPagesAndUnusedEntriesStandInOneLine(t *testing.T) {
 func TestAPageTakesNoRoomFromAPrefetch(t *testing.T) {
 	n := newNode(t, pageRoom(1))
 	require.NoError(t, n.keep(file("kept", mib), n.write))
-	assert.False(t, n.PutPage(n.paged("table"), 1, pageData(1)))
+	assert.False(t, n.PutPage(n.paged(), 1, pageData(1)))
 }
 
 func TestABusyReaderStrandsNoPod(t *testing.T) {
 	n := newNode(t, pageRoom(8))
-	key := n.paged("table")
+	key := n.paged()
 	var stop atomic.Bool
 	var next atomic.Int64
 	var readers sync.WaitGroup
@@ -132,7 +133,7 @@ func TestABusyReaderStrandsNoPod(t *testing.T) {
 
 func TestALoweredCapacityEvictsPages(t *testing.T) {
 	n := newNode(t, pageRoom(4))
-	key := n.paged("table")
+	key := n.paged()
 	n.put(key, 1, 2, 3, 4)
 	n.config.Disks[0].Capacity = Bytes(pageRoom(2))
 	n.restart()

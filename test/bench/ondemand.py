@@ -12,7 +12,7 @@ import pyarrow.dataset as ds
 import pyarrow.fs
 import pyarrow.parquet as pq
 
-FILES, GROUPS, ROWS = 32, 8, 50_000
+FILES, GROUPS, ROWS = 90, 24, 5_000
 
 
 def drop(*roots):
@@ -43,7 +43,7 @@ def scattered(path):
 
 
 def make_table(directory):
-    """Writes events, with one row group for each hour of each file."""
+    """Writes events, with a file for each day and a row group for each hour."""
     os.makedirs(directory)
     for number in range(FILES):
         columns = {name: pc.random(GROUPS * ROWS, initializer=4 * number + i) for i, name in enumerate(["amount", "x", "y", "z"])}

@@ -21,6 +21,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/test/need"
 	"github.com/jobcache/jobcache/test/sandbox"
 )
 
@@ -65,7 +66,7 @@ func (p *pager) front(handler http.Handler) string {
 // time runs setUp, drops the kernel's cache of every copy, and times a reader of ondemand.py.
 func (p *pager) time(setUp, reader string, args ...string) time.Duration {
 	printed := p.OnNode(p.b, node, `export AWS_EC2_METADATA_DISABLED=true; `+setUp+`
-		sync -f /var/lib; python3 -c "$1" drop `+pages+` `+inputs+` >/dev/null; python3 -c "$@"`, append([]string{readers, reader}, args...)...)
+		sync -f /var/lib; "$1" -c "$3" drop `+pages+` `+inputs+` >/dev/null; "$@"`, append([]string{need.Program(p.b, "python3"), "-c", readers, reader}, args...)...)
 	seconds, answer, _ := strings.Cut(printed, " ")
 	if p.answers[reader] == "" {
 		p.answers[reader] = answer
@@ -96,7 +97,7 @@ func (p *pager) rclone(origin, reader string, cold bool) side {
 			p.OnNode(p.b, node, `rm -rf "$1/rclone"`, inputs)
 		}
 		return p.time(`mkdir -p /tmp/rclone
-			rclone mount :http: /tmp/rclone --http-url `+origin+` --config /dev/null --read-only --vfs-cache-mode full --cache-dir `+inputs+`/rclone >&2 &
+			'`+need.Program(p.b, "rclone")+`' mount :http: /tmp/rclone --http-url `+origin+` --config /dev/null --read-only --vfs-cache-mode full --cache-dir `+inputs+`/rclone >&2 &
 			trap 'kill $!; wait' EXIT
 			until [ -e /tmp/rclone/data ]; do kill -0 $!; sleep 0.1; done`, reader, "/tmp/rclone/data")
 	}}

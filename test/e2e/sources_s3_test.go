@@ -130,10 +130,11 @@ func (b bucket) directoryVersions(t *testing.T) {
 	const pinned = "day/edited.csv:old\nsame.csv:kept\n"
 	assert.Equal(t, pinned, w.run("first", "events", read, inJob("old"), sandbox.At("n1")))
 	put("added.csv", "added")
+	w.purge(w.waitRefs("n1", spec.Files[0].URI, 0).Spec.URI, "n1") // or n2 would not ask the source
 	assert.Equal(t, pinned, w.run("second", "events", read, inJob("old"), sandbox.At("n2")))
 
 	put("day/edited.csv", "new")
 	takeCounts()
-	assert.Equal(t, "added.csv:added\nday/edited.csv:new\nsame.csv:kept\n", w.run("third", "events", read, sandbox.At("n1")))
+	assert.Equal(t, "added.csv:added\nday/edited.csv:new\nsame.csv:kept\n", w.run("third", "events", read, sandbox.At("n2")))
 	assert.Equal(t, map[string]int64{"added.csv": 6, "edited.csv": 4}, takeCounts())
 }

@@ -88,7 +88,7 @@ func (d *Download) expect(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if summary.Size > d.room && d.Grow != nil {
+	if d.Blob.Size < 0 && summary.Size > d.room && d.Grow != nil {
 		if err := d.Grow(summary.Size - d.room); err != nil {
 			return err
 		}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	corev1 "k8s.io/api/core/v1"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/test/sandbox"
@@ -32,8 +33,11 @@ func TestOnDemand(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, sparse.Truncate(100<<30))
 	uri := w.origin.PutFile("huge", sparse.Name())
-	w.jobCache("table", onDemand(files(uri, w.origin.Put("lookup", []byte("eager")))))
-	there, want := []sandbox.Option{sandbox.At(node), sandbox.Restricted(4321)}, sum(data)+"107374182400\neager"
+	spec := onDemand(files(uri, w.origin.Put("lookup", []byte("eager"))))
+	spec.WorkingDirLinks = true // which are subPath mounts
+	w.jobCache("table", spec)
+	inTmp := func(pod *corev1.PodTemplateSpec) { pod.Spec.Containers[0].WorkingDir = "/tmp" }
+	there, want := []sandbox.Option{sandbox.At(node), sandbox.Restricted(4321), inTmp}, sum(data)+"107374182400\neager"
 	fetched := func() int64 { return w.origin.SentByClient("huge")[w.NodeAddress(t, node)].Bytes / mib }
 
 	step(t, "a little of a huge file costs little, and then nothing", func() {
@@ -55,7 +59,7 @@ func TestOnDemand(t *testing.T) {
 		pod := w.start("pinned", "table", there...)
 		w.waitRefs(node, uri, 1)
 		w.origin.PutFile("huge", sparse.Name())
-		assert.Contains(t, w.Exec(t, pod, "head -c 1 /jobcache/huge 2>&1 || true"), "Input/output error")
+		assert.Contains(t, w.Exec(t, pod, "head -c 1 /tmp/huge 2>&1 || true"), "Input/output error")
 		assert.Contains(t, w.WaitEvent(t, pod, "SourceChanged").Message, `item "huge"`)
 		assert.Equal(t, want, w.Exec(t, pod, read))
 		w.Delete(t, pod)

@@ -78,6 +78,9 @@ func threeWays(b *testing.B, title string, kind content.Kind, uri string, secret
 			if way == 0 {
 				_, err = options.Controller.Report(b.Context(), Status{Key: entry.Key})
 				require.NoError(b, err)
+				// So that the next starts with as little in the page cache as this one did.
+				ends[0]()
+				ends = nil
 			}
 		}
 		for _, end := range ends {

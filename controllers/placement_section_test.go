@@ -102,7 +102,9 @@ func TestPlacementRefusesMalformedAnnotationsByName(t *testing.T) {
 		`jobcache.dev/split-of: "/data/table" is no path in the volume`:                  {"split-of=/data/table", "split-start=0"},
 		`jobcache.dev/split-of: the volume has no item "Table"; begin the path with one`: {"split-of=Table", "split-start=0"},
 	} {
-		assert.ErrorContains(t, p.try(p.draft(split(annotations...))), says)
+		refusal := p.try(p.draft(split(annotations...)))
+		assert.ErrorContains(t, refusal, says)
+		assert.ErrorContains(t, refusal, `JobCache "data"`)
 	}
 	assert.ErrorContains(t, p.try(p.draft(split("split-of=table", "split-size=1000Pi"), labelled(appsv1.PodIndexLabel, "99"))), "past the end of any file")
 }

@@ -120,6 +120,34 @@ Marked 1 entry (100 MiB), to go once the agent is up and no job uses it.
 	}
 }
 
+func TestPurgeOfAJobCacheLeavesWhatOnlySharesAURI(t *testing.T) {
+	u := newUser(t)
+	jc := u.resolved("wc", "plain", "signed", "secret", "dir")
+	jc.Spec.Files[1].URI += "?id=1"
+	jc.Spec.Files[2].SecretRef = &v1alpha1.SecretReference{Name: "endpoint"}
+	require.NoError(t, u.api.Update(t.Context(), jc))
+	add := func(node, item, key, kind string, private bool) {
+		u.entry(node, item, v1alpha1.ReasonCached, func(entry *v1alpha1.CacheEntry) {
+			if entry.Spec.Key, entry.Spec.Type = keyOf(key), kind; private {
+				entry.Spec.Visibility, entry.Spec.TenantNamespace = v1alpha1.Private, u.namespace
+			}
+		})
+	}
+	add("ours", "plain", "an older version", "File", false)
+	add("ours", "signed", "signed", "File", true)
+	add("ours", "dir", "dir", "Directory", false)
+	add("theirs", "plain", "with a query", "File", true)
+	add("theirs", "signed", "another query", "File", true)
+	add("theirs", "signed", "no query", "File", false)
+	add("theirs", "secret", "another endpoint", "File", false)
+	add("theirs", "dir", "another include", "Directory", false)
+	var nodes []string
+	for _, entry := range decoded[purge.Report](u, "purge", "wc", "--dry-run").Entries {
+		nodes = append(nodes, entry.Node)
+	}
+	assert.Equal(t, []string{"ours", "ours", "ours"}, nodes)
+}
+
 // findings runs doctor, which must fail, and gives a line for each finding.
 func (u *user) findings(flags ...string) string {
 	command := u.start(append([]string{"doctor", "-o", "json"}, flags...)...)

@@ -145,6 +145,15 @@ func TestSubmitStagesInHDFS(t *testing.T) {
 	data, pins := u.served("private", secret)
 	assert.Equal(t, map[string]string{"a": "secret"}, data)
 	assert.True(t, pins["a"].Private)
+	u.run("submit", "private", "--files", file, "--staging", fs+"/user/alice/staging", "--secret", "alice")
+	_, pins = u.served("private", secret)
+	assert.True(t, pins["a"].Private, "in a staging directory that lets others in")
+
+	u.env["HADOOP_USER_NAME"] = "alice"
+	assert.ErrorContains(t, u.fails("submit", "unread", "--files", file, "--staging", fs+"/user/alice/own/staging/more"), "nobody has no permission")
+	u.env["HADOOP_CONF_DIR"] = folder(t, map[string]string{"core-site.xml": string(secret["core-site.xml"]), "hdfs-site.xml": string(secret["hdfs-site.xml"])})("")
+	assert.ErrorContains(t, u.fails("submit", "unread", "--files", file, "--staging", "hdfs:///user/alice/open"), "a is staged, but the nodes could not read it")
+	assert.ErrorContains(t, u.fails("status", "unread"), "there is no JobCache")
 }
 
 func TestSubmitPrintsAManifestWithNoCluster(t *testing.T) {
@@ -173,6 +182,25 @@ func TestSubmitPrintsAManifestWithNoCluster(t *testing.T) {
 	assert.Equal(t, []string{"sh", "-c", "echo $$(date) -files"}, job.Spec.Template.Spec.Containers[0].Command)
 	assert.Equal(t, "wc", job.Spec.Template.Labels[v1alpha1.LabelUse])
 	u.create(&jc, &job)
+}
+
+func TestSubmitStagesTooManyJarsAsTheirFolder(t *testing.T) {
+	u, jars := newUser(t), map[string]string{}
+	for i := range 128 {
+		jars[fmt.Sprintf("lib/%d.jar", i)] = ""
+	}
+	local := folder(t, jars)
+	files := func(more ...string) []v1alpha1.File {
+		args := []string{"submit", "wc", "--dry-run=server", "--staging=hdfs://127.0.0.1:1/staging", "-libjars", local("lib/*")}
+		return decoded[v1alpha1.JobCache](u, append(args, more...)...).Spec.Files
+	}
+	assert.Len(t, files(), 128)
+	folded := files("-files", uriOf("a"))
+	require.Len(t, folded, 2)
+	assert.True(t, folded[1].Classpath)
+	assert.Regexp(t, `/staging/[0-9a-f]{64}/lib/$`, folded[1].URI)
+	require.NoError(t, os.WriteFile(local("lib/notes.txt"), nil, 0o600))
+	assert.Equal(t, folded, files("-files", uriOf("a")), "only the jars are staged")
 }
 
 func TestSubmitUpdatesAndStartsJobs(t *testing.T) {

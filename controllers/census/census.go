@@ -33,6 +33,8 @@ const (
 type Census struct {
 	// Nodes holds the states in the order of the items, for each node that has any.
 	Nodes map[string][]State
+	// OnDemandBytes is how much of the OnDemand items each node holds. Such an item is Ready long before it is whole.
+	OnDemandBytes map[string]int64
 	// Bad is set if some node found an item's bytes at fault, and none has that item ready.
 	Bad *Bad
 }
@@ -84,7 +86,7 @@ var StateChanged = predicate.Funcs{UpdateFunc: func(e event.UpdateEvent) bool {
 
 // Take counts from the cache.
 func Take(ctx context.Context, cache client.Reader, items []content.Item) (Census, error) {
-	census := Census{Nodes: map[string][]State{}}
+	census := Census{Nodes: map[string][]State{}, OnDemandBytes: map[string]int64{}}
 	for i, item := range items {
 		entries, err := serving(ctx, cache, item.Entry)
 		if err != nil {
@@ -99,6 +101,9 @@ func Take(ctx context.Context, cache client.Reader, items []content.Item) (Censu
 				census.Nodes[entry.Spec.NodeName] = make([]State, len(items))
 			}
 			census.Nodes[entry.Spec.NodeName][i] = max(census.Nodes[entry.Spec.NodeName][i], state)
+			if item.OnDemand && state == Ready {
+				census.OnDemandBytes[entry.Spec.NodeName] += min(entry.Status.DiskBytes, max(item.Size, 0))
+			}
 			good = good || state == Ready
 			// The first by name, so that the same entries always give the same message.
 			if fault.Reason(condition(entry).Reason).BadContent() && (complaint == nil || entry.Name < complaint.Name) {

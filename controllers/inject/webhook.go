@@ -40,6 +40,15 @@ func (w *Webhook) Default(ctx context.Context, pod *corev1.Pod) error {
 	if name == "" {
 		return fmt.Errorf("the label %s is empty; set it to the name of a JobCache, or remove it", v1alpha1.LabelUse)
 	}
+	// Every refusal names the JobCache, which is how `kubectl jobcache status` finds it.
+	err := w.inject(ctx, pod)
+	if named := fmt.Sprintf("JobCache %q", name); err != nil && !strings.Contains(err.Error(), named) {
+		return fmt.Errorf("%s: %w", named, err)
+	}
+	return err
+}
+
+func (w *Webhook) inject(ctx context.Context, pod *corev1.Pod) error {
 	request, err := admission.RequestFromContext(ctx)
 	if err != nil {
 		return err

@@ -159,12 +159,13 @@ func (w *warmths) of(ctx context.Context, c client.Reader, items []content.Item)
 		found.total += size(i)
 	}
 	for name, states := range taken.Nodes {
-		var held holding
+		held := holding{ready: taken.OnDemandBytes[name]}
 		for i, state := range states {
-			switch state {
-			case census.Ready:
+			switch {
+			case items[i].OnDemand:
+			case state == census.Ready:
 				held.ready += size(i)
-			case census.Fetching:
+			case state == census.Fetching:
 				held.fetching += size(i)
 			}
 		}

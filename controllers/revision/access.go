@@ -97,7 +97,7 @@ func (a *Access) askAgain(ctx context.Context, item *Item, secret source.Secret)
 	if err != nil {
 		return source.Resolution{}, err
 	}
-	found, err := a.resolver.ask(ctx, uri, item.Location, secret)
+	found, err := a.resolver.ask(ctx, item.Location, source.Config{URI: uri, Secret: secret, Pinned: item.Version})
 	if err == nil && content.KeyOf(found.Origin) != item.Origin {
 		err = source.Changed("the Secret %q now leads to another server", item.Location.Secret)
 	}

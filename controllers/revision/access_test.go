@@ -37,7 +37,7 @@ func TestASourceThatPanicsFailsOnlyItsItem(t *testing.T) {
 	uri, _, err := source.ParseURI("http://127.0.0.1:0/a", "")
 	require.NoError(t, err)
 	withNoNetwork := &Resolver{}
-	_, err = withNoNetwork.ask(t.Context(), uri, Location{}, nil)
+	_, err = withNoNetwork.ask(t.Context(), Location{}, source.Config{URI: uri})
 	assert.Equal(t, fault.SourceUnavailable, fault.ReasonOf(err))
 	assert.ErrorContains(t, err, "its client failed")
 }

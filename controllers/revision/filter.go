@@ -23,6 +23,17 @@ func (l Location) filter() (func(path string) bool, error) {
 	return func(file string) bool { return (len(include) == 0 || include.match(file)) && !exclude.match(file) }, nil
 }
 
+// excluded returns the test of a directory that exclude leaves out whole. With a "!" there is none, as that may take back any part.
+func (l Location) excluded() func(dir string) bool {
+	exclude, err := parsePatterns("exclude", l.Exclude)
+	if err != nil || slices.ContainsFunc(exclude, func(p pattern) bool { return p.negated }) {
+		return nil
+	}
+	return func(dir string) bool {
+		return slices.ContainsFunc(exclude, func(p pattern) bool { return doublestar.MatchUnvalidated(p.glob, dir) })
+	}
+}
+
 func (l Location) filtered() bool { return len(l.Include)+len(l.Exclude) > 0 }
 
 // pattern is one line of a gitignore file, as a glob over whole paths.

@@ -45,6 +45,14 @@ func TestPatternsChooseAsGitignoreDoes(t *testing.T) {
 	}
 }
 
+func TestADirectoryIsSkippedOnlyIfNothingInItCanBeKept(t *testing.T) {
+	excluded := Location{Exclude: []string{"_temporary/", ".hive-staging*", "/top/", "*.crc"}}.excluded()
+	for dir, want := range map[string]bool{"_temporary": true, "a/_temporary": true, "a/.hive-staging_1": true, "top": true, "a/top": false, "a": false} {
+		assert.Equal(t, want, excluded(dir), dir)
+	}
+	assert.Nil(t, Location{Exclude: []string{"_temporary/", "!*.md"}}.excluded())
+}
+
 func TestRandomPatternsAgreeWithGit(t *testing.T) {
 	git, dir, random := need.Program(t, "git"), t.TempDir(), rand.New(rand.NewPCG(1, 2))
 	join := func(most int, elements ...string) string {

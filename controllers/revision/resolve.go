@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"net/url"
 	"path"
 	"runtime/debug"
 	"strconv"
@@ -79,7 +78,7 @@ func (r *Resolver) resolve(ctx context.Context, jc *v1alpha1.JobCache) (finding,
 	group.SetLimit(itemsAtOnce)
 	for i, request := range requests {
 		group.Go(func() error {
-			resolution, err := r.ask(ctx, request.uri, request.location, secrets[request.location.Secret])
+			resolution, err := r.ask(ctx, request.location, source.Config{URI: request.uri, Secret: secrets[request.location.Secret]})
 			if err == nil && request.onDemand {
 				err = r.checkOnDemand(ctx, request, secrets[request.location.Secret], resolution.Blobs)
 			}
@@ -108,13 +107,13 @@ func MountPath(spec *v1alpha1.JobCacheSpec) string {
 	return path.Clean(cmp.Or(spec.MountPath, v1alpha1.DefaultMountPath))
 }
 
-func (r *Resolver) ask(ctx context.Context, uri *url.URL, location Location, secret source.Secret) (resolution source.Resolution, err error) {
+func (r *Resolver) ask(ctx context.Context, location Location, config source.Config) (resolution source.Resolution, err error) {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
 	// A tenant's server and Secret are parsed by other people's code, and all tenants share this process.
 	defer func() {
 		if cause := recover(); cause != nil {
-			log.FromContext(ctx).Error(nil, "A source panicked", "uri", source.Redact(uri), "stack", string(debug.Stack()))
+			log.FromContext(ctx).Error(nil, "A source panicked", "uri", source.Redact(config.URI), "stack", string(debug.Stack()))
 			err = fault.New(fault.SourceUnavailable, "its client failed on what it was given; check the server and the Secret, and report this with the controller's log")
 		}
 	}()
@@ -122,7 +121,8 @@ func (r *Resolver) ask(ctx context.Context, uri *url.URL, location Location, sec
 	if err != nil {
 		return source.Resolution{}, err
 	}
-	from, err := schemes.New(source.Config{URI: uri, Secret: secret, Network: r.Network})
+	config.Network, config.Excluded = r.Network, location.excluded()
+	from, err := schemes.New(config)
 	if err != nil {
 		return source.Resolution{}, err
 	}
@@ -140,6 +140,9 @@ func (r *Request) pin(namespace string, found source.Resolution) (item Item, pac
 		Kind: content.File, URI: source.Redact(r.uri), Version: text.Clip(found.Version, maxShownVersion),
 		SHA256: r.sha256, StripComponents: r.stripComponents, OnDemand: r.onDemand,
 	}}}
+	if r.Archive && r.uri.Scheme == "oci" && len(found.Blobs) == 1 && !found.Blobs[0].Unpack { // an artifact of one file stands for that file
+		found.Directory, found.Blobs[0].Path = false, ""
+	}
 	item.Classpath = r.classpathOf(found)
 	if found.Private {
 		item.Namespace = namespace
@@ -174,7 +177,7 @@ func (r *Request) pinBlob(item *Item, found source.Resolution) error {
 func (r *Request) pinDirectory(item *Item, found source.Resolution) ([]byte, error) {
 	switch {
 	case r.Archive:
-		return nil, fault.New(fault.InvalidSpec, "it is a directory, not an archive; list it under files")
+		return nil, fault.New(fault.InvalidSpec, "it is a directory, not an archive; list it under files, or add /<path> to the URI to name an archive in it")
 	case r.sha256 != "":
 		return nil, fault.New(fault.InvalidSpec, "it is a directory, and sha256 is for one file; remove sha256")
 	case len(found.Blobs) == 0 && r.location.filtered():

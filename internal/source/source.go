@@ -57,4 +57,8 @@ type Config struct {
 	// Secret is nil if the item has no secretRef.
 	Secret  Secret
 	Network *Network
+	// Excluded, if set, reports a directory of which no file is wanted, so that a source that walks need not enter it.
+	Excluded func(dir string) bool
+	// Pinned, if set, is an earlier Resolution's Version. A source that keeps its history resolves that, in place of the URI's branch or tag.
+	Pinned string
 }

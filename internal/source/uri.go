@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/url"
 	"regexp"
+	"slices"
 	"strings"
 	"unicode"
 
@@ -14,8 +15,11 @@ import (
 // its colon, so that "part:0.csv" is a relative path.
 var uriParts = regexp.MustCompile(`^(?:([A-Za-z][A-Za-z0-9+.-]*):(/))?([^?#]*)(\?[^#]*)?(?:#(.*))?$`)
 
+var hadoopSchemes = []string{"hdfs", "webhdfs", "swebhdfs"}
+
 // ParseURI reads a URI as users type it, and splits off its decoded fragment. One with no scheme is
 // completed by base: an absolute path replaces base's path, and a relative one is appended to it.
+// As in Hadoop, hdfs:///path takes the host of a base with the same scheme.
 // Errors are fault.InvalidSpec, and repeat no part of the URI, which may hold a credential.
 func ParseURI(raw, base string) (uri *url.URL, fragment string, err error) {
 	uri, fragment, err = parseReference("the URI", raw)
@@ -24,7 +28,7 @@ func ParseURI(raw, base string) (uri *url.URL, fragment string, err error) {
 		return nil, "", err
 	case uri.Path == "" && uri.Host == "":
 		return nil, "", fault.New(fault.InvalidSpec, "the URI names nothing: write it like https://example.org/data.bin")
-	case uri.Scheme != "":
+	case uri.Scheme != "" && (uri.Host != "" || !slices.Contains(hadoopSchemes, uri.Scheme) || strings.TrimSpace(base) == ""):
 		return uri, fragment, nil
 	case strings.TrimSpace(base) == "":
 		return nil, "", fault.New(fault.InvalidSpec, "the URI has no scheme: start it with one, such as https://, or set spec.baseURI")
@@ -35,6 +39,12 @@ func ParseURI(raw, base string) (uri *url.URL, fragment string, err error) {
 	}
 	if root.Scheme == "" {
 		return nil, "", fault.New(fault.InvalidSpec, "baseURI has no scheme: write it like hdfs://namenode:8020/")
+	}
+	if uri.Scheme != "" {
+		if uri.Scheme == root.Scheme {
+			uri.Host = root.Host
+		}
+		return uri, fragment, nil
 	}
 	if !strings.HasSuffix(root.EscapedPath(), "/") {
 		root.Path, root.RawPath = root.Path+"/", root.EscapedPath()+"/"

@@ -148,7 +148,7 @@ func (c *Cache) addLists(o *Options, site hadoop.Site) error {
 		if strings.Count(list.text, ",") >= maxListed {
 			return fmt.Errorf("a list has more than %d items; name their folder, or pack them in an archive", maxListed)
 		}
-		for text := range strings.SplitSeq(list.text, ",") {
+		for _, text := range splitList(list.text) {
 			if text = strings.TrimSpace(text); text == "" {
 				continue
 			}
@@ -170,7 +170,10 @@ func withCommas(text string) string {
 	return strings.ReplaceAll(text, ":", ",")
 }
 
-var scheme = regexp.MustCompile(`^[A-Za-z][A-Za-z0-9+.-]*:/`)
+var (
+	scheme   = regexp.MustCompile(`^[A-Za-z][A-Za-z0-9+.-]*:/`)
+	hostless = regexp.MustCompile(scheme.String() + `(//|[^/])`)
+)
 
 func hasScheme(text string) bool { return scheme.MatchString(text) }
 
@@ -195,7 +198,7 @@ func (c *Cache) parse(text string, like Item) (Item, error) {
 		return Item{}, fmt.Errorf("%s names a host; write a local file as file:///path", source.Redact(uri))
 	case uri.Scheme == "file":
 		item.Location, item.Local = uri.Path, true
-	case uri.Host == "" && hasScheme(text):
+	case hostless.MatchString(text):
 		item.Location = c.Complete(item.Location)
 	}
 	return item, nil
@@ -212,9 +215,6 @@ func (c *Cache) Complete(location string) string {
 	uri, _, err := source.ParseURI(location, c.FS)
 	if err != nil {
 		return location
-	}
-	if fs, _, err := source.ParseURI("x", c.FS); err == nil && uri.Host == "" && uri.Scheme == fs.Scheme {
-		uri.Host = fs.Host
 	}
 	return uri.String()
 }

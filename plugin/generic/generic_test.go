@@ -47,7 +47,14 @@ var lines = map[string]generic.Cache{
 		{Location: "/e f.tgz", Name: "env", Local: true, Archive: true},
 	}},
 	"-fs nn:9000 -files hdfs:///a": {FS: "hdfs://nn:9000", Links: yes, Items: items{{Location: "hdfs://nn:9000/a"}}},
-	"-fs local -files=a":           {Links: yes, Items: items{{Location: "a", Local: true}}},
+	"--files https://h/a?spr=https,http&sig=s#x,b&c=d,https://h/e?f=1,2,3&sig=s,dt=1/g,https://h/i?sig=s&spr=https,http,http": {Items: items{
+		{Location: "https://h/a?spr=https,http&sig=s", Name: "x"}, {Location: "b&c=d", Local: true}, {Location: "https://h/e?f=1,2,3&sig=s"},
+		{Location: "dt=1/g", Local: true}, {Location: "https://h/i?sig=s&spr=https,http"}, {Location: "http", Local: true},
+	}},
+	"-Dmapred.cache.files=https://h/a?spr=https,http&sig=s,https://h/b?c&sig=t": {Links: yes, Items: items{
+		{Location: "https://h/a?spr=https,http&sig=s"}, {Location: "https://h/b?c&sig=t"},
+	}},
+	"-fs local -files=a": {Links: yes, Items: items{{Location: "a", Local: true}}},
 	"-Dmapred.cache.files=/old -D mapreduce.job.cache.files=/new#n -D mapred.create.symlink=NO": {Links: no, Items: items{{Location: "/new", Name: "n"}}},
 	"-Dmapred.cache.files=hdfs://nn/a.jar#lib,/b -Dmapred.job.classpath.files=/a.jar:/c.jar": {Links: yes, Items: items{
 		{Location: "hdfs://nn/a.jar", Name: "lib", Classpath: true}, {Location: "/b"}, {Location: "/c.jar", Classpath: true},

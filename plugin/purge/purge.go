@@ -17,6 +17,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/plugin/session"
 	"github.com/jobcache/jobcache/plugin/status"
@@ -104,29 +105,31 @@ func Run(ctx context.Context, s *session.Session, o Options) error {
 	return s.Print(report, report.write)
 }
 
-// belongingTo matches the current revision's entries, and by their URIs those of other versions. Another namespace's private ones never match.
+// belongingTo matches the current revision's entries, and other versions where an entry's URI tells that it is one: of a public file or archive.
+// The URI does not show a private entry's query or endpoint, nor which of a directory's files were taken.
 func belongingTo(jc *v1alpha1.JobCache) func(*v1alpha1.CacheEntry) bool {
 	type origin struct {
 		uri      string
-		unpacked bool
+		kind     content.Kind
+		onDemand bool
 	}
 	origins := map[origin]bool{}
-	add := func(item v1alpha1.Item, unpacked bool) {
-		if uri, _, err := source.ParseURI(item.URI, jc.Spec.BaseURI); err == nil {
-			origins[origin{source.Redact(uri), unpacked}] = true
+	add := func(item v1alpha1.Item, kind content.Kind, policy v1alpha1.FetchPolicy) {
+		if uri, _, err := source.ParseURI(item.URI, jc.Spec.BaseURI); err == nil && item.SecretRef == nil && uri.User == nil && uri.RawQuery == "" && uri.Host != "" {
+			origins[origin{source.Redact(uri), kind, policy == v1alpha1.OnDemand}] = true
 		}
 	}
 	for _, file := range jc.Spec.Files {
-		add(file.Item, false)
+		add(file.Item, content.File, file.FetchPolicy)
 	}
 	for _, archive := range jc.Spec.Archives {
-		add(archive.Item, true)
+		add(archive.Item, content.Archive, v1alpha1.Eager)
 	}
 	return func(entry *v1alpha1.CacheEntry) bool {
 		if owner := entry.Spec.TenantNamespace; owner != "" && owner != jc.Namespace {
 			return false
 		}
-		return origins[origin{entry.Spec.URI, entry.Spec.Type == "Archive"}] ||
+		return entry.Spec.Visibility == v1alpha1.Public && origins[origin{entry.Spec.URI, content.Kind(entry.Spec.Type), entry.Spec.FetchPolicy == v1alpha1.OnDemand}] ||
 			slices.ContainsFunc(jc.Status.Items, func(item v1alpha1.ItemStatus) bool { return status.Serves(entry, item) })
 	}
 }

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/source/hdfs"
 )
 
 // connections is how many of a folder's files go at once.
@@ -45,12 +46,14 @@ func NewArea(raw string) (*Area, error) {
 }
 
 // Locate returns the URI under which Upload puts l.
-func (a *Area) Locate(l *Local) string {
-	uri := url.URL{Scheme: a.URI.Scheme, Host: a.URI.Host, Path: path.Join("/", a.URI.Path, l.Hash, l.Name)}
+func (a *Area) Locate(l *Local) string { return a.locate(l).String() }
+
+func (a *Area) locate(l *Local) *url.URL {
+	uri := &url.URL{Scheme: a.URI.Scheme, Host: a.URI.Host, Path: path.Join("/", a.URI.Path, l.Hash, l.Name)}
 	if l.Folder {
 		uri.Path += "/"
 	}
-	return uri.String()
+	return uri
 }
 
 // Sent is what an upload had to send.
@@ -84,6 +87,21 @@ func (a *Area) Upload(ctx context.Context, l *Local) (Sent, error) {
 		return Sent{}, fmt.Errorf("uploading to %s: %w", source.Redact(a.URI), err)
 	}
 	return Sent{Files: files.Load(), Bytes: bytes.Load()}, nil
+}
+
+// CheckReadable resolves l's upload to HDFS as the cluster will: with the items' Secret, and nothing that only this machine knows.
+func (a *Area) CheckReadable(ctx context.Context, l *Local, secret source.Secret) error {
+	network, err := source.NewNetwork(source.Policy{})
+	if err != nil {
+		return err
+	}
+	from, err := hdfs.New(source.Config{URI: a.locate(l), Secret: secret, Network: network})
+	if err != nil {
+		return err
+	}
+	defer from.Close()
+	_, err = from.Resolve(ctx, func(string) bool { return true })
+	return err
 }
 
 func (a *Area) open(ctx context.Context) (store, error) {

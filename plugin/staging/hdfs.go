@@ -21,6 +21,8 @@ import (
 type fileSystem struct {
 	*library.Client
 	root string
+	// mode is that of the area and of each upload's own directory. By Hadoop's rule it decides whether the upload is public.
+	mode fs.FileMode
 }
 
 func openHDFS(ctx context.Context, config source.Config, private bool) (store, error) {
@@ -28,14 +30,12 @@ func openHDFS(ctx context.Context, config source.Config, private bool) (store, e
 	if err != nil {
 		return nil, err
 	}
-	f := &fileSystem{Client: client, root: path.Join("/", config.URI.Path)}
-	// The area's own mode decides, by Hadoop's rule, whether what is in it is public.
-	mode := fs.FileMode(0o755)
+	f := &fileSystem{Client: client, root: path.Join("/", config.URI.Path), mode: 0o755}
 	if private {
-		mode = 0o700
+		f.mode = 0o700
 	}
 	if err = f.makeDir(path.Dir(f.root), 0o755); err == nil {
-		err = f.makeDir(f.root, mode)
+		err = f.makeDir(f.root, f.mode)
 	}
 	if err != nil {
 		_ = client.Close()
@@ -63,6 +63,9 @@ func (f *fileSystem) put(ctx context.Context, name string, data io.Reader, size 
 	// Beside the item and not in it, so that one left by a crash is never served.
 	hash, _, _ := strings.Cut(name, "/")
 	partial, whole := path.Join(f.root, hash, "._COPYING_"+rand.Text()), path.Join(f.root, name)
+	if err := f.makeDir(path.Dir(partial), f.mode); err != nil {
+		return f.explain(err)
+	}
 	if err := f.makeDir(path.Dir(whole), 0o755); err != nil {
 		return f.explain(err)
 	}

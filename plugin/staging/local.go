@@ -30,6 +30,7 @@ type Local struct {
 	Hash string
 
 	root  string
+	only  []string
 	files []file
 }
 
@@ -41,12 +42,13 @@ type file struct {
 }
 
 // Read hashes a file or a folder. It follows symbolic links, as neither HDFS nor S3 could hold one.
-func Read(ctx context.Context, name string) (*Local, error) {
+// If children are named, it takes only those of the folder.
+func Read(ctx context.Context, name string, children ...string) (*Local, error) {
 	root, err := filepath.Abs(name)
 	if err != nil {
 		return nil, err
 	}
-	l := &Local{Name: filepath.Base(root), root: root}
+	l := &Local{Name: filepath.Base(root), root: root, only: slices.Sorted(slices.Values(children))}
 	if err := l.walk("", nil); err != nil {
 		return nil, err
 	}
@@ -98,6 +100,9 @@ func (l *Local) walk(within string, ancestors []fs.FileInfo) error {
 		return err
 	}
 	for _, child := range children {
+		if _, named := slices.BinarySearch(l.only, child.Name()); within == "" && len(l.only) > 0 && !named {
+			continue
+		}
 		if err := l.walk(path.Join(within, child.Name()), append(ancestors, info)); err != nil {
 			return err
 		}

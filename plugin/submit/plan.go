@@ -20,6 +20,9 @@ import (
 // anyBaseURI stands in for the chart's sources.baseURI, which is not known here.
 const anyBaseURI = "hdfs:///"
 
+// maxItems is the most that the API takes in a JobCache.
+const maxItems = 128
+
 // plan is a spec, and the uploads that it takes.
 type plan struct {
 	spec    v1alpha1.JobCacheSpec
@@ -42,44 +45,59 @@ func makePlan(ctx context.Context, o Options, cache generic.Cache) (*plan, error
 			return nil, err
 		}
 	}
-	for _, listed := range cache.Items {
-		items, err := expand(listed)
-		if err != nil {
+	items, err := expand(cache.Items)
+	if err != nil {
+		return nil, err
+	}
+	for _, item := range items {
+		if err := p.add(ctx, item); err != nil {
 			return nil, err
-		}
-		for _, item := range items {
-			if err := p.add(ctx, item); err != nil {
-				return nil, err
-			}
 		}
 	}
 	_, err = revision.Parse(&p.spec, anyBaseURI)
 	return p, err
 }
 
-// expand turns a local dir/* on the class path into that folder's jars.
-func expand(item generic.Item) (jars []generic.Item, err error) {
-	dir, last := filepath.Split(item.Location)
-	if !item.Local || !item.Classpath || last != "*" {
-		return []generic.Item{item}, nil
-	}
-	children, err := os.ReadDir(cmp.Or(dir, "."))
-	if err != nil {
-		return nil, err
-	}
-	for _, child := range children {
-		if strings.EqualFold(filepath.Ext(child.Name()), ".jar") {
-			item.Location = filepath.Join(dir, child.Name())
-			jars = append(jars, item)
-		}
-	}
-	if len(jars) == 0 {
-		return nil, fmt.Errorf("%s* matches no jar; correct it, or leave it out", dir)
-	}
-	return jars, nil
+// wanted is an item and, of a local folder that stands for dir/*, its jars.
+type wanted struct {
+	generic.Item
+	jars []string
 }
 
-func (p *plan) add(ctx context.Context, listed generic.Item) error {
+// expand turns each local dir/* on the class path into an item for each jar, so that a new jar is all that is sent again.
+// If those are too many, it turns each into one folder.
+func expand(listed []generic.Item) ([]wanted, error) {
+	var apart, folded []wanted
+	for _, item := range listed {
+		dir, last := filepath.Split(item.Location)
+		if !item.Local || !item.Classpath || last != "*" {
+			apart, folded = append(apart, wanted{Item: item}), append(folded, wanted{Item: item})
+			continue
+		}
+		folder := wanted{Item: item}
+		folder.Location = cmp.Or(dir, ".")
+		children, err := os.ReadDir(folder.Location)
+		if err != nil {
+			return nil, err
+		}
+		for _, child := range children {
+			if strings.EqualFold(filepath.Ext(child.Name()), ".jar") {
+				item.Location = filepath.Join(dir, child.Name())
+				apart, folder.jars = append(apart, wanted{Item: item}), append(folder.jars, child.Name())
+			}
+		}
+		if len(folder.jars) == 0 {
+			return nil, fmt.Errorf("%s* matches no jar; correct it, or leave it out", dir)
+		}
+		folded = append(folded, folder)
+	}
+	if len(apart) > maxItems {
+		return folded, nil
+	}
+	return apart, nil
+}
+
+func (p *plan) add(ctx context.Context, listed wanted) error {
 	file := v1alpha1.File{Item: v1alpha1.Item{URI: listed.Location, Name: listed.Name, Classpath: listed.Classpath}}
 	if listed.Local {
 		local, err := p.stage(ctx, listed)
@@ -107,7 +125,7 @@ func (p *plan) add(ctx context.Context, listed generic.Item) error {
 	return nil
 }
 
-func (p *plan) stage(ctx context.Context, listed generic.Item) (*staging.Local, error) {
+func (p *plan) stage(ctx context.Context, listed wanted) (*staging.Local, error) {
 	info, err := os.Stat(listed.Location)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
@@ -121,7 +139,7 @@ func (p *plan) stage(ctx context.Context, listed generic.Item) (*staging.Local, 
 	case p.area.URI.Scheme != "hdfs" && p.secrets.of(p.area.URI.Scheme) == "":
 		return nil, errors.New("staging in S3 takes --secret: the Secret with which this command uploads, and the nodes download")
 	}
-	local, err := staging.Read(ctx, listed.Location)
+	local, err := staging.Read(ctx, listed.Location, listed.jars...)
 	p.uploads = append(p.uploads, local)
 	return local, err
 }

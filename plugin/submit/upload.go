@@ -48,7 +48,11 @@ func (p *plan) upload(ctx context.Context, s *session.Session, o Options) error 
 	if len(p.uploads) == 0 {
 		return nil
 	}
-	if err := p.logIn(ctx, s, o); err != nil {
+	secret, err := p.stagingSecret(ctx, s)
+	if err != nil {
+		return err
+	}
+	if err := p.logIn(secret, o); err != nil {
 		return err
 	}
 	for _, local := range p.uploads {
@@ -61,20 +65,32 @@ func (p *plan) upload(ctx context.Context, s *session.Session, o Options) error 
 		default:
 			session.Row(s.ErrOut, fmt.Sprintf("%s: uploaded %s in %s", local.Name, session.Bytes(sent.Bytes), session.Count(int(sent.Files), "file", "files")))
 		}
+		if p.area.URI.Scheme != "hdfs" {
+			continue
+		}
+		if err := p.area.CheckReadable(ctx, local, secret); err != nil {
+			return fmt.Errorf("%s is staged, but the nodes could not read it, as they have neither your user nor your $HADOOP_CONF_DIR; "+
+				"give --secret with HADOOP_USER_NAME, core-site.xml and hdfs-site.xml, or a --staging that names its NameNode and lets others in: %w", local.Name, err)
+		}
 	}
 	return nil
 }
 
-// logIn gives the area the items' Secret. What that leaves open about HDFS comes from this machine, as for `hadoop fs`.
-func (p *plan) logIn(ctx context.Context, s *session.Session, o Options) error {
-	data := source.Secret{}
+// stagingSecret is that of the staged items, or nil if they have none.
+func (p *plan) stagingSecret(ctx context.Context, s *session.Session) (source.Secret, error) {
+	var secret corev1.Secret
 	if name := p.secrets.of(p.area.URI.Scheme); name != "" {
-		var secret corev1.Secret
 		if err := s.Client.Get(ctx, client.ObjectKey{Namespace: s.Namespace, Name: name}, &secret); err != nil {
-			return fmt.Errorf("reading --secret for the upload: %w", err)
+			return nil, fmt.Errorf("reading --secret for the upload: %w", err)
 		}
-		maps.Copy(data, secret.Data)
 	}
+	return secret.Data, nil
+}
+
+// logIn gives the area the items' Secret. What that leaves open about HDFS comes from this machine, as for `hadoop fs`.
+func (p *plan) logIn(secret source.Secret, o Options) error {
+	data := source.Secret{}
+	maps.Copy(data, secret)
 	p.area.Secret = data
 	if p.area.URI.Scheme != "hdfs" {
 		if o.StagingEndpoint != "" {

@@ -40,6 +40,7 @@ type Cluster struct {
 	path      string   // absolute and clean
 	// wantsDirectory is true if the URI ends in a slash.
 	wantsDirectory bool
+	excluded       func(dir string) bool
 }
 
 // NewCluster reads config, and dials nothing.
@@ -59,7 +60,7 @@ func NewCluster(config source.Config) (*Cluster, error) {
 	cluster := &Cluster{
 		Site: site, User: cmp.Or(secret.Text("HADOOP_USER_NAME"), anonymousUser),
 		scheme: uri.Scheme, nameNodes: nameNodes,
-		path: path.Clean("/" + uri.Path), wantsDirectory: strings.HasSuffix(uri.Path, "/"),
+		path: path.Clean("/" + uri.Path), wantsDirectory: strings.HasSuffix(uri.Path, "/"), excluded: config.Excluded,
 	}
 	switch {
 	case len(secret["keytab"]) > 0:
@@ -100,7 +101,7 @@ func (s Site) nameNodes(uri *url.URL) ([]string, error) {
 		var err error
 		named, err = url.Parse(cmp.Or(s.Get("fs.defaultFS"), s.Get("fs.default.name")))
 		if err != nil || named.Host == "" || endpoints[strings.ToLower(named.Scheme)].port == "" {
-			return nil, fault.New(fault.InvalidSpec, "the URI names no NameNode, and no core-site.xml in the item's Secret sets fs.defaultFS to an hdfs:// address: write the URI like %s://namenode:%s/path", uri.Scheme, endpoints[uri.Scheme].port)
+			return nil, fault.New(fault.InvalidSpec, "the URI names no NameNode, and no core-site.xml in the item's Secret sets fs.defaultFS to an hdfs:// address: write the URI like %s://namenode:%s/path, or set spec.baseURI", uri.Scheme, endpoints[uri.Scheme].port)
 		}
 	}
 	suffixes := s.memberSuffixes(named.Hostname())

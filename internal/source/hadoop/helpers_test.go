@@ -26,13 +26,18 @@ func build(t *testing.T, raw string, secret source.Secret) (source.Source, error
 	return buildAllowing(t, "127.0.0.1", raw, secret)
 }
 
-func buildAllowing(t *testing.T, host, raw string, secret source.Secret) (source.Source, error) {
+func configAllowing(t *testing.T, host, raw string, secret source.Secret) source.Config {
 	t.Helper()
 	network, err := source.NewNetwork(source.Policy{Allow: []string{host}})
 	require.NoError(t, err)
 	uri, _, err := source.ParseURI(raw, "")
 	require.NoError(t, err)
-	src, err := schemes.New(source.Config{URI: uri, Secret: secret, Network: network})
+	return source.Config{URI: uri, Secret: secret, Network: network}
+}
+
+func buildAllowing(t *testing.T, host, raw string, secret source.Secret) (source.Source, error) {
+	t.Helper()
+	src, err := schemes.New(configAllowing(t, host, raw, secret))
 	if err == nil {
 		t.Cleanup(func() { assert.NoError(t, src.Close()) })
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/source/schemes"
 	"github.com/jobcache/jobcache/internal/source/sourcetest"
 	"github.com/jobcache/jobcache/test/hadoop"
 )
@@ -30,6 +31,7 @@ func TestNameService(t *testing.T) {
 			t.Run("contract", v.contract)
 			t.Run("permissions", v.permissions)
 			t.Run("visibility", v.visibility)
+			t.Run("excluded directory", v.excludedDirectory)
 			t.Run("changes", v.changes)
 			t.Run("addresses", v.addresses)
 			t.Run("guarded DataNodes", v.guardedDataNodes)
@@ -70,6 +72,22 @@ func (v view) visibility(t *testing.T) {
 	}
 	v.Chmod(t, v.path("top"), 0o700)
 	assertRefusal(t, v.uri("top/dir/file"), v.Secret(t, "bob"), fault.AccessDenied, "directories above")
+}
+
+func (v view) excludedDirectory(t *testing.T) {
+	v.Put(t, v.path("table/day/part"), nil)
+	v.Put(t, v.path("table/day/_temporary/part"), nil)
+	v.Chmod(t, v.path("table/day/_temporary"), 0o700)
+	assertRefusal(t, v.uri("table"), v.Secret(t, "bob"), fault.AccessDenied, "_temporary")
+	config := configAllowing(t, "127.0.0.1", v.uri("table"), v.Secret(t, "bob"))
+	config.Excluded = func(dir string) bool { return dir == "day/_temporary" }
+	src, err := schemes.New(config)
+	require.NoError(t, err)
+	defer src.Close()
+	resolved, err := src.Resolve(t.Context(), sourcetest.KeepAll)
+	require.NoError(t, err)
+	assert.Len(t, resolved.Blobs, 1)
+	assert.False(t, resolved.Private)
 }
 
 func (v view) changes(t *testing.T) {

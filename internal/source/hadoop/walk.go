@@ -130,6 +130,9 @@ func (w *walker) add(here *listing, sampled map[access]bool, name string, child 
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if child.Mode.IsDir() {
+		if w.cluster.excluded != nil && w.cluster.excluded(name) {
+			return nil
+		}
 		here.dirs = append(here.dirs, name+"/")
 		here.private = here.private || !child.grantsOthers(othersRead|othersExecute)
 		if w.dirs++; w.dirs > content.MaxFiles {

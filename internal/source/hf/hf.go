@@ -31,6 +31,7 @@ func New(config source.Config) (source.Source, error) {
 	if err != nil {
 		return nil, err
 	}
+	at.revision = cmp.Or(config.Pinned, at.revision)
 	repo := &repository{location: at, private: config.Secret != nil, token: config.Secret.Text("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "token")}
 	if !httpguts.ValidHeaderFieldValue(repo.token) {
 		return nil, fault.New(fault.InvalidSpec, "the Secret's HF_TOKEN holds a line break or another control character: write it on one line")

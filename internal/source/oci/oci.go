@@ -39,6 +39,7 @@ func New(config source.Config) (source.Source, error) {
 	if err != nil {
 		return nil, err
 	}
+	at.ref.Reference = cmp.Or(config.Pinned, at.ref.Reference)
 	plain, err := strconv.ParseBool(cmp.Or(config.Secret.Text(plainHTTPKey), "false"))
 	if err != nil {
 		return nil, fault.New(fault.InvalidSpec, "the Secret's %s is neither true nor false: correct it", plainHTTPKey)

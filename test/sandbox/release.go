@@ -3,16 +3,20 @@ package sandbox
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 	appsv1 "k8s.io/api/apps/v1"
+	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
+	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 )
 
@@ -47,11 +51,11 @@ func (c *Cluster) TryInstall(t testing.TB, values Values) error {
 	return err
 }
 
-// WaitReady waits until the release's Deployments and DaemonSets have rolled out, and kubelet knows each agent's driver.
+// WaitReady waits until the release's Deployments and DaemonSets have rolled out, one of its controllers leads, and kubelet knows each agent's driver.
 func (c *Cluster) WaitReady(t testing.TB) {
 	t.Helper()
 	Eventually(t, "jobcache to be ready", func(ctx context.Context) error {
-		if err := c.rolledOut(ctx); err != nil {
+		if err := errors.Join(c.rolledOut(ctx), c.led(ctx)); err != nil {
 			return err
 		}
 		agents, err := c.componentPods(ctx, "agent")
@@ -96,6 +100,20 @@ func (c *Cluster) rolledOut(ctx context.Context) error {
 		if s.ObservedGeneration < d.Generation || s.NumberAvailable != want || rolling && s.UpdatedNumberScheduled != want {
 			return fmt.Errorf("daemon set %s wants %d pods, and has %d updated and %d available", d.Name, want, s.UpdatedNumberScheduled, s.NumberAvailable)
 		}
+	}
+	return nil
+}
+
+// led fails while the leader is a controller that has gone, or is going.
+func (c *Cluster) led(ctx context.Context) error {
+	var lease coordinationv1.Lease
+	controllers, err := c.componentPods(ctx, "controller")
+	if err := errors.Join(err, c.Client.Get(ctx, client.ObjectKey{Namespace: Release, Name: "jobcache-controller"}, &lease)); err != nil {
+		return err
+	}
+	holder := ptr.Deref(lease.Spec.HolderIdentity, "")
+	if !slices.ContainsFunc(controllers, func(pod corev1.Pod) bool { return strings.HasPrefix(holder, pod.Name) }) {
+		return fmt.Errorf("the leader is %q", holder)
 	}
 	return nil
 }

@@ -83,13 +83,16 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 		Dir: options.KeeperDir, Store: cache, Broker: broker, Network: options.Network, Metrics: counts,
 		Log: log.FromContext(ctx).WithName("ondemand"), Patience: ondemand.DefaultPatience,
 	}
+	// The keeper must get the mounts that are made while the CSI server stops.
+	untilReturn, leaveKeeper := context.WithCancel(context.WithoutCancel(ctx))
+	defer leaveKeeper()
 	registered := make(chan struct{})
 	server := &csi.Server{
 		NodeName: options.NodeName, KubeletDir: options.KubeletDir, Registered: func() { close(registered) },
 		Localizer: &localize.Localizer{Store: cache, Broker: broker, Fill: fetcher.For, OnDemand: onDemand, Metrics: counts},
 	}
 	err = errors.Join(
-		onDemand.Start(ctx),
+		onDemand.Start(untilReturn),
 		entries.Setup(mgr),
 		taint.Setup(mgr, registered),
 		mgr.Add(&report.Disks{NodeName: options.NodeName, Stats: cache.Stats, Client: mgr.GetClient(), Events: mgr.GetEventRecorder("jobcache-agent")}),

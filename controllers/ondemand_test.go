@@ -11,6 +11,7 @@ import (
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
@@ -75,4 +76,48 @@ func TestAFailedReadIsAnEventAndMovesOnlyAService(t *testing.T) {
 		assert.Equal(t, name == "service", later.Revision.ID != grants[name].Revision.ID, name)
 	}
 	assert.Contains(t, tn.awaitEvent(pods["batch"], string(fault.SourceChanged)).Note, `EIO: JobCache "data": it has grown`)
+}
+
+func TestRunningPodsKeepTheirAccessWhenAServiceMovesOn(t *testing.T) {
+	tn := newTenant(t)
+	a, service := tn.agent(), ownedBy("ReplicaSet", "service")
+	oldURI := tn.serve("table", "old rows")
+	jc := tn.resolved("data", onDemand(files(oldURI+"#rows")))
+	first, grant := a.start("first", using("data"), service)
+	firstKey := grant.Revision.Items[0].Key
+	reporter := first
+	for _, name := range []string{"second", "third"} {
+		uri := tn.serve(name, "new rows")
+		tn.edit(jc, func() { jc.Spec = onDemand(files(uri + "#rows")) })
+		failure := brokerapi.ReadFailure{Claim: claimOf(reporter), Key: grant.Revision.Items[0].Key, Reason: fault.SourceChanged}
+		require.NoError(t, a.call(brokerapi.PathReadFailed, failure, &struct{}{}))
+		reporter, grant = a.start(name, using("data"), service)
+		require.Equal(t, uri, grant.Revision.Items[0].URI)
+
+		var access brokerapi.Access
+		require.NoError(t, a.call(brokerapi.PathAccess, brokerapi.AccessRequest{Claim: claimOf(first), Key: firstKey, Reading: true}, &access))
+		assert.Equal(t, oldURI, access.URI, "not that of the new item of the same name")
+	}
+
+	tn.serve("third", "newer rows")
+	require.NoError(t, a.call(brokerapi.PathReadFailed, brokerapi.ReadFailure{Claim: claimOf(first), Key: firstKey, Reason: fault.SourceChanged}, &struct{}{}))
+	assert.Equal(t, grant.Revision.ID, a.grant(reporter).Revision.ID, "an old item's failure says nothing against the pin")
+}
+
+func TestOnlyPublicPagesAreSharedBetweenNamespaces(t *testing.T) {
+	tn := newTenant(t)
+	uri := tn.serve("table", "rows")
+	keys := func(tn *tenant) (public, private content.Key) {
+		tn.secret("login", map[string]string{"token": "t"})
+		tn.jobCache("public", onDemand(files(uri)))
+		tn.jobCache("private", withSecret("login", onDemand(files(uri))))
+		a := tn.agent()
+		_, open := a.start("public", using("public"))
+		_, closed := a.start("private", using("private"))
+		return open.Revision.Items[0].Key, closed.Revision.Items[0].Key
+	}
+	ourPublic, ourPrivate := keys(tn)
+	theirPublic, theirPrivate := keys(anotherTenant(t))
+	assert.Equal(t, ourPublic, theirPublic)
+	assert.NotContains(t, []content.Key{theirPublic, theirPrivate}, ourPrivate)
 }

@@ -43,6 +43,9 @@ func (f *Fetcher) For(claim brokerapi.Claim) store.FillFunc {
 			if err != nil {
 				return err
 			}
+			if err := staging.Reserve(int64(len(access.Listing))); err != nil {
+				return err
+			}
 			return os.WriteFile(staging.DataPath(), access.Listing, 0o600)
 		}
 		fetch, started := f.fetchAlone, time.Now()

@@ -66,7 +66,12 @@ func Mount(path string, isDir bool, files FileSystem, log logr.Logger) (_ *Sessi
 }
 
 // Resume serves a connection whose last server has gone, beginning with the requests that it left unanswered.
-func (s *Session) Resume(files FileSystem, log logr.Logger) error {
+func (s *Session) Resume(files FileSystem, log logr.Logger) (err error) {
+	if s.Marker == nil {
+		if s.Marker, err = newMarker(); err != nil {
+			return err
+		}
+	}
 	server, err := s.newServer(files, log)
 	if err != nil {
 		return err

@@ -39,6 +39,7 @@ type server struct {
 	protocol      *fuse.ProtocolServer
 	reached       *marker
 	workers, idle atomic.Int32
+	ended         sync.Once
 }
 
 var replyBuffers = sync.Pool{New: func() any { return new([maxRead + requestSize]byte) }}
@@ -72,7 +73,7 @@ func (s *server) start(begin func() error) error {
 func (s *server) close() {
 	_ = unix.Close(s.fd)
 	s.reached.unmap()
-	s.files.OnUnmount()
+	s.ended.Do(s.files.OnUnmount)
 }
 
 // greet answers a new connection's first request.
@@ -110,6 +111,7 @@ func (s *server) work() {
 	for {
 		n, err := unix.Read(s.fd, request)
 		if errors.Is(err, unix.ENODEV) || errors.Is(err, unix.ECONNABORTED) {
+			s.ended.Do(s.files.OnUnmount) // at once, as other workers may wait for what it cancels
 			return
 		} else if err != nil { // a signal, or a request that was withdrawn
 			continue

@@ -11,6 +11,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -20,6 +21,8 @@ const (
 	format     = 1
 	maxMessage = 16 << 10
 	maxFiles   = 4
+	// sendPatience is how long Add waits for a process that does not read.
+	sendPatience = 2 * time.Second
 )
 
 // Connection is one FUSE connection, and what a new agent needs to serve it.
@@ -49,9 +52,25 @@ type link struct {
 	wake   chan struct{}
 }
 
-// Add takes over a new connection's files, and sends it to the other processes.
+// Add takes over a new connection's files, and sends it to the other processes. It waits briefly for that,
+// so that the connection outlives this process from the moment that it is used.
 func (r *Ring) Add(id string, state []byte, files ...*os.File) {
-	r.add(&Connection{Format: format, ID: id, State: state, Files: files}, nil)
+	c := &Connection{Format: format, ID: id, State: state, Files: files}
+	r.add(c, nil)
+	for deadline := time.Now().Add(sendPatience); r.unsent(c) && time.Now().Before(deadline); {
+		time.Sleep(time.Millisecond)
+	}
+}
+
+func (r *Ring) unsent(c *Connection) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for l := range r.links {
+		if slices.Contains(l.outbox, c) {
+			return true
+		}
+	}
+	return false
 }
 
 // Understood reports whether a connection was made by a release whose State this one knows.

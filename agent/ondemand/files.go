@@ -137,4 +137,7 @@ func (f files) ReadFile(id uint64, offset int64, buf []byte, reply *fusemount.Re
 	return buf, fuse.OK
 }
 
-func (f files) OnUnmount() { f.origin.close() }
+func (f files) OnUnmount() {
+	f.origin.close()
+	go f.forget(f.viewID, f.path) // A Mount that fails calls this under the service's mutex.
+}

@@ -17,6 +17,8 @@ const (
 	maxLingering = 32
 	// trust is how long a view waits for a page that another is fetching.
 	trust = 5 * time.Second
+	// maxUnstored bounds the demanded pages that wait for the disk. Those read ahead have their own allowance.
+	maxUnstored = 64
 )
 
 type pageID struct {
@@ -35,8 +37,6 @@ type flight struct {
 	done chan struct{}
 	data []byte
 	err  error
-	// stored is whether the disk has the page.
-	stored atomic.Bool
 }
 
 // doubtedBy fires when a view should fetch the page itself, since one tenant's stalled source must not fail another's reads.
@@ -63,6 +63,8 @@ type flights struct {
 	lingering []*flight
 	// ahead is how many pages are being read ahead.
 	ahead int64
+	// unstored is how many demanded pages wait for the disk.
+	unstored atomic.Int64
 }
 
 func (t *flights) find(id pageID) *flight {
@@ -112,7 +114,14 @@ func (v *view) demand(file *node, page int64) *flight {
 	f := t.byPage[id]
 	if f == nil || !f.serves(v) {
 		f = t.addLocked(v, id)
-		go v.fly(file, page, []*flight{f})
+		go func() {
+			v.fly(file, page, []*flight{f})
+			if t.unstored.Add(1) <= maxUnstored {
+				v.keep(f)
+			}
+			t.unstored.Add(-1)
+			t.land(f)
+		}()
 	}
 	return f
 }
@@ -140,6 +149,10 @@ func (v *view) fetchAhead(file *node, from, to int64) (started []int64, reached 
 		t.ahead += int64(len(run))
 		go func() {
 			v.fly(file, first, run)
+			for _, f := range run {
+				v.keep(f)
+				t.land(f)
+			}
 			t.mu.Lock()
 			defer t.mu.Unlock()
 			t.ahead -= int64(len(run))
@@ -161,12 +174,11 @@ func (v *view) fly(file *node, first int64, run []*flight) {
 		}
 		close(f.done)
 	}
-	for _, f := range run {
-		if err == nil {
-			stored := v.Store.PutPage(f.id.key, f.id.number, f.data)
-			f.stored.Store(stored)
-			v.noRoom.Store(!stored)
-		}
-		v.flights.land(f)
+}
+
+// keep caches what a flight has brought.
+func (v *view) keep(f *flight) {
+	if f.err == nil {
+		v.noRoom.Store(!v.Store.PutPage(f.id.key, f.id.number, f.data))
 	}
 }

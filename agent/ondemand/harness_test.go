@@ -2,6 +2,7 @@ package ondemand_test
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"encoding/json"
 	"encoding/pem"
@@ -51,7 +52,7 @@ type node struct {
 	answers       *bufio.Reader
 
 	mu sync.Mutex
-	// items are by JobCache, and tokens are the Secrets by namespace.
+	// items are by JobCache, and tokens are the Secrets by namespace, or by pod for one with a revision of its own.
 	items    map[string]item
 	tokens   map[string]string
 	ended    map[string]bool
@@ -155,6 +156,12 @@ func (n *node) call(c command) (a answer) {
 	return a
 }
 
+// waitCalls waits until the agent is in this many calls of a function.
+func (n *node) waitCalls(function string, count int) {
+	n.t.Helper()
+	require.Eventually(n.t, func() bool { return n.call(command{Function: function}).Calls == count }, deadline, 20*time.Millisecond)
+}
+
 func (n *node) locked(change func()) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -178,11 +185,11 @@ func (n *node) broker(w http.ResponseWriter, r *http.Request) {
 	case r.URL.Path == brokerapi.PathGrant:
 		reply = brokerapi.Grant{
 			Job:      content.Job{ID: claim.Pod, Namespace: claim.Namespace},
-			Revision: content.Revision{ID: string(it.Key), Items: []content.Item{it.Item}, Retention: time.Hour},
+			Revision: content.Revision{ID: string(it.Key) + n.tokens[claim.Pod], Items: []content.Item{it.Item}, Retention: time.Hour},
 		}
 	case r.URL.Path == brokerapi.PathAccess:
 		packed, _, _ := listing.Pack(it.blobs)
-		reply = brokerapi.Access{URI: it.uri, Secret: source.Secret{"token": []byte(n.tokens[claim.Namespace])}, Listing: packed}
+		reply = brokerapi.Access{URI: it.uri, Secret: source.Secret{"token": []byte(cmp.Or(n.tokens[claim.Pod], n.tokens[claim.Namespace]))}, Listing: packed}
 	case r.URL.Path == brokerapi.PathReadFailed:
 		n.failures = append(n.failures, request)
 	}
@@ -257,9 +264,7 @@ func (n *node) unpublish(pod string) {
 // waitPages waits until at least this many pages are whole on the disk, and returns their files.
 func (n *node) waitPages(count int) (pages []string) {
 	n.t.Helper()
-	require.Eventually(n.t, func() bool {
-		return n.call(command{}).Stored >= int64(count)*mib
-	}, deadline, 10*time.Millisecond)
+	require.Eventually(n.t, func() bool { return n.call(command{}).Stored >= int64(count)*mib }, deadline, 10*time.Millisecond)
 	pages, _ = filepath.Glob(n.config.Dir + "/disk/*/entries/*/pages/*")
 	return pages
 }

@@ -7,6 +7,8 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"runtime"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -35,10 +37,15 @@ type agentConfig struct {
 }
 
 // command is a line of the agent's input, and answer a line of its output.
-type command struct{ Publish, Unpublish *localize.Volume }
+type command struct {
+	Publish, Unpublish *localize.Volume
+	// Function, if set, asks how often the agent's stacks name it.
+	Function string
+}
 
 type answer struct {
 	Error string
+	Calls int
 	// Stored is the bytes of pages that this process has put on the disk. Metrics has those with fetch="ondemand".
 	Stored  int64
 	Stats   store.Stats
@@ -118,6 +125,10 @@ func playAgent(ctx context.Context, config agentConfig) error {
 		for _, key := range cache.Keys() {
 			snapshot, _ := cache.Snapshot(key)
 			a.Stored += snapshot.FetchedBytes
+		}
+		if c.Function != "" {
+			stacks := make([]byte, 1<<20)
+			a.Calls = strings.Count(string(stacks[:runtime.Stack(stacks, true)]), c.Function)
 		}
 		if err != nil {
 			a.Error = err.Error()

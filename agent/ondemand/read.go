@@ -60,9 +60,9 @@ func (v *view) find(file *node, p *part) {
 		if p.cached = v.Store.OpenPage(id.key, id.number); p.cached != nil {
 			return
 		}
-		p.flight = v.demand(file, p.page)
+		p.flight, p.missed = v.demand(file, p.page), true
 	}
-	p.missed = !p.flight.stored.Load()
+	p.missed = p.missed || !v.Store.HasPage(id.key, id.number)
 }
 
 // copyPart gives up only once a fetch with this view's own credentials has failed.

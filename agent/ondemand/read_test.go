@@ -86,17 +86,20 @@ func TestALittleOfAHugeFileCostsLittleAndThenNothing(t *testing.T) {
 	require.NoError(t, os.Truncate(sparse, 100<<30))
 	n.pin("huge", n.origin.PutFile("huge", sparse))
 	job := func(pod string) {
-		read, err := exec.Command("dd", "if="+n.publish(pod, "huge"), "bs=64K", "skip=800000", "count=32", "status=none").Output()
+		path := n.publish(pod, "huge")
+		read, err := exec.Command("dd", "if="+path, "bs=64K", "skip=800000", "count=32", "status=none").Output()
 		require.NoError(t, err)
 		assert.Len(t, read, 2*mib)
-		require.Eventually(t, func() bool { return n.call(command{}).Stored == n.origin.Sent("huge").Bytes }, deadline, 100*time.Millisecond)
+		// This read follows what the kernel has asked for ahead of dd. The job ends once all of that has come.
+		_, err = readAt(path, 800000*64<<10, 1)
+		require.NoError(t, err)
+		n.waitCalls("ondemand.(*view)", 0)
 		n.unpublish(pod)
 	}
 	job("first")
-	job("second")
 	assert.Less(t, n.origin.Sent("huge").Bytes, int64(16*mib))
 	before := n.origin.Sent("huge")
-	job("third")
+	job("second")
 	assert.Equal(t, before, n.origin.Sent("huge"))
 	n.waitHolds(n.keeper, 0)
 	n.waitHolds(n.agent, 0)
@@ -135,7 +138,7 @@ func TestMissesOnAPageAreMerged(t *testing.T) {
 	for i := range 16 {
 		readers.Go(func() { n.requireRead(path, data, mib+i*50_000, 100) })
 	}
-	<-gate.Reached()
+	n.waitCalls("(*view).copyPart(", 16)
 	gate.Release()
 	readers.Wait()
 	assert.EqualValues(t, 1, n.origin.Sent("table").Requests)
@@ -176,6 +179,21 @@ func TestASilentSourceGivesEIOAndHoldsUpNoUnpublish(t *testing.T) {
 	}, deadline, 100*time.Millisecond)
 }
 
+func TestADripGivesEIO(t *testing.T) {
+	n := newNode(t, impatient)
+	n.serve("table", mib)
+	path := n.publish("pod", "table")
+	n.origin.SetRate(100)
+	failed := make(chan error, 1)
+	go func() {
+		_, err := readAt(path, 0, 100)
+		failed <- err
+	}()
+	assert.Contains(t, n.waitTold("pod", fault.SourceUnavailable), "stopped sending")
+	assert.ErrorIs(t, <-failed, unix.EIO)
+	assert.Positive(t, n.origin.Sent("table").Bytes)
+}
+
 func TestAPassingFailureIsOnlyAPause(t *testing.T) {
 	n := newNode(t)
 	data := n.serve(mib)
@@ -209,6 +227,22 @@ func TestCredentialsAreThoseOfALivePodOfTheSameTenant(t *testing.T) {
 	n.unpublish("a.1")
 	n.requireRead(second, data, 4*mib, 100)
 	n.locked(func() { assert.Len(t, n.failures, 1, "one tenant's failure is not the other's") })
+}
+
+func TestOtherJobsBadSecretsFailNoRead(t *testing.T) {
+	n := newNode(t)
+	data := n.serve("table", 4*mib)
+	n.origin.RequireToken("good")
+	var path string
+	for i, token := range []string{"bad", "bad", "expired", "good", "worse"} {
+		pod := fmt.Sprint("a.", i)
+		n.locked(func() { n.tokens[pod] = token })
+		path = n.publish(pod, "table")
+	}
+	n.requireRead(path, data, 0, 100)
+	n.origin.ResetCounts()
+	n.requireRead(path, data, 2*mib, 100)
+	assert.EqualValues(t, 1, n.origin.Sent("table").Requests, "the good one is kept")
 }
 
 func TestWithNoRoomReadsPassThrough(t *testing.T) {

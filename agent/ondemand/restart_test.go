@@ -3,7 +3,9 @@ package ondemand_test
 import (
 	"bytes"
 	"math/rand/v2"
+	"net"
 	"os"
+	"path/filepath"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -13,9 +15,15 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/jobcache/jobcache/test/need"
 )
 
+// needResend is for tests that kill the agent under a read, which an older kernel then fails with EINTR.
+func needResend(t *testing.T) { need.Linux(t, 6, 9) }
+
 func TestRandomReadsMatchTheSourceUnderEvictionAndRestarts(t *testing.T) {
+	needResend(t)
 	const size, readers, lives, readsPerLife = 80*mib + 4321, 6, 4, 60
 	n := newNode(t, func(config *agentConfig) { config.Capacity = size / 10 })
 	data := n.serve(size)
@@ -78,6 +86,7 @@ func TestPagesOutlastARebootUnlessTheyAreTorn(t *testing.T) {
 }
 
 func TestAMountLivesWhileTheAgentOrAnyKeeperDoes(t *testing.T) {
+	needResend(t)
 	n := newNode(t)
 	data := n.serve(8*mib)
 	path := n.publish("a.1", "table")
@@ -112,4 +121,57 @@ func TestAMountLivesWhileTheAgentOrAnyKeeperDoes(t *testing.T) {
 	n.startAgent()
 	n.requireRead(n.publish("a.2", "table"), data, 2*mib, 100)
 	n.unpublish("a.1")
+}
+
+func TestAMountOfANewerFormatGivesEIO(t *testing.T) {
+	n := newNode(t)
+	data := n.serve("table", 4*mib)
+	path := n.publish("a.1", "table")
+	n.requireRead(path, data, 0, 100)
+	n.waitHolds(n.keeper, 1)
+	dialKeeper := func() (conn *net.UnixConn) {
+		require.Eventually(t, func() bool {
+			conn, _ = net.DialUnix("unixpacket", nil, &net.UnixAddr{Name: n.config.Dir + "/keeper/keeper.sock"})
+			return conn != nil
+		}, deadline, 10*time.Millisecond)
+		t.Cleanup(func() { _ = conn.Close() })
+		return conn
+	}
+
+	// The test takes the mount from one keeper, and gives it to the next as a newer agent would.
+	message, rights := make([]byte, 4096), make([]byte, 64)
+	size, rightsSize, _, _, err := dialKeeper().ReadMsgUnix(message, rights)
+	require.NoError(t, err)
+	kill(n.agent)
+	kill(n.keeper)
+	n.startKeeper()
+	_, _, err = dialKeeper().WriteMsgUnix(bytes.Replace(message[:size], []byte(`"format":1`), []byte(`"format":2`), 1), rights[:rightsSize], nil)
+	require.NoError(t, err)
+	n.startAgent()
+
+	_, err = readAt(path, 2*mib, 100)
+	require.ErrorIs(t, err, unix.EIO)
+	n.requireRead(n.publish("a.2", "table"), data, 2*mib, 100)
+}
+
+func TestAnAbortedMountEndsItsFetchesAndServesNoNewPod(t *testing.T) {
+	n := newNode(t, func(config *agentConfig) { config.Patience = time.Hour })
+	data := n.serve("table", mib)
+	path := n.publish("a.1", "table")
+	gate := n.origin.Hold("table", 1)
+	var reader sync.WaitGroup
+	reader.Go(func() {
+		_, err := readAt(path, 0, 100)
+		assert.Error(t, err)
+	})
+	<-gate.Reached()
+	require.NoError(t, unix.Unmount(path, unix.MNT_FORCE|unix.MNT_DETACH))
+	reader.Wait()
+	n.waitCalls("(*origin).fetch(", 0)
+	require.Eventually(t, func() bool {
+		points, _ := filepath.Glob(n.config.Dir + "/keeper/mounts/*")
+		return len(points) == 0
+	}, deadline, 10*time.Millisecond)
+	gate.Release()
+	n.requireRead(n.publish("a.2", "table"), data, 0, 100)
 }

@@ -1,7 +1,7 @@
 // Package ondemand shows an item as ordinary files before any of it is fetched. Reads come through FUSE,
 // and are served a page at a time from the store, or else from the source.
 //
-// Nothing here ends with a context. A read that is under way when the agent stops must go unanswered, for the next agent to serve.
+// No read ends with the agent's context. One that is under way when the agent stops must go unanswered, for the next agent to serve.
 package ondemand
 
 import (
@@ -14,6 +14,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/go-logr/logr"
@@ -62,6 +63,7 @@ type Service struct {
 }
 
 // Start takes over the mounts that the keeper holds, whenever it is there, and has it hold ours.
+// ctx must outlast every call of Mount.
 func (s *Service) Start(ctx context.Context) error {
 	if s.Dir == "" {
 		return nil
@@ -95,16 +97,27 @@ func (s *Service) Start(ctx context.Context) error {
 	return nil
 }
 
+// resume serves an earlier agent's mount. One that it cannot make sense of answers EIO, or its readers could never be killed.
 func (s *Service) resume(c *keeper.Connection) error {
-	if !c.Understood() || len(c.Files) != 2 {
-		return fmt.Errorf("it has format %d, of a newer jobcache", c.Format)
-	}
 	var state viewState
-	if err := json.Unmarshal(c.State, &state); err != nil {
-		return err
+	unusable := fmt.Errorf("the mount has format %d, of a newer jobcache; replace its pods", c.Format)
+	if c.Understood() {
+		unusable = json.Unmarshal(c.State, &state)
 	}
-	session := fusemount.Session{Device: c.Files[0], Marker: c.Files[1]}
-	return session.Resume(s.newView(state), s.Log)
+	session := fusemount.Session{Device: c.Files[0]}
+	if len(c.Files) > 1 {
+		session.Marker = c.Files[1]
+	}
+	for {
+		files := s.newView(state)
+		files.unusable = unusable
+		err := session.Resume(files, s.Log)
+		if errno, _ := errors.AsType[syscall.Errno](err); !errno.Temporary() && errno != syscall.ENOMEM {
+			return err
+		}
+		s.Log.Error(err, "An on-demand mount cannot be taken over yet", "id", c.ID)
+		time.Sleep(maxBackoff)
+	}
 }
 
 // Mount returns a path at which an item is mounted, to be bound into a volume. The claim's hold must have the item.
@@ -130,7 +143,9 @@ func (s *Service) Mount(claim brokerapi.Claim, item content.Item) (string, error
 	if err != nil {
 		return "", err
 	}
-	session, err := fusemount.Mount(path, state.IsDir, s.newView(state), s.Log)
+	files := s.newView(state)
+	files.path = path
+	session, err := fusemount.Mount(path, state.IsDir, files, s.Log)
 	if err != nil {
 		return "", errors.Join(fmt.Errorf("item %q: %w", item.Name, err), mount.Detach(path))
 	}
@@ -149,12 +164,24 @@ func (s *Service) Prune() {
 	}
 	holds := s.Store.Holds()
 	for id, path := range s.mounts {
-		if slices.ContainsFunc(holds, func(hold store.Hold) bool { return id.itemIn(hold) != nil }) {
-			continue
+		if !slices.ContainsFunc(holds, func(hold store.Hold) bool { return id.itemIn(hold) != nil }) {
+			s.detachLocked(id, path)
 		}
-		delete(s.mounts, id)
-		if err := mount.Detach(path); err != nil {
-			s.Log.Error(err, "An unused on-demand mount stays until the agent restarts")
-		}
+	}
+}
+
+// forget keeps a connection that has ended, as an aborted one has, from new pods.
+func (s *Service) forget(id viewID, path string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if current, mounted := s.mounts[id]; mounted && current == path {
+		s.detachLocked(id, path)
+	}
+}
+
+func (s *Service) detachLocked(id viewID, path string) {
+	delete(s.mounts, id)
+	if err := mount.Detach(path); err != nil {
+		s.Log.Error(err, "An unused on-demand mount stays until the agent restarts")
 	}
 }

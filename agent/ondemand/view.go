@@ -39,6 +39,10 @@ type viewState struct {
 type view struct {
 	*Service
 	viewState
+	// path is empty for a mount of an earlier agent. unusable, if set, fails every request.
+	path     string
+	unusable error
+
 	origin  origin
 	streams streams
 	// noRoom is whether the last page fetched could not be cached. Reading ahead would then be wasted.
@@ -54,12 +58,16 @@ type view struct {
 func (s *Service) newView(state viewState) files {
 	v := &view{Service: s, viewState: state, reported: map[fault.Reason]time.Time{}}
 	v.origin.view = v
+	v.origin.lifetime, v.origin.end = context.WithCancel(context.Background())
 	return files{fuse.NewDefaultRawFileSystem(), v}
 }
 
 func (v *view) loadTree() (*tree, error) {
 	if t := v.tree.Load(); t != nil {
 		return t, nil
+	}
+	if v.unusable != nil {
+		return nil, v.unusable
 	}
 	v.loading.Lock()
 	defer v.loading.Unlock()

@@ -235,7 +235,9 @@ func (s *Store) admitPage(key content.Key, name pageName) *page {
 			}
 			continue
 		}
-		victims, _ := takeVictims(s.evictableLocked(idle, -free.of(d), nil), free, func(other *disk) bool {
+		// To evict what a fill uses would cancel it.
+		unused := slices.DeleteFunc(s.evictableLocked(idle, -free.of(d), nil), func(e *entry) bool { return len(e.users) > 0 })
+		victims, _ := takeVictims(unused, free, func(other *disk) bool {
 			return other == d && free.onDisk[d] < 0 || other.device == d.device && free.onDevice[d.device] < 0
 		})
 		if free.of(d) < 0 {

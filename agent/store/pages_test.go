@@ -140,3 +140,18 @@ func TestALoweredCapacityEvictsPages(t *testing.T) {
 	n.pass(time.Second)
 	assert.Equal(t, []int64{3, 4}, n.cachedPages(key))
 }
+
+func TestAPageTakesNoRoomFromWhatAFillLinksFrom(t *testing.T) {
+	n := newNode(t, pageRoom(1))
+	key := n.paged("table")
+	n.cache(version("v1", mib))
+	_, err := n.try(holdOf("h", version("v2", 100*kib)), func(ctx context.Context, e content.Entry, staging *Staging) error {
+		_, _, ok := staging.Predecessor()
+		assert.True(t, ok)
+		assert.False(t, n.PutPage(key, 1, pageData(1)))
+		assert.NoError(t, ctx.Err())
+		return n.write(ctx, e, staging)
+	})
+	require.NoError(t, err)
+	n.put(key, 1)
+}

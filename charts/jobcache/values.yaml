@@ -64,6 +64,9 @@ agent:
   # With no memory limit: what the agent writes is page cache charged to it, and a limit would drop that before pods read it.
   resources:
     requests: {cpu: 50m, memory: 256Mi}
+  # GOMEMLIMIT, a soft limit: near it the agent spends CPU on collecting garbage. For on-demand items, raise it and the
+  # request by about 110MiB for each TiB of cached pages, and 250MiB for each million files in mounted directories.
+  goMemoryLimit: 192MiB
   tolerations:
     - operator: Exists
   nodeSelector: {}

@@ -1,6 +1,7 @@
 package broker
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -37,12 +38,12 @@ func (b *Broker) reader(ctx context.Context, node string, claim brokerapi.Claim)
 	return pod, pinned, err
 }
 
-func onDemandItem(pinned pin.Pinned, key content.Key) *revision.Item {
-	i := slices.IndexFunc(pinned.Record.Items, func(item revision.Item) bool { return item.OnDemand && item.Key == key })
+func onDemandItem(items []revision.Item, key content.Key) *revision.Item {
+	i := slices.IndexFunc(items, func(item revision.Item) bool { return item.OnDemand && item.Key == key })
 	if i < 0 {
 		return nil
 	}
-	return &pinned.Record.Items[i]
+	return &items[i]
 }
 
 func (b *Broker) readingAccess(ctx context.Context, node string, request brokerapi.AccessRequest) (brokerapi.Access, error) {
@@ -50,7 +51,7 @@ func (b *Broker) readingAccess(ctx context.Context, node string, request brokera
 	if err != nil {
 		return brokerapi.Access{}, err
 	}
-	item := onDemandItem(pinned, request.Key)
+	item := cmp.Or(onDemandItem(pinned.Record.Items, request.Key), onDemandItem(pinned.Former, request.Key))
 	if item == nil {
 		return brokerapi.Access{}, errNotGranted
 	}
@@ -66,7 +67,7 @@ func (b *Broker) readFailed(ctx context.Context, node string, failure brokerapi.
 	reason := text.Clip(string(failure.Reason), maxReason)
 	b.Events.Eventf(pod, nil, corev1.EventTypeWarning, reason, "Read", "%s: a read on this node failed with EIO: JobCache %q: %s",
 		reason, failure.Claim.JobCache, text.Clip(failure.Message, maxNote))
-	if err == nil && failure.Reason == fault.SourceChanged && onDemandItem(pinned, failure.Key) != nil {
+	if err == nil && failure.Reason == fault.SourceChanged && onDemandItem(pinned.Record.Items, failure.Key) != nil {
 		_, err = b.reconsider(ctx, pod, pinned, brokerapi.Failure{Serial: pinned.Serial, Reason: failure.Reason})
 	}
 	return nothing{}, err

@@ -47,6 +47,8 @@ type Pin struct {
 	Settled bool `json:"settled,omitempty"`
 	// Digests has the key of each unversioned item, and once settled the digest that every node's copy must have.
 	Digests map[content.Key]string `json:"digests,omitempty"`
+	// Former has the on-demand items of revisions that the pin has moved from, newest first. Running pods still read them.
+	Former []revision.Item `json:"former,omitempty"`
 
 	object *corev1.ConfigMap
 }

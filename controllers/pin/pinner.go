@@ -107,6 +107,7 @@ func (p *Pinner) Reconsider(ctx context.Context, j content.Job, jobCache string,
 			if record.ID == pinned.Revision && (len(pinned.Digests) == 0 || failure.Reason != fault.SourceChanged) {
 				return pinned, nil
 			}
+			pinned.Former = pinned.leftBehind()
 			return p.point(ctx, pinned.Pin, record)
 		})
 	})

@@ -2,6 +2,7 @@
 package need
 
 import (
+	"fmt"
 	"os"
 	"os/exec"
 	"testing"
@@ -23,6 +24,17 @@ func Program(t testing.TB, name string) string {
 		Missing(t, name+" on PATH")
 	}
 	return path
+}
+
+// Linux requires a kernel of at least this version.
+func Linux(t testing.TB, major, minor int) {
+	t.Helper()
+	var hasMajor, hasMinor int
+	release, _ := os.ReadFile("/proc/sys/kernel/osrelease") // without it, the version is 0.0
+	_, _ = fmt.Sscanf(string(release), "%d.%d", &hasMajor, &hasMinor)
+	if hasMajor < major || hasMajor == major && hasMinor < minor {
+		Missing(t, fmt.Sprintf("Linux %d.%d or later", major, minor))
+	}
 }
 
 // Missing ends a test that lacks what it needs.

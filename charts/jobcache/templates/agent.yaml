@@ -56,7 +56,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: POD_UID
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
-            - {name: GOMEMLIMIT, value: 192MiB}
+            - {name: GOMEMLIMIT, value: {{ quote .Values.agent.goMemoryLimit }}}
             {{- include "jobcache.proxyEnv" . | nindent 12 }}
           ports:
             - {name: metrics, containerPort: 8080}

@@ -15,6 +15,10 @@ import (
 // searchTimeout is how long the NameNodes, and the KDC, get for their first answer.
 const searchTimeout = 9 * time.Second
 
+// suspectAfter is how long a cancelled call must have waited to cast doubt on its NameNode.
+// Callers that give up before the call does would otherwise never leave one that hangs.
+const suspectAfter = 3 * time.Second
+
 // nameNodes sends calls to whichever of a cluster's NameNodes is active.
 type nameNodes struct {
 	addresses []string
@@ -34,8 +38,12 @@ func (n *nameNodes) do(ctx context.Context, call func(nameNode string) error) er
 		if err != nil {
 			return err
 		}
+		began := time.Now()
 		err = call(*nameNode)
 		if err != nil && ctx.Err() != nil {
+			if time.Since(began) >= suspectAfter {
+				n.active.CompareAndSwap(nameNode, nil)
+			}
 			return ctx.Err()
 		}
 		if fault.ReasonOf(err) != fault.SourceUnavailable || retried {

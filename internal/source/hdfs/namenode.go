@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	// silenceTimeout is how long a server that has answered before may keep us waiting.
+	// silenceTimeout is how long a NameNode or KMS that has answered before may keep us waiting.
 	silenceTimeout = 30 * time.Second
 	// maxResponseBytes is the default of ipc.maximum.response.length.
 	maxResponseBytes = 128 << 20

@@ -19,6 +19,9 @@ import (
 // The data that follows is read straight into the caller's buffer.
 const packetHeadBytes = 1024
 
+// dataNodeSilence leaves time for another replica within the 15 s that an on-demand read gives one try.
+const dataNodeSilence = 10 * time.Second
+
 // reader reads one range from DataNodes. Closing it, or cancelling its context, closes its connection.
 type reader struct {
 	ctx     context.Context
@@ -98,7 +101,7 @@ func (c *dataNodeConn) Close() error {
 type impatient struct{ net.Conn }
 
 func (c impatient) Read(p []byte) (int, error) {
-	if err := c.SetReadDeadline(time.Now().Add(silenceTimeout)); err != nil {
+	if err := c.SetReadDeadline(time.Now().Add(dataNodeSilence)); err != nil {
 		return 0, err
 	}
 	return c.Conn.Read(p)

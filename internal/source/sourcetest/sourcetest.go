@@ -123,7 +123,7 @@ func (f Fixture) ranges(t *testing.T) {
 	data := Bytes(3, size)
 	f.Put(t, "ranges/file.bin", data)
 	src, blob := f.pin(t, "ranges/file.bin")
-	for _, r := range [][2]int64{{0, size}, {0, 1}, {0, 1 << 20}, {1, 1}, {1<<20 - 1, 1<<20 + 2}, {size - 1, 1}} {
+	for _, r := range [][2]int64{{0, size}, {0, 1}, {0, 1 << 20}, {1, 1}, {1<<20 - 1, 1<<20 + 2}, {2 << 20, size - 2<<20}, {size - 1, 1}} {
 		requireRange(t, data[r[0]:r[0]+r[1]], src, blob, r[0], r[1])
 	}
 	for _, offset := range []int64{0, 12345, size - 1} {

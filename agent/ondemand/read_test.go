@@ -181,7 +181,7 @@ func TestASilentSourceGivesEIOAndHoldsUpNoUnpublish(t *testing.T) {
 
 func TestADripGivesEIO(t *testing.T) {
 	n := newNode(t, impatient)
-	n.serve("table", mib)
+	n.serve(mib)
 	path := n.publish("pod", "table")
 	n.origin.SetRate(100)
 	failed := make(chan error, 1)
@@ -231,7 +231,7 @@ func TestCredentialsAreThoseOfALivePodOfTheSameTenant(t *testing.T) {
 
 func TestOtherJobsBadSecretsFailNoRead(t *testing.T) {
 	n := newNode(t)
-	data := n.serve("table", 4*mib)
+	data := n.serve(4*mib)
 	n.origin.RequireToken("good")
 	var path string
 	for i, token := range []string{"bad", "bad", "expired", "good", "worse"} {

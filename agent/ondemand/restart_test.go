@@ -125,7 +125,7 @@ func TestAMountLivesWhileTheAgentOrAnyKeeperDoes(t *testing.T) {
 
 func TestAMountOfANewerFormatGivesEIO(t *testing.T) {
 	n := newNode(t)
-	data := n.serve("table", 4*mib)
+	data := n.serve(4*mib)
 	path := n.publish("a.1", "table")
 	n.requireRead(path, data, 0, 100)
 	n.waitHolds(n.keeper, 1)
@@ -156,7 +156,7 @@ func TestAMountOfANewerFormatGivesEIO(t *testing.T) {
 
 func TestAnAbortedMountEndsItsFetchesAndServesNoNewPod(t *testing.T) {
 	n := newNode(t, func(config *agentConfig) { config.Patience = time.Hour })
-	data := n.serve("table", mib)
+	data := n.serve(mib)
 	path := n.publish("a.1", "table")
 	gate := n.origin.Hold("table", 1)
 	var reader sync.WaitGroup

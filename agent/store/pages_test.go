@@ -143,7 +143,7 @@ func TestALoweredCapacityEvictsPages(t *testing.T) {
 
 func TestAPageTakesNoRoomFromWhatAFillLinksFrom(t *testing.T) {
 	n := newNode(t, pageRoom(1))
-	key := n.paged("table")
+	key := n.paged()
 	n.cache(version("v1", mib))
 	_, err := n.try(holdOf("h", version("v2", 100*kib)), func(ctx context.Context, e content.Entry, staging *Staging) error {
 		_, _, ok := staging.Predecessor()

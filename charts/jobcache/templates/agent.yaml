@@ -56,7 +56,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: POD_UID
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
-            - {name: GOMEMLIMIT, value: {{ quote .Values.agent.goMemoryLimit }}}
+            - {name: GOMEMLIMIT, value: {{ print (trimSuffix "B" .Values.agent.goMemoryLimit) "B" | quote }}}
             {{- include "jobcache.proxyEnv" . | nindent 12 }}
           ports:
             - {name: metrics, containerPort: 8080}

@@ -29,7 +29,7 @@ func TestAFileCanBeReadMappedAndRunByAnyone(t *testing.T) {
 	program, err := os.ReadFile(need.Program(t, "cat"))
 	require.NoError(t, err)
 	n.pin("cat", n.origin.Put("cat", program))
-	data := n.serve(3*mib+17)
+	data := n.serve(3*mib + 17)
 	cat, table := n.publish("one", "cat"), n.publish("two", "table")
 	assert.Zero(t, n.origin.Sent(""), "a pod starts with nothing fetched")
 
@@ -107,7 +107,7 @@ func TestALittleOfAHugeFileCostsLittleAndThenNothing(t *testing.T) {
 
 func TestOnlySequentialReadsGetReadAhead(t *testing.T) {
 	n := newNode(t)
-	data := n.serve(48*mib)
+	data := n.serve(48 * mib)
 	path := n.publish("pod", "table")
 	for _, page := range []int{40, 46, 43} {
 		n.requireRead(path, data, page*mib+4096, 4096)
@@ -131,7 +131,7 @@ func TestOnlySequentialReadsGetReadAhead(t *testing.T) {
 
 func TestMissesOnAPageAreMerged(t *testing.T) {
 	n := newNode(t)
-	data := n.serve(4*mib)
+	data := n.serve(4 * mib)
 	path := n.publish("pod", "table")
 	gate := n.origin.Hold("table", 1)
 	var readers sync.WaitGroup
@@ -146,7 +146,7 @@ func TestMissesOnAPageAreMerged(t *testing.T) {
 
 func TestAChangedSourceGivesEIOAndNeverItsNewBytes(t *testing.T) {
 	n := newNode(t)
-	data := n.serve(4*mib)
+	data := n.serve(4 * mib)
 	path := n.publish("pod", "table")
 	n.requireRead(path, data, 0, 100)
 	n.origin.Put("table", noise(99, len(data)))
@@ -159,7 +159,7 @@ func TestAChangedSourceGivesEIOAndNeverItsNewBytes(t *testing.T) {
 
 func TestASilentSourceGivesEIOAndHoldsUpNoUnpublish(t *testing.T) {
 	n := newNode(t, impatient)
-	data := n.serve(4*mib)
+	data := n.serve(4 * mib)
 	leaving, staying := n.publish("a.leaving", "table"), n.publish("a.staying", "table")
 	gate := n.origin.Hold("table", mib/2)
 	failed := make(chan error)
@@ -208,7 +208,7 @@ func TestAPassingFailureIsOnlyAPause(t *testing.T) {
 
 func TestCredentialsAreThoseOfALivePodOfTheSameTenant(t *testing.T) {
 	n := newNode(t)
-	data := n.serve(8*mib)
+	data := n.serve(8 * mib)
 	rotate := func(token string) {
 		n.origin.RequireToken(token)
 		n.locked(func() { n.tokens["a"] = token })
@@ -231,7 +231,7 @@ func TestCredentialsAreThoseOfALivePodOfTheSameTenant(t *testing.T) {
 
 func TestOtherJobsBadSecretsFailNoRead(t *testing.T) {
 	n := newNode(t)
-	data := n.serve(4*mib)
+	data := n.serve(4 * mib)
 	n.origin.RequireToken("good")
 	var path string
 	for i, token := range []string{"bad", "bad", "expired", "good", "worse"} {
@@ -247,7 +247,7 @@ func TestOtherJobsBadSecretsFailNoRead(t *testing.T) {
 
 func TestWithNoRoomReadsPassThrough(t *testing.T) {
 	n := newNode(t, func(config *agentConfig) { config.MinFree = 1 << 50 })
-	data := n.serve(12*mib)
+	data := n.serve(12 * mib)
 	got, err := os.ReadFile(n.publish("pod", "table"))
 	require.NoError(t, err)
 	assert.True(t, bytes.Equal(data, got))

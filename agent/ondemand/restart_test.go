@@ -62,7 +62,7 @@ func TestRandomReadsMatchTheSourceUnderEvictionAndRestarts(t *testing.T) {
 
 func TestPagesOutlastARebootUnlessTheyAreTorn(t *testing.T) {
 	n := newNode(t)
-	data := n.serve(4*mib)
+	data := n.serve(4 * mib)
 	n.requireRead(n.publish("pod", "table"), data, 0, len(data))
 	pages := n.waitPages(4)
 	kill(n.agent)
@@ -88,7 +88,7 @@ func TestPagesOutlastARebootUnlessTheyAreTorn(t *testing.T) {
 func TestAMountLivesWhileTheAgentOrAnyKeeperDoes(t *testing.T) {
 	needResend(t)
 	n := newNode(t)
-	data := n.serve(8*mib)
+	data := n.serve(8 * mib)
 	path := n.publish("a.1", "table")
 	// The kernel asks about a mount's first close. Later that would hold up the children that we fork while no agent is there.
 	n.requireRead(path, data, 7*mib, 100)
@@ -125,7 +125,7 @@ func TestAMountLivesWhileTheAgentOrAnyKeeperDoes(t *testing.T) {
 
 func TestAMountOfANewerFormatGivesEIO(t *testing.T) {
 	n := newNode(t)
-	data := n.serve(4*mib)
+	data := n.serve(4 * mib)
 	path := n.publish("a.1", "table")
 	n.requireRead(path, data, 0, 100)
 	n.waitHolds(n.keeper, 1)

@@ -143,6 +143,21 @@ func TestPeersAreNearAliveAndAbleToLend(t *testing.T) {
 	f.awaitParents(me, nil, far)
 	tn.edit(f.slice, func() { f.slice.Endpoints[0].Conditions.Serving = new(false) })
 	f.awaitParents(me, nil)
+
+	// A holder whose pod is being replaced is first not serving, and then has no endpoint.
+	awaitAway := func(want string, avoid ...string) {
+		eventually(t, func(c *assert.CollectT) {
+			answer, err := me.ask(f.entry.Key, avoid...)
+			require.NoError(c, err)
+			assert.Equal(c, want, answer.Away)
+		})
+	}
+	awaitAway(far.node.Name)
+	awaitAway("", far.node.Name)
+	tn.edit(f.slice, func() { f.slice.Endpoints[0].Conditions.Serving = new(true) })
+	awaitAway("")
+	tn.edit(f.slice, func() { f.slice.Endpoints = f.slice.Endpoints[1:] })
+	awaitAway(far.node.Name)
 }
 
 func TestGrantIsOnlyForAClaimOfThatNode(t *testing.T) {

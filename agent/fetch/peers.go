@@ -3,7 +3,6 @@ package fetch
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
 	"time"
@@ -21,12 +20,8 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-const (
-	// borrowedMark is a file in the scratch directory. It says that this try or an earlier one took bytes from peers.
-	borrowedMark = "borrowed"
-	// doubtBeats is how long a peer that does not answer is tried again when the origin cannot help. An agent restarts within it.
-	doubtBeats = 15
-)
+// borrowedMark is a file in the scratch directory. It says that this try or an earlier one took bytes from peers.
+const borrowedMark = "borrowed"
 
 // shared is one try at an entry among peers.
 type shared struct {
@@ -74,7 +69,7 @@ func (s *shared) borrow(ctx context.Context, claim brokerapi.Claim) error {
 		s.staging.FetchedFromPeer(bytes)
 		s.Metrics.ReceivedFromPeer(bytes)
 	})
-	try := func(from source.Opener) error {
+	try := func(peers download.Peers, from source.Opener) error {
 		if err := s.learnListing(ctx, group); err != nil {
 			return err
 		}
@@ -84,33 +79,9 @@ func (s *shared) borrow(ctx context.Context, claim brokerapi.Claim) error {
 		if err := os.WriteFile(filepath.Join(s.staging.ScratchDir(), borrowedMark), nil, 0o600); err != nil {
 			return err
 		}
-		return s.fill(ctx, group, from)
+		return s.fill(ctx, peers, from)
 	}
-	err := try(s.origin)
-	// SourceChanged can move a service to other bytes, so a peer's passing trouble must not be what causes it.
-	deadline := time.Now().Add(doubtBeats * s.Peers.Beat)
-	for originRefuses(err) && group.Doubt() != nil {
-		if time.Now().After(deadline) {
-			return fmt.Errorf("%w; %s", err, group.Doubt().Error())
-		}
-		select {
-		case <-time.After(s.Peers.Beat):
-		case <-ctx.Done():
-			return err
-		}
-		if group.Forgive(); !group.Empty() {
-			err = try(shut{err})
-		}
-	}
-	return err
-}
-
-func originRefuses(err error) bool {
-	switch fault.ReasonOf(err) {
-	case fault.SourceChanged, fault.SourceUnavailable, fault.NotFound, fault.AccessDenied, fault.AddressDenied, fault.SecretNotFound:
-		return true
-	}
-	return false
+	return outlastDoubt(ctx, group, s.Peers.Beat, try(group, s.origin), try)
 }
 
 // learnListing takes the broker's, or a peer's if the broker has none or must list the source anew.

@@ -3,10 +3,16 @@ package peer_test
 import (
 	"bytes"
 	"context"
+	"crypto/ed25519"
+	"crypto/tls"
 	"errors"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -56,7 +62,7 @@ func TestFailingPeerIsLeft(t *testing.T) {
 	t.Parallel()
 	data := noise(1, 3*piece)
 	for name, fail := range map[string]func(bad *node, path string){
-		"dead":     func(bad *node, _ string) { bad.stop() },
+		"dead":     func(bad *node, _ string) { bad.die() },
 		"silent":   func(bad *node, _ string) { bad.allowance.Store(0) },
 		"stalled":  func(bad *node, _ string) { bad.allowance.Store(piece) },
 		"slow":     func(bad *node, _ string) { bad.pause.Store(int64(100 * time.Millisecond)) },
@@ -126,7 +132,7 @@ func TestFirstNodeDiesHalfWay(t *testing.T) {
 		return err == nil && info.Size() > 64
 	})
 
-	first.stop()
+	first.die()
 	w.origin.ResetCounts()
 	gate.Release()
 	for _, f := range fetches {
@@ -153,7 +159,7 @@ func TestStalledOriginCausesNoStampede(t *testing.T) {
 }
 
 func TestPeerWithASlowDownloadIsLeft(t *testing.T) {
-	w := newWorld(t, hasty)
+	w := newWorld(t, steady)
 	data := noise(5, 3*piece)
 	entry := w.file(data)
 	holder := w.node()
@@ -167,7 +173,7 @@ func TestPeerWithASlowDownloadIsLeft(t *testing.T) {
 	stuck.join(entry)
 	child := w.node(startingAt(func() pipeline.Parent { return pipeline.Parent{Peer: stuck.Peer, Upstream: &holder.Peer} }))
 	w.requireFile(child.get(entry), data)
-	assert.NotContains(t, child.logged(), "does not advance", "it took the last resort of the watch")
+	assert.Contains(t, child.logged(), `"node"="n2" "cause"="it is slow to get the bytes itself"`)
 }
 
 func TestNodesNeverWaitForEachOther(t *testing.T) {
@@ -180,11 +186,64 @@ func TestNodesNeverWaitForEachOther(t *testing.T) {
 		return nil
 	})
 	first = w.node(startingAt(func() pipeline.Parent { return pipeline.Parent{Peer: second.Peer} }), bothJoined)
-	second = w.node(at(first), func(o *swarm.Options) { o.Beat = hasty * 10 })
+	second = w.node(at(first))
 	for _, f := range []*fetching{first.join(entry), second.join(entry)} {
 		w.requireFile(f.wait(), data)
 	}
-	assert.Equal(t, len(data), w.fromOrigin())
+	assert.Contains(t, first.logged(), `"node"="n2" "cause"="it does not have the bytes"`)
+	assert.Zero(t, second.bytes("read_external origin"))
+}
+
+func TestEachBusyPeerIsWaitedFor(t *testing.T) {
+	w := newWorld(t, steady)
+	entry := w.file([]byte("rows"))
+	var asked [2]atomic.Int64
+	var busy []pipeline.Parent
+	for i := range asked {
+		name := fmt.Sprint("busy", i)
+		identity, err := w.broker.Authority.Identity(name, callersKey.Public().(ed25519.PublicKey))
+		require.NoError(t, err)
+		server := httptest.NewUnstartedServer(http.HandlerFunc(func(out http.ResponseWriter, _ *http.Request) {
+			asked[i].Add(1)
+			out.WriteHeader(http.StatusTooManyRequests)
+		}))
+		server.EnableHTTP2, server.TLS = true, &tls.Config{Certificates: []tls.Certificate{{Certificate: [][]byte{identity}, PrivateKey: callersKey}}}
+		server.StartTLS()
+		t.Cleanup(server.Close)
+		busy = append(busy, pipeline.Parent{Peer: pipeline.Peer{Node: name, Address: server.Listener.Addr().String()}})
+	}
+	w.node(told(func(request brokerapi.PeersRequest, answer *brokerapi.Peers) error {
+		if left := len(request.Avoid); left < len(busy) {
+			answer.Parents = slices.Repeat(busy[left:left+1], pipeline.Stripes)
+		}
+		return nil
+	})).get(entry)
+	assert.Greater(t, asked[1].Load(), int64(1))
+}
+
+func TestHoldersThatDifferAreNotMixed(t *testing.T) {
+	w := newWorld(t, calm)
+	var published atomic.Pointer[[]byte]
+	careless := httptest.NewServer(http.HandlerFunc(func(out http.ResponseWriter, r *http.Request) {
+		out.Header().Set("ETag", `"always the same"`)
+		http.ServeContent(out, r, "", time.Time{}, bytes.NewReader(*published.Load()))
+	}))
+	t.Cleanup(careless.Close)
+	published.Store(new(noise(14, piece+9)))
+	entry := w.pin(content.Entry{Kind: content.File}, careless.URL+"/table", nil)
+	older, newer := w.node(), w.node(told(func(_ brokerapi.PeersRequest, answer *brokerapi.Peers) error {
+		answer.Parents = nil
+		return nil
+	}))
+	older.get(entry)
+	published.Store(new(noise(15, piece+9)))
+	newer.get(entry)
+
+	both := w.node(told(func(_ brokerapi.PeersRequest, answer *brokerapi.Peers) error {
+		answer.Parents = slices.Repeat([]pipeline.Parent{{Peer: older.Peer}, {Peer: newer.Peer}}, pipeline.Stripes/2)
+		return nil
+	}))
+	w.requireFile(both.get(entry), *published.Load())
 }
 
 // forge changes a holder's only blob, and its hashes to match.
@@ -249,35 +308,6 @@ func TestSourceThatChangesMidWayReachesNoNode(t *testing.T) {
 	for _, f := range fetches {
 		assert.Equal(t, fault.SourceChanged, fault.ReasonOf(f.failure()))
 	}
-}
-
-func TestOverwrittenSourceWaitsForARestartingHolder(t *testing.T) {
-	w := newWorld(t, time.Second)
-	data := noise(11, mib)
-	entry := w.file(data)
-	holder := w.node()
-	holder.get(entry)
-	holder.stop()
-	w.origin.Put("item", []byte("overwritten"))
-	w.origin.ResetCounts()
-
-	f := w.node().join(entry)
-	w.until("the origin to refuse", func() bool { return w.origin.Sent("item").Requests > 0 })
-	holder.start()
-	w.requireFile(f.wait(), data)
-}
-
-func TestOverwrittenSourceWithNoHolderLeft(t *testing.T) {
-	w := newWorld(t, hasty/4)
-	entry := w.file(noise(12, mib))
-	holder := w.node()
-	holder.get(entry)
-	holder.stop()
-	w.origin.Put("item", []byte("overwritten"))
-
-	err := w.node().begin(entry).failure()
-	assert.Equal(t, fault.SourceChanged, fault.ReasonOf(err))
-	assert.ErrorContains(t, err, "node n1 may hold it")
 }
 
 func TestControllerTroubleCostsOnlyThePeers(t *testing.T) {

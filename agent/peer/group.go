@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -30,6 +31,9 @@ const (
 	// brokerTries is enough to reach the other replica when one has lost power.
 	brokerTries = 3
 )
+
+// ErrUntold is in a Doubt that is about the broker, and not about a node.
+var ErrUntold = errors.New("the controller does not say which nodes hold it")
 
 // Group is the peers that one fetch takes its pieces from. It is safe for concurrent use.
 type Group struct {
@@ -85,7 +89,7 @@ func (g *Group) Empty() bool {
 	return g.exhausted
 }
 
-// Doubt is nil if no node is known that may hold the entry. Otherwise it says why that node was of no use.
+// Doubt is nil if no node is left that may hold the entry. Otherwise it says why that node was of no use, or wraps ErrUntold.
 func (g *Group) Doubt() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -113,10 +117,14 @@ func (g *Group) ask(ctx context.Context, q *question, consume func(*link, *answe
 		return context.Cause(ctx)
 	}
 	const pausesPerBeat = 10
+	var last *link
 	for retries, pauses := 0, 0; ; {
 		l := g.linkOf(q.stripe)
 		if l == nil {
 			return download.ErrNoPeers
+		}
+		if l != last {
+			last, retries, pauses = l, 0, 0
 		}
 		err := l.ask(ctx, q, func(a *answer) error { return consume(l, a) })
 		if own, ok := errors.AsType[ownError](err); ok {
@@ -135,7 +143,6 @@ func (g *Group) ask(ctx context.Context, q *question, consume func(*link, *answe
 			_ = sleep(ctx, g.node.Beat/pausesPerBeat) // The next request notices the end of ctx.
 		default:
 			l.leave(err)
-			retries = 0
 		}
 	}
 }
@@ -185,7 +192,7 @@ func (g *Group) choose() {
 		if parents, err = g.askBroker(); err != nil && g.ctx.Err() == nil {
 			log.FromContext(g.ctx).Info("The controller names no peers", "key", g.offer.key, "error", err)
 			g.mu.Lock()
-			g.doubt = err
+			g.doubt = fmt.Errorf("%w: %w", ErrUntold, err)
 			g.mu.Unlock()
 		}
 	}
@@ -269,6 +276,11 @@ func (g *Group) accept(told brokerapi.Peers) error {
 	g.grant.Store(g.node.certificate(told.Grant))
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	if told.Away != "" {
+		g.doubt = fault.New(fault.Internal, "node %s may hold it, but its agent is not ready", told.Away)
+	}
+	// A node that is second only because it has left others is no standby, or all would go to a slow origin in turn.
+	told.Standby = told.Standby && len(g.request.Avoid) == 0
 	if g.told = told; told.Behind {
 		return fault.New(brokerapi.Pending, "the controller's view of the cluster lags")
 	}

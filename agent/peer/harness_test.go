@@ -35,7 +35,9 @@ const (
 	piece = download.PieceSize
 	// With a calm beat no peer is ever left for being slow, however loaded the machine. A test of that takes a hasty one.
 	calm, hasty = time.Minute, 200 * time.Millisecond
-	patience    = 2 * time.Minute
+	// A test of why a peer is left takes a steady one.
+	steady   = 500 * time.Millisecond
+	patience = 2 * time.Minute
 )
 
 func TestMain(m *testing.M) {
@@ -95,7 +97,7 @@ type node struct {
 	pipeline.Peer
 	w       *world
 	options swarm.Options
-	stop    func()
+	die     func()
 	// allowance is how many more bytes it sends before it falls silent, and pause its rest after each write.
 	allowance, pause atomic.Int64
 
@@ -135,8 +137,15 @@ func (n *node) start(changes ...func(*swarm.Options)) {
 	}
 	agent, err := swarm.Start(n.options)
 	require.NoError(n.w, err)
-	n.Agent, n.stop = agent, sync.OnceFunc(func() { require.NoError(n.w, agent.Close()) })
-	n.w.Cleanup(n.stop)
+	n.Agent, n.die = agent, sync.OnceFunc(func() { require.NoError(n.w, agent.Close()) })
+	n.w.Cleanup(n.die)
+	n.w.broker.SetAway(n.Node, false)
+}
+
+// stop is a death that the controller knows of.
+func (n *node) stop() {
+	n.w.broker.SetAway(n.Node, true)
+	n.die()
 }
 
 // restart makes the node forget all but its disk.

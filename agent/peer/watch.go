@@ -17,6 +17,8 @@ const (
 	stuckBeats   = 45 // or got nowhere, though by then it should have given the origin up.
 	// stuckBeatsPerHop lets the node nearest to a stuck one move first.
 	stuckBeatsPerHop = 5
+	// crawlBeats is how long the standby bears a first node that is slow. Only trying the origin tells which of the two is to blame.
+	crawlBeats = 20
 
 	// Slow is less than slowRate bytes a second from all peers together, or less than a part of what an idle peer gave.
 	slowRate  = 1 << 20
@@ -28,6 +30,7 @@ var (
 	errSlow    = errors.New("it is slow")
 	errLagging = errors.New("it is slow to get the bytes itself")
 	errStuck   = errors.New("its own fetch does not advance")
+	errCrawls  = errors.New("it is slow to get the bytes from the origin")
 )
 
 // record is what the watch has seen of a link.
@@ -39,9 +42,12 @@ type record struct {
 	awaitedTicks, allAwaitedTicks int64
 	// These count how long each has been so without a break.
 	silentTicks, slowBeats, starvedBeats, stuckBeats int
+	// crawled is what the node has received in the last crawlBeats. It is a sum, as the bytes of a slow download come in bursts.
+	crawlBeats int
+	crawled    int64
 }
 
-// watch leaves the peers that hold the fetch up. One that waits for the origin says so, and is kept.
+// watch leaves the peers that hold the fetch up. One that waits for the origin says so, and is kept by all but the standby.
 func (g *Group) watch() {
 	ticker := time.NewTicker(g.node.Beat / ticksPerBeat)
 	defer ticker.Stop()
@@ -72,6 +78,7 @@ func (g *Group) watch() {
 			}
 		}
 		for _, l := range links {
+			g.judgeCrawl(l, records[l], received-before)
 			g.judge(l, records[l], crawling, idlePace)
 		}
 	}
@@ -86,6 +93,21 @@ func (r *record) tick(l *link) {
 	r.silentTicks, r.heard = streak(r.silentTicks, awaited && heard == r.heard), heard
 	if r.silentTicks >= silentBeats*ticksPerBeat {
 		l.leave(errSilent)
+	}
+}
+
+// judgeCrawl has the standby leave a first node that advances, but slowly. One that has stalled is left to judge.
+func (g *Group) judgeCrawl(l *link, r *record, received int64) {
+	r.crawlBeats++
+	r.crawled += received
+	q := l.oldest()
+	if q == nil || q.path != pathPiece || r.awaitedTicks <= ticksPerBeat/2 || float64(r.crawled) >= crawlBeats*slowRate*g.node.Beat.Seconds() {
+		r.crawlBeats, r.crawled = 0, 0
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.told.Standby && !g.patient.Load() && r.crawlBeats >= crawlBeats && r.stuckBeats < crawlBeats/2 {
+		l.leave(errCrawls)
 	}
 }
 

@@ -54,5 +54,8 @@ func (l *Lines) Choose(ctx context.Context, node string, key content.Key, ticket
 			}
 		}
 	}
+	for name, theirs := range places {
+		others = append(others, pipeline.Member{Peer: pipeline.Peer{Node: name}, Ticket: theirs.ticket, Whole: theirs.whole, Away: true})
+	}
 	return pipeline.Choose(me, others), nil
 }

@@ -60,7 +60,7 @@ func (d *Download) borrow(ctx context.Context, pieces Pieces) error {
 	}
 	d.update(func() { d.spans, d.pieces, d.size = spans, pieces, size })
 
-	var taken, final atomic.Int64
+	var taken atomic.Int64
 	group, borrowing := errgroup.WithContext(ctx)
 	for range min(MaxRanges, len(spans)) {
 		group.Go(func() error {
@@ -68,7 +68,7 @@ func (d *Download) borrow(ctx context.Context, pieces Pieces) error {
 				if isFinal, err := d.borrowPiece(borrowing, spans[next]); err != nil {
 					return err
 				} else if isFinal {
-					final.Add(1)
+					d.final.Add(1)
 				}
 			}
 			return nil
@@ -77,10 +77,22 @@ func (d *Download) borrow(ctx context.Context, pieces Pieces) error {
 	if err := group.Wait(); err != nil {
 		return err
 	}
-	if d.expected == nil && (d.Verified || final.Load() == int64(len(pieces))) {
+	// Two pieces may be from two holders, whose copies differ if the source was replaced and kept its version.
+	if d.expected == nil && (d.Verified || len(pieces) <= 1 && d.onlyFinalPieces()) {
 		return nil
 	}
 	return d.confirmBorrowed(ctx)
+}
+
+// onlyFinalPieces reports whether each whole piece came, in this try, from a peer whose download had ended well.
+func (d *Download) onlyFinalPieces() bool {
+	var whole int64
+	for _, hash := range d.pieces {
+		if hash != (Hash{}) {
+			whole++
+		}
+	}
+	return whole == d.final.Load()
 }
 
 func (d *Download) expect(ctx context.Context) error {

@@ -59,6 +59,8 @@ type Download struct {
 	// room is how far the file may grow without asking, and furthest how far a stream has ever come.
 	room, furthest int64
 	done           chan struct{}
+	// final counts the pieces from peers whose own download had ended well.
+	final atomic.Int64
 
 	mu      sync.Mutex
 	changed sync.Cond
@@ -145,8 +147,8 @@ func (d *Download) run(ctx context.Context) (err error) {
 	if err = d.borrow(ctx, pieces); errors.Is(err, ErrNoPeers) {
 		err = d.fetchFromSource(ctx, pieces)
 	}
-	// Pieces that came while the source was changing may be of either version.
-	err = errors.Join(err, d.journal.close(fault.ReasonOf(err) == fault.SourceChanged))
+	// Pieces that came while the source was changing may be of either version. Those of a peer's whole copy came before.
+	err = errors.Join(err, d.journal.close(fault.ReasonOf(err) == fault.SourceChanged && !d.onlyFinalPieces()))
 	if err != nil {
 		return err
 	}

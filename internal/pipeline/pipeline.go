@@ -33,12 +33,14 @@ type Member struct {
 	// Ticket is when it joined the line. It may be 0 for one that is Whole.
 	Ticket uint64
 	Whole  bool
+	// Away says that its agent is not serving, as during a restart.
+	Away bool
 }
 
 // Parent is the peer that a stripe comes from.
 type Parent struct {
 	Peer
-	// Upstream is where that one gets the stripe, if that is in the same tree. It shows which of the two holds a fetch up.
+	// Upstream is where that one gets the stripe or, if that is the origin, the standby. It shows whether the parent holds a fetch up.
 	Upstream *Peer `json:"upstream,omitempty"`
 }
 
@@ -48,6 +50,10 @@ type Choice struct {
 	Parents []Parent `json:"parents,omitempty"`
 	// Depth is the most hops from a node that needs no peer.
 	Depth int `json:"depth,omitempty"`
+	// Standby is set for the second in line, which goes to the origin itself if the first crawls.
+	Standby bool `json:"standby,omitempty"`
+	// Away names one of the nodes that hold the entry but cannot serve it now, if there is any.
+	Away string `json:"away,omitempty"`
 }
 
 // Choose returns the parents of me, which is fetching. The others may be in any order.
@@ -55,12 +61,17 @@ type Choice struct {
 // A node keeps its place once it is whole. Were the line dealt out anew as nodes finish, some would be chosen again and again.
 func Choose(me Member, others []Member) Choice {
 	line := make([]Member, 0, len(others))
+	var away string
 	for _, other := range others {
 		if other.Whole && other.Ticket >= me.Ticket {
 			other.Ticket = 0
 		}
-		if other.Node != me.Node && other.Ticket < me.Ticket {
+		switch {
+		case other.Node == me.Node || other.Ticket >= me.Ticket:
+		case !other.Away:
 			line = append(line, other)
+		case other.Whole:
+			away = max(away, other.Node)
 		}
 	}
 	slices.SortFunc(line, func(a, b Member) int {
@@ -70,7 +81,19 @@ func Choose(me Member, others []Member) Choice {
 		return cmp.Compare(a.Node, b.Node)
 	})
 
-	// The first node of each zone is the root of its tree. Those form a tree too, so a zone gets the entry once.
+	choice := after(line, me)
+	choice.Away, choice.Standby = away, len(line) == 1 && !line[0].Whole
+	for i, parent := range choice.Parents {
+		if len(line) > 1 && parent.Peer == line[0].Peer && !line[0].Whole {
+			choice.Parents[i].Upstream = &line[1].Peer
+		}
+	}
+	return choice
+}
+
+// after chooses for the node that follows a line.
+// The first node of each zone is the root of its tree. Those form a tree too, so a zone gets the entry once.
+func after(line []Member, me Member) Choice {
 	var near, firsts []Member
 	entered := map[string]bool{}
 	for _, member := range append(line, me) {
@@ -85,7 +108,13 @@ func Choose(me Member, others []Member) Choice {
 	if len(near) == 1 {
 		return across
 	}
-	return lastIn(near, across.Depth)
+	within := lastIn(near, across.Depth)
+	for stripe := range across.Parents {
+		if within.Parents[stripe].Peer == near[0].Peer && !near[0].Whole {
+			within.Parents[stripe].Upstream = &across.Parents[stripe].Peer
+		}
+	}
+	return within
 }
 
 // lastIn chooses for the last in a line, whose first is at rootDepth.

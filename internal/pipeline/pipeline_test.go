@@ -93,18 +93,30 @@ func TestLaterNodeIsTakenOnceItIsWhole(t *testing.T) {
 	assert.Equal(t, Choice{Parents: slices.Repeat([]Parent{{Peer: later.Peer}}, Stripes), Depth: 1}, Choose(first, []Member{later}))
 }
 
-func TestUpstreamIsTheParentsParent(t *testing.T) {
+func TestUpstreamIsTheParentsParentOrTheStandby(t *testing.T) {
 	var all []Member
 	var choices []Choice
-	for i := range 40 {
-		all = append(all, member(i, ""))
+	for i := range 120 {
+		all = append(all, member(i, strconv.Itoa(i/2%3)))
 		choices = append(choices, Choose(all[i], all))
+		assert.Equal(t, i == 1, choices[i].Standby)
 		for stripe, parent := range choices[i].Parents {
-			if above := choices[number(parent.Peer)].Parents; above == nil {
+			switch above := choices[number(parent.Peer)].Parents; {
+			case above != nil:
+				assert.Equal(t, &above[stripe].Peer, parent.Upstream)
+			case choices[i].Standby:
 				assert.Nil(t, parent.Upstream)
-			} else {
-				assert.Equal(t, above[stripe].Peer, *parent.Upstream)
+			default:
+				assert.Equal(t, &all[1].Peer, parent.Upstream)
 			}
 		}
 	}
+}
+
+func TestNodeThatIsAwayIsNoParentAndIsNamedIfItIsWhole(t *testing.T) {
+	away, me := member(0, ""), member(1, "")
+	away.Away = true
+	assert.Equal(t, Choice{}, Choose(me, []Member{away}))
+	away.Whole = true
+	assert.Equal(t, Choice{Away: away.Node}, Choose(me, []Member{away}))
 }

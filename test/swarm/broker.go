@@ -23,6 +23,7 @@ type Broker struct {
 	mu      sync.Mutex
 	items   map[content.Key]*item
 	tickets uint64
+	away    map[string]bool
 }
 
 type item struct {
@@ -35,7 +36,7 @@ type item struct {
 // NewBroker returns a broker whose authority depends on seed.
 func NewBroker(seed byte) (*Broker, error) {
 	authority, err := peercert.NewAuthority([32]byte{seed})
-	return &Broker{Authority: authority, items: map[content.Key]*item{}}, err
+	return &Broker{Authority: authority, items: map[content.Key]*item{}, away: map[string]bool{}}, err
 }
 
 // Pin completes an entry with what a URI names now.
@@ -79,6 +80,13 @@ func (b *Broker) Refuse(key content.Key, err error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.items[key].refusal = err
+}
+
+// SetAway stands for a change in the health of a node's endpoint.
+func (b *Broker) SetAway(node string, away bool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.away[node] = away
 }
 
 // Members returns the nodes that hold an entry or are in line for it.
@@ -135,6 +143,9 @@ func (v *view) Peers(ctx context.Context, request brokerapi.PeersRequest) (answe
 		it.members[me.Node] = me
 	}
 	others := slices.DeleteFunc(slices.Collect(maps.Values(it.members)), func(m pipeline.Member) bool { return slices.Contains(request.Avoid, m.Node) })
+	for i := range others {
+		others[i].Away = v.away[others[i].Node]
+	}
 	answer = it.pinned
 	answer.Ticket, answer.Choice = me.Ticket, pipeline.Choose(me, others)
 	if answer.Identity, err = v.Identity(ctx, request.IdentityRequest); err == nil {

@@ -121,7 +121,7 @@ func RepositoryPath(name string) string {
 	return filepath.Join(filepath.Dir(thisFile), "../..", name)
 }
 
-// ErrGiveUp, wrapped in a check's error, ends a wait at once: what it waits for can no longer happen.
+// ErrGiveUp ends a wait at once if a check wraps it: what it waits for can no longer happen.
 var ErrGiveUp = errors.New("no use waiting")
 
 // Eventually polls until check returns nil. After Timeout it fails the test with check's last error.

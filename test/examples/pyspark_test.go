@@ -80,7 +80,8 @@ func (u *sparkUser) submit(args ...string) (driver *corev1.Pod, executors []core
 	drivers := u.sparkPods("driver")
 	require.Len(u.t, drivers, 1)
 	driver = &drivers[0]
-	u.WaitPhase(u.t, driver, corev1.PodRunning)
+	// On a busy machine, --archives takes about as long as the sandbox's own waits last.
+	u.kubectl("wait", "--for", "jsonpath={.status.containerStatuses[0].state.terminated.reason}", "pod/"+driver.Name, "--timeout", "9m")
 	u.WaitPhase(u.t, driver, corev1.PodSucceeded)
 	executors = u.sparkPods("executor")
 	require.GreaterOrEqual(u.t, len(executors), 2)

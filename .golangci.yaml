@@ -1,8 +1,9 @@
 version: "2"
 run:
-  build-tags: [isal, e2e, bench, examples]
+  build-tags: [isal, e2e, bench, examples, soak]
 linters:
   default: standard
+  disable: [govet] # `make lint` runs go vet itself
   enable: [bodyclose, copyloopvar, depguard, errorlint, gocritic, misspell, nilerr, nolintlint, revive, unconvert, unparam, usestdlibvars]
   settings:
     nolintlint:

@@ -78,7 +78,7 @@ func trimPod(pod *corev1.Pod) {
 	}
 	conditions := pod.Status.Conditions
 	pod.Status = corev1.PodStatus{Phase: pod.Status.Phase}
-	if i := slices.IndexFunc(conditions, placement.Unschedulable); i >= 0 {
+	if i := slices.IndexFunc(conditions, job.Unschedulable); i >= 0 {
 		pod.Status.Conditions = []corev1.PodCondition{{Type: conditions[i].Type, Reason: conditions[i].Reason}}
 	}
 }

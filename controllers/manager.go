@@ -133,6 +133,7 @@ func addParts(ctx context.Context, mgr manager.Manager, c kube.Client, keeper *c
 	}
 
 	return errors.Join(
+		mgr.Add(pinner.AtBinding(mgr.GetCache())),
 		(&status.Reconciler{Writer: writer, Checker: checker}).Setup(mgr),
 		(&placement.Placer{Client: c, Pinner: pinner, Revisions: revisions, Access: access, Events: events}).Setup(mgr),
 		(&prefetch.Reconciler{Client: c, Revisions: revisions}).Setup(mgr),

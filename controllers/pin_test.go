@@ -135,7 +135,7 @@ func TestAJobThatHasSeenNothingMovesOn(t *testing.T) {
 
 func TestAServiceMovesOnWhenItsBytesAreGone(t *testing.T) {
 	t.Parallel()
-	for _, kind := range []string{"ReplicaSet", "StatefulSet", "DaemonSet"} {
+	for _, kind := range []string{"ReplicaSet", "ReplicationController", "StatefulSet", "DaemonSet"} {
 		t.Run(kind, func(t *testing.T) {
 			tn := newTenant(t)
 			first, second := tn.agents()
@@ -194,4 +194,19 @@ func TestASourceWithNoVersionIsFetchedForEachJob(t *testing.T) {
 	assert.Equal(t, fault.SourceChanged, fault.ReasonOf(err))
 	assert.ErrorContains(t, err, `item "plain"`)
 	assert.NoError(t, second.settle(pod, grant, "digest"))
+}
+
+func TestAJobIsPinnedAsItsPodIsBound(t *testing.T) {
+	tn := newTenant(t)
+	a, spec := tn.agent(), files(tn.serve("a", "one"))
+	spec.Placement.Strategy = v1alpha1.NoPreference
+	jc := tn.resolved("data", spec)
+	pod := tn.pod("pod", using("data"))
+
+	tn.serve("a", "at binding")
+	binding := &corev1.Binding{Target: corev1.ObjectReference{Kind: "Node", Name: a.node.Name}}
+	require.NoError(t, cluster.api.SubResource("binding").Create(t.Context(), pod, binding))
+	tn.awaitStatus(jc, func(c *assert.CollectT, status v1alpha1.JobCacheStatus) { assert.Len(c, status.Jobs, 1) })
+	tn.serve("a", "later")
+	assert.EqualValues(t, len("at binding"), a.grant(pod).Revision.Items[0].Size)
 }

@@ -64,13 +64,13 @@ func (n node) NodePublishVolume(ctx context.Context, request *spec.NodePublishVo
 		defer cancel()
 	}
 	if err := n.Localizer.Publish(ctx, localize.Volume{ID: request.GetVolumeId(), Target: request.GetTargetPath(), Claim: claim}); err != nil {
-		return nil, status.Errorf(uncertain(err), "%s: JobCache %q: %v", fault.ReasonOf(err), claim.JobCache, err)
+		return nil, status.Errorf(codeOf(err), "%s: JobCache %q: %v", fault.ReasonOf(err), claim.JobCache, err)
 	}
 	return &spec.NodePublishVolumeResponse{}, nil
 }
 
-// uncertain picks among the codes after which kubelet still unpublishes. After any other, the volume's hold would be left behind.
-func uncertain(err error) codes.Code {
+// codeOf picks among the codes after which kubelet still unpublishes. After any other, the volume's hold would be left behind.
+func codeOf(err error) codes.Code {
 	switch {
 	case errors.Is(err, localize.ErrBusy):
 		return codes.Aborted
@@ -87,7 +87,7 @@ func (n node) NodeUnpublishVolume(_ context.Context, request *spec.NodeUnpublish
 		return &spec.NodeUnpublishVolumeResponse{}, nil //nolint:nilerr // nothing was ever mounted there
 	}
 	if err := n.Localizer.Unpublish(request.GetVolumeId(), request.GetTargetPath()); err != nil {
-		return nil, status.Error(uncertain(err), err.Error())
+		return nil, status.Error(codeOf(err), err.Error())
 	}
 	return &spec.NodeUnpublishVolumeResponse{}, nil
 }

@@ -40,21 +40,21 @@ func CheckKubeletDir(dir, podUID string) error {
 	return nil
 }
 
-// Socket is where kubelet finds the driver.
-func (s *Server) Socket() string {
+// socket is where kubelet finds the driver.
+func (s *Server) socket() string {
 	return filepath.Join(s.KubeletDir, "plugins_registry", v1alpha1.DriverName+".sock")
 }
 
 // Run serves until ctx ends. Calls under way are then cut off, and kubelet repeats them to the next agent.
 func (s *Server) Run(ctx context.Context) error {
-	if err := os.Remove(s.Socket()); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := os.Remove(s.socket()); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	listener, err := net.Listen("unix", s.Socket())
+	listener, err := net.Listen("unix", s.socket())
 	if err != nil {
 		return err
 	}
-	if err := os.Chmod(s.Socket(), 0o600); err != nil {
+	if err := os.Chmod(s.socket(), 0o600); err != nil {
 		return errors.Join(err, listener.Close())
 	}
 	server := grpc.NewServer(grpc.WaitForHandlers(true))
@@ -77,7 +77,7 @@ type registrar struct {
 }
 
 func (r registrar) GetInfo(context.Context, *registration.InfoRequest) (*registration.PluginInfo, error) {
-	return &registration.PluginInfo{Type: registration.CSIPlugin, Name: v1alpha1.DriverName, Endpoint: r.Socket(), SupportedVersions: []string{specVersion}}, nil
+	return &registration.PluginInfo{Type: registration.CSIPlugin, Name: v1alpha1.DriverName, Endpoint: r.socket(), SupportedVersions: []string{specVersion}}, nil
 }
 
 func (r registrar) NotifyRegistrationStatus(ctx context.Context, status *registration.RegistrationStatus) (*registration.RegistrationStatusResponse, error) {

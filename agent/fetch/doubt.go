@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/jobcache/jobcache/agent/peer"
+	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/download"
@@ -40,9 +41,7 @@ func outlastDoubt(ctx context.Context, group doubted, beat time.Duration, err er
 		if beats, outcome := verdict(err, group.Doubt()); time.Since(since) >= beats*beat {
 			return outcome
 		}
-		select {
-		case <-time.After(beat):
-		case <-ctx.Done():
+		if download.Sleep(ctx, beat) != nil {
 			return err
 		}
 		before := len(peers.pieces)
@@ -70,7 +69,7 @@ func verdict(refusal, doubt error) (beats time.Duration, outcome error) {
 	if fault.ReasonOf(refusal) == fault.SourceUnavailable {
 		beats = retryBeats
 	} else if errors.Is(doubt, peer.ErrUntold) {
-		beats, outcome = retryBeats, fault.New(fault.Internal, "%w", outcome)
+		beats, outcome = retryBeats, fault.New(fault.Internal, "%w; %w", outcome, store.ErrTryAgain)
 	}
 	if reason := fault.ReasonOf(doubt); reason == brokerapi.ClaimEnded || reason == brokerapi.Superseded {
 		beats = 0 // Only a try for another pod can get an answer.

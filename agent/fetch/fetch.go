@@ -3,6 +3,7 @@ package fetch
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"time"
 
@@ -68,7 +69,9 @@ func (f *Fetcher) access(ctx context.Context, request brokerapi.AccessRequest) (
 		case brokerapi.Pending:
 		case brokerapi.ClaimEnded, brokerapi.Superseded:
 			// That concerns the pod that began the fill. Others that wait for the entry must only try again.
-			return access, fault.New(fault.Internal, "the pod or prefetch that began this download no longer needs it")
+			return access, fault.New(fault.Internal, "the pod or prefetch that began this download no longer needs it; %w", store.ErrTryAgain)
+		case fault.Internal:
+			return access, fmt.Errorf("%w; %w", err, store.ErrTryAgain)
 		default:
 			return access, err
 		}
@@ -89,8 +92,8 @@ func (f *Fetcher) fetchAlone(ctx context.Context, request brokerapi.AccessReques
 		return err
 	}
 	defer origin.Close()
-	digest, err := fill.Run(ctx, counted{staging, f.Metrics}, entry, blobs, origin)
-	staging.SetDigest(digest)
+	summary, err := fill.Run(ctx, counted{staging, f.Metrics}, entry, blobs, origin, fill.Sharing{})
+	staging.Describe(summary.Size, summary.Digest)
 	return err
 }
 

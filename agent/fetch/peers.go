@@ -119,8 +119,8 @@ func (s *shared) fill(ctx context.Context, peers download.Peers, from source.Ope
 		return err
 	}
 	sharing := fill.Sharing{Peers: peers, Shelf: s.offer.Shelf, Fits: s.staging.Fits}
-	digest, err := fill.RunShared(ctx, offered{counted{s.staging, s.Metrics}, s.offer}, s.entry, blobs, from, sharing)
-	s.staging.SetDigest(digest)
+	summary, err := fill.Run(ctx, offered{counted{s.staging, s.Metrics}, s.offer}, s.entry, blobs, from, sharing)
+	s.staging.Describe(summary.Size, summary.Digest)
 	if known, ok := errors.AsType[shut](err); ok {
 		return known.cause
 	}

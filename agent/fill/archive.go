@@ -106,8 +106,8 @@ func makeEmptyDirectory(path string) error {
 }
 
 func makeDataDirectory(path string) error {
-	if err := os.MkdirAll(path, directoryMode); err != nil {
+	if err := os.MkdirAll(path, content.DirectoryMode); err != nil {
 		return err
 	}
-	return os.Chmod(path, directoryMode)
+	return os.Chmod(path, content.DirectoryMode)
 }

@@ -32,8 +32,8 @@ type tree struct {
 	*filler
 	root *os.Root
 	// blobs are those that are served as they are.
-	blobs   []content.Blob
-	listing *listingWriter
+	blobs    []content.Blob
+	receipts *receiptWriter
 	// have marks the blobs that need no fetching.
 	have []bool
 	// byPath indexes blobs. It is built only if there is something to reuse.
@@ -62,14 +62,14 @@ func (f *filler) directory(ctx context.Context, blobs []content.Blob) (err error
 	}
 	defer t.root.Close()
 
-	earlier := filepath.Join(f.staging.ScratchDir(), listingName)
-	if err := os.Rename(filepath.Join(f.staging.MetaDir(), listingName), earlier); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	earlier := filepath.Join(f.staging.ScratchDir(), receiptsName)
+	if err := os.Rename(filepath.Join(f.staging.MetaDir(), receiptsName), earlier); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	if t.listing, err = createListing(f.staging.MetaDir()); err != nil {
+	if t.receipts, err = createReceipts(f.staging.MetaDir()); err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, t.listing.close()) }()
+	defer func() { err = errors.Join(err, t.receipts.close()) }()
 
 	if err := t.keepFinished(ctx, earlier); err != nil {
 		return err
@@ -103,12 +103,12 @@ func parentsOf(blobs []content.Blob) map[string]bool {
 }
 
 func diskSize(blobs []content.Blob, parents int) (int64, error) {
-	size := int64(parents+1) * blockSize
+	size := int64(parents+1) * content.BlockSize
 	for _, blob := range blobs {
 		if blob.Size > math.MaxInt64/2-size {
 			return 0, fault.New(fault.TooLarge, "the directory lists more bytes than any disk holds: check the source")
 		}
-		size += wholeBlocks(blob.Size) + bookkeeping(blob)
+		size += content.WholeBlocks(blob.Size) + bookkeeping(blob)
 	}
 	return size, nil
 }
@@ -118,10 +118,10 @@ func (t *tree) makeParents(ctx context.Context, parents map[string]bool) error {
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
-		if err := t.root.Mkdir(dir, directoryMode); err != nil && !errors.Is(err, fs.ErrExist) {
+		if err := t.root.Mkdir(dir, content.DirectoryMode); err != nil && !errors.Is(err, fs.ErrExist) {
 			return err
 		}
-		if err := t.root.Chmod(dir, directoryMode); err != nil {
+		if err := t.root.Chmod(dir, content.DirectoryMode); err != nil {
 			return err
 		}
 	}
@@ -160,5 +160,5 @@ func (t *tree) fetchBlob(ctx context.Context, blob content.Blob) error {
 	if err != nil {
 		return t.dropIfWrong(err, filepath.Join(t.root.Name(), blob.Path), blob)
 	}
-	return t.record(t.listing, blob, result)
+	return t.record(t.receipts, blob, result)
 }

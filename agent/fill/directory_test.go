@@ -69,7 +69,7 @@ func (b *bucket) fill(ctx context.Context, s *stage) error {
 	blobs, err := listing.Unpack(packed)
 	require.NoError(b.t, err)
 	clear(b.opened)
-	_, err = Run(ctx, s, aDir, blobs, b)
+	_, err = Run(ctx, s, aDir, blobs, b, Sharing{})
 	return err
 }
 
@@ -90,7 +90,7 @@ func TestManySmallFiles(t *testing.T) {
 	s := newStage(t)
 	require.NoError(t, newBucket(t).put(want).fill(t.Context(), s))
 	s.requireTree(t, want)
-	assert.Greater(t, s.reserved.Load(), int64(len(large)+1000*blockSize))
+	assert.Greater(t, s.reserved.Load(), int64(len(large)+1000*content.BlockSize))
 	info, err := os.Stat(filepath.Join(s.DataPath(), "empty"))
 	require.NoError(t, err)
 	assert.EqualValues(t, 1_600_000_000, info.ModTime().Unix())
@@ -100,7 +100,7 @@ func TestManySmallFiles(t *testing.T) {
 
 func TestNamesCannotLeaveTheDirectory(t *testing.T) {
 	s := newStage(t)
-	for _, name := range []string{"../out", "a/../../out", "../meta/" + listingName, filepath.Join(s.dir, "out"), "", ".", "fine/below"} {
+	for _, name := range []string{"../out", "a/../../out", "../meta/" + receiptsName, filepath.Join(s.dir, "out"), "", ".", "fine/below"} {
 		err := newBucket(t).put(files{"fine": "1", name: "2"}).fill(t.Context(), s)
 		requireFault(t, err, fault.InvalidSpec, "the directory lists")
 		written, _ := filepath.Glob(filepath.Join(s.dir, "*"))
@@ -110,7 +110,7 @@ func TestNamesCannotLeaveTheDirectory(t *testing.T) {
 
 func TestRemainsInADirectoryAreNotWrittenThrough(t *testing.T) {
 	s, beside := newStage(t), filepath.Join(t.TempDir(), "beside")
-	require.NoError(t, os.WriteFile(beside, []byte("mine"), fileMode))
+	require.NoError(t, os.WriteFile(beside, []byte("mine"), content.FileMode))
 	require.NoError(t, os.MkdirAll(filepath.Join(s.DataPath(), "was-dir/stale"), 0o700))
 	require.NoError(t, os.Symlink(filepath.Dir(beside), filepath.Join(s.DataPath(), "dir")))
 	require.NoError(t, os.Symlink(beside, filepath.Join(s.DataPath(), "soft")))
@@ -129,12 +129,12 @@ func TestARetryKeepsTheFilesThatAreWhole(t *testing.T) {
 	info, err := os.Stat(damaged)
 	require.NoError(t, err)
 	require.NoError(t, os.Remove(damaged))
-	require.NoError(t, os.WriteFile(damaged, []byte("\x00\x00"), fileMode))
+	require.NoError(t, os.WriteFile(damaged, []byte("\x00\x00"), content.FileMode))
 	require.NoError(t, os.Chtimes(damaged, info.ModTime(), info.ModTime()))
 	require.NoError(t, os.Remove(filepath.Join(s.DataPath(), "d")))
 	dir.requireFills(s, want, "sub/b", "d")
 
-	require.NoError(t, os.Truncate(filepath.Join(s.MetaDir(), listingName), 10))
+	require.NoError(t, os.Truncate(filepath.Join(s.MetaDir(), receiptsName), 10))
 	dir.requireFills(s, want, want.names()...)
 }
 

@@ -16,12 +16,6 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-// Any user can read and run what is cached, as in Hadoop.
-const (
-	fileMode      = 0o555
-	directoryMode = 0o755
-)
-
 // Staging is where an entry is made. Fetched and Predecessor are called from several goroutines at once; Reserve from one at a time.
 type Staging interface {
 	// DataPath is where the file, or the directory, goes. It may hold the remains of an earlier try, also of a dead process.
@@ -39,10 +33,10 @@ type Staging interface {
 	Predecessor() (dataPath, metaDir string, ok bool)
 }
 
-// Run fills staging, going on from what an earlier try left, and flushes nothing. It returns a digest
-// of the bytes as published, which is equal on every node, and empty for a directory.
-func Run(ctx context.Context, staging Staging, entry content.Entry, blobs []content.Blob, from source.Opener) (digest string, err error) {
-	return run(ctx, staging, entry, blobs, from, download.DefaultTimings())
+// Run fills staging, going on from what an earlier try left, and flushes nothing. It returns the size
+// and a digest of the bytes as published, which are equal on every node, and zero for a directory.
+func Run(ctx context.Context, staging Staging, entry content.Entry, blobs []content.Blob, from source.Opener, sharing Sharing) (download.Summary, error) {
+	return newFiller(staging, entry, from, sharing).run(ctx, blobs, download.DefaultTimings())
 }
 
 // filler is one try at one entry.
@@ -55,28 +49,27 @@ type filler struct {
 	sharing Sharing
 }
 
-func run(ctx context.Context, staging Staging, entry content.Entry, blobs []content.Blob, from source.Opener, timings download.Timings) (string, error) {
-	f := &filler{staging: staging, entry: entry, from: from, space: &ledger{staging: staging}}
-	return f.run(ctx, blobs, timings)
+func newFiller(staging Staging, entry content.Entry, from source.Opener, sharing Sharing) *filler {
+	return &filler{staging: staging, entry: entry, from: from, space: &ledger{staging: staging, fits: sharing.Fits}, sharing: sharing}
 }
 
-func (f *filler) run(ctx context.Context, blobs []content.Blob, timings download.Timings) (string, error) {
+func (f *filler) run(ctx context.Context, blobs []content.Blob, timings download.Timings) (summary download.Summary, err error) {
 	staging, entry := f.staging, f.entry
 	if entry.Kind == content.Directory {
 		f.gate = download.NewGate(directoryConnections, timings)
-		return "", f.directory(ctx, blobs)
+		return summary, f.directory(ctx, blobs)
 	}
 	if len(blobs) != 1 {
-		return "", fmt.Errorf("an entry of kind %q has %d blobs, not one", entry.Kind, len(blobs))
+		return summary, fmt.Errorf("an entry of kind %q has %d blobs, not one", entry.Kind, len(blobs))
 	}
 	f.gate = download.NewGate(download.MaxRanges, timings)
 	blob := blobs[0]
 	wanted, err := checksumsOf(entry.SHA256, blob)
 	if err != nil {
-		return "", err
+		return summary, err
 	}
 	if err := f.space.grow(max(blob.Size, 0) + bookkeeping(blob)); err != nil {
-		return "", err
+		return summary, err
 	}
 
 	var result download.Result
@@ -89,16 +82,16 @@ func (f *filler) run(ctx context.Context, blobs []content.Blob, timings download
 		err = fmt.Errorf("this agent does not know entries of kind %q: upgrade it", entry.Kind)
 	}
 	if err != nil {
-		return "", f.dropIfWrong(err, staging.DataPath(), blob)
+		return summary, f.dropIfWrong(err, staging.DataPath(), blob)
 	}
-	listing, err := createListing(staging.MetaDir())
+	receipts, err := createReceipts(staging.MetaDir())
 	if err != nil {
-		return "", err
+		return summary, err
 	}
-	if err := errors.Join(f.record(listing, blob, result), listing.close()); err != nil {
-		return "", err
+	if err := errors.Join(f.record(receipts, blob, result), receipts.close()); err != nil {
+		return summary, err
 	}
-	return result.Pieces.Digest(), nil
+	return result.Summary(), nil
 }
 
 func (f *filler) file(ctx context.Context, blob content.Blob, wanted checksums) (download.Result, error) {
@@ -123,7 +116,7 @@ func (f *filler) fetchFile(ctx context.Context, root *os.Root, name string, blob
 	request.Durable = true
 	result, err := fetch(ctx, request, wanted)
 	if err == nil {
-		err = file.Chmod(fileMode)
+		err = file.Chmod(content.FileMode)
 	}
 	if err = errors.Join(err, file.Close()); err == nil && blob.ModTime != 0 {
 		err = root.Chtimes(name, time.Time{}, time.Unix(blob.ModTime, 0))

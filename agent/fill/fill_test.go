@@ -44,7 +44,7 @@ func TestAFileComesOnce(t *testing.T) {
 		data, site, s := large[:size], newSite(t, nil), newStage(t)
 		file := site.publish(t, data)
 		site.ResetCounts()
-		digest, err := Run(t.Context(), s, aFile, file.blobs, file)
+		summary, err := Run(t.Context(), s, aFile, file.blobs, file, Sharing{})
 		require.NoError(t, err)
 		s.requireFile(t, data)
 		assert.InDelta(t, size, site.Sent("file").Bytes, 1)
@@ -52,7 +52,7 @@ func TestAFileComesOnce(t *testing.T) {
 
 		pieces, err := download.HashPieces(t.Context(), bytes.NewReader(data))
 		require.NoError(t, err)
-		assert.Equal(t, pieces.Digest(), digest)
+		assert.Equal(t, download.Summary{Size: int64(size), Digest: pieces.Digest()}, summary)
 		info, err := os.Stat(s.DataPath())
 		require.NoError(t, err)
 		assert.Equal(t, file.blobs[0].ModTime, info.ModTime().Unix())
@@ -75,7 +75,7 @@ func TestArchives(t *testing.T) {
 }
 
 func scratchOf(t *testing.T, s *stage) string {
-	require.NoError(t, os.Chmod(s.ScratchDir(), directoryMode))
+	require.NoError(t, os.Chmod(s.ScratchDir(), content.DirectoryMode))
 	return s.ScratchDir()
 }
 

@@ -112,13 +112,13 @@ func readFiles(t *testing.T, top string) files {
 		require.NoError(t, err)
 		name, _ := filepath.Rel(top, full)
 		switch info.Mode() {
-		case fs.ModeDir | directoryMode:
+		case fs.ModeDir | content.DirectoryMode:
 		case fs.ModeSymlink | 0o777:
 			text, err := os.Readlink(full)
 			found[name] = linkTo + text
 			return err
 		default:
-			require.EqualValues(t, fileMode, info.Mode(), name)
+			require.EqualValues(t, content.FileMode, info.Mode(), name)
 			data, err := os.ReadFile(full)
 			found[name] = string(data)
 			return err
@@ -207,7 +207,7 @@ func pin(t *testing.T, raw string, secret source.Secret) pinned {
 }
 
 func (p pinned) fill(ctx context.Context, s *stage, entry content.Entry) error {
-	_, err := Run(ctx, s, entry, p.blobs, p)
+	_, err := Run(ctx, s, entry, p.blobs, p, Sharing{})
 	return err
 }
 
@@ -215,7 +215,7 @@ func (p pinned) fill(ctx context.Context, s *stage, entry content.Entry) error {
 func (p pinned) fillWithin(ctx context.Context, s *stage, stall, giveUp time.Duration) error {
 	timings := download.DefaultTimings()
 	timings.Stall, timings.GiveUp = stall, giveUp
-	_, err := run(ctx, s, aFile, p.blobs, p, timings)
+	_, err := newFiller(s, aFile, p, Sharing{}).run(ctx, p.blobs, timings)
 	return err
 }
 

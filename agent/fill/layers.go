@@ -85,7 +85,7 @@ func (t *tree) buildLayer(ctx context.Context, layer content.Blob) (members int6
 	dir := t.layerPath(layer)
 	if size, err := t.linkMembers(ctx, layer, dir); err == nil {
 		t.sharing.Shelf.put(layer, Copy{result: download.Result{Size: content.UnknownSize}})
-		t.space.release(wholeBlocks(layer.Size))
+		t.space.release(content.WholeBlocks(layer.Size))
 		if err := t.space.grow(size); err != nil {
 			return 0, err
 		}

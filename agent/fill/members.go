@@ -51,7 +51,7 @@ func (t *tree) listMembers(ctx context.Context, layer content.Blob, dir string) 
 	add(membersHeader)
 	if err = eachChild(ctx, root, ".", visit); err == nil {
 		add("")
-		err = t.space.grow(wholeBlocks(size))
+		err = t.space.grow(content.WholeBlocks(size))
 	}
 	return count, errors.Join(err, list.Flush(), file.Close())
 }
@@ -102,10 +102,10 @@ func linkListed(ctx context.Context, names *bufio.Reader, from, to *os.Root) (si
 		if err != nil {
 			return 0, err
 		}
-		size += wholeBlocks(info.Size())
+		size += content.WholeBlocks(info.Size())
 		if info.IsDir() {
 			dirs = append(dirs, name)
-			err = errors.Join(to.Mkdir(name, directoryMode), to.Chmod(name, directoryMode))
+			err = errors.Join(to.Mkdir(name, content.DirectoryMode), to.Chmod(name, content.DirectoryMode))
 		} else {
 			err = link(from, to, name)
 		}

@@ -85,10 +85,10 @@ func TestResumeFetchesOnlyWhatIsMissing(t *testing.T) {
 
 func TestAFinishedFileIsNotFetchedAgain(t *testing.T) {
 	file, s := newSite(t, nil).publish(t, large), newStage(t)
-	first, err := Run(t.Context(), s, aFile, file.blobs, file)
+	first, err := Run(t.Context(), s, aFile, file.blobs, file, Sharing{})
 	require.NoError(t, err)
 	s.fetched.Store(0)
-	second, err := Run(t.Context(), s, aFile, file.blobs, file)
+	second, err := Run(t.Context(), s, aFile, file.blobs, file, Sharing{})
 	require.NoError(t, err)
 	s.requireFile(t, large)
 	assert.Equal(t, first, second)

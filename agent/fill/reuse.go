@@ -38,9 +38,9 @@ func (t *tree) find(path string) (index int, ok bool) {
 	return index, ok
 }
 
-// reuse offers take each record of a listing that is still wanted. If take puts its file in place, it is not fetched.
-func (t *tree) reuse(ctx context.Context, listing string, take func(record) bool) error {
-	for old := range readListing(listing) {
+// reuse offers take each receipt in a file that is still wanted. If take puts its file in place, it is not fetched.
+func (t *tree) reuse(ctx context.Context, receipts string, take func(receipt) bool) error {
+	for old := range readReceipts(receipts) {
 		if ctx.Err() != nil {
 			break
 		}
@@ -49,7 +49,7 @@ func (t *tree) reuse(ctx context.Context, listing string, take func(record) bool
 			continue
 		}
 		t.have[i] = true
-		if err := t.record(t.listing, t.blobs[i], download.Result{Size: old.Size, Pieces: old.Pieces}); err != nil {
+		if err := t.record(t.receipts, t.blobs[i], download.Result{Size: old.Size, Pieces: old.Pieces}); err != nil {
 			return err
 		}
 	}
@@ -57,16 +57,16 @@ func (t *tree) reuse(ctx context.Context, listing string, take func(record) bool
 }
 
 // keepFinished keeps the files of an earlier try. They were never flushed, so each is hashed again.
-func (t *tree) keepFinished(ctx context.Context, listing string) error {
-	err := t.reuse(ctx, listing, func(old record) bool {
+func (t *tree) keepFinished(ctx context.Context, receipts string) error {
+	err := t.reuse(ctx, receipts, func(old receipt) bool {
 		info, err := t.root.Lstat(old.Path)
-		if err != nil || !unshared(info) || info.Mode() != fileMode || old.ModTime != 0 && info.ModTime().Unix() != old.ModTime {
+		if err != nil || !unshared(info) || info.Mode() != content.FileMode || old.ModTime != 0 && info.ModTime().Unix() != old.ModTime {
 			return false
 		}
 		pieces, err := hashFile(ctx, t.root, old.Path)
 		return err == nil && slices.Equal(pieces, old.Pieces)
 	})
-	return errors.Join(err, remove(listing))
+	return errors.Join(err, remove(receipts))
 }
 
 // unshared reports whether a file may be written to without harm to the predecessor.
@@ -115,9 +115,9 @@ func (t *tree) linkUnchanged(ctx context.Context) error {
 		return nil // Then all is fetched.
 	}
 	defer predecessor.Close()
-	return t.reuse(ctx, filepath.Join(metaDir, listingName), func(old record) bool {
+	return t.reuse(ctx, filepath.Join(metaDir, receiptsName), func(old receipt) bool {
 		info, err := predecessor.Lstat(old.Path)
-		if err != nil || info.Mode() != fileMode || info.Size() != old.Size {
+		if err != nil || info.Mode() != content.FileMode || info.Size() != old.Size {
 			return false
 		}
 		err = link(predecessor, t.root, old.Path)

@@ -1,17 +1,15 @@
 package fill
 
 import (
-	"context"
 	"errors"
 	"os"
 	"path/filepath"
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/download"
-	"github.com/jobcache/jobcache/internal/source"
 )
 
-// Sharing is how a fill works with other nodes.
+// Sharing is how a fill works with other nodes. The zero value is not at all.
 type Sharing struct {
 	// Peers are asked before the source. It may be nil.
 	Peers download.Peers
@@ -21,34 +19,28 @@ type Sharing struct {
 	Fits func(bytes int64) bool
 }
 
-// RunShared is Run among peers.
-func RunShared(ctx context.Context, staging Staging, entry content.Entry, blobs []content.Blob, from source.Opener, sharing Sharing) (digest string, err error) {
-	f := &filler{staging: staging, entry: entry, from: from, space: &ledger{staging: staging, fits: sharing.Fits}, sharing: sharing}
-	return f.run(ctx, blobs, download.DefaultTimings())
-}
-
 // Discard removes all that earlier tries have fetched, so that the next resumes none of it.
 func Discard(staging Staging, packedDir string) error {
 	return errors.Join(
-		os.RemoveAll(staging.DataPath()), os.RemoveAll(packedDir), remove(filepath.Join(staging.MetaDir(), listingName)),
+		os.RemoveAll(staging.DataPath()), os.RemoveAll(packedDir), remove(filepath.Join(staging.MetaDir(), receiptsName)),
 		os.RemoveAll(staging.ScratchDir()), os.Mkdir(staging.ScratchDir(), 0o700),
 	)
 }
 
 func (f *filler) keepsPacked() bool { return f.sharing.Shelf != nil && f.sharing.Shelf.packed != nil }
 
-// record notes a finished blob in the listing, and on the shelf.
-func (f *filler) record(listing *listingWriter, blob content.Blob, result download.Result) error {
+// record notes a finished blob in the receipts, and on the shelf.
+func (f *filler) record(receipts *receiptWriter, blob content.Blob, result download.Result) error {
 	f.sharing.Shelf.put(blob, Copy{result: result})
-	return listing.add(blob, result)
+	return receipts.add(blob, result)
 }
 
 // settleSpool deals with the packed bytes of a layer that is unpacked. They stay for peers only while the fill has room to spare.
 func (t *tree) settleSpool(layer content.Blob, result download.Result) error {
 	if !t.keepsPacked() {
-		t.space.release(wholeBlocks(layer.Size))
+		t.space.release(content.WholeBlocks(layer.Size))
 		return nil
 	}
-	t.space.addSpare(t.spoolPath(layer), wholeBlocks(layer.Size))
-	return t.record(t.listing, layer, result)
+	t.space.addSpare(t.spoolPath(layer), content.WholeBlocks(layer.Size))
+	return t.record(t.receipts, layer, result)
 }

@@ -88,7 +88,7 @@ func LoadShelf(kind content.Kind, dataPath, metaDir, packedDir string) (*Shelf, 
 	if err != nil {
 		return nil, err
 	}
-	for blob := range readListing(filepath.Join(metaDir, listingName)) {
+	for blob := range readReceipts(filepath.Join(metaDir, receiptsName)) {
 		s.put(blob.Blob, Copy{result: download.Result{Size: blob.Size, Pieces: blob.Pieces}})
 	}
 	s.Seal()

@@ -283,7 +283,7 @@ func TestASignedURL(t *testing.T) {
 	s := newStage(t)
 	require.NoError(t, file.fill(t.Context(), s, aFile))
 	s.requireFile(t, large)
-	stored, err := os.ReadFile(filepath.Join(s.MetaDir(), listingName))
+	stored, err := os.ReadFile(filepath.Join(s.MetaDir(), receiptsName))
 	require.NoError(t, err)
 	assert.NotContains(t, string(stored), "hush")
 

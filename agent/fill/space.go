@@ -7,9 +7,6 @@ import (
 	"github.com/jobcache/jobcache/internal/download"
 )
 
-// blockSize is what most filesystems round a file up to, and give a directory.
-const blockSize = 4096
-
 // ledger adds up what the parts of a fill take, as Staging wants a total.
 type ledger struct {
 	staging Staging
@@ -56,10 +53,8 @@ func (l *ledger) release(bytes int64) {
 	l.total -= bytes
 }
 
-// bookkeeping estimates a blob's share of the listing, and its journal.
+// bookkeeping estimates a blob's share of the receipts, and its journal.
 func bookkeeping(blob content.Blob) int64 {
 	const perBlob, perPiece = 192, 112
 	return perBlob + int64(len(blob.Path)+len(blob.Version)+len(blob.Digest)) + perPiece*(max(blob.Size, 0)/download.PieceSize)
 }
-
-func wholeBlocks(size int64) int64 { return (max(size, 0) + blockSize - 1) / blockSize * blockSize }

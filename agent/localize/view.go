@@ -34,7 +34,7 @@ func writeManifest(revision content.Revision, lease *store.Lease) error {
 	if err != nil {
 		return err
 	}
-	return os.WriteFile(filepath.Join(lease.ViewDir, v1alpha1.ManifestName), append(data, '\n'), 0o555)
+	return os.WriteFile(filepath.Join(lease.ViewDir, v1alpha1.ManifestName), append(data, '\n'), content.FileMode)
 }
 
 // hasManifest is false for one that a crash or a power loss cut short.

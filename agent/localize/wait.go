@@ -9,6 +9,7 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
@@ -16,7 +17,7 @@ import (
 
 // Reasons for waiting that are no failure.
 const (
-	reasonFetching           fault.Reason = "Fetching"
+	reasonFetching           fault.Reason = v1alpha1.ReasonFetching
 	reasonEnvironmentChanged fault.Reason = "EnvironmentChanged"
 )
 

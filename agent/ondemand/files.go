@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/jobcache/jobcache/agent/fusemount"
+	"github.com/jobcache/jobcache/internal/content"
 )
 
 const (
@@ -16,7 +17,7 @@ const (
 	// blockSize is what stat suggests to read at a time. stdio takes it as the least, so it is far below a page.
 	blockSize = 4 << 10
 	// Any user can read and run what is cached, as with eager items.
-	fileMode, directoryMode = unix.S_IFREG | 0o555, unix.S_IFDIR | 0o755
+	fileMode, directoryMode = unix.S_IFREG | content.FileMode, unix.S_IFDIR | content.DirectoryMode
 )
 
 // files answers the kernel. It hands out no handles and counts no lookups, so another process can go on where it stops.

@@ -140,7 +140,7 @@ func (g *Group) ask(ctx context.Context, q *question, consume func(*link, *answe
 			retries++
 		case errors.Is(err, errBusy) && pauses < busyBeats*pausesPerBeat:
 			pauses++
-			_ = sleep(ctx, g.node.Beat/pausesPerBeat) // The next request notices the end of ctx.
+			_ = download.Sleep(ctx, g.node.Beat/pausesPerBeat) // The next request notices the end of ctx.
 		default:
 			l.leave(err)
 		}
@@ -259,7 +259,7 @@ func (g *Group) askBroker() ([]pipeline.Parent, error) {
 		case err == nil:
 			return told.Parents, nil
 		case reason == brokerapi.Pending && time.Now().Before(deadline):
-		case reason == fault.Internal && failures < brokerTries-1 && sleep(g.ctx, g.node.Beat/10) == nil:
+		case reason == fault.Internal && failures < brokerTries-1 && download.Sleep(g.ctx, g.node.Beat/10) == nil:
 			failures++
 		default:
 			return nil, err

@@ -16,6 +16,7 @@ import (
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/download"
 )
 
 // Broker signs certificates and names peers.
@@ -89,7 +90,7 @@ func (n *Node) keepIdentity(ctx context.Context) {
 			log.FromContext(ctx).V(1).Info("The certificate for peers is not renewed yet", "error", err)
 			pause, retry = retry, min(2*retry, lastRetry)
 		}
-		if sleep(ctx, pause) != nil {
+		if download.Sleep(ctx, pause) != nil {
 			return
 		}
 	}
@@ -105,13 +106,4 @@ func (n *Node) serverTLS(*tls.ClientHelloInfo) (*tls.Config, error) {
 		MinVersion: tls.VersionTLS13, NextProtos: []string{"h2"}, SessionTicketsDisabled: true,
 		Certificates: []tls.Certificate{own.certificate}, ClientAuth: tls.RequireAndVerifyClientCert, ClientCAs: own.authority,
 	}, nil
-}
-
-func sleep(ctx context.Context, duration time.Duration) error {
-	select {
-	case <-time.After(duration):
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
 }

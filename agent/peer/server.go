@@ -14,6 +14,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/download"
 	"github.com/jobcache/jobcache/internal/peercert"
 )
 
@@ -74,7 +75,7 @@ func (n *Node) Serve(ctx context.Context, listener net.Listener) error {
 	defer stop()
 	chores.Go(func() { n.keepIdentity(ctx) })
 	chores.Go(func() {
-		for sleep(ctx, offerLinger/3) == nil {
+		for download.Sleep(ctx, offerLinger/3) == nil {
 			n.mu.Lock()
 			n.trimOffersLocked()
 			n.mu.Unlock()

@@ -30,7 +30,7 @@ type Leased struct {
 	Size int64
 	// Hit is whether the entry was ready when the hold first asked.
 	Hit bool
-	// Digest is what the fill gave to SetDigest.
+	// Digest is what the fill gave to Describe.
 	Digest string
 }
 

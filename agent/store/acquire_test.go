@@ -93,7 +93,7 @@ func TestUnknownSizeAndDigestSurviveARestart(t *testing.T) {
 		h := holdOf(string(kind), itemOf(kind, string(kind), content.UnknownSize))
 		_, err := n.try(h, func(ctx context.Context, e content.Entry, staging *Staging) error {
 			e.Size = 5000
-			staging.SetDigest("blake3:abc")
+			staging.Describe(5000, "blake3:abc")
 			return errors.Join(n.write(ctx, e, staging), os.WriteFile(staging.ScratchDir()+"/x", nil, 0o600))
 		})
 		require.NoError(t, err)
@@ -101,7 +101,7 @@ func TestUnknownSizeAndDigestSurviveARestart(t *testing.T) {
 		lease, err := n.try(h, failWith(errors.New("not to be run")))
 		require.NoError(t, err)
 		assert.EqualValues(t, 5000, lease.Entries[0].Size)
-		assert.Equal(t, "blake3:abc", lease.Entries[0].Digest)
+		assert.Equal(t, kind != content.Directory, lease.Entries[0].Digest == "blake3:abc")
 		assert.NoDirExists(t, filepath.Join(lease.Entries[0].Path, "..", scratchDir))
 	}
 }
@@ -311,13 +311,15 @@ func TestOneTenantsFailureIsItsOwn(t *testing.T) {
 	n.get(waiter)
 }
 
-func TestOnlyAnUnavailableSourceLeavesBytesToResume(t *testing.T) {
-	for reason, kept := range map[fault.Reason]int{fault.SourceUnavailable: 1, fault.SourceChanged: 0} {
+func TestOnlyAPassingFailureLeavesBytesToResume(t *testing.T) {
+	for cause, kept := range map[error]int{
+		fault.New(fault.SourceUnavailable, "cut"): 1, ErrTryAgain: 1, fault.New(fault.SourceChanged, "replaced"): 0, errors.New("broken"): 0,
+	} {
 		n := newNode(t, mib)
 		h := holdOf("h", file("a", 500*kib))
 		_ = n.fails(h, func(_ context.Context, _ content.Entry, staging *Staging) error {
-			return errors.Join(fault.New(reason, "cut"), os.WriteFile(staging.ScratchDir()+"/progress", make([]byte, 100*kib), 0o600))
-		}, reason)
+			return errors.Join(cause, os.WriteFile(staging.ScratchDir()+"/progress", make([]byte, 100*kib), 0o600))
+		}, fault.ReasonOf(cause))
 		n.requireAccounted()
 		require.Len(t, n.list(stagingDir), kept)
 		n.pass(firstBackOff)
@@ -369,7 +371,7 @@ func TestChangedFollowsEverySnapshot(t *testing.T) {
 	item, g := file("a", kib), newGate()
 	h := holdOf("h", item)
 	for _, step := range []func(){
-		func() { n.begin(h, g.after(n.write)); <-g.arrived; n.Sweep() },
+		func() { n.begin(h, g.after(n.write)); <-g.arrived; n.sweep() },
 		func() { g.open(); n.settle() },
 		func() { require.NoError(t, n.Release(h.ID)) },
 		func() { n.pass(time.Hour) },
@@ -416,7 +418,7 @@ func TestConcurrentUseAlwaysGetsWholeEntries(t *testing.T) {
 				defer users.Wait()
 				for round := range 30 {
 					h := holdOf(fmt.Sprint(user), items[(user+round)%10], items[(user*round)%10])
-					users.Go(func() { n.Purge(items[round%10].Key); n.Sweep() })
+					users.Go(func() { n.Purge(items[round%10].Key); n.sweep() })
 					users.Go(func() { _, _ = n.try(holdOf("shared", items[round%10]), n.write) })
 					users.Go(func() { assert.NoError(t, n.Release("shared")) })
 					users.Go(func() { _ = n.keep(items[round%10], n.write); n.Unkeep(items[round%10].Key) })

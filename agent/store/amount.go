@@ -47,11 +47,4 @@ func (a Amount) Of(filesystemBytes int64) int64 {
 	return a.bytes + int64(float64(filesystemBytes)*a.percent/100)
 }
 
-func (a Amount) String() string {
-	if a.percent > 0 {
-		return strconv.FormatFloat(a.percent, 'f', -1, 64) + "%"
-	}
-	return sizeText(a.bytes)
-}
-
 func sizeText(bytes int64) string { return humanize.IBytes(uint64(max(bytes, 0))) }

@@ -30,7 +30,6 @@ type disk struct {
 	// err is why the disk is left out. It then has no entries.
 	err     error
 	retryAt time.Time
-	warning string
 	// loaded is whether this process has ever read the disk's hold records.
 	loaded   bool
 	device   uint64

@@ -47,18 +47,18 @@ func TestMissingDiskIsLeftOutAndTakenBack(t *testing.T) {
 	n := openNode(t, Config{Disks: []Disk{{Path: dir + "/disk", Name: "/mnt/ssd", Capacity: Bytes(mib)}}})
 	h := holdOf("h", file("a", kib))
 	assert.ErrorContains(t, n.fails(h, n.write, fault.NoSpace), "/mnt/ssd is left out: the directory does not exist")
-	n.Sweep()
+	n.sweep()
 	assert.NoDirExists(t, dir+"/disk")
 
 	require.NoError(t, os.Mkdir(dir+"/disk", 0o755))
-	n.Sweep()
+	n.sweep()
 	require.NoError(t, n.Stats().Disks[0].Err)
 	n.get(h)
 
 	// Someone clears the disk under a running agent.
 	require.NoError(t, os.RemoveAll(n.disks[0].root))
 	n.settle()
-	n.Sweep()
+	n.sweep()
 	n.get(h)
 	n.requireAccounted()
 }
@@ -86,7 +86,7 @@ func TestLosingADiskUnprotectsNothingOnAnother(t *testing.T) {
 		_ = n.fails(h, n.write, fault.NoSpace)
 
 		require.NoError(t, os.Rename(path+".away", path))
-		n.Sweep()
+		n.sweep()
 		assert.Equal(t, lease.ViewDir, n.get(h).ViewDir)
 		assert.EqualValues(t, 2, n.fetches.Load())
 	}
@@ -103,7 +103,7 @@ func TestFillThatHitsABadDiskMovesOn(t *testing.T) {
 	})
 	require.NoError(t, err)
 	n.settle()
-	n.Sweep()
+	n.sweep()
 	require.ErrorIs(t, n.Stats().Disks[0].Err, unix.EIO)
 	n.pass(quarantine)
 	require.NoError(t, n.Stats().Disks[0].Err)
@@ -122,12 +122,12 @@ func TestReadOnlyDisk(t *testing.T) {
 	assert.Contains(t, n.get(holdOf("new", item)).Entries[0].Path, n.disks[1].Path)
 	require.ErrorIs(t, n.Stats().Disks[0].Err, unix.EROFS)
 	require.NoError(t, n.Release("ended"))
-	n.Sweep()
+	n.sweep()
 	require.ErrorIs(t, n.Stats().Disks[0].Err, unix.EROFS)
 
 	require.NoError(t, unix.Mount("", first, "", unix.MS_REMOUNT, ""))
 	n.settle()
-	n.Sweep()
+	n.sweep()
 	n.requireAccounted()
 	assert.True(t, n.has(kept))
 	assert.NoDirExists(t, ended.ViewDir)
@@ -204,7 +204,7 @@ func TestOtherWritersPushOutUnusedEntries(t *testing.T) {
 	n.cache(newer)
 	require.NoError(t, os.WriteFile(dir+"/log", make([]byte, 1800*kib), 0o600))
 	for range 2 {
-		n.Sweep()
+		n.sweep()
 		n.settle()
 	}
 	assert.ElementsMatch(t, []content.Key{held.Key, newer.Key}, n.Keys())

@@ -19,12 +19,12 @@ type fill struct {
 	slot      *slot
 	entry     *entry
 	// scope is that of the hold whose FillFunc runs.
-	scope   string
-	ownTurn chan struct{}
-	ctx     context.Context
-	cancel  context.CancelFunc
-	fetched atomic.Int64
-	digest  atomic.Pointer[string]
+	scope     string
+	ownTurn   chan struct{}
+	ctx       context.Context
+	cancel    context.CancelFunc
+	fetched   atomic.Int64
+	published atomic.Pointer[published]
 	// fromPeers is the part of fetched that came from other nodes.
 	fromPeers atomic.Int64
 
@@ -43,6 +43,11 @@ type fill struct {
 	predecessor *entry
 	// packed is what the commit has moved out of the staging.
 	packed *entry
+}
+
+type published struct {
+	size   int64
+	digest string
 }
 
 func (f *fill) path(name string) string { return f.entry.disk.path(stagingDir, f.entry.name, name) }
@@ -171,14 +176,11 @@ func (s *Store) footprintOf(f *fill, found tree, start time.Time) footprint {
 		FetchedBytes: f.fetched.Load(), FetchDuration: now.Sub(start), ReadyTime: now.UTC(),
 		FromPeers: 2*f.fromPeers.Load() > f.fetched.Load(),
 	}
-	if digest := f.digest.Load(); digest != nil {
-		p.Digest = *digest
-	}
 	if p.Size < 0 {
 		p.Size = found.fileBytes
-		if f.describes.Kind == content.Archive {
-			p.Size = max(p.FetchedBytes, 0)
-		}
+	}
+	if described := f.published.Load(); described != nil && f.describes.Kind != content.Directory {
+		p.Size, p.Digest = described.size, described.digest
 	}
 	return p
 }
@@ -190,7 +192,7 @@ func (s *Store) finish(f *fill, done *committed, err error) {
 	if err != nil && !interrupted {
 		s.checkDisk(e.disk, err)
 	}
-	resumable := err != nil && done == nil && (interrupted || reason == fault.SourceUnavailable)
+	resumable := err != nil && done == nil && (interrupted || reason == fault.SourceUnavailable || errors.Is(err, ErrTryAgain))
 	s.mu.Lock()
 	noInodes := e.disk.filesystemLocked().noInodes
 	var remains int64

@@ -65,7 +65,7 @@ func (n *node) restart() {
 // pass moves the clock, and keeps house.
 func (n *node) pass(d time.Duration) {
 	n.ahead.Add(int64(d))
-	n.Sweep()
+	n.sweep()
 }
 
 // until waits for a condition, which it checks under the store's mutex.

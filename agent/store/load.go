@@ -211,10 +211,8 @@ func (s *Store) adopt(scans []*scan) {
 		s.adoptPagesLocked(c)
 		s.adoptUnfinishedLocked(c)
 		s.adoptPackedLocked(c)
-		c.disk.warning = ""
 		if len(c.newer) > 0 {
-			c.disk.warning = fmt.Sprintf("%d paths are from a newer jobcache and are left alone, such as %s", len(c.newer), slices.Min(c.newer))
-			s.config.Log.Info("Cache disk has data in a newer format", "disk", c.disk.Name, "detail", c.disk.warning)
+			s.config.Log.Info("Cache disk has data in a newer format, which is left alone", "disk", c.disk.Name, "paths", len(c.newer), "first", slices.Min(c.newer))
 		}
 	}
 }

@@ -126,7 +126,6 @@ func TestDebrisGoesAndOtherFilesStay(t *testing.T) {
 		assert.NoFileExists(t, path)
 	}
 	assert.Empty(t, n.Holds())
-	assert.Contains(t, n.Stats().Disks[0].Warning, "3 paths are from a newer jobcache")
 	assert.Equal(t, n.config.Now().Add(holdOf("").Revision.Retention), n.shot(file("a", kib)).EvictionTime)
 }
 

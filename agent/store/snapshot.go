@@ -60,10 +60,8 @@ type DiskStats struct {
 	UsedBytes int64
 	// AvailableBytes is the capacity less what is used and reserved.
 	AvailableBytes int64
-	// Err is why the disk is left out. One that is only full still serves its entries.
+	// Err is why the disk takes no new entries: it is left out, or full. A full one still serves its entries.
 	Err error
-	// Warning names data in a newer format, if there is any.
-	Warning string
 }
 
 func (sl *slot) visible() bool { return sl.ready != nil || sl.fill != nil || sl.err != nil }
@@ -137,7 +135,7 @@ func (s *Store) Stats() Stats {
 	}
 	stats := Stats{EvictedBytes: s.evictedBytes}
 	for _, d := range s.disks {
-		one := DiskStats{Name: d.Name, Err: d.err, Warning: d.warning}
+		one := DiskStats{Name: d.Name, Err: d.err}
 		if d.err == nil {
 			one.Err = s.fullness(d.filesystemLocked())
 			one.UsedBytes, one.AvailableBytes = d.charged-reserved[d], max(d.capacity-d.charged, 0)

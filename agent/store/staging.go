@@ -24,8 +24,10 @@ func (st *Staging) MetaDir() string { return st.fill.path(metaDir) }
 // Fetched adds bytes to the fill's progress.
 func (st *Staging) Fetched(bytes int64) { st.fill.fetched.Add(bytes) }
 
-// SetDigest gives the entry a digest, which its leases carry.
-func (st *Staging) SetDigest(digest string) { st.fill.digest.Store(&digest) }
+// Describe gives the size and the digest of a file or an archive as published, which its leases carry.
+func (st *Staging) Describe(size int64, digest string) {
+	st.fill.published.Store(&published{size, digest})
+}
 
 // Reserve says that the fill will take this many bytes in all, and evicts as needed. Only growth counts.
 // Any error ends the fill: fault.NoSpace, fault.TooLarge past the disk's capacity, or that of its context.

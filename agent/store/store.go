@@ -22,6 +22,8 @@ var (
 	ErrClosed = errors.New("the store is closed")
 	// ErrReleased ends an Acquire or Keep whose hold was released, or given another revision, while it waited.
 	ErrReleased = errors.New("the hold was released or replaced while it waited")
+	// ErrTryAgain, in a fill's error, keeps what is staged for the next try.
+	ErrTryAgain = errors.New("it will be tried again")
 )
 
 // Disk is a directory in which the store may keep entries.

@@ -15,7 +15,7 @@ import (
 // sweepInterval is how late housekeeping may be.
 const sweepInterval = time.Second
 
-// Run keeps house until ctx ends or the store is closed: it calls Sweep every second,
+// Run keeps house until ctx ends or the store is closed: it calls sweep every second,
 // and checks, one at a time, the entries that have not been verified since their disk was loaded.
 func (s *Store) Run(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
@@ -23,7 +23,7 @@ func (s *Store) Run(ctx context.Context) error {
 	defer context.AfterFunc(s.ctx, cancel)()
 	var loops sync.WaitGroup
 	loops.Go(func() { repeat(ctx, func() { s.verifyAll(ctx) }) })
-	repeat(ctx, s.Sweep)
+	repeat(ctx, s.sweep)
 	loops.Wait()
 	return nil
 }
@@ -40,9 +40,9 @@ func repeat(ctx context.Context, work func()) {
 	}
 }
 
-// Sweep is one round of housekeeping: the disks' health, holds whose anchor is gone, expiry, lack of space, and progress.
+// sweep is one round of housekeeping: the disks' health, holds whose anchor is gone, expiry, lack of space, and progress.
 // The deletions that it starts go on in the background.
-func (s *Store) Sweep() {
+func (s *Store) sweep() {
 	if !s.enter() {
 		return
 	}

@@ -46,7 +46,7 @@ const (
 
 // CacheEntrySpec describes an entry.
 //
-// +kubebuilder:validation:XValidation:rule="has(self.version) == has(oldSelf.version) && has(self.digestKey) == has(oldSelf.digestKey) && has(self.tenantNamespace) == has(oldSelf.tenantNamespace)",message="what an entry is cannot change"
+// +kubebuilder:validation:XValidation:rule="has(self.version) == has(oldSelf.version) && has(self.digestKey) == has(oldSelf.digestKey) && has(self.tenantNamespace) == has(oldSelf.tenantNamespace) && has(self.fetchPolicy) == has(oldSelf.fetchPolicy)",message="what an entry is cannot change"
 type CacheEntrySpec struct {
 	// nodeName is the node that holds the entry.
 	// +kubebuilder:validation:MaxLength=253

@@ -17,14 +17,13 @@ import (
 const agentQPS, agentBurst = 50, 100
 
 func agentCommand() *cobra.Command {
-	options := agent.Options{MetricsAddress: metricsAddress, ProbeAddress: probeAddress}
+	options := agent.Options{MetricsAddress: metricsAddress, ProbeAddress: probeAddress, BrokerTokenFile: "/var/run/jobcache/token"}
 	command := &cobra.Command{Use: "agent", Short: "Keep this node's cache, and mount it into pods", Args: cobra.NoArgs}
 	flags := command.Flags()
 	namespace := flags.String("namespace", "jobcache", "the namespace that jobcache is installed in")
 	flags.StringVar(&options.NodeName, "node-name", "", "the name of this node")
 	flags.StringVar(&options.PodUID, "pod-uid", "", "the UID of the agent's own pod")
 	flags.StringVar(&options.KubeletDir, "kubelet-dir", "/var/lib/kubelet", "kubelet's --root-dir, mounted at the same path")
-	flags.StringVar(&options.BrokerTokenFile, "token-file", "/var/run/jobcache/token", "the service account token to show the controller")
 	flags.StringVar(&options.PeerAddress, "peer-address", "", "where to serve other agents, such as :7443; without it, every entry comes from its origin")
 	flags.DurationVar(&options.Retention, "retention", 10*time.Minute, "how long an unused entry stays if its own retention was lost")
 	flags.StringVar(&options.KeeperDir, "keeper-dir", "", "the directory shared with the node's keeper; without it, fetchPolicy OnDemand is off")

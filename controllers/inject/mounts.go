@@ -95,7 +95,7 @@ func addMount(container *corev1.Container, volume, mountPath string) error {
 		if at == mountPath && mount.Name == volume {
 			return nil
 		}
-		// Nothing can be mounted below it either, since a read-only volume has no room for the mount point.
+		// Nor can anything be mounted directly in it, since a read-only volume has no room for the mount point.
 		if at == mountPath || path.Dir(at) == mountPath {
 			return fmt.Errorf("container %q mounts the volume %q at %s, and the JobCache's items go in %s; move the mount, or set the JobCache's mountPath",
 				container.Name, mount.Name, at, mountPath)

@@ -95,5 +95,5 @@ func Stamped(pod *corev1.Pod) (content.Job, bool) {
 
 // Rolls reports whether job is a service, which must keep getting pods even when its pinned bytes are gone.
 func Rolls(job content.Job) bool {
-	return slices.Contains([]string{"ReplicaSet", "StatefulSet", "DaemonSet"}, job.Kind)
+	return slices.Contains([]string{"ReplicaSet", "ReplicationController", "StatefulSet", "DaemonSet"}, job.Kind)
 }

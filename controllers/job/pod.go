@@ -2,6 +2,9 @@ package job
 
 import (
 	"context"
+	"slices"
+
+	storagev1 "k8s.io/api/storage/v1"
 
 	corev1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -38,4 +41,14 @@ func IsOurs(volume corev1.Volume) bool {
 // Finished reports whether none of a pod's containers will run again.
 func Finished(pod *corev1.Pod) bool {
 	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
+}
+
+// Unschedulable reports whether a condition says that no node has room. Such a pod may wait for days, and makes no node busy.
+func Unschedulable(condition corev1.PodCondition) bool {
+	return condition.Type == corev1.PodScheduled && condition.Reason == corev1.PodReasonUnschedulable
+}
+
+// HasDriver reports whether a node's kubelet knows our agent.
+func HasDriver(object *storagev1.CSINode) bool {
+	return slices.ContainsFunc(object.Spec.Drivers, func(driver storagev1.CSINodeDriver) bool { return driver.Name == v1alpha1.DriverName })
 }

@@ -11,7 +11,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/job"
 )
 
@@ -82,12 +81,7 @@ func (f *fleet) seeNode(object *corev1.Node, exists bool) {
 func (f *fleet) seeDrivers(object *storagev1.CSINode, exists bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.change(object.Name, func(n *node) { n.hasDriver = exists && HasDriver(object) })
-}
-
-// HasDriver reports whether a node's kubelet knows our agent.
-func HasDriver(object *storagev1.CSINode) bool {
-	return slices.ContainsFunc(object.Spec.Drivers, func(driver storagev1.CSINodeDriver) bool { return driver.Name == v1alpha1.DriverName })
+	f.change(object.Name, func(n *node) { n.hasDriver = exists && job.HasDriver(object) })
 }
 
 func (f *fleet) seePod(pod *corev1.Pod, exists bool) {
@@ -108,14 +102,9 @@ func (f *fleet) seePod(pod *corev1.Pod, exists bool) {
 	case !exists || job.Finished(pod):
 	case pod.Spec.NodeName != "":
 		f.seat(pod.UID, seat{node: pod.Spec.NodeName, pending: pod.Status.Phase != corev1.PodRunning, service: serviceOf(pod)})
-	case len(headedFor) > 0 && pod.DeletionTimestamp == nil && !slices.ContainsFunc(pod.Status.Conditions, Unschedulable):
+	case len(headedFor) > 0 && pod.DeletionTimestamp == nil && !slices.ContainsFunc(pod.Status.Conditions, job.Unschedulable):
 		f.seat(pod.UID, seat{node: headedFor[0], pending: true, service: serviceOf(pod)})
 	}
-}
-
-// Unschedulable reports whether a condition says that no node has room. Such a pod may wait for days, and makes no node busy.
-func Unschedulable(condition corev1.PodCondition) bool {
-	return condition.Type == corev1.PodScheduled && condition.Reason == corev1.PodReasonUnschedulable
 }
 
 // serviceOf returns the owner that keeps a pod as one of its replicas, if there is one.

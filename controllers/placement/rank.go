@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// maxPreferred bounds the terms that a pod gains, which the API server pays for at each later write.
+	// maxPreferred bounds the terms of a pod with no section, which the API server pays for at each later write.
 	maxPreferred = 8
 	// The first node is the one that the pod is counted on, so it stands well clear of the others.
 	firstWeight    = 100

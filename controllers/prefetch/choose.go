@@ -15,7 +15,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/placement"
+	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
@@ -45,7 +45,7 @@ func (r *Reconciler) eligible(ctx context.Context, spec *v1alpha1.Prefetch, aske
 // hasAgent is patient with a node that was already asked: kubelet forgets the driver while an agent restarts.
 func (r *Reconciler) hasAgent(ctx context.Context, node string, asked bool) bool {
 	var drivers storagev1.CSINode
-	registered := r.Client.Get(ctx, client.ObjectKey{Name: node}, &drivers) == nil && placement.HasDriver(&drivers)
+	registered := r.Client.Get(ctx, client.ObjectKey{Name: node}, &drivers) == nil && job.HasDriver(&drivers)
 	if registered {
 		r.driverLost.Delete(node)
 	}

@@ -117,8 +117,9 @@ func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (
 }
 
 func (r *Reconciler) plan(ctx context.Context, jc *v1alpha1.JobCache, asked requests) (plan, metav1.Condition, error) {
-	// TooLarge may be true of one node alone.
-	if ready := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionReady); ready != nil && ready.Status != metav1.ConditionTrue && ready.Reason != string(fault.TooLarge) {
+	// A resolved JobCache's TooLarge may be true of one node alone.
+	ready := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionReady)
+	if ready != nil && ready.Status != metav1.ConditionTrue && (ready.Reason != string(fault.TooLarge) || !revision.Resolved(jc)) {
 		return halt(asked), notPrefetched(ready.Reason, ready.Message), nil
 	}
 	owner, spec := client.ObjectKeyFromObject(jc), jc.Spec.Prefetch

@@ -56,7 +56,8 @@ func notOnDemand(cause string) error {
 	return fault.New(fault.InvalidSpec, "fetchPolicy OnDemand cannot be used: %s; use Eager", cause)
 }
 
-func (r *Resolver) readSecondByte(ctx context.Context, request Request, secret source.Secret, blob content.Blob) error {
+func (r *Resolver) readSecondByte(ctx context.Context, request Request, secret source.Secret, blob content.Blob) (err error) {
+	defer survive(ctx, request.uri, &err)
 	ctx, cancel := context.WithTimeout(ctx, rangeTimeout)
 	defer cancel()
 	from, err := schemes.New(source.Config{URI: request.uri, Secret: secret, Network: r.Network})

@@ -71,7 +71,8 @@ func (r *Record) Revision(salt string) content.Revision {
 	revision := content.Revision{ID: r.ID, Retention: r.Retention, Items: make([]content.Item, len(r.Items))}
 	for i, item := range r.Items {
 		if item.Unversioned() {
-			item.Key = content.KeyOf(string(item.Key), salt)
+			// The next response may have another length too.
+			item.Key, item.Size = content.KeyOf(string(item.Key), salt), content.UnknownSize
 		}
 		revision.Items[i] = item.Item
 	}

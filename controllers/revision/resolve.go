@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"net/url"
 	"path"
 	"runtime/debug"
 	"strconv"
@@ -110,13 +111,7 @@ func MountPath(spec *v1alpha1.JobCacheSpec) string {
 func (r *Resolver) ask(ctx context.Context, location Location, config source.Config) (resolution source.Resolution, err error) {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
-	// A tenant's server and Secret are parsed by other people's code, and all tenants share this process.
-	defer func() {
-		if cause := recover(); cause != nil {
-			log.FromContext(ctx).Error(nil, "A source panicked", "uri", source.Redact(config.URI), "stack", string(debug.Stack()))
-			err = fault.New(fault.SourceUnavailable, "its client failed on what it was given; check the server and the Secret, and report this with the controller's log")
-		}
-	}()
+	defer survive(ctx, config.URI, &err)
 	keep, err := location.filter()
 	if err != nil {
 		return source.Resolution{}, err
@@ -132,6 +127,14 @@ func (r *Resolver) ask(ctx context.Context, location Location, config source.Con
 		err = fault.New(fault.SourceUnavailable, "%w", err)
 	}
 	return resolution, err
+}
+
+// survive, when deferred, turns a panic into an error. A tenant's server and Secret are parsed by other people's code, and all tenants share this process.
+func survive(ctx context.Context, uri *url.URL, err *error) {
+	if recover() != nil {
+		log.FromContext(ctx).Error(nil, "A source panicked", "uri", source.Redact(uri), "stack", string(debug.Stack()))
+		*err = fault.New(fault.SourceUnavailable, "its client failed on what it was given; check the server and the Secret, and report this with the controller's log")
+	}
 }
 
 // pin makes an item of what the source said. For a directory it also returns the packed listing.

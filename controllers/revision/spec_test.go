@@ -1,6 +1,7 @@
 package revision
 
 import (
+	"io/fs"
 	"strings"
 	"testing"
 
@@ -64,4 +65,21 @@ func TestSpellingsOfAnItemAreOneRequest(t *testing.T) {
 		assert.Equal(t, want[0].location, got[0].location)
 		assert.Equal(t, digest, got[0].sha256)
 	}
+}
+
+func FuzzName(f *testing.F) {
+	for _, seed := range [][2]string{{"", "a#.."}, {"", "a#x%2Fy"}, {"", "a/%2e%2e"}, {"", "a%00"}, {" . ", "a"}, {"", "hf://o/r@v/"}, {"", "oci://h/r:t/"}, {".JobCache.json", "a"}} {
+		f.Add(seed[0], seed[1])
+	}
+	f.Fuzz(func(t *testing.T, name, uri string) {
+		requests, err := Parse(specOf(v1alpha1.Item{URI: uri, Name: name}), "https://example.org/base/")
+		if err != nil {
+			require.Equal(t, fault.InvalidSpec, fault.ReasonOf(err))
+			return
+		}
+		// It becomes one file in the volume, and one element of a comma list in the environment.
+		got := requests[0].Name
+		require.True(t, fs.ValidPath(got) && got != "." && len(got) <= maxName && !strings.ContainsAny(got, "/,\x00\n"), "%q", got)
+		require.NotEqual(t, v1alpha1.ManifestName, got)
+	})
 }

@@ -10,6 +10,15 @@ const MaxFiles = 1_000_000
 // UnknownSize is the size of a blob whose source does not state one.
 const UnknownSize = -1
 
+// FileMode and DirectoryMode let any user read and run what is cached, as in Hadoop.
+const FileMode, DirectoryMode = 0o555, 0o755
+
+// BlockSize is what most filesystems round a file up to, and give a directory.
+const BlockSize = 4 << 10
+
+// WholeBlocks is the disk that a file of this size takes. One of UnknownSize takes none yet.
+func WholeBlocks(size int64) int64 { return (max(size, 0) + BlockSize - 1) &^ (BlockSize - 1) }
+
 // Kind is the form in which an item is served.
 type Kind string
 

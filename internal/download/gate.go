@@ -77,7 +77,7 @@ func (g *Gate) persist(ctx context.Context, request func() attempt) error {
 			backoff = g.timings.MinBackoff
 			continue // The source works, but cuts long responses.
 		}
-		if err := sleep(ctx, failure.RetryAfter+backoff/2+rand.N(backoff/2+1)); err != nil {
+		if err := Sleep(ctx, failure.RetryAfter+backoff/2+rand.N(backoff/2+1)); err != nil {
 			return err
 		}
 		backoff = min(2*backoff, g.timings.MaxBackoff)
@@ -128,7 +128,7 @@ func (g *Gate) enter(ctx context.Context) error {
 		if pause <= 0 {
 			return nil
 		}
-		_ = sleep(ctx, pause)
+		_ = Sleep(ctx, pause)
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -193,7 +193,8 @@ func later(a, b time.Time) time.Time {
 	return b
 }
 
-func sleep(ctx context.Context, duration time.Duration) error {
+// Sleep waits, unless ctx ends first.
+func Sleep(ctx context.Context, duration time.Duration) error {
 	select {
 	case <-time.After(duration):
 		return nil

@@ -70,9 +70,9 @@ func (r Range) body(resp *http.Response) (io.ReadCloser, error) {
 		return &exactBody{body: resp.Body, left: r.Length, prefix: true}, nil
 	}
 	if total < 0 {
-		return ExactBody(resp.Body, content.UnknownSize), nil
+		return &exactBody{body: resp.Body, left: content.UnknownSize}, nil
 	}
-	return ExactBody(resp.Body, max(total-r.Offset, 0)), nil
+	return &exactBody{body: resp.Body, left: max(total-r.Offset, 0)}, nil
 }
 
 var contentRange = regexp.MustCompile(`^(?i:bytes)[ =](\d{1,18})-\d+/(\d{1,18}|\*)$`)
@@ -91,12 +91,8 @@ func ContentRange(header http.Header) (start, total int64, ok bool) {
 	return start, total, true
 }
 
-// ExactBody returns io.EOF only after exactly length bytes, or at a clean end if length is negative.
+// exactBody returns io.EOF only after exactly left bytes, or at a clean end if that is negative.
 // Fewer bytes or a failed read is fault.SourceUnavailable, and more is fault.SourceChanged.
-func ExactBody(body io.ReadCloser, length int64) io.ReadCloser {
-	return &exactBody{body: body, left: length}
-}
-
 type exactBody struct {
 	body io.ReadCloser
 	left int64

@@ -1,6 +1,12 @@
 package source
 
-import "strings"
+import (
+	"cmp"
+	"strconv"
+	"strings"
+
+	"github.com/jobcache/jobcache/internal/fault"
+)
 
 // Secret is the data of a Kubernetes Secret.
 type Secret map[string][]byte
@@ -13,6 +19,15 @@ func (s Secret) Text(keys ...string) string {
 		}
 	}
 	return ""
+}
+
+// Flag returns a key's truth value, or unset if it has none.
+func (s Secret) Flag(key string, unset bool) (bool, error) {
+	value, err := strconv.ParseBool(cmp.Or(s.Text(key), strconv.FormatBool(unset)))
+	if err != nil {
+		return false, fault.New(fault.InvalidSpec, "the Secret's %s is neither true nor false: correct it", key)
+	}
+	return value, nil
 }
 
 // trimSaved drops white space, and the byte order mark that Windows puts first.

@@ -1,7 +1,8 @@
 package unpack
 
+import "github.com/jobcache/jobcache/internal/content"
+
 const (
-	blockSize = 4 << 10
 	// growStep is the least that is asked of Grow, so that small files share a call.
 	growStep = 1 << 20
 	// maxBytes is past any disk, and keeps sums of sizes from overflowing.
@@ -29,7 +30,7 @@ func (b *budget) ask(bytes int64) error {
 
 // spend must precede the write that it pays for.
 func (b *budget) spend(bytes int64) error {
-	bytes = wholeBlocks(bytes)
+	bytes = content.WholeBlocks(bytes)
 	if bytes > b.credit {
 		if err := b.ask(max(bytes-b.credit, growStep)); err != nil {
 			return err
@@ -37,10 +38,6 @@ func (b *budget) spend(bytes int64) error {
 	}
 	b.credit -= bytes
 	return nil
-}
-
-func wholeBlocks(bytes int64) int64 {
-	return (bytes + blockSize - 1) &^ (blockSize - 1)
 }
 
 func linkBytes(textLength int64) int64 {

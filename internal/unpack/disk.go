@@ -10,12 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
-)
-
-const (
-	dirMode  = 0o755
-	fileMode = 0o555
 )
 
 // disk is the only way to the filesystem. Its paths are clean and relative, and the kernel refuses
@@ -27,7 +23,7 @@ type disk struct {
 	root *os.Root
 	top  *os.File
 	fd   int
-	// modeSurvives is set once a new file is seen to get fileMode, whatever the umask and default ACL are.
+	// modeSurvives is set once a new file is seen to get content.FileMode, whatever the umask and default ACL are.
 	modeSurvives atomic.Bool
 }
 
@@ -100,7 +96,7 @@ func (d *disk) readlink(name string) (text string, err error) {
 
 func (d *disk) mkdir(name string) error {
 	return d.replacing(name, func() error {
-		return d.at(name, func(dir int, base string) error { return unix.Mkdirat(dir, base, dirMode) })
+		return d.at(name, func(dir int, base string) error { return unix.Mkdirat(dir, base, content.DirectoryMode) })
 	})
 }
 
@@ -111,7 +107,7 @@ func (d *disk) sealDir(name string, mtime time.Time) error {
 		return err
 	}
 	defer unix.Close(fd)
-	if err := unix.Fchmod(fd, dirMode); err != nil {
+	if err := unix.Fchmod(fd, content.DirectoryMode); err != nil {
 		return err
 	}
 	return setMtime(fd, "", mtime, unix.AT_EMPTY_PATH)
@@ -140,7 +136,7 @@ func (d *disk) link(name, target string) error {
 func (d *disk) writeFile(name string, mtime time.Time, fill func(*output) error) error {
 	out := output{name: name}
 	err := d.replacing(name, func() (err error) {
-		out.fd, err = d.open(name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, fileMode)
+		out.fd, err = d.open(name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, content.FileMode)
 		return err
 	})
 	if err != nil {
@@ -162,11 +158,11 @@ func (d *disk) ensureMode(fd int) error {
 	if err := unix.Fstat(fd, &stat); err != nil {
 		return err
 	}
-	if stat.Mode&^unix.S_IFMT == fileMode {
+	if stat.Mode&^unix.S_IFMT == content.FileMode {
 		d.modeSurvives.Store(true)
 		return nil
 	}
-	return unix.Fchmod(fd, fileMode)
+	return unix.Fchmod(fd, content.FileMode)
 }
 
 func setMtime(fd int, name string, mtime time.Time, flags int) error {

@@ -204,7 +204,7 @@ func TestZipCannotOutgrowItsDeclaredSize(t *testing.T) {
 	var granted meter
 	dir := t.TempDir()
 	requireFault(t, Into(t.Context(), dir, inputOf(archive), Options{Grow: granted.grow}), fault.BadArchive, "more than its declared size")
-	assert.EqualValues(t, 2*blockSize, granted.bytes)
+	assert.EqualValues(t, 2*content.BlockSize, granted.bytes)
 	walk(t, dir, func(_ string, info fs.FileInfo) { assert.LessOrEqual(t, info.Size(), granted.bytes) })
 }
 

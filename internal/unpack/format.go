@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"strconv"
 	"strings"
+
+	"github.com/jobcache/jobcache/internal/content"
 )
 
 // format is an archive's outermost layer.
@@ -117,7 +119,7 @@ func noTarInside(form format) error {
 	return bad("the file is compressed with %s but holds no tar; to serve it as it is, list it under files", form)
 }
 
-var zeroBlock [blockSize]byte
+var zeroBlock [content.BlockSize]byte
 
 func allZero(data []byte) bool {
 	for len(data) > 0 {

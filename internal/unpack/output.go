@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 
+	"github.com/jobcache/jobcache/internal/content"
 	"golang.org/x/sys/unix"
 )
 
@@ -44,10 +45,10 @@ func (o *output) write(data []byte) error {
 // The file has its full size already, and data starts at a block boundary.
 func (o *output) writeSparse(data []byte, pay func(bytes int64) error) error {
 	for len(data) > 0 {
-		n := min(blockSize, len(data))
+		n := min(content.BlockSize, len(data))
 		hole := allZero(data[:n])
 		for n < len(data) {
-			next := min(n+blockSize, len(data))
+			next := min(n+content.BlockSize, len(data))
 			if allZero(data[n:next]) != hole {
 				break
 			}

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/jobcache/jobcache/internal/content"
 	"golang.org/x/sys/unix"
 )
 
@@ -107,7 +108,7 @@ func (t *tree) enter(name string) (uint32, error) {
 }
 
 func (t *tree) makeDir(name string) error {
-	if err := t.budget.spend(blockSize); err != nil {
+	if err := t.budget.spend(content.BlockSize); err != nil {
 		return err
 	}
 	if err := t.disk.mkdir(name); err != nil {

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
@@ -160,7 +161,7 @@ func TestGrowCoversWhatIsUsed(t *testing.T) {
 	for i := range 500 {
 		list = append(list, regular(fmt.Sprintf("d%d/f%d", i%10, i), "x"))
 	}
-	const used = 2<<20 + (1+1+10+500)*blockSize
+	const used = 2<<20 + (1+1+10+500)*content.BlockSize
 
 	var forTar, forZip meter
 	unpacked(t, tarOf(t, list...), Options{Grow: forTar.grow})

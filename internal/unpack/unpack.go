@@ -34,7 +34,7 @@ type Options struct {
 	Grow func(bytes int64) error
 }
 
-// Into unpacks an archive into dir, which exists and may hold the files of earlier archives. Nothing else may change
+// Into unpacks an archive into dir, which exists and is empty. Nothing else may change
 // dir meanwhile. It does not fsync: the caller flushes the filesystem, or on failure removes what was written.
 //
 // An archive that is at fault gives fault.BadArchive or fault.TooLarge. Errors from in, Grow, ctx and the disk keep their identity.

@@ -5,6 +5,7 @@ import (
 	"hash/maphash"
 	"path"
 
+	"github.com/jobcache/jobcache/internal/content"
 	"golang.org/x/sys/unix"
 )
 
@@ -51,7 +52,7 @@ func survey(ctx context.Context, dir *zipDirectory, strip int) (int64, error) {
 			if entry.kind == unix.S_IFLNK {
 				entry.size = linkBytes(entry.size)
 			}
-			if total += wholeBlocks(entry.size); total > maxBytes {
+			if total += content.WholeBlocks(entry.size); total > maxBytes {
 				return tooManyBytes(entry.name)
 			}
 			name = path.Dir(name)
@@ -61,7 +62,7 @@ func survey(ctx context.Context, dir *zipDirectory, strip int) (int64, error) {
 		}
 		for ; name != "." && !seenDirs[maphash.String(hashSeed, name)]; name = path.Dir(name) {
 			seenDirs[maphash.String(hashSeed, name)] = true
-			total += blockSize
+			total += content.BlockSize
 		}
 		return ctx.Err()
 	})

@@ -12,6 +12,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/plugin/agents"
 	"github.com/jobcache/jobcache/plugin/session"
 )
@@ -43,7 +44,7 @@ func (d *doctor) agents(ctx context.Context) (string, error) {
 	}
 	registered := map[string]bool{}
 	for _, node := range drivers.Items {
-		registered[node.Name] = slices.ContainsFunc(node.Spec.Drivers, func(driver storagev1.CSINodeDriver) bool { return driver.Name == v1alpha1.DriverName })
+		registered[node.Name] = job.HasDriver(&node)
 	}
 	var without, old, unregistered []string
 	agentOn := byNode(pods)

@@ -123,7 +123,7 @@ func whyUnscheduled(pod *corev1.Pod) string {
 		return "jobcache is choosing its nodes; if that takes more than a few seconds, the controller is down"
 	}
 	for _, condition := range pod.Status.Conditions {
-		if condition.Type == corev1.PodScheduled && condition.Reason == corev1.PodReasonUnschedulable {
+		if job.Unschedulable(condition) {
 			return "no node fits it: " + condition.Message
 		}
 	}

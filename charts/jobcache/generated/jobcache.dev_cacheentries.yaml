@@ -194,6 +194,7 @@ spec:
             - message: what an entry is cannot change
               rule: has(self.version) == has(oldSelf.version) && has(self.digestKey)
                 == has(oldSelf.digestKey) && has(self.tenantNamespace) == has(oldSelf.tenantNamespace)
+                && has(self.fetchPolicy) == has(oldSelf.fetchPolicy)
           status:
             description: status is written by the node's agent alone.
             properties:

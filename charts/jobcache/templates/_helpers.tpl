@@ -92,7 +92,8 @@ labels:
   {{- merge (include "jobcache.selector" (last .) | fromYaml) ($component.podLabels | default dict) | toYaml | nindent 2 }}
 annotations:
   {{- $checksum := list $root.Values.sources.caBundle $root.Values.sources.proxy | toJson | sha256sum }}
-  {{- merge (dict "jobcache.dev/sources-checksum" $checksum) ($component.podAnnotations | default dict) | toYaml | nindent 2 }}
+  {{- $ours := eq (last .) "keeper" | ternary (dict) (dict "jobcache.dev/sources-checksum" $checksum) }}
+  {{- merge $ours ($component.podAnnotations | default dict) | toYaml | nindent 2 }}
 {{- end }}
 
 {{/* Where a pod may run, and how it pulls. Takes a list of the chart's root and the component's name. */}}

@@ -22,6 +22,6 @@ webhooks:
     failurePolicy: Fail
     # Containers that a later webhook adds get the volume too.
     reinvocationPolicy: IfNeeded
-    sideEffects: NoneOnDryRun
+    sideEffects: None
     timeoutSeconds: 10
     admissionReviewVersions: [v1]

@@ -16,8 +16,8 @@ import (
 )
 
 const (
-	// Parallelism is how many calls one source makes of a NameNode at once while it lists.
-	Parallelism = 8
+	// parallelism is how many calls one source makes of a NameNode at once while it lists.
+	parallelism = 8
 	// maxDepth is HDFS's own limit.
 	maxDepth = 1000
 )
@@ -79,7 +79,7 @@ func (f *fileSystem) walk(ctx context.Context, root Status, keep func(string) bo
 
 func inParallel[T any](ctx context.Context, items []T, do func(context.Context, T) error) error {
 	group, running := errgroup.WithContext(ctx)
-	group.SetLimit(Parallelism)
+	group.SetLimit(parallelism)
 	for _, item := range items {
 		if running.Err() != nil {
 			break

@@ -9,7 +9,6 @@ import (
 	"maps"
 	"net/http"
 	"net/netip"
-	"strconv"
 	"strings"
 
 	"oras.land/oras-go/v2/registry/remote/auth"
@@ -40,9 +39,9 @@ func New(config source.Config) (source.Source, error) {
 		return nil, err
 	}
 	at.ref.Reference = cmp.Or(config.Pinned, at.ref.Reference)
-	plain, err := strconv.ParseBool(cmp.Or(config.Secret.Text(plainHTTPKey), "false"))
+	plain, err := config.Secret.Flag(plainHTTPKey, false)
 	if err != nil {
-		return nil, fault.New(fault.InvalidSpec, "the Secret's %s is neither true nor false: correct it", plainHTTPKey)
+		return nil, err
 	}
 	scheme := "https"
 	if plain {

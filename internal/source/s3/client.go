@@ -29,7 +29,7 @@ const (
 // client sends signed requests to one bucket. It uses minio-go's signer but not its Client, which
 // hides Retry-After, and refuses an object whose Expires header it cannot parse.
 type client struct {
-	settings
+	Account
 	bucket string
 	http   *http.Client
 	// region is the Secret's, until the server names another.
@@ -37,22 +37,22 @@ type client struct {
 }
 
 func newClient(bucket string, config source.Config) (*client, error) {
-	set, err := readSettings(config.Secret)
+	set, err := AccountOf(config.Secret)
 	if err != nil {
 		return nil, err
 	}
-	c := &client{settings: set, bucket: bucket}
-	c.region.Store(&set.firstRegion)
-	c.http, err = config.Network.Client(set.extraCA)
+	c := &client{Account: set, bucket: bucket}
+	c.region.Store(&set.Region)
+	c.http, err = config.Network.Client(set.ExtraCA)
 	return c, err
 }
 
 // url is the address of key, or of the bucket if key is empty.
 func (c *client) url(region, key string) *url.URL {
 	var target url.URL
-	bucketInHost := c.bucketInHost
-	if c.endpoint != nil {
-		target = *c.endpoint
+	bucketInHost := c.BucketInHost
+	if c.Endpoint != nil {
+		target = *c.Endpoint
 	} else {
 		target = url.URL{Scheme: "https", Host: "s3." + region + ".amazonaws.com"}
 		if strings.HasPrefix(region, "cn-") {
@@ -87,9 +87,9 @@ func (c *client) getIn(ctx context.Context, region, key string, query url.Values
 	req := (&http.Request{Method: http.MethodGet, URL: target, Header: http.Header{"User-Agent": {"jobcache"}}}).WithContext(ctx)
 	maps.Copy(req.Header, header)
 	req.Header.Set("Accept-Encoding", "identity")
-	if c.accessKey != "" {
+	if c.AccessKey != "" {
 		req.Header.Set("X-Amz-Content-Sha256", emptySHA256)
-		req = signer.SignV4(*req, c.accessKey, c.secretKey, c.token, region)
+		req = signer.SignV4(*req, c.AccessKey, c.SecretKey, c.Token, region)
 	}
 	resp, err := c.http.Do(req)
 	if err != nil {

@@ -167,7 +167,7 @@ func TestEndpoints(t *testing.T) {
 		{"data", "AWS_ENDPOINT_URL=other.test AWS_ENDPOINT_URL_S3=store.test/v1/s3/", "https://store.test/v1/s3/data/key"},
 	} {
 		src := open(t, "s3://"+c[0]+"/key", secretOf(c[1])).(*bucketSource)
-		assert.Equal(t, c[2], src.url(src.firstRegion, src.key).String())
+		assert.Equal(t, c[2], src.url(src.Region, src.key).String())
 	}
 }
 

@@ -82,7 +82,7 @@ func (c *client) explain(resp *http.Response, key string) error {
 
 func (c *client) accessRemedy(key string) string {
 	switch {
-	case c.accessKey == "":
+	case c.AccessKey == "":
 		return "check the URI, or give the item a secretRef with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, as the request was anonymous"
 	case key == "":
 		return "allow these keys s3:ListBucket, which a directory needs"

@@ -13,40 +13,40 @@ import (
 	"github.com/jobcache/jobcache/internal/download"
 )
 
-// The listing in MetaDir is JSON lines: a listingHeader, then a record for each finished blob, in no order.
-// A file or an archive has one record, with no path. A layer has one only if its packed bytes were kept for peers.
+// The receipts in MetaDir are JSON lines: a receiptsHeader, then one for each finished blob, in no order.
+// A file or an archive has one, with no path. A layer has one only if its packed bytes were kept for peers.
 const (
-	listingName    = "blobs.jsonl"
-	listingVersion = 1
+	receiptsName    = "blobs.jsonl"
+	receiptsVersion = 1
 )
 
-type listingHeader struct {
+type receiptsHeader struct {
 	Version   int   `json:"version"`
 	PieceSize int64 `json:"pieceSize"`
 }
 
-var currentHeader = listingHeader{Version: listingVersion, PieceSize: download.PieceSize}
+var currentHeader = receiptsHeader{Version: receiptsVersion, PieceSize: download.PieceSize}
 
 // record is a blob, with the size and the hashes of the bytes that came.
-type record struct {
+type receipt struct {
 	content.Blob
 	Pieces download.Pieces `json:"pieces,omitempty"`
 }
 
-// listingWriter is safe for concurrent use.
-type listingWriter struct {
+// receiptWriter is safe for concurrent use.
+type receiptWriter struct {
 	mu      sync.Mutex
 	file    *os.File
 	buffer  *bufio.Writer
 	encoder *json.Encoder
 }
 
-func createListing(metaDir string) (*listingWriter, error) {
-	file, err := os.OpenFile(filepath.Join(metaDir, listingName), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+func createReceipts(metaDir string) (*receiptWriter, error) {
+	file, err := os.OpenFile(filepath.Join(metaDir, receiptsName), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
 	if err != nil {
 		return nil, err
 	}
-	w := &listingWriter{file: file, buffer: bufio.NewWriter(file)}
+	w := &receiptWriter{file: file, buffer: bufio.NewWriter(file)}
 	w.encoder = json.NewEncoder(w.buffer)
 	if err := w.encoder.Encode(currentHeader); err != nil {
 		return nil, errors.Join(err, file.Close())
@@ -54,11 +54,11 @@ func createListing(metaDir string) (*listingWriter, error) {
 	return w, nil
 }
 
-func (w *listingWriter) add(blob content.Blob, result download.Result) error {
+func (w *receiptWriter) add(blob content.Blob, result download.Result) error {
 	blob.Size = result.Size
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if err := w.encoder.Encode(record{Blob: blob, Pieces: result.Pieces}); err != nil {
+	if err := w.encoder.Encode(receipt{Blob: blob, Pieces: result.Pieces}); err != nil {
 		return err
 	}
 	if len(result.Pieces) > 1 {
@@ -67,24 +67,24 @@ func (w *listingWriter) add(blob content.Blob, result download.Result) error {
 	return nil
 }
 
-func (w *listingWriter) close() error { return errors.Join(w.buffer.Flush(), w.file.Close()) }
+func (w *receiptWriter) close() error { return errors.Join(w.buffer.Flush(), w.file.Close()) }
 
-// readListing yields as many records as can be read. A listing only saves fetching, so one that is
+// readReceipts yields as many as can be read. They only save fetching, so a file that is
 // missing, torn or of another version is no error.
-func readListing(path string) iter.Seq[record] {
-	return func(yield func(record) bool) {
+func readReceipts(path string) iter.Seq[receipt] {
+	return func(yield func(receipt) bool) {
 		file, err := os.Open(path)
 		if err != nil {
 			return
 		}
 		defer file.Close()
 		decoder := json.NewDecoder(bufio.NewReader(file))
-		var header listingHeader
+		var header receiptsHeader
 		if decoder.Decode(&header) != nil || header != currentHeader {
 			return
 		}
 		for {
-			var next record
+			var next receipt
 			if decoder.Decode(&next) != nil || !yield(next) {
 				return
 			}

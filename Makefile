@@ -8,7 +8,7 @@ export RUN KEEP
 # $(call with,GROUPS) COMMAND runs a command with those groups of programs, installing any that are missing.
 with = PATH=$$(hack/tools $(1)) &&
 
-.PHONY: help build image plugin dist generate check-generated lint test test-unit test-e2e test-examples demo down bench bench-scale
+.PHONY: help build image plugin dist generate check-generated lint test test-unit test-e2e test-examples soak fuzz demo down bench bench-scale
 
 help: ## List the targets.
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
@@ -25,7 +25,7 @@ plugin: ## Build bin/kubectl-jobcache.
 dist: image ## Write the image, the chart's archive, and the plugin for each of PLATFORMS to dist/.
 	$(call with,lint) hack/dist '$(IMAGE)' $(PLATFORMS)
 
-generate: ## Regenerate the deep-copy code, CRDs and RBAC, and the chart's copies.
+generate: ## Regenerate the deep-copy code, CRDs and RBAC, the chart's copies, and docs/reference.md.
 	GOFLAGS="$$GOFLAGS -tags=$(TAGS)" hack/generate
 
 check-generated: ## Fail if `make generate` changes anything.
@@ -46,6 +46,12 @@ test-e2e: ## Run the e2e tests in the sandbox, as root. RUN=PATTERN selects test
 test-examples: ## Run the examples, and Prometheus, in the sandbox, as root. RUN and KEEP work as for test-e2e.
 	$(call with,sources archives examples) go run -tags $(TAGS) ./test/prepare && data=$$(hack/example-data) && \
 	  EXAMPLE_DATA=$$data hack/with-sandbox hack/test-in-sandbox examples -timeout 30m
+
+soak: ## Run jobs under faults in the sandbox, as root, for SOAK_TIME (20m) from SOAK_SEED (1).
+	$(call with,sources) go run -tags $(TAGS) ./test/prepare && hack/with-sandbox hack/test-in-sandbox soak -timeout 0
+
+fuzz: ## Run each fuzzer for FUZZ_TIME (1m). RUN=PATTERN selects fuzzers.
+	$(call with,build archives) hack/fuzz
 
 demo: ## Show jobcache at work in the sandbox, as root, and leave it up.
 	$(MAKE) image IMAGE=jobcache:dev

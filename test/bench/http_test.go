@@ -19,13 +19,13 @@ func BenchmarkFile(b *testing.B) {
 	compare("2 GiB file, 85 MB/s per connection", rounds, r.ours(file(uri, nil)),
 		r.peer("curl", `curl -fsSO "$1"`, uri),
 		r.peer("aria2c -x16", `aria2c --quiet -x16 -s16 --file-allocation=falloc "$1"`, uri),
-		r.peer("dd conv=fsync", `dd if="$1" of=copy bs=4M conv=fsync status=none`, input(b, "model.bin")))
+		r.diskLimit())
 	r.reportMemory()
 }
 
 func BenchmarkArchive(b *testing.B) {
 	r := newRig(b)
-	size, err := os.ReadFile(input(b, "done"))
+	size, err := os.ReadFile(input(b, "env.size"))
 	require.NoError(b, err)
 	title := "Conda environment of " + strings.TrimSpace(string(size)) + ", as "
 	serve := func(name string) string { return r.origin.PutFile(name, input(b, name)) }

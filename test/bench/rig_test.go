@@ -119,15 +119,17 @@ func (r *rig) oursWithCheck(spec v1alpha1.JobCacheSpec) side {
 	}}
 }
 
-// empty evicts all that the node holds.
+// empty evicts all that the nodes hold.
 func (r *rig) empty() {
-	sandbox.Eventually(r.b, "the cache to be empty", func(ctx context.Context) error {
-		if err := r.Client.DeleteAllOf(ctx, &v1alpha1.CacheEntry{}, client.MatchingFields{"spec.nodeName": node}); err != nil {
+	for _, node := range r.Nodes(r.b) {
+		sandbox.Eventually(r.b, "the cache to be empty", func(ctx context.Context) error {
+			if err := r.Client.DeleteAllOf(ctx, &v1alpha1.CacheEntry{}, client.MatchingFields{"spec.nodeName": node}); err != nil {
+				return err
+			}
+			_, err := r.TryOnNode(node, `cd /var/lib/jobcache/store-v1; [ -z "$(find entries trash -mindepth 1 -maxdepth 1)" ]`)
 			return err
-		}
-		_, err := r.TryOnNode(node, `cd /var/lib/jobcache/store-v1; [ -z "$(find entries trash -mindepth 1 -maxdepth 1)" ]`)
-		return err
-	})
+		})
+	}
 }
 
 // peer runs a script in an empty directory on the node, with args as $1 and on. Its time includes a flush.
@@ -142,22 +144,21 @@ func (r *rig) peer(name, script string, args ...string) side {
 	}}
 }
 
+// diskLimit copies the 2 GiB file from the machine's memory.
+func (r *rig) diskLimit() side {
+	return r.peer("dd conv=fsync", `dd if="$1" of=copy bs=4M conv=fsync status=none`, input(r.b, "model.bin"))
+}
+
 func (r *rig) number(text string) float64 {
 	number, err := strconv.ParseFloat(strings.TrimSpace(text), 64)
 	require.NoError(r.b, err)
 	return number
 }
 
-// peakMiB is the most memory that a pod of ours has had resident.
-func (r *rig) peakMiB(pod *corev1.Pod) float64 {
-	pid := r.ContainerPID(r.b, pod.Spec.NodeName, pod.Namespace, pod.Name, pod.Spec.Containers[0].Name)
-	return r.number(r.OnNode(r.b, pod.Spec.NodeName, `awk '$1 == "VmHWM:" { print $2 }' "/proc/$1/status"`, strconv.Itoa(pid))) / 1024
-}
-
 func (r *rig) reportMemory() {
 	controller := 0.0
 	for _, pod := range r.Controllers(r.b) {
-		controller = max(controller, r.peakMiB(&pod))
+		controller = max(controller, r.PeakMiB(r.b, &pod))
 	}
-	fmt.Printf("peak resident memory: agent %.0f MiB, controller %.0f MiB\n", r.peakMiB(r.Agent(r.b, node)), controller)
+	fmt.Printf("peak resident memory: agent %.0f MiB, controller %.0f MiB\n", r.PeakMiB(r.b, r.Agent(r.b, node)), controller)
 }

@@ -44,17 +44,24 @@ func BenchmarkS3(b *testing.B) {
 	server := r.startS3()
 	keys := server.Secret()
 	secret := r.secret(keys)
+	peer := func(name, script string, args ...string) side {
+		return r.peer(name, `export AWS_ACCESS_KEY_ID=$1 AWS_SECRET_ACCESS_KEY=$2 AWS_ENDPOINT_URL=$3 AWS_REGION=us-east-1 AWS_EC2_METADATA_DISABLED=true; shift 3; `+script,
+			append([]string{string(keys["AWS_ACCESS_KEY_ID"]), string(keys["AWS_SECRET_ACCESS_KEY"]), server.URL}, args...)...)
+	}
 	s5cmd := func(from string) side {
-		return r.peer("s5cmd", `AWS_ACCESS_KEY_ID=$1 AWS_SECRET_ACCESS_KEY=$2 AWS_REGION=us-east-1 s5cmd --log error --endpoint-url "$3" cp "$4" .`,
-			string(keys["AWS_ACCESS_KEY_ID"]), string(keys["AWS_SECRET_ACCESS_KEY"]), server.URL, from)
+		return peer("s5cmd", `s5cmd --log error --endpoint-url "$AWS_ENDPOINT_URL" cp "$1" .`, from)
+	}
+	kserve := func(from string) side {
+		return peer("KServe's storage initializer", `"$1" -c 'import sys, kserve_storage; kserve_storage.Storage.download(sys.argv[1], ".")' "$2"`,
+			input(b, "kserve/bin/python"), from)
 	}
 	_, err := server.Admin.FPutObject(b.Context(), "bench", "model.bin", input(b, "model.bin"), minio.PutObjectOptions{DisableContentSha256: true})
 	require.NoError(b, err)
 	r.putSmall(server, 10_000, 16<<10)
 
-	compare("S3: one object of 2 GiB", rounds, r.ours(file("s3://bench/model.bin", secret)), s5cmd("s3://bench/model.bin"))
-	// s5cmd lists as it copies, so here our time includes the check of the source.
-	compare("S3: 10,000 objects of 16 KiB", rounds, r.oursWithCheck(file("s3://bench/small/", secret)), s5cmd("s3://bench/small/*"))
+	compare("S3: one object of 2 GiB", rounds, r.ours(file("s3://bench/model.bin", secret)), s5cmd("s3://bench/model.bin"), kserve("s3://bench/model.bin"), r.diskLimit())
+	// The peers list for themselves, so here our time includes the check of the source.
+	compare("S3: 10,000 objects of 16 KiB", rounds, r.oursWithCheck(file("s3://bench/small/", secret)), s5cmd("s3://bench/small/*"), kserve("s3://bench/small/"))
 	r.reportMemory()
 }
 
@@ -75,21 +82,26 @@ func BenchmarkLargeDirectory(b *testing.B) {
 func BenchmarkHDFS(b *testing.B) {
 	r := newRig(b)
 	hdfs := hadoop.Start(b, hadoop.Options{Bind: sandbox.Address, Benchmark: true})
-	hdfs.Upload(b, input(b, "model.bin"), "/model.bin")
+	for _, name := range []string{"model.bin", "env.tar.gz"} {
+		hdfs.Upload(b, input(b, name), "/"+name)
+	}
 	into := r.NodeFile(node, scratch)
-	fsDownload := side{"Hadoop's FSDownload, warm JVM", func() time.Duration {
-		flush := func() time.Duration {
-			started := time.Now()
-			_, err := sandbox.Run("sync", "-f", r.NodeFile(node, "/var/lib"))
-			require.NoError(b, err)
-			return time.Since(started)
-		}
-		flush()
-		took := hdfs.FSDownload(b, "/model.bin", into) + flush()
-		require.NoError(b, os.RemoveAll(into))
-		return took
-	}}
-	fsDownload.run()
-	compare("HDFS: one file of 2 GiB", rounds, r.ours(file(hdfs.URI("hdfs", "/model.bin"), nil)), fsDownload)
+	flush := func() time.Duration {
+		started := time.Now()
+		_, err := sandbox.Run("sync", "-f", r.NodeFile(node, "/var/lib"))
+		require.NoError(b, err)
+		return time.Since(started)
+	}
+	fsDownload := func(path string) side {
+		return side{"Hadoop's FSDownload, warm JVM", func() time.Duration {
+			flush()
+			took := hdfs.FSDownload(b, path, into) + flush()
+			require.NoError(b, os.RemoveAll(into))
+			return took
+		}}
+	}
+	fsDownload("/model.bin").run()
+	compare("HDFS: one file of 2 GiB", rounds, r.ours(file(hdfs.URI("hdfs", "/model.bin"), nil)), fsDownload("/model.bin"), r.diskLimit())
+	compare("HDFS: the conda environment, as .tar.gz", rounds, r.ours(archive(hdfs.URI("hdfs", "/env.tar.gz"))), fsDownload("/env.tar.gz"))
 	r.reportMemory()
 }

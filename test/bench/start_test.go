@@ -106,18 +106,17 @@ func BenchmarkRestart(b *testing.B) {
 		return err
 	})
 
-	const socket = "/var/lib/kubelet/plugins_registry/jobcache.dev.sock"
 	var mounted []time.Duration
 	compare(fmt.Sprintf("An agent with %d entries is killed", jobCaches*items), rounds, side{"until its successor answers CSI", func() time.Duration {
 		r.Delete(b, r.Agent(b, own)) // kubelet backs off before it restarts a container for the second time
 		r.KillAgent(b, own)
 		killed := time.Now()
-		sandbox.Eventually(b, "the agent to answer", func(ctx context.Context) error { return probe(ctx, r.NodeFile(own, socket)) })
+		sandbox.Eventually(b, "the agent to answer", func(ctx context.Context) error { return probe(ctx, r.CSISocket(own)) })
 		took := time.Since(killed)
 		mounted = append(mounted, took+r.podStart(use, func(pod *corev1.PodTemplateSpec) { pod.Spec.NodeName = own }))
 		return took
 	}})
-	fmt.Printf("  and until a pod created then has started: %v\n  its peak resident memory: %.0f MiB\n", mounted, r.peakMiB(r.Agent(b, own)))
+	fmt.Printf("  and until a pod created then has started: %v\n  its peak resident memory: %.0f MiB\n", mounted, r.PeakMiB(b, r.Agent(b, own)))
 }
 
 func probe(ctx context.Context, socket string) error {

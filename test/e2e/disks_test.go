@@ -94,6 +94,10 @@ func TestDisks(t *testing.T) {
 		w.Delete(t, pod)
 	})
 
+	step(t, "so is an archive that unpacks past the capacity", func() {
+		assert.Contains(t, w.refusesBomb(node, zeros(t, 1000, mib)), "cache.disks")
+	})
+
 	healthy := func(disk string, want float64) {
 		sandbox.Eventually(t, fmt.Sprintf("the health of %s to be %v", disk, want), func(context.Context) error {
 			if got := w.Metrics(t, w.Agent(t, node)).Sum("jobcache_disk_healthy", `disk="`+disk+`/cache"`); got != want {

@@ -99,8 +99,7 @@ func TestNewNode(t *testing.T) {
 		target := strings.Fields(w.mounts(reader)[0])[4]
 		id := strings.TrimSpace(w.OnNode(t, node, `grep -o 'csi-[0-9a-f]\{64\}' "$1/vol_data.json"`, path.Dir(target)))
 		w.Delete(t, reader)
-		socket := w.NodeFile(node, "/var/lib/kubelet/plugins_registry/jobcache.dev.sock")
-		connection, err := grpc.NewClient("unix://"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
+		connection, err := grpc.NewClient("unix://"+w.CSISocket(node), grpc.WithTransportCredentials(insecure.NewCredentials()))
 		require.NoError(t, err)
 		defer connection.Close()
 		for _, id := range []string{id, "unknown"} {

@@ -70,10 +70,10 @@ func TestOnDemand(t *testing.T) {
 func (b bucket) onDemandDirectory(t *testing.T) {
 	t.Parallel()
 	w, big := newWorld(t), noise(21, 3*mib+5)
-	b.Put(t, "team", "events/day=1/part 0", big)
-	b.Put(t, "team", "events/run.sh", []byte("#!/bin/sh\necho ran\n"))
-	b.Put(t, "team", "events/_SUCCESS", nil)
-	w.jobCache("events", onDemand(oneFile(v1alpha1.Item{URI: "s3://team/events/", SecretRef: w.secret("s3", b.Secret())})))
-	printed := w.run("task", "events", `cd /jobcache/events; find . -type f | sort; ./run.sh; ! touch new 2>/dev/null; sha256sum <"day=1/part 0"`)
+	b.Put(t, "team", "paged/day=1/part 0", big)
+	b.Put(t, "team", "paged/run.sh", []byte("#!/bin/sh\necho ran\n"))
+	b.Put(t, "team", "paged/_SUCCESS", nil)
+	w.jobCache("events", onDemand(oneFile(v1alpha1.Item{URI: "s3://team/paged/", SecretRef: w.secret("s3", b.Secret())})))
+	printed := w.run("task", "events", `cd /jobcache/paged; find . -type f | sort; ./run.sh; ! touch new 2>/dev/null; sha256sum <"day=1/part 0"`)
 	assert.Equal(t, strings.Join([]string{"./_SUCCESS", "./day=1/part 0", "./run.sh", "ran", sum(big)}, "\n"), printed)
 }

@@ -18,7 +18,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/placement"
+	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/test/sandbox"
 )
 
@@ -30,7 +30,7 @@ func TestPlacement(t *testing.T) {
 	for _, node := range added {
 		drivers := &storagev1.CSINode{ObjectMeta: metav1.ObjectMeta{Name: node}}
 		w.WaitFor(t, drivers, "to know the driver", func() error {
-			if !placement.HasDriver(drivers) {
+			if !job.HasDriver(drivers) {
 				return errors.New("it does not")
 			}
 			return nil

@@ -128,8 +128,8 @@ func TestUnversionedSourceIsFetchedForEachJob(t *testing.T) {
 	assert.Equal(t, "one", w.run("old-1", "table", read, inJob("old"), sandbox.At("n1")))
 	assert.Equal(t, corev1.EventTypeWarning, w.WaitEvent(t, jc, "sha256").Type)
 
-	w.origin.Put("table", []byte("two"))
-	assert.Equal(t, "two", w.run("new", "table", read, sandbox.At("n1")))
+	w.origin.Put("table", []byte("longer"))
+	assert.Equal(t, "longer", w.run("new", "table", read, sandbox.At("n1")))
 	assert.Equal(t, "one", w.run("old-2", "table", read, inJob("old"), sandbox.At("n2")), "a cold node gets it from a peer")
 	w.purge(w.origin.URL("table"), "n1", "n2")
 	w.waiting("SourceChanged", "old-3", "table", read, inJob("old"), sandbox.At("n2"))

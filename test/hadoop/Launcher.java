@@ -328,7 +328,8 @@ public final class Launcher {
   /** Localises a file or directory as a NodeManager does, and returns the nanoseconds that it took. */
   private long download(Path from, Path to) throws Exception {
     FileStatus status = fs.getFileStatus(from);
-    LocalResource resource = LocalResource.newInstance(URL.fromPath(status.getPath()), LocalResourceType.FILE,
+    LocalResourceType type = from.getName().endsWith(".tar.gz") ? LocalResourceType.ARCHIVE : LocalResourceType.FILE;
+    LocalResource resource = LocalResource.newInstance(URL.fromPath(status.getPath()), type,
         LocalResourceVisibility.PRIVATE, status.getLen(), status.getModificationTime());
     FSDownload download = new FSDownload(FileContext.getLocalFSFileContext(clientConf), null, clientConf, to, resource);
     long start = System.nanoTime();

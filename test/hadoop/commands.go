@@ -137,7 +137,7 @@ func (c *Cluster) DelegationTokens(t testing.TB) int {
 	return count
 }
 
-// FSDownload times YARN's localiser as it copies a file or directory into dir, which must not exist.
+// FSDownload times YARN's localiser as it copies a file or directory, or unpacks a .tar.gz, into dir, which must not exist.
 // The JVM is the cluster's, so it is warm after the first call, as a NodeManager's would be.
 func (c *Cluster) FSDownload(t testing.TB, path, dir string) time.Duration {
 	t.Helper()

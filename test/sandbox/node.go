@@ -71,6 +71,12 @@ func (c *Cluster) StartNode(t testing.TB, node string) {
 	control(t, "start", node)
 }
 
+// SetLink pulls a running node's cable, or plugs it in again.
+func (c *Cluster) SetLink(t testing.TB, node string, up bool) {
+	t.Helper()
+	mustRun(t, "ip", "link", "set", node, map[bool]string{true: "up", false: "down"}[up])
+}
+
 // AddNode boots one more node, for the rest of the test, and returns its name.
 // A flag might be "--register-with-taints=key:NoSchedule" or "--node-labels=key=value".
 func (c *Cluster) AddNode(t testing.TB, kubeletFlags ...string) string {

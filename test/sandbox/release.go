@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -149,6 +150,20 @@ func (c *Cluster) Agent(t testing.TB, node string) *corev1.Pod {
 		return fmt.Errorf("none of %d agents is ready there", len(agents))
 	})
 	return found
+}
+
+// CSISocket returns the machine's path of the socket on which a node's agent serves kubelet.
+func (c *Cluster) CSISocket(node string) string {
+	return c.NodeFile(node, "/var/lib/kubelet/plugins_registry/"+driverName+".sock")
+}
+
+// PeakMiB returns the most memory that the process of a pod's first container has had resident.
+func (c *Cluster) PeakMiB(t testing.TB, pod *corev1.Pod) float64 {
+	t.Helper()
+	pid := c.ContainerPID(t, pod.Spec.NodeName, pod.Namespace, pod.Name, pod.Spec.Containers[0].Name)
+	kibibytes, err := strconv.ParseFloat(c.OnNode(t, pod.Spec.NodeName, `awk '$1 == "VmHWM:" { printf $2 }' "/proc/$1/status"`, strconv.Itoa(pid)), 64)
+	require.NoError(t, err)
+	return kibibytes / 1024
 }
 
 // KillAgent sends SIGKILL to a node's agent, and returns once the process is gone. kubelet restarts the

@@ -89,17 +89,22 @@ func (c *Cluster) WaitNoUsers(t testing.TB) {
 // WaitComplete waits until a Job has succeeded, and returns its pods. It fails at once if the Job does.
 func (c *Cluster) WaitComplete(t testing.TB, job *batchv1.Job) []corev1.Pod {
 	t.Helper()
-	c.WaitFor(t, job, "to complete", func() error {
-		switch {
-		case job.Status.CompletionTime != nil:
-			return nil
+	Eventually(t, job.Name+" to complete", c.Completed(job))
+	return c.JobPods(t, job)
+}
+
+// Completed is WaitComplete's check, for a wait of another length.
+func (c *Cluster) Completed(job *batchv1.Job) func(context.Context) error {
+	return func(ctx context.Context) error {
+		switch err := c.Client.Get(ctx, client.ObjectKeyFromObject(job), job); {
+		case err != nil || job.Status.CompletionTime != nil:
+			return err
 		case job.Status.Failed > *job.Spec.BackoffLimit:
 			return fmt.Errorf("%w: %d of its pods failed", ErrGiveUp, job.Status.Failed)
 		default:
 			return fmt.Errorf("%d of its pods have succeeded", job.Status.Succeeded)
 		}
-	})
-	return c.JobPods(t, job)
+	}
 }
 
 // WaitLog waits until a pod's log contains text, and returns the whole log.

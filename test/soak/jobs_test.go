@@ -1,0 +1,166 @@
+//go:build soak
+
+package soak
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"time"
+
+	appsv1 "k8s.io/api/apps/v1"
+	batchv1 "k8s.io/api/batch/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/test/sandbox"
+)
+
+const (
+	jobsAtOnce = 6
+	// readsPerPod is how often a Job's pod reads all of its items. A service ends once its pods have done serviceReads between them.
+	readsPerPod, serviceReads = 2, 8
+	nameLabel                 = "soak"
+)
+
+// script reads every byte of every item $READS times, and tells the judge each time.
+const script = `trap 'exit 1' TERM; set -o pipefail; cd /jobcache
+for read in $(seq "$READS"); do
+	[ "$read" = 1 ] || sleep "$PAUSE"
+	report=pod=$HOSTNAME
+	for item in *; do
+		digest=$(find "$item" -type f | sort | xargs md5sum | md5sum) || digest=` + unreadable + `
+		report="$report&$item=${digest%% *}"
+	done
+	until wget -q -T 5 -O /dev/null --post-data "$report&job=$JOB" "$JUDGE"; do sleep 1; done
+done`
+
+// job is a Job or a Deployment.
+type job struct {
+	client.Object
+	cache   *cache
+	created time.Time
+	// cancelAt is when its user deletes it, if ever.
+	cancelAt time.Time
+}
+
+func (j *job) String() string {
+	return fmt.Sprintf("%s/%s, created at %s over %s", j.GetNamespace(), j.GetName(), j.created.Format(time.TimeOnly), j.cache.Name)
+}
+
+func (j *job) isService() bool {
+	_, is := j.Object.(*appsv1.Deployment)
+	return is
+}
+
+// submit starts one more job, if there is room.
+func (s *soak) submit(ctx context.Context, random *rand.Rand) {
+	if len(s.jobs) == jobsAtOnce {
+		return
+	}
+	s.counts["jobs"]++
+	j := s.newJob(fmt.Sprint("job-", s.counts["jobs"]), random)
+	s.judge.expect(j)
+	s.jobs = append(s.jobs, j)
+	if err := s.Client.Create(ctx, j.Object); err != nil {
+		s.t.Fatal(err)
+	}
+}
+
+func (s *soak) newJob(name string, random *rand.Rand) *job {
+	c := s.caches[random.IntN(len(s.caches))]
+	service, cancelled, pods := random.IntN(8) == 0, random.IntN(8) == 0, 1+random.Int32N(3)
+	reads := readsPerPod
+	if service {
+		reads = 1000
+	}
+	options := []sandbox.Option{
+		sandbox.Use(c.Name), sandbox.Label(nameLabel, name), sandbox.Restricted(1000),
+		sandbox.Env("JOB", name), sandbox.Env("JUDGE", s.judge.url), sandbox.Env("READS", fmt.Sprint(reads)), sandbox.Env("PAUSE", fmt.Sprint(1+random.IntN(4))),
+		func(pod *corev1.PodTemplateSpec) { pod.Spec.Containers[0].WorkingDir = "/tmp" },
+	}
+	switch way := random.IntN(4); {
+	case way == 0:
+		options = append(options, sandbox.At(s.nodes[random.IntN(len(s.nodes))]))
+	case way == 1 && !service:
+		options = append(options, sandbox.Annotation(v1alpha1.AnnotationSplitOf, c.items[0].Name),
+			sandbox.Annotation(v1alpha1.AnnotationSplitSize, "1Mi"), sandbox.Annotation(v1alpha1.AnnotationSectionSize, "1Mi"))
+	}
+	batch := sandbox.Job(c.Namespace, name, pods, script, options...)
+	// Later pods meet later versions, and a pod that restarts in place is mounted again.
+	batch.Spec.Parallelism, batch.Spec.BackoffLimit = new(1+random.Int32N(pods)), new(int32(100))
+	batch.Spec.Template.Spec.RestartPolicy = []corev1.RestartPolicy{corev1.RestartPolicyNever, corev1.RestartPolicyOnFailure}[random.IntN(2)]
+
+	j := &job{Object: batch, cache: c, created: time.Now()}
+	if cancelled {
+		j.cancelAt = j.created.Add(time.Duration(random.Int64N(int64(3 * time.Second))))
+	}
+	if service {
+		batch.Spec.Template.Spec.RestartPolicy = corev1.RestartPolicyAlways
+		j.Object = &appsv1.Deployment{ObjectMeta: batch.ObjectMeta, Spec: appsv1.DeploymentSpec{
+			Replicas: &pods, Selector: &metav1.LabelSelector{MatchLabels: map[string]string{nameLabel: name}}, Template: batch.Spec.Template,
+		}}
+	}
+	return j
+}
+
+// reap deletes the jobs that have ended.
+func (s *soak) reap(ctx context.Context) {
+	s.jobs = slices.DeleteFunc(s.jobs, func(j *job) bool {
+		outcome := s.outcome(ctx, j)
+		if outcome == "" || s.Client.Delete(ctx, j.Object, client.PropagationPolicy(metav1.DeletePropagationBackground)) != nil {
+			return false
+		}
+		s.counts[outcome]++
+		return true
+	})
+}
+
+// outcome is empty for a job that goes on.
+func (s *soak) outcome(ctx context.Context, j *job) string {
+	var batch batchv1.Job
+	switch {
+	case !j.cancelAt.IsZero() && time.Now().After(j.cancelAt):
+		return "jobs cancelled"
+	case j.isService() && s.judge.reportsOf(j) >= serviceReads:
+		return "services ended"
+	case j.isService(), s.Client.Get(ctx, client.ObjectKeyFromObject(j), &batch) != nil:
+		return ""
+	case batch.Status.CompletionTime != nil:
+		if got, want := s.judge.reportsOf(j), int(*batch.Spec.Completions)*readsPerPod; got < want {
+			s.t.Errorf("%s completed with %d reports of %d", j, got, want)
+		}
+		if batch.Status.Failed > 0 && !s.judge.excused(j, mayKillPods) {
+			s.t.Errorf("%d pods of %s failed", batch.Status.Failed, j)
+		}
+		return "jobs completed"
+	case s.toldSourceChanged(ctx, j):
+		if !slices.ContainsFunc(j.cache.items, func(it *item) bool { return len(s.judge.versions(j, it)) > 1 }) {
+			s.t.Errorf("%s waits with SourceChanged, though none of its items has", j)
+		}
+		return "jobs whose bytes were gone"
+	}
+	return ""
+}
+
+// toldSourceChanged reports whether a job has seen its bytes, and a later pod of it cannot get them. Before that, a job must move on by itself.
+func (s *soak) toldSourceChanged(ctx context.Context, j *job) bool {
+	var pods corev1.PodList
+	if s.Client.List(ctx, &pods, client.InNamespace(j.GetNamespace()), client.MatchingLabels{nameLabel: j.GetName()}) != nil {
+		return false
+	}
+	// A node may have settled the pin just before it failed, with no report.
+	if s.judge.reportsOf(j) == 0 && !s.judge.excused(j, mayKillPods) {
+		return false
+	}
+	return slices.ContainsFunc(pods.Items, func(pod corev1.Pod) bool {
+		var events corev1.EventList
+		about := client.MatchingFields{"involvedObject.uid": string(pod.UID), "reason": "FailedMount"}
+		return pod.Status.Phase != corev1.PodSucceeded && s.Client.List(ctx, &events, client.InNamespace(pod.Namespace), about) == nil &&
+			slices.ContainsFunc(events.Items, func(event corev1.Event) bool { return strings.Contains(event.Message, "SourceChanged") })
+	})
+}

@@ -22,7 +22,7 @@ var (
 	ErrClosed = errors.New("the store is closed")
 	// ErrReleased ends an Acquire or Keep whose hold was released, or given another revision, while it waited.
 	ErrReleased = errors.New("the hold was released or replaced while it waited")
-	// ErrTryAgain, in a fill's error, keeps what is staged for the next try.
+	// ErrTryAgain in the error of a fill keeps what is staged for the next try.
 	ErrTryAgain = errors.New("it will be tried again")
 )
 

@@ -10,8 +10,11 @@ const MaxFiles = 1_000_000
 // UnknownSize is the size of a blob whose source does not state one.
 const UnknownSize = -1
 
-// FileMode and DirectoryMode let any user read and run what is cached, as in Hadoop.
-const FileMode, DirectoryMode = 0o555, 0o755
+// These modes let any user read and run what is cached, as in Hadoop.
+const (
+	FileMode      = 0o555
+	DirectoryMode = 0o755
+)
 
 // BlockSize is what most filesystems round a file up to, and give a directory.
 const BlockSize = 4 << 10

@@ -25,7 +25,7 @@ plugin: ## Build bin/kubectl-jobcache.
 dist: image ## Write the image, the chart's archive, and the plugin for each of PLATFORMS to dist/.
 	$(call with,lint) hack/dist '$(IMAGE)' $(PLATFORMS)
 
-generate: ## Regenerate the deep-copy code, CRDs and RBAC, the chart's copies, and docs/reference.md.
+generate: ## Regenerate the deep-copy code, CRDs and RBAC, the chart's copies, docs/reference.md and docs/performance.svg.
 	GOFLAGS="$$GOFLAGS -tags=$(TAGS)" hack/generate
 
 check-generated: ## Fail if `make generate` changes anything.

@@ -52,6 +52,11 @@ func TestDisks(t *testing.T) {
 	pods := make([]*corev1.Pod, 4)
 	entries := make([]*v1alpha1.CacheEntry, 4)
 
+	// Beside held entries it would wait for room first, as nothing tells its size.
+	step(t, "an archive that unpacks past the capacity is refused", func() {
+		assert.Contains(t, w.refusesBomb(node, zeros(t, 1000, mib)), "cache.disks")
+	})
+
 	step(t, "entries spread by room", func() {
 		for i := range pods {
 			pods[i] = w.start(name(i), name(i), here)
@@ -92,10 +97,6 @@ func TestDisks(t *testing.T) {
 		pod := w.waiting("TooLarge", "huge", "huge", "true", here)
 		assert.Contains(t, w.waitReason(jc, v1alpha1.ConditionReady, "TooLarge"), "cache.disks")
 		w.Delete(t, pod)
-	})
-
-	step(t, "so is an archive that unpacks past the capacity", func() {
-		assert.Contains(t, w.refusesBomb(node, zeros(t, 1000, mib)), "cache.disks")
 	})
 
 	healthy := func(disk string, want float64) {

@@ -57,6 +57,7 @@ func TestOnDemand(t *testing.T) {
 
 	step(t, "a changed source gives EIO and an event, and what is cached serves on", func() {
 		pod := w.start("pinned", "table", there...)
+		assert.Equal(t, "1024\n", w.Exec(t, pod, `cat /sys/class/bdi/$(awk '$5 == "/jobcache/huge" { print $3 }' /proc/self/mountinfo)/read_ahead_kb`))
 		w.waitRefs(node, uri, 1)
 		w.origin.PutFile("huge", sparse.Name())
 		assert.Contains(t, w.Exec(t, pod, "head -c 1 /tmp/huge 2>&1 || true"), "Input/output error")

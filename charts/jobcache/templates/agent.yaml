@@ -74,6 +74,8 @@ spec:
             - {name: token, mountPath: /var/run/jobcache, readOnly: true}
             {{- if .Values.onDemand.enabled }}
             - {name: keeper, mountPath: /keeper}
+            # Here the agent widens its FUSE mounts' read-ahead. Some runtimes give even a privileged container a read-only /sys.
+            - {name: read-ahead, mountPath: /sys/devices/virtual/bdi}
             {{- end }}
             - {name: sources, mountPath: /etc/jobcache, readOnly: true}
             {{- range $i, $_ := .Values.cache.disks }}
@@ -90,6 +92,8 @@ spec:
         {{- include "jobcache.sourcesVolume" . | nindent 8 }}
         {{- if .Values.onDemand.enabled }}
         {{- include "jobcache.keeperVolume" . | nindent 8 }}
+        - name: read-ahead
+          hostPath: {path: /sys/devices/virtual/bdi}
         {{- end }}
         # Any other disk is reached through its parent. Mounted itself, a missing one would be created on the root disk, or keep the agent from starting.
         {{- range $i, $disk := .Values.cache.disks }}

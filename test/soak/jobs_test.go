@@ -36,7 +36,7 @@ for read in $(seq "$READS"); do
 		digest=$(find "$item" -type f | sort | xargs md5sum | md5sum) || digest=` + unreadable + `
 		report="$report&$item=${digest%% *}"
 	done
-	until wget -q -T 5 -O /dev/null --post-data "$report&job=$JOB" "$JUDGE"; do sleep 1; done
+	until timeout 5 wget -q -O /dev/null --post-data "$report&job=$JOB" "$JUDGE"; do sleep 1; done
 done`
 
 // job is a Job or a Deployment.

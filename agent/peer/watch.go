@@ -5,6 +5,8 @@ import (
 	"errors"
 	"io"
 	"time"
+
+	"github.com/jobcache/jobcache/internal/download"
 )
 
 const (
@@ -133,7 +135,7 @@ func (g *Group) judge(l *link, r *record, crawling bool, idlePace int64) {
 		l.leave(errStuck)
 	case r.starvedBeats >= laggingBeats:
 		r.starvedBeats = 0
-		go g.checkUpstream(l)
+		go g.checkUpstream(l, max(int64(slowRate*g.node.Beat.Seconds()), idlePace/slowParts))
 	}
 }
 
@@ -145,7 +147,8 @@ func streak(length int, goesOn bool) int {
 }
 
 // checkUpstream tells a peer that is itself the bottleneck from one that waits, as all do, for the origin.
-func (g *Group) checkUpstream(l *link) {
+// The upstream may have only just got the piece, so the peer has one more beat to end it, or to send pace bytes.
+func (g *Group) checkUpstream(l *link, pace int64) {
 	q := l.oldest()
 	if q == nil || q.path != pathPiece {
 		return
@@ -164,7 +167,8 @@ func (g *Group) checkUpstream(l *link) {
 		_, err := io.Copy(io.Discard, a)
 		return err
 	})
-	if err == nil && l.oldest() == q {
+	before := l.work.Load()
+	if err == nil && download.Sleep(l.ctx, g.node.Beat) == nil && l.oldest() == q && l.work.Load()-before < pace {
 		l.leave(errLagging)
 	}
 }

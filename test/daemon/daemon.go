@@ -33,5 +33,13 @@ func Run(t testing.TB, cmd *exec.Cmd, ready func() bool) {
 			t.Logf("the log of %s:\n%s", cmd.Path, &log)
 		}
 	})
-	require.Eventually(t, ready, 3*time.Minute, 20*time.Millisecond, "%s did not come up", cmd.Path)
+	for deadline := time.After(3 * time.Minute); !ready(); {
+		select {
+		case <-exited:
+			t.Fatalf("%s ended before it was ready: %v", cmd.Path, cmd.ProcessState)
+		case <-deadline:
+			t.Fatalf("%s did not come up", cmd.Path)
+		case <-time.After(20 * time.Millisecond):
+		}
+	}
 }

@@ -16,11 +16,18 @@ type side struct {
 
 // compare runs the sides in turns, and prints each one's median, its spread, and its ratio to the first.
 func compare(title string, rounds int, sides ...side) {
+	compareDuring(func(round func()) { round() }, title, rounds, sides...)
+}
+
+// compareDuring is compare with each round run by during, which sets its scene.
+func compareDuring(during func(round func()), title string, rounds int, sides ...side) {
 	times := make([][]time.Duration, len(sides))
 	for range rounds {
-		for i, side := range sides {
-			times[i] = append(times[i], side.run())
-		}
+		during(func() {
+			for i, side := range sides {
+				times[i] = append(times[i], side.run())
+			}
+		})
 	}
 	fmt.Printf("\n%s (median of %d, least to most)\n", title, rounds)
 	for i, side := range sides {

@@ -8,7 +8,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/require"
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
@@ -26,31 +28,42 @@ func BenchmarkLoad(b *testing.B) {
 	}
 	starts[1].run()
 	r.reportIdle("with 100 entries")
-	compare("A pod's start, on a quiet node", 3, starts...)
+	compare("A pod's start, on a quiet node", rounds, starts...)
 
-	var loaders []*corev1.Pod
 	// One tenant alone would get only seven turns.
 	tenants := []*rig{r, {Cluster: r.Cluster, b: b, ns: r.Namespace(b)}}
+	compareDuring(func(round func()) { r.underLoad(tenants, round) },
+		"The same, beside 4 files of 2 GiB and 4 conda environments that are being fetched", rounds, starts...)
+	r.reportMemory()
+	r.reportIdle("after those fetches")
+	r.empty()
+}
+
+// underLoad calls measure while the tenants have eight large fetches under way. What they fetched does not stay.
+func (r *rig) underLoad(tenants []*rig, measure func()) {
+	var loaders []*corev1.Pod
 	for i, name := range []string{"model.bin", "model.bin", "model.bin", "model.bin", "env.tar.gz", "env.tar.gz", "env.tar.zst", "env.zip"} {
-		uri, tenant := r.origin.PutFile(r.name(), input(b, name)), tenants[i%2]
+		uri, tenant := r.origin.PutFile(r.name(), input(r.b, name)), tenants[i%len(tenants)]
 		spec := archive(uri)
 		if name == "model.bin" {
 			spec = file(uri, nil)
 		}
-		loaders = append(loaders, sandbox.Pod(tenant.ns, tenant.name(), "true", here, sandbox.Use(tenant.jobCache(spec))))
+		spec.Retention = &metav1.Duration{}
+		loaders = append(loaders, sandbox.Pod(tenant.ns, tenant.name(), "true", sandbox.At(node), sandbox.Use(tenant.jobCache(spec))))
 	}
 	for _, pod := range loaders {
-		r.Create(b, pod)
+		r.Create(r.b, pod)
 	}
-	sandbox.Eventually(b, "all eight to be fetching", func(ctx context.Context) error { return r.fetching(ctx, len(loaders)) })
-	compare("The same, beside 4 files of 2 GiB and 4 conda environments that are being fetched", 3, starts...)
-	sandbox.EventuallyWithin(b, 0, "the load to outlast the measurement", func(ctx context.Context) error { return r.fetching(ctx, 1) })
+	sandbox.Eventually(r.b, "all eight to be fetching", func(ctx context.Context) error { return r.fetching(ctx, len(loaders)) })
+	measure()
+	require.NoError(r.b, r.fetching(r.b.Context(), 1), "the load did not outlast the measurement")
 	for _, pod := range loaders {
-		r.WaitPhase(b, pod, corev1.PodSucceeded)
+		r.WaitPhase(r.b, pod, corev1.PodSucceeded)
 	}
-	r.reportMemory()
-	r.reportIdle("after those fetches")
-	r.empty()
+	sandbox.Eventually(r.b, "the load to leave the disk", func(context.Context) error {
+		_, err := r.TryOnNode(node, `[ "$(du -sm /var/lib/jobcache | cut -f1)" -lt 100 ]`)
+		return err
+	})
 }
 
 // fetching fails unless at least that many entries are being received.

@@ -6,12 +6,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
+	"k8s.io/apimachinery/pkg/runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
@@ -58,9 +61,10 @@ func (s *soak) requireNoLeak(fresh usage) {
 		s.waitSilent(node, "an empty store", `find "$1" -mindepth 2`, store)
 		mend()
 	}
-	s.waitNone(&v1alpha1.CacheEntryList{})
-	s.waitNone(&corev1.ConfigMapList{}, client.HasLabels{"jobcache.dev/kind"})
-	s.waitNone(&appsv1.ControllerRevisionList{}, client.HasLabels{"jobcache.dev/kind"})
+	s.waitNoneSince(time.Time{}, &v1alpha1.CacheEntryList{})
+	// What earlier tests pinned on this cluster stays for their own, longer retention.
+	s.waitNoneSince(s.installed, &corev1.ConfigMapList{}, client.HasLabels{"jobcache.dev/kind"})
+	s.waitNoneSince(s.installed, &appsv1.ControllerRevisionList{}, client.HasLabels{"jobcache.dev/kind"})
 
 	var now usage
 	sandbox.Eventually(s.t, "goroutines and open files to be as at the start", func(context.Context) error {
@@ -86,12 +90,16 @@ func (s *soak) waitSilent(node, what, script string, args ...string) {
 	})
 }
 
-func (s *soak) waitNone(list client.ObjectList, options ...client.ListOption) {
+// waitNoneSince waits until no object is left that was created in that second or later.
+func (s *soak) waitNoneSince(since time.Time, list client.ObjectList, options ...client.ListOption) {
 	sandbox.Eventually(s.t, fmt.Sprintf("an empty %T", list), func(ctx context.Context) error {
 		if err := s.Client.List(ctx, list, options...); err != nil {
 			return err
 		}
 		left, err := meta.ExtractList(list)
+		left = slices.DeleteFunc(left, func(object runtime.Object) bool {
+			return object.(client.Object).GetCreationTimestamp().Unix() < since.Unix()
+		})
 		if len(left) > 0 {
 			return fmt.Errorf("%d are left, such as %v", len(left), left[0])
 		}

@@ -31,8 +31,9 @@ const (
 // soak is one run. One goroutine drives it, and only the judge hears from others.
 type soak struct {
 	*sandbox.Cluster
-	t     *testing.T
-	nodes []string
+	t         *testing.T
+	nodes     []string
+	installed time.Time
 
 	sources *sources
 	caches  []*cache
@@ -85,6 +86,7 @@ func (s *soak) install() {
 	s.Install(s.t, sandbox.Values{"agent": fresh, "controller": fresh, "cache": sandbox.Values{
 		"minFree": "8Mi", "retention": "15s", "disks": []sandbox.Values{{"path": disk + "/cache", "capacity": "64Mi"}},
 	}})
+	s.installed = time.Now()
 }
 
 // churn starts jobs and faults until the time is up and each kind of fault has had its turn, and then mends all.

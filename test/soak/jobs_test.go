@@ -111,6 +111,7 @@ func (s *soak) newJob(name string, random *rand.Rand) *job {
 // reap deletes the jobs that have ended.
 func (s *soak) reap(ctx context.Context) {
 	s.jobs = slices.DeleteFunc(s.jobs, func(j *job) bool {
+		s.deleteAbandoned(ctx, j)
 		outcome := s.outcome(ctx, j)
 		if outcome == "" || s.Client.Delete(ctx, j.Object, client.PropagationPolicy(metav1.DeletePropagationBackground)) != nil {
 			return false
@@ -118,6 +119,32 @@ func (s *soak) reap(ctx context.Context) {
 		s.counts[outcome]++
 		return true
 	})
+}
+
+// deleteAbandoned deletes the pods that kubelet will never start, with or without jobcache: those with
+// restartPolicy Never whose node lost power after it had created their container, and so had mounted their volumes.
+func (s *soak) deleteAbandoned(ctx context.Context, j *job) {
+	if !s.judge.excused(j, mayKillPods) {
+		return
+	}
+	noSandbox := func(c corev1.PodCondition) bool {
+		return c.Type == corev1.PodReadyToStartContainers && c.Status == corev1.ConditionFalse
+	}
+	created := func(c corev1.ContainerStatus) bool { return c.ContainerID != "" && c.State.Waiting != nil }
+	for _, pod := range s.podsOf(ctx, j) {
+		if pod.Spec.RestartPolicy == corev1.RestartPolicyNever && pod.Status.Phase == corev1.PodPending && pod.DeletionTimestamp == nil &&
+			slices.ContainsFunc(pod.Status.Conditions, noSandbox) && slices.ContainsFunc(pod.Status.ContainerStatuses, created) &&
+			s.Client.Delete(ctx, &pod) == nil {
+			s.counts["pods that kubelet abandoned"]++
+		}
+	}
+}
+
+// podsOf is empty while the API server is down.
+func (s *soak) podsOf(ctx context.Context, j *job) []corev1.Pod {
+	var pods corev1.PodList
+	_ = s.Client.List(ctx, &pods, client.InNamespace(j.GetNamespace()), client.MatchingLabels{nameLabel: j.GetName()})
+	return pods.Items
 }
 
 // outcome is empty for a job that goes on.
@@ -149,15 +176,11 @@ func (s *soak) outcome(ctx context.Context, j *job) string {
 
 // toldSourceChanged reports whether a job has seen its bytes, and a later pod of it cannot get them. Before that, a job must move on by itself.
 func (s *soak) toldSourceChanged(ctx context.Context, j *job) bool {
-	var pods corev1.PodList
-	if s.Client.List(ctx, &pods, client.InNamespace(j.GetNamespace()), client.MatchingLabels{nameLabel: j.GetName()}) != nil {
-		return false
-	}
 	// A node may have settled the pin just before it failed, with no report.
 	if s.judge.reportsOf(j) == 0 && !s.judge.excused(j, mayKillPods) {
 		return false
 	}
-	return slices.ContainsFunc(pods.Items, func(pod corev1.Pod) bool {
+	return slices.ContainsFunc(s.podsOf(ctx, j), func(pod corev1.Pod) bool {
 		var events corev1.EventList
 		about := client.MatchingFields{"involvedObject.uid": string(pod.UID), "reason": "FailedMount"}
 		return pod.Status.Phase != corev1.PodSucceeded && s.Client.List(ctx, &events, client.InNamespace(pod.Namespace), about) == nil &&

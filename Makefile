@@ -3,7 +3,7 @@ IMAGE ?= jobcache:dev
 PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 # The image's tags. Tools and tests that use them too share its compiled packages.
 export TAGS := isal,netgo,osusergo
-export RUN KEEP
+export RUN KEEP RELEASED
 
 # $(call with,GROUPS) COMMAND runs a command with those groups of programs, installing any that are missing.
 with = PATH=$$(hack/tools $(1)) &&

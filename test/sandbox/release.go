@@ -43,12 +43,27 @@ func (c *Cluster) Install(t testing.TB, values Values) {
 // TryInstall is Install for values that may be refused or never get ready: it does not wait.
 func (c *Cluster) TryInstall(t testing.TB, values Values) error {
 	t.Helper()
+	if released := os.Getenv("JOBCACHE_RELEASED"); released != "" { // see hack/with-sandbox
+		return c.TryInstallReleased(t, released, values)
+	}
+	return install(t, RepositoryPath("charts/jobcache"), values)
+}
+
+// TryInstallReleased is TryInstall for the last release, given the directory that hack/released prints.
+// The sandbox must have its image. Values that its chart does not know are ignored.
+func (c *Cluster) TryInstallReleased(t testing.TB, directory string, values Values) error {
+	t.Helper()
+	return install(t, filepath.Join(directory, "charts/jobcache"), values, "--set", "image.tag=released", "--skip-schema-validation")
+}
+
+func install(t testing.TB, chart string, values Values, flags ...string) error {
+	t.Helper()
 	encoded, err := json.Marshal(values)
 	require.NoError(t, err)
 	file := filepath.Join(t.TempDir(), "values.json")
 	require.NoError(t, os.WriteFile(file, encoded, 0o600))
-	_, err = Run("helm", "upgrade", "--install", Release, RepositoryPath("charts/jobcache"),
-		"--namespace", Release, "--create-namespace", "--reset-values", "--values", file)
+	_, err = Run("helm", append([]string{"upgrade", "--install", Release, chart,
+		"--namespace", Release, "--create-namespace", "--reset-values", "--values", file}, flags...)...)
 	return err
 }
 

@@ -5,6 +5,7 @@ DIR=$(realpath -m "${JOBCACHE_SANDBOX:-/var/tmp/jobcache-sandbox}")
 MARKER=jobcache-sandbox-v1
 CONTROL_ADDRESS=10.77.0.1
 PRIVATE_DIRECTORIES=(/var/lib /var/log /mnt /tmp) # each node has its own, kept over a reboot
+NODE_DISK_SIZE=${JOBCACHE_SANDBOX_DISK:-64G}      # of the filesystem that they are on
 
 umask 022
 export JOBCACHE_SANDBOX=$DIR KUBECONFIG=$DIR/pki/admin.conf PATH=$DIR/bin:$PATH:/usr/sbin:/sbin

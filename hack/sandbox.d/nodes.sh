@@ -12,9 +12,29 @@ require_running() {
 
 on_node() { nsenter --target "$(init_pid "$1")" --mount --uts --ipc --net --pid --cgroup env -u TMPDIR "${@:2}"; }
 
+in_control_mounts() { nsenter --target "$(init_pid control)" --mount --pid "$@"; }
+
+# create_filesystem gives a node a sparse ext4 image, so that kubelet's free space and inodes are not the machine's.
+# The control plane keeps it mounted, and the link "root" leads there: a stopped node's files can still be read,
+# and the machine itself gets no mount.
+create_filesystem() { # NODE
+  local host=$DIR/hosts/$1
+  mkdir "$host/filesystem"
+  truncate --size "$NODE_DISK_SIZE" "$host/filesystem.img" &&
+    mkfs.ext4 -q -m 0 -b 4096 -i 16384 -E lazy_itable_init=1,lazy_journal_init=1 "$host/filesystem.img" &&
+    in_control_mounts mount -o loop,discard,noinit_itable "$host/filesystem.img" "$host/filesystem" || return 1
+  in_control_mounts findmnt --noheadings --output SOURCE "$host/filesystem" >"$host/device"
+  losetup --direct-io=on "$(<"$host/device")" 2>/dev/null || true # where it works, no page is cached twice
+  ln -s "/proc/$(init_pid control)/root$host/filesystem" "$host/root"
+}
+
 create_node() { # NODE [KUBELET-FLAG...]
   local host=$DIR/hosts/$1 directory
   mkdir "$host" "$host/disks"
+  if ! create_filesystem "$1"; then
+    rm -rf "$host"
+    die "could not make a filesystem of size '$NODE_DISK_SIZE' for $1"
+  fi
   for directory in "${PRIVATE_DIRECTORIES[@]}"; do mkdir -p "$host/root$directory"; done
   chmod 1777 "$host/root/tmp"
   printf '%s\n' "${@:2}" | sed '/^$/d' >"$host/kubelet-flags"
@@ -55,14 +75,14 @@ boot_node() {
   await_node "$1"
 }
 
-disks_detached() { ! grep -qsF "$DIR/hosts/$1/disks/" /sys/block/loop*/loop/backing_file; }
+loops_detached() { ! grep -qsF "$1" /sys/block/loop*/loop/backing_file; } # DIRECTORY/
 
 stop_node() {
   # The cable goes first: after a power cut, peers get no word that their connections have closed.
   ! init_pid control >/dev/null || on_control ip link delete "$1" 2>/dev/null || true
   stop_host "$1"
   remove_cgroups "$1"
-  await "$1's loop devices to detach" disks_detached "$1"
+  await "$1's loop devices to detach" loops_detached "$DIR/hosts/$1/disks/"
 }
 
 add_node() { # [KUBELET-FLAG...]
@@ -79,6 +99,7 @@ remove_node() {
   require_node "$1"
   stop_node "$1"
   on_control kubectl delete node "$1" --ignore-not-found >/dev/null
+  in_control_mounts umount --lazy "$DIR/hosts/$1/filesystem"
   rm -rf --one-file-system "$DIR/hosts/$1"
 }
 

@@ -85,10 +85,12 @@ func BenchmarkHDFS(b *testing.B) {
 	for _, name := range []string{"model.bin", "env.tar.gz"} {
 		hdfs.Upload(b, input(b, name), "/"+name)
 	}
-	into := r.NodeFile(node, scratch)
+	// Java resolves links, and so cannot write to a node's filesystem from outside. The machine's is no slower.
+	local := b.TempDir()
+	into := local + "/download"
 	flush := func() time.Duration {
 		started := time.Now()
-		_, err := sandbox.Run("sync", "-f", r.NodeFile(node, "/var/lib"))
+		_, err := sandbox.Run("sync", "-f", local)
 		require.NoError(b, err)
 		return time.Since(started)
 	}

@@ -49,6 +49,7 @@ func (c *Cluster) TryOnNode(node, script string, args ...string) (string, error)
 }
 
 // NodeFile returns where the machine keeps a node's file under /var/lib, /var/log, /mnt or /tmp, even while the node is stopped.
+// The path leads through /proc into another mount namespace, so use it as it is, and do not resolve its links.
 func (c *Cluster) NodeFile(node, path string) string {
 	return filepath.Join(os.Getenv("JOBCACHE_SANDBOX"), "hosts", node, "root", path)
 }

@@ -60,9 +60,9 @@ func newWorld(t *testing.T, namespaceLabels ...map[string]string) *world {
 	return &world{Cluster: c, t: t, ns: c.Namespace(t, namespaceLabels...), origin: c.Origin(t)}
 }
 
-// values are the usual ones, with some top-level keys replaced. The nodes share a disk that may have less than 15% free.
+// values are the usual ones, with some top-level keys replaced.
 func values(more sandbox.Values) sandbox.Values {
-	all := sandbox.Values{"cache": sandbox.Values{"minFree": 0}}
+	all := sandbox.Values{}
 	maps.Copy(all, more)
 	return all
 }
@@ -223,7 +223,11 @@ func (w *world) mounts(pod *corev1.Pod) []string {
 func (w *world) ownNode(moreTaints ...string) (string, sandbox.Option) {
 	w.t.Helper()
 	node := w.AddNode(w.t, "--register-with-taints="+strings.Join(append(moreTaints, "own=yes:NoSchedule"), ","))
-	return node, func(pod *corev1.PodTemplateSpec) {
+	return node, onOwnNode(node)
+}
+
+func onOwnNode(node string) sandbox.Option {
+	return func(pod *corev1.PodTemplateSpec) {
 		sandbox.At(node)(pod)
 		pod.Spec.Tolerations = append(pod.Spec.Tolerations, corev1.Toleration{Key: "own", Operator: corev1.TolerationOpExists})
 	}

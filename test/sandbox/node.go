@@ -82,7 +82,14 @@ func (c *Cluster) SetLink(t testing.TB, node string, up bool) {
 // A flag might be "--register-with-taints=key:NoSchedule" or "--node-labels=key=value".
 func (c *Cluster) AddNode(t testing.TB, kubeletFlags ...string) string {
 	t.Helper()
-	node := strings.TrimSpace(control(t, append([]string{"add"}, kubeletFlags...)...))
+	return c.AddNodeOfSize(t, os.Getenv("JOBCACHE_SANDBOX_DISK"), kubeletFlags...)
+}
+
+// AddNodeOfSize is AddNode for a node whose filesystem has a size such as "1G", or the default one if that is empty.
+func (c *Cluster) AddNodeOfSize(t testing.TB, size string, kubeletFlags ...string) string {
+	t.Helper()
+	command := append([]string{"JOBCACHE_SANDBOX_DISK=" + size, RepositoryPath("hack/sandbox"), "add"}, kubeletFlags...)
+	node := strings.TrimSpace(mustRun(t, "env", command...))
 	t.Cleanup(func() {
 		if strings.Contains(control(t, "status"), node+" ") {
 			c.RemoveNode(t, node)

@@ -84,12 +84,14 @@ func TestPodGetsAWholeEntryThatAnotherLetsExpire(t *testing.T) {
 	assert.Equal(t, digest, w.run("second", "env", "cd /jobcache/env; "+treeDigest, sandbox.At("n2")))
 }
 
-func TestPodDeletedDuringItsDownloadLeavesNothing(t *testing.T) {
+func TestPodDeletedDuringItsDownloadLeavesNothingWithNoRetention(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	uri := w.origin.Put("model", noise(2, 16*mib))
 	gate := w.origin.Hold("model", 6*mib)
-	w.jobCache("model", files(uri))
+	spec := files(uri)
+	spec.Retention = &metav1.Duration{}
+	w.jobCache("model", spec)
 	pod := w.pod("task", "model", "true", sandbox.At("n1"))
 	w.Create(t, pod)
 	w.reached(gate)

@@ -10,6 +10,8 @@ package controllers
 // +kubebuilder:rbac:groups="",resources=nodes,verbs=list;watch
 // +kubebuilder:rbac:groups=storage.k8s.io,resources=csinodes,verbs=list;watch
 // +kubebuilder:rbac:groups="",resources=secrets,verbs=get
+// +kubebuilder:rbac:groups="",resources=services,verbs=list;watch
+// +kubebuilder:rbac:groups=discovery.k8s.io,resources=endpointslices,verbs=list
 // +kubebuilder:rbac:groups=events.k8s.io,resources=events,verbs=create;patch
 // +kubebuilder:rbac:groups=authentication.k8s.io,resources=tokenreviews,verbs=create
 // +kubebuilder:rbac:groups=admissionregistration.k8s.io,resources=mutatingwebhookconfigurations,resourceNames=jobcache,verbs=get;update
@@ -17,7 +19,7 @@ package controllers
 // +kubebuilder:rbac:namespace=jobcache,groups=apps,resources=controllerrevisions,verbs=get;list;watch;create;update;delete
 // +kubebuilder:rbac:namespace=jobcache,groups="",resources=configmaps,verbs=get;list;watch;create;update;delete
 // +kubebuilder:rbac:namespace=jobcache,groups=discovery.k8s.io,resources=endpointslices,verbs=list;watch
-// +kubebuilder:rbac:namespace=jobcache,groups="",resources=secrets,resourceNames=jobcache-tls,verbs=update
+// +kubebuilder:rbac:namespace=jobcache,groups="",resources=secrets,verbs=create;update;delete
 // +kubebuilder:rbac:namespace=jobcache,groups=coordination.k8s.io,resources=leases,verbs=create
 // +kubebuilder:rbac:namespace=jobcache,groups=coordination.k8s.io,resources=leases,resourceNames=jobcache-controller,verbs=get;update
 // +kubebuilder:rbac:namespace=jobcache,groups="",resources=events,verbs=create;patch

@@ -23,6 +23,9 @@ sources:
   baseURI: ""
   # Host patterns (*.example.org) and CIDRs, checked on every dial and redirect. An empty allow admits all that is not denied.
   allow: []
+  # A tenant reaches the cluster's pods and Services only in its own namespace and in these. ["*"] is all.
+  # Hosts that allow, baseURI or proxy name are exempt.
+  namespaces: []
   # Patterns and CIDRs to refuse, even if allowed.
   deny: []
   # Also deny loopback, link-local, and the metadata addresses of clouds that lie outside those.
@@ -56,7 +59,8 @@ controller:
     limits: {memory: 1Gi}
   tolerations: []
   nodeSelector: {}
-  priorityClassName: ""
+  # No labelled pod starts without a controller.
+  priorityClassName: system-cluster-critical
   podLabels: {}
   podAnnotations: {}
 

@@ -1,7 +1,9 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
+	"os"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -15,7 +17,8 @@ func controllerCommand() *cobra.Command {
 	command := &cobra.Command{Use: "controller", Short: "Check sources, pin jobs, and serve the webhook and the agents", Args: cobra.NoArgs}
 	flags := command.Flags()
 	flags.StringVar(&options.Namespace, "namespace", "jobcache", "the namespace that jobcache is installed in")
-	flags.StringVar(&options.BaseURI, "base-uri", "", "completes a URI with no scheme, if its JobCache has no baseURI")
+	flags.StringVar(&options.BaseURI, "base-uri", "",
+		"completes a URI with no scheme, if its JobCache has no baseURI; the default is $JOBCACHE_BASE_URI")
 	flags.DurationVar(&options.Retention, "retention", 10*time.Minute, "how long unused entries stay, if their JobCache does not say")
 	flags.BoolVar(&options.NoOnDemand, "no-on-demand", false, "refuse items with fetchPolicy OnDemand")
 	network := networkFlags(flags)
@@ -27,6 +30,8 @@ func controllerCommand() *cobra.Command {
 		if options.Network, err = network(); err != nil {
 			return err
 		}
+		// The chart uses the variable, as the URI may hold a credential and a pod's arguments are widely readable.
+		options.BaseURI = cmp.Or(options.BaseURI, os.Getenv("JOBCACHE_BASE_URI"))
 		options.Host = controllerHost(options.Namespace)
 		return controllers.Run(command.Context(), restConfig, options)
 	}

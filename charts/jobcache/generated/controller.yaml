@@ -8,6 +8,7 @@ rules:
   - ""
   resources:
   - nodes
+  - services
   verbs:
   - list
   - watch
@@ -47,6 +48,12 @@ rules:
   - tokenreviews
   verbs:
   - create
+- apiGroups:
+  - discovery.k8s.io
+  resources:
+  - endpointslices
+  verbs:
+  - list
 - apiGroups:
   - events.k8s.io
   resources:
@@ -112,11 +119,11 @@ rules:
   - patch
 - apiGroups:
   - ""
-  resourceNames:
-  - jobcache-tls
   resources:
   - secrets
   verbs:
+  - create
+  - delete
   - update
 - apiGroups:
   - apps

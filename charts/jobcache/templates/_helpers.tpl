@@ -91,7 +91,11 @@ livenessProbe:
 labels:
   {{- merge (include "jobcache.selector" (last .) | fromYaml) ($component.podLabels | default dict) | toYaml | nindent 2 }}
 annotations:
-  {{- $checksum := list $root.Values.sources.caBundle $root.Values.sources.proxy | toJson | sha256sum }}
+  {{- $inSecret := list $root.Values.sources.caBundle $root.Values.sources.proxy }}
+  {{- if eq (last .) "controller" }}
+  {{- $inSecret = append $inSecret $root.Values.sources.baseURI }}
+  {{- end }}
+  {{- $checksum := toJson $inSecret | sha256sum }}
   {{- $ours := eq (last .) "keeper" | ternary (dict) (dict "jobcache.dev/sources-checksum" $checksum) }}
   {{- merge $ours ($component.podAnnotations | default dict) | toYaml | nindent 2 }}
 {{- end }}

@@ -101,17 +101,3 @@ spec:
         - name: disk-{{ $i }}
           hostPath: {path: {{ eq $path $defaultDisk | ternary $path (dir $path) | quote }}, type: DirectoryOrCreate}
         {{- end }}
-{{- if hasPrefix "system-" (.Values.agent.priorityClassName | default "") }}
----
-# Some clusters, GKE's among them, admit this class outside kube-system only where a quota names it.
-apiVersion: v1
-kind: ResourceQuota
-metadata:
-  {{- include "jobcache.metadata" "jobcache-agent" | nindent 2 }}
-  namespace: {{ .Release.Namespace }}
-spec:
-  hard: {pods: 1M}
-  scopeSelector:
-    matchExpressions:
-      - {scopeName: PriorityClass, operator: In, values: [{{ .Values.agent.priorityClassName }}]}
-{{- end }}

@@ -33,11 +33,11 @@ spec:
             {{- if not .Values.onDemand.enabled }}
             - --no-on-demand
             {{- end }}
-            {{- with .Values.sources.baseURI }}
-            {{- include "jobcache.arg" (print "--base-uri=" .) | nindent 12 }}
-            {{- end }}
           env:
             - {name: GOMEMLIMIT, value: 400MiB}
+            - name: JOBCACHE_BASE_URI
+              valueFrom:
+                secretKeyRef: {name: jobcache-sources, key: baseURI}
             {{- include "jobcache.proxyEnv" . | nindent 12 }}
           ports:
             - {name: https, containerPort: 9443}

@@ -42,14 +42,5 @@ metadata:
 rules:
   - apiGroups: [jobcache.dev]
     resources: [jobcaches]
-    verbs: [create, update, patch, delete, deletecollection]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  {{- include "jobcache.metadata" "jobcache-view" | nindent 2 }}
-    rbac.authorization.k8s.io/aggregate-to-view: "true"
-rules:
-  - apiGroups: [jobcache.dev]
-    resources: [jobcaches]
-    verbs: [get, list, watch]
+    # Reading is not for the role view, since a URI may hold a credential.
+    verbs: [get, list, watch, create, update, patch, delete, deletecollection]

@@ -6,6 +6,11 @@
   (dict "apiGroups" (list "") "resources" (list "configmaps") "verbs" (list "deletecollection"))
   (dict "apiGroups" (list "apps") "resources" (list "controllerrevisions") "verbs" (list "deletecollection"))
   (dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "resourceNames" (list "jobcache-controller") "verbs" (list "delete")) }}
+{{- /* A system class may need the chart's quota, which is gone when the last hook runs. */}}
+{{- $values := deepCopy .Values }}
+{{- if hasPrefix "system-" ($values.controller.priorityClassName | default "") }}
+{{- $_ := unset $values.controller "priorityClassName" }}
+{{- end }}
 {{- range list
   (dict "step" "check" "hook" "pre-delete" "role" "ClusterRole" "rules" $check)
   (dict "step" "clean" "hook" "post-delete" "role" "Role" "rules" $clean) }}
@@ -56,7 +61,7 @@ spec:
     spec:
       restartPolicy: Never
       serviceAccountName: {{ $name }}
-      {{- include "jobcache.scheduling" (list $ "controller") | nindent 6 }}
+      {{- include "jobcache.scheduling" (list (dict "Values" $values) "controller") | nindent 6 }}
       containers:
         - name: {{ .step }}
           {{- include "jobcache.image" $ | nindent 10 }}

@@ -14,13 +14,20 @@ import (
 	"github.com/jobcache/jobcache/controllers/job"
 )
 
+// gatedCountsFor is how long a steered pod that another gate holds counts on its preferred node. That spreads a burst,
+// while pods that wait in a queue for hours make no node busy.
+const gatedCountsFor = 30 * time.Second
+
 // fleet is the nodes, and the jobcache pods on each. It follows the watches, and also knows what we have only just decided.
 type fleet struct {
 	mu    sync.Mutex
 	nodes map[string]*node
 	seats map[types.UID]seat
-	// dueSince has the time at which we saw our gate become a pod's last.
+	// dueSince has the time at which we saw a pod become due.
 	dueSince map[types.UID]time.Time
+	// gatedUntil has the pods that we have steered and that another gate still holds, with the time at which each
+	// stops counting on its preferred node.
+	gatedUntil map[types.UID]time.Time
 	// liftedByOther is when we last saw a gate go that we had not lifted ourselves.
 	liftedByOther time.Time
 }
@@ -52,7 +59,10 @@ type seat struct {
 }
 
 func newFleet() *fleet {
-	return &fleet{nodes: map[string]*node{}, seats: map[types.UID]seat{}, dueSince: map[types.UID]time.Time{}}
+	return &fleet{
+		nodes: map[string]*node{}, seats: map[types.UID]seat{},
+		dueSince: map[types.UID]time.Time{}, gatedUntil: map[types.UID]time.Time{},
+	}
 }
 
 // change edits a node's record, which lasts as long as it says anything. The caller holds the lock.
@@ -93,13 +103,21 @@ func (f *fleet) seePod(pod *corev1.Pod, exists bool) {
 		}
 		return
 	}
-	if _, was := f.dueSince[pod.UID]; was && exists && !f.seats[pod.UID].assumed {
+	_, wasDue := f.dueSince[pod.UID]
+	if wasDue && exists && !f.seats[pod.UID].assumed {
 		f.liftedByOther = time.Now()
 	}
 	delete(f.dueSince, pod.UID)
 	f.unseat(pod.UID)
+	stillGated := exists && len(pod.Spec.SchedulingGates) > 0
+	if !stillGated {
+		delete(f.gatedUntil, pod.UID)
+	} else if wasDue {
+		f.gatedUntil[pod.UID] = time.Now().Add(gatedCountsFor)
+	}
 	switch headedFor := preferredNodes(pod); {
 	case !exists || job.Finished(pod):
+	case stillGated && time.Now().After(f.gatedUntil[pod.UID]):
 	case pod.Spec.NodeName != "":
 		f.seat(pod.UID, seat{node: pod.Spec.NodeName, pending: pod.Status.Phase != corev1.PodRunning, service: serviceOf(pod)})
 	case len(headedFor) > 0 && pod.DeletionTimestamp == nil && !slices.ContainsFunc(pod.Status.Conditions, job.Unschedulable):
@@ -134,6 +152,13 @@ func (f *fleet) quiet() time.Duration {
 func (f *fleet) reserve(pod *corev1.Pod, choose func(map[string]*node) choice) choice {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	now := time.Now()
+	for uid, until := range f.gatedUntil {
+		if now.After(until) {
+			f.unseat(uid)
+			delete(f.gatedUntil, uid)
+		}
+	}
 	chosen := choose(f.nodes)
 	if _, waiting := f.dueSince[pod.UID]; waiting {
 		taken := seat{pending: true, service: serviceOf(pod), assumed: true}

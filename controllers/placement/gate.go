@@ -47,9 +47,23 @@ func Gated(pod *corev1.Pod) bool {
 	return slices.Contains(pod.Spec.SchedulingGates, gate)
 }
 
-// due reports whether ours is the last gate. The others' owners may narrow the pod's nodes as they lift theirs.
+// kueueGates are the only gates that we wait for without limit. Kueue may add a node selector as it lifts one,
+// and never waits for ours. Any other gate's owner may be waiting for its own to be the last.
+var kueueGates = []string{"kueue.x-k8s.io/admission", "kueue.x-k8s.io/topology", "kueue.x-k8s.io/elastic-job"}
+
+// due reports whether a pod has our gate, and none of Kueue's.
 func due(pod *corev1.Pod) bool {
-	return len(pod.Spec.SchedulingGates) == 1 && Gated(pod)
+	return Gated(pod) && !slices.ContainsFunc(pod.Spec.SchedulingGates, func(other corev1.PodSchedulingGate) bool {
+		return slices.Contains(kueueGates, other.Name)
+	})
+}
+
+// hasUnknownGate reports whether a due pod has a gate that is worth a short wait, as its owner may be about to narrow
+// the pod's nodes. Volcano's is known to wait for ours.
+func hasUnknownGate(pod *corev1.Pod) bool {
+	return slices.ContainsFunc(pod.Spec.SchedulingGates, func(other corev1.PodSchedulingGate) bool {
+		return other != gate && !strings.Contains(other.Name, "volcano.sh/")
+	})
 }
 
 func preferredNodes(pod *corev1.Pod) []string {
@@ -65,9 +79,10 @@ func preferredTerms(pod *corev1.Pod) []corev1.PreferredSchedulingTerm {
 
 type object = map[string]any
 
-// lift removes the last gate and adds the preference, in one write that fails if the pod is no longer at version.
+// lift removes our gate and adds the preference, in one write that fails if the pod is no longer at version.
 func lift(ctx context.Context, c client.Client, pod *corev1.Pod, version string, nodes []preferred) error {
-	metadata, spec := object{"resourceVersion": version}, object{"schedulingGates": nil}
+	metadata := object{"resourceVersion": version}
+	spec := object{"schedulingGates": []object{{"name": gate.Name, "$patch": "delete"}}}
 	if len(nodes) > 0 {
 		terms := slices.Clone(preferredTerms(pod))
 		for _, node := range nodes {

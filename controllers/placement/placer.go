@@ -34,6 +34,8 @@ import (
 const (
 	// patience is the longest that a pod waits for its JobCache's first check, or for the leader.
 	patience = 3 * time.Second
+	// unknownGateWait is how long another controller has to lift its gate before ours goes first.
+	unknownGateWait = 3 * time.Second
 	// workers mostly wait for the API server. They must outnumber those who create a burst of pods.
 	workers    = 64
 	minRetry   = 10 * time.Millisecond
@@ -119,6 +121,12 @@ func (p *Placer) Reconcile(ctx context.Context, request reconcile.Request) (reco
 	if !waiting || !due(pod) {
 		return reconcile.Result{}, nil
 	}
+	if hasUnknownGate(pod) {
+		waited -= unknownGateWait
+		if waited < 0 {
+			return reconcile.Result{RequeueAfter: -waited}, nil
+		}
+	}
 	if neglected := min(waited, p.fleet.quiet()); !p.leading() && neglected < patience {
 		return reconcile.Result{RequeueAfter: min(maxRetry, patience-neglected)}, nil
 	}
@@ -132,7 +140,8 @@ func (p *Placer) Reconcile(ctx context.Context, request reconcile.Request) (reco
 		}
 		return choose(pod, wanted, nodes)
 	})
-	chosen.nominate = chosen.nominate && waited < patience // a backlog clears sooner with one write for each pod
+	// A backlog clears sooner with one write for each pod. A pod that stays gated must not hold room on a node.
+	chosen.nominate = chosen.nominate && waited < patience && len(pod.Spec.SchedulingGates) == 1
 	chosen, err := p.steer(ctx, pod, chosen)
 	if err != nil {
 		p.fleet.release(pod.UID)

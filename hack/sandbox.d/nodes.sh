@@ -30,7 +30,7 @@ create_filesystem() { # NODE
 
 create_node() { # NODE [KUBELET-FLAG...]
   local host=$DIR/hosts/$1 directory
-  mkdir "$host" "$host/disks"
+  mkdir -p "$host/disks"
   if ! create_filesystem "$1"; then
     rm -rf "$host"
     die "could not make a filesystem of size '$NODE_DISK_SIZE' for $1"
@@ -88,8 +88,10 @@ stop_node() {
 add_node() { # [KUBELET-FLAG...]
   local index=1
   # A removed node's certificate stays, so its name is not used again while its pods await collection.
-  while [[ -e $DIR/pki/n$index.crt ]]; do index=$((index + 1)); done
-  ((index < 245)) || die "no address is left for another node"
+  # mkdir settles which of two calls at once gets a name.
+  until [[ ! -e $DIR/pki/n$index.crt ]] && mkdir "$DIR/hosts/n$index" 2>/dev/null; do
+    ((++index < 245)) || die "no address is left for another node"
+  done
   create_node "n$index" "$@"
   boot_node "n$index"
   echo "n$index"

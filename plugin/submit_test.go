@@ -53,7 +53,7 @@ func (u *user) served(name string, secret source.Secret) (data map[string]string
 		from, err := schemes.New(source.Config{URI: uri, Secret: secret, Network: network})
 		require.NoError(u, err)
 		item := source.DefaultName(uri)
-		pins[item], err = from.Resolve(u.Context(), sourcetest.KeepAll)
+		pins[item], err = sourcetest.Resolve(u.Context(), from, sourcetest.KeepAll)
 		require.NoError(u, err)
 		for _, blob := range pins[item].Blobs {
 			bytes, err := sourcetest.Read(u.Context(), from, blob, 0, -1)

@@ -9,6 +9,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"os"
@@ -61,6 +62,11 @@ func (c *Client) Access(ctx context.Context, request brokerapi.AccessRequest) (a
 	return access, err
 }
 
+// Listing opens the packed listing of an entry whose Access has none. ctx bounds the transfer.
+func (c *Client) Listing(ctx context.Context, request brokerapi.AccessRequest) (io.ReadCloser, error) {
+	return c.open(ctx, brokerapi.PathListing, request)
+}
+
 // Prefetch returns the entry that a JobCache asks this node for.
 func (c *Client) Prefetch(ctx context.Context, request brokerapi.AccessRequest) (wanted brokerapi.Prefetch, err error) {
 	err = c.call(ctx, brokerapi.PathPrefetch, request, &wanted)
@@ -87,19 +93,29 @@ func (c *Client) Peers(ctx context.Context, request brokerapi.PeersRequest) (pee
 func (c *Client) call(ctx context.Context, path string, in, out any) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
+	body, err := c.open(ctx, path, in)
+	if err != nil {
+		return err
+	}
+	defer body.Close()
+	return json.NewDecoder(body).Decode(out)
+}
+
+// open returns the body of a successful answer.
+func (c *Client) open(ctx context.Context, path string, in any) (io.ReadCloser, error) {
 	response, err := c.post(ctx, path, in)
 	if err != nil {
-		return fmt.Errorf("the jobcache controller cannot be reached: %w", err)
+		return nil, fmt.Errorf("the jobcache controller cannot be reached: %w", err)
+	}
+	if response.StatusCode == http.StatusOK {
+		return response.Body, nil
 	}
 	defer response.Body.Close()
-	if response.StatusCode == http.StatusOK {
-		return json.NewDecoder(response.Body).Decode(out)
-	}
 	var answer brokerapi.Error
 	if err := json.NewDecoder(response.Body).Decode(&answer); err != nil || answer.Reason == "" {
-		return fmt.Errorf("the jobcache controller answered %s", response.Status)
+		return nil, fmt.Errorf("the jobcache controller answered %s", response.Status)
 	}
-	return fault.New(answer.Reason, "%s", answer.Message)
+	return nil, fault.New(answer.Reason, "%s", answer.Message)
 }
 
 func (c *Client) post(ctx context.Context, path string, in any) (*http.Response, error) {

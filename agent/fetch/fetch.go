@@ -3,7 +3,7 @@ package fetch
 
 import (
 	"context"
-	"fmt"
+	"io"
 	"os"
 	"time"
 
@@ -15,8 +15,6 @@ import (
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
-	"github.com/jobcache/jobcache/internal/fault"
-	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/internal/source/schemes"
 )
@@ -24,6 +22,7 @@ import (
 // Broker hands out access.
 type Broker interface {
 	Access(context.Context, brokerapi.AccessRequest) (brokerapi.Access, error)
+	Listing(context.Context, brokerapi.AccessRequest) (io.ReadCloser, error)
 }
 
 // Fetcher fills entries.
@@ -38,16 +37,9 @@ type Fetcher struct {
 // For returns the function that fills a claim's entries.
 func (f *Fetcher) For(claim brokerapi.Claim) store.FillFunc {
 	return func(ctx context.Context, entry content.Entry, staging *store.Staging) error {
-		request := brokerapi.AccessRequest{Claim: claim, Key: entry.Key}
+		request := brokerapi.AccessRequest{Claim: claim, Key: entry.Key, Streams: true}
 		if entry.OnDemand { // Its data is its listing. Pages come as they are read, and from the source.
-			access, err := f.access(ctx, request)
-			if err != nil {
-				return err
-			}
-			if err := staging.Reserve(int64(len(access.Listing))); err != nil {
-				return err
-			}
-			return os.WriteFile(staging.DataPath(), access.Listing, 0o600)
+			return f.fetchListing(ctx, request, staging)
 		}
 		fetch, started := f.fetchAlone, time.Now()
 		if f.Peers != nil {
@@ -62,37 +54,34 @@ func (f *Fetcher) For(claim brokerapi.Claim) store.FillFunc {
 	}
 }
 
-func (f *Fetcher) access(ctx context.Context, request brokerapi.AccessRequest) (brokerapi.Access, error) {
-	for {
-		access, err := f.Broker.Access(ctx, request)
-		switch fault.ReasonOf(err) {
-		case brokerapi.Pending:
-		case brokerapi.ClaimEnded, brokerapi.Superseded:
-			// That concerns the pod that began the fill. Others that wait for the entry must only try again.
-			return access, fault.New(fault.Internal, "the pod or prefetch that began this download no longer needs it; %w", store.ErrTryAgain)
-		case fault.Internal:
-			return access, fmt.Errorf("%w; %w", err, store.ErrTryAgain)
-		default:
-			return access, err
-		}
+func (f *Fetcher) fetchListing(ctx context.Context, request brokerapi.AccessRequest, staging *store.Staging) error {
+	_, files, err := f.access(ctx, request, staging)
+	if err != nil {
+		return err
 	}
+	defer files.Close()
+	if err := staging.Reserve(files.Reader().Size()); err != nil {
+		return err
+	}
+	data, err := os.OpenFile(staging.DataPath(), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return err
+	}
+	return files.Save(data)
 }
 
 func (f *Fetcher) fetchAlone(ctx context.Context, request brokerapi.AccessRequest, entry content.Entry, staging *store.Staging) error {
-	access, err := f.access(ctx, request)
+	access, files, err := f.access(ctx, request, staging)
 	if err != nil {
 		return err
 	}
-	blobs, err := listing.Unpack(access.Listing)
-	if err != nil {
-		return err
-	}
+	defer files.Close()
 	origin, err := schemes.Open(access.URI, access.Secret, f.Network)
 	if err != nil {
 		return err
 	}
 	defer origin.Close()
-	summary, err := fill.Run(ctx, counted{staging, f.Metrics}, entry, blobs, origin, fill.Sharing{})
+	summary, err := fill.Run(ctx, counted{staging, f.Metrics}, entry, files.Blobs(), origin, fill.Sharing{})
 	staging.Describe(summary.Size, summary.Digest)
 	return err
 }

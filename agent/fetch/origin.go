@@ -4,8 +4,10 @@ import (
 	"context"
 	"io"
 
+	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/internal/source/schemes"
 )
@@ -15,19 +17,18 @@ type origin struct {
 	cancel context.CancelFunc
 	// The other fields are set before answered closes.
 	answered chan struct{}
-	listing  []byte
+	listing  *listing.Listing
 	source   source.Source
 	err      error
 }
 
-func (f *Fetcher) reach(ctx context.Context, request brokerapi.AccessRequest) *origin {
+func (f *Fetcher) reach(ctx context.Context, request brokerapi.AccessRequest, staging *store.Staging) *origin {
 	o := &origin{answered: make(chan struct{})}
 	ctx, o.cancel = context.WithCancel(ctx)
 	go func() {
 		defer close(o.answered)
 		var access brokerapi.Access
-		if access, o.err = f.access(ctx, request); o.err == nil {
-			o.listing = access.Listing
+		if access, o.listing, o.err = f.access(ctx, request, staging); o.err == nil {
 			o.source, o.err = schemes.Open(access.URI, access.Secret, f.Network)
 		}
 	}()
@@ -51,6 +52,7 @@ func (o *origin) close() {
 	if <-o.answered; o.err == nil {
 		_ = o.source.Close() // It was only read.
 	}
+	o.listing.Close()
 }
 
 // shut is a source that is known to fail, and its error. That does not unwrap, so a download neither tries again nor drops its pieces.

@@ -30,12 +30,13 @@ type shared struct {
 	staging *store.Staging
 	origin  *origin
 	offer   *peer.Offer
-	// listing is packed, and nil until it is known.
-	listing []byte
+	// listing is nil until it is known. It is the origin's, or peerListing.
+	listing, peerListing *listing.Listing
 }
 
 func (f *Fetcher) fetchShared(ctx context.Context, request brokerapi.AccessRequest, entry content.Entry, staging *store.Staging) error {
-	s := &shared{Fetcher: f, entry: entry, staging: staging, origin: f.reach(ctx, request)}
+	s := &shared{Fetcher: f, entry: entry, staging: staging, origin: f.reach(ctx, request, staging)}
+	defer func() { s.peerListing.Close() }()
 	defer s.origin.close()
 	err := s.offering(func() error { return s.borrow(ctx, request.Claim) })
 	if ctx.Err() != nil || !fault.ReasonOf(err).BadContent() && !errors.Is(err, download.ErrPeersDisagree) {
@@ -95,8 +96,8 @@ func (s *shared) learnListing(ctx context.Context, group *peer.Group) error {
 	case <-time.After(s.Peers.Beat):
 	}
 	if s.listing == nil && !group.Empty() {
-		if packed, err := group.Listing(ctx); err == nil {
-			s.listing = packed
+		if files, err := group.Listing(ctx, listingDir(s.staging)); err == nil {
+			s.listing, s.peerListing = files, files
 		}
 	}
 	if s.listing == nil {
@@ -114,12 +115,8 @@ func (s *shared) fill(ctx context.Context, peers download.Peers, from source.Ope
 			return err
 		}
 	}
-	blobs, err := listing.Unpack(s.listing)
-	if err != nil {
-		return err
-	}
 	sharing := fill.Sharing{Peers: peers, Shelf: s.offer.Shelf, Fits: s.staging.Fits}
-	summary, err := fill.Run(ctx, offered{counted{s.staging, s.Metrics}, s.offer}, s.entry, blobs, from, sharing)
+	summary, err := fill.Run(ctx, offered{counted{s.staging, s.Metrics}, s.offer}, s.entry, s.listing.Blobs(), from, sharing)
 	s.staging.Describe(summary.Size, summary.Digest)
 	if known, ok := errors.AsType[shut](err); ok {
 		return known.cause

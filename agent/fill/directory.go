@@ -1,23 +1,23 @@
 package fill
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
-	"maps"
+	"iter"
 	"math"
 	"os"
-	"path"
 	"path/filepath"
-	"slices"
-	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/spill"
 )
 
 const (
@@ -27,36 +27,32 @@ const (
 	journalFrom = 32 << 20
 )
 
-// tree is a directory being filled.
+// tree is a directory being filled. Each step reads the listing anew, as that may not fit in memory.
 type tree struct {
 	*filler
 	root *os.Root
-	// blobs are those that are served as they are.
-	blobs    []content.Blob
+	// files are the blobs that are served as they are.
+	files    listing.Blobs
 	receipts *receiptWriter
-	// have marks the blobs that need no fetching.
+	// have marks the files that need no fetching.
 	have []bool
-	// byPath indexes blobs. It is built only if there is something to reuse.
-	byPath map[string]int
+	// byPath indexes the files and their parents. It is built only if there is something to reuse.
+	byPath *spill.Map
 }
 
-func (f *filler) directory(ctx context.Context, blobs []content.Blob) (err error) {
-	if err := source.CheckListing(blobs); err != nil {
-		return err
-	}
-	files, layers := splitLayers(blobs)
-	parents := parentsOf(files)
-	size, err := diskSize(blobs, len(parents))
+func (f *filler) directory(ctx context.Context, blobs listing.Blobs) (err error) {
+	needs, err := measure(ctx, blobs)
 	if err != nil {
 		return err
 	}
-	if err := f.space.grow(size); err != nil {
+	if err := f.space.grow(needs.bytes); err != nil {
 		return err
 	}
 	if err := makeDataDirectory(f.staging.DataPath()); err != nil {
 		return err
 	}
-	t := &tree{filler: f, blobs: files, have: make([]bool, len(files))}
+	t := &tree{filler: f, files: withoutLayers(blobs), have: make([]bool, needs.files)}
+	defer t.dropIndex()
 	if t.root, err = os.OpenRoot(f.staging.DataPath()); err != nil {
 		return err
 	}
@@ -74,71 +70,123 @@ func (f *filler) directory(ctx context.Context, blobs []content.Blob) (err error
 	if err := t.keepFinished(ctx, earlier); err != nil {
 		return err
 	}
-	if err := t.prune(".", parents); err != nil {
+	if err := t.prune(ctx, "."); err != nil {
 		return err
 	}
-	if err := t.makeParents(ctx, parents); err != nil {
-		return err
+	if needs.parents > 0 {
+		if err := t.makeParents(ctx); err != nil {
+			return err
+		}
 	}
 	if err := t.linkUnchanged(ctx); err != nil {
 		return err
 	}
-	t.byPath = nil
+	t.dropIndex()
 	if err := t.fetchRest(ctx); err != nil {
 		return err
 	}
 	// Last, so that no file is ever written where a layer may have put a link.
-	return t.addLayers(ctx, layers)
+	return t.addLayers(ctx, needs.layers)
 }
 
-// parentsOf returns every directory that blobs need, below the root.
-func parentsOf(blobs []content.Blob) map[string]bool {
-	parents := map[string]bool{}
-	for _, blob := range blobs {
-		for dir := path.Dir(blob.Path); dir != "." && !parents[dir]; dir = path.Dir(dir) {
-			parents[dir] = true
+// directoryNeeds is what a directory's listing comes to.
+type directoryNeeds struct {
+	// parents counts the directories below the root.
+	files, parents int
+	bytes          int64
+	// layers are the blobs to unpack. One that is listed twice counts once.
+	layers []content.Blob
+}
+
+// measure also checks that the blobs can all be files below one root.
+func measure(ctx context.Context, blobs listing.Blobs) (directoryNeeds, error) {
+	needs := directoryNeeds{bytes: content.BlockSize}
+	seenLayers := map[string]bool{}
+	var previous string
+	for blob, err := range source.CheckListing(blobs) {
+		if err := cmp.Or(err, context.Cause(ctx)); err != nil {
+			return needs, err
+		}
+		if blob.Size > math.MaxInt64/2-needs.bytes {
+			return needs, fault.New(fault.TooLarge, "the directory lists more bytes than any disk holds: check the source")
+		}
+		needs.bytes += content.WholeBlocks(blob.Size) + bookkeeping(blob) + indexBytes(blob)
+		if !blob.Unpack {
+			needs.files++
+			for range listing.NewParents(previous, blob.Path) {
+				needs.parents++
+				needs.bytes += content.BlockSize
+			}
+			previous = blob.Path
+		} else if !seenLayers[blobKey(blob)] {
+			seenLayers[blobKey(blob)] = true
+			needs.layers = append(needs.layers, blob)
 		}
 	}
-	return parents
+	return needs, nil
 }
 
-func diskSize(blobs []content.Blob, parents int) (int64, error) {
-	size := int64(parents+1) * content.BlockSize
-	for _, blob := range blobs {
-		if blob.Size > math.MaxInt64/2-size {
-			return 0, fault.New(fault.TooLarge, "the directory lists more bytes than any disk holds: check the source")
+func withoutLayers(blobs listing.Blobs) listing.Blobs {
+	return func(yield func(content.Blob, error) bool) {
+		for blob, err := range blobs {
+			if !blob.Unpack && !yield(blob, err) {
+				return
+			}
 		}
-		size += content.WholeBlocks(blob.Size) + bookkeeping(blob)
 	}
-	return size, nil
 }
 
-func (t *tree) makeParents(ctx context.Context, parents map[string]bool) error {
-	for _, dir := range slices.Sorted(maps.Keys(parents)) {
-		if ctx.Err() != nil {
-			return context.Cause(ctx)
-		}
-		if err := t.root.Mkdir(dir, content.DirectoryMode); err != nil && !errors.Is(err, fs.ErrExist) {
+// eachFile visits the files in order. newParents are the directories that no earlier file is in, outermost first.
+func (t *tree) eachFile(ctx context.Context, visit func(index int, file content.Blob, newParents iter.Seq[string]) error) error {
+	index, previous := 0, ""
+	for file, err := range t.files {
+		if err := cmp.Or(err, context.Cause(ctx)); err != nil {
 			return err
 		}
-		if err := t.root.Chmod(dir, content.DirectoryMode); err != nil {
+		if err := visit(index, file, listing.NewParents(previous, file.Path)); err != nil {
 			return err
 		}
+		index, previous = index+1, file.Path
 	}
 	return nil
 }
 
+func (t *tree) makeParents(ctx context.Context) error {
+	return t.eachFile(ctx, func(_ int, _ content.Blob, newParents iter.Seq[string]) error {
+		for dir := range newParents {
+			if err := t.root.Mkdir(dir, content.DirectoryMode); err != nil && !errors.Is(err, fs.ErrExist) {
+				return err
+			}
+			if err := t.root.Chmod(dir, content.DirectoryMode); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
 func (t *tree) fetchRest(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
-	var taken atomic.Int64
-	for range min(directoryConnections, len(t.blobs)) {
+	missing := make(chan content.Blob, directoryConnections)
+	group.Go(func() error {
+		defer close(missing)
+		return t.eachFile(ctx, func(index int, file content.Blob, _ iter.Seq[string]) error {
+			if t.have[index] {
+				return nil
+			}
+			select {
+			case missing <- file:
+				return nil
+			case <-ctx.Done():
+				return context.Cause(ctx)
+			}
+		})
+	})
+	for range min(directoryConnections, len(t.have)) {
 		group.Go(func() error {
-			for next := taken.Add(1) - 1; next < int64(len(t.blobs)); next = taken.Add(1) - 1 {
-				if t.have[next] {
-					continue
-				}
-				if err := t.fetchBlob(ctx, t.blobs[next]); err != nil {
-					return fmt.Errorf("file %q: %w", t.blobs[next].Path, err)
+			for file := range missing {
+				if err := t.fetchBlob(ctx, file); err != nil {
+					return fmt.Errorf("file %q: %w", file.Path, err)
 				}
 			}
 			return nil

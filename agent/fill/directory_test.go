@@ -69,7 +69,7 @@ func (b *bucket) fill(ctx context.Context, s *stage) error {
 	blobs, err := listing.Unpack(packed)
 	require.NoError(b.t, err)
 	clear(b.opened)
-	_, err = Run(ctx, s, aDir, blobs, b, Sharing{})
+	_, err = Run(ctx, s, aDir, listing.Of(blobs...), b, Sharing{})
 	return err
 }
 

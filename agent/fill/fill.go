@@ -13,6 +13,7 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/download"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/source"
 )
 
@@ -35,7 +36,7 @@ type Staging interface {
 
 // Run fills staging, going on from what an earlier try left, and flushes nothing. It returns the size
 // and a digest of the bytes as published, which are equal on every node, and zero for a directory.
-func Run(ctx context.Context, staging Staging, entry content.Entry, blobs []content.Blob, from source.Opener, sharing Sharing) (download.Summary, error) {
+func Run(ctx context.Context, staging Staging, entry content.Entry, blobs listing.Blobs, from source.Opener, sharing Sharing) (download.Summary, error) {
 	return newFiller(staging, entry, from, sharing).run(ctx, blobs, download.DefaultTimings())
 }
 
@@ -53,11 +54,15 @@ func newFiller(staging Staging, entry content.Entry, from source.Opener, sharing
 	return &filler{staging: staging, entry: entry, from: from, space: &ledger{staging: staging, fits: sharing.Fits}, sharing: sharing}
 }
 
-func (f *filler) run(ctx context.Context, blobs []content.Blob, timings download.Timings) (summary download.Summary, err error) {
+func (f *filler) run(ctx context.Context, listed listing.Blobs, timings download.Timings) (summary download.Summary, err error) {
 	staging, entry := f.staging, f.entry
 	if entry.Kind == content.Directory {
 		f.gate = download.NewGate(directoryConnections, timings)
-		return summary, f.directory(ctx, blobs)
+		return summary, f.directory(ctx, listed)
+	}
+	blobs, err := listing.Collect(listed)
+	if err != nil {
+		return summary, err
 	}
 	if len(blobs) != 1 {
 		return summary, fmt.Errorf("an entry of kind %q has %d blobs, not one", entry.Kind, len(blobs))

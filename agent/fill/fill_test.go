@@ -22,6 +22,7 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/download"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/test/need"
 	"github.com/jobcache/jobcache/test/origin"
 )
@@ -44,7 +45,7 @@ func TestAFileComesOnce(t *testing.T) {
 		data, site, s := large[:size], newSite(t, nil), newStage(t)
 		file := site.publish(t, data)
 		site.ResetCounts()
-		summary, err := Run(t.Context(), s, aFile, file.blobs, file, Sharing{})
+		summary, err := Run(t.Context(), s, aFile, listing.Of(file.blobs...), file, Sharing{})
 		require.NoError(t, err)
 		s.requireFile(t, data)
 		assert.InDelta(t, size, site.Sent("file").Bytes, 1)

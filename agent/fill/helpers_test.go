@@ -25,6 +25,7 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/download"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/internal/source/sourcetest"
 	"github.com/jobcache/jobcache/internal/source/web"
@@ -207,7 +208,7 @@ func pin(t *testing.T, raw string, secret source.Secret) pinned {
 }
 
 func (p pinned) fill(ctx context.Context, s *stage, entry content.Entry) error {
-	_, err := Run(ctx, s, entry, p.blobs, p, Sharing{})
+	_, err := Run(ctx, s, entry, listing.Of(p.blobs...), p, Sharing{})
 	return err
 }
 
@@ -215,7 +216,7 @@ func (p pinned) fill(ctx context.Context, s *stage, entry content.Entry) error {
 func (p pinned) fillWithin(ctx context.Context, s *stage, stall, giveUp time.Duration) error {
 	timings := download.DefaultTimings()
 	timings.Stall, timings.GiveUp = stall, giveUp
-	_, err := newFiller(s, aFile, p, Sharing{}).run(ctx, p.blobs, timings)
+	_, err := newFiller(s, aFile, p, Sharing{}).run(ctx, listing.Of(p.blobs...), timings)
 	return err
 }
 

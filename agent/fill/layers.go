@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path"
@@ -22,20 +23,8 @@ import (
 // layersAtOnce bounds the spools on disk, and the unpackers in memory.
 const layersAtOnce = 8
 
-// splitLayers parts a directory's files from its layers, the blobs to unpack. A layer that is listed twice counts once.
-func splitLayers(blobs []content.Blob) (files, layers []content.Blob) {
-	seen := map[string]bool{}
-	for _, blob := range blobs {
-		if blob.Unpack && !seen[blobKey(blob)] {
-			seen[blobKey(blob)] = true
-			layers = append(layers, blob)
-		}
-	}
-	if len(layers) == 0 {
-		return blobs, nil
-	}
-	return slices.DeleteFunc(slices.Clone(blobs), func(blob content.Blob) bool { return blob.Unpack }), layers
-}
+// childrenAtOnce is how many of a directory's names are read into memory.
+const childrenAtOnce = 1024
 
 func (t *tree) layerPath(layer content.Blob) string {
 	return filepath.Join(t.staging.ScratchDir(), "layer-"+blobKey(layer))
@@ -44,7 +33,7 @@ func (t *tree) layerPath(layer content.Blob) string {
 // addLayers builds each layer apart, where it cannot meet another's files or links, and then moves them in.
 func (t *tree) addLayers(ctx context.Context, layers []content.Blob) error {
 	var count atomic.Int64
-	count.Store(int64(len(t.blobs)))
+	count.Store(int64(len(t.have)))
 	group, building := errgroup.WithContext(ctx)
 	group.SetLimit(layersAtOnce)
 	for _, layer := range layers {
@@ -129,17 +118,21 @@ func eachChild(ctx context.Context, root *os.Root, dir string, visit func(name s
 	if err != nil {
 		return err
 	}
-	children, err := file.ReadDir(-1)
-	if err := errors.Join(err, file.Close()); err != nil {
-		return err
-	}
-	for _, child := range children {
-		if ctx.Err() != nil {
-			return context.Cause(ctx)
-		}
-		if err := visit(path.Join(dir, child.Name()), child); err != nil {
+	defer file.Close()
+	for {
+		children, err := file.ReadDir(childrenAtOnce)
+		if err == io.EOF { //nolint:errorlint // ReadDir does not wrap it.
+			return nil
+		} else if err != nil {
 			return err
 		}
+		for _, child := range children {
+			if ctx.Err() != nil {
+				return context.Cause(ctx)
+			}
+			if err := visit(path.Join(dir, child.Name()), child); err != nil {
+				return err
+			}
+		}
 	}
-	return nil
 }

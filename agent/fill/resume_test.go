@@ -16,6 +16,7 @@ import (
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/download"
+	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/test/origin"
 )
 
@@ -85,10 +86,10 @@ func TestResumeFetchesOnlyWhatIsMissing(t *testing.T) {
 
 func TestAFinishedFileIsNotFetchedAgain(t *testing.T) {
 	file, s := newSite(t, nil).publish(t, large), newStage(t)
-	first, err := Run(t.Context(), s, aFile, file.blobs, file, Sharing{})
+	first, err := Run(t.Context(), s, aFile, listing.Of(file.blobs...), file, Sharing{})
 	require.NoError(t, err)
 	s.fetched.Store(0)
-	second, err := Run(t.Context(), s, aFile, file.blobs, file, Sharing{})
+	second, err := Run(t.Context(), s, aFile, listing.Of(file.blobs...), file, Sharing{})
 	require.NoError(t, err)
 	s.requireFile(t, large)
 	assert.Equal(t, first, second)

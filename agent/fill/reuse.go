@@ -27,29 +27,21 @@ func sameBytes(a, b content.Blob) bool {
 	return a.Version != "" && a.Version == b.Version
 }
 
-func (t *tree) find(path string) (index int, ok bool) {
-	if t.byPath == nil {
-		t.byPath = make(map[string]int, len(t.blobs))
-		for i, blob := range t.blobs {
-			t.byPath[blob.Path] = i
-		}
-	}
-	index, ok = t.byPath[path]
-	return index, ok
-}
-
 // reuse offers take each receipt in a file that is still wanted. If take puts its file in place, it is not fetched.
 func (t *tree) reuse(ctx context.Context, receipts string, take func(receipt) bool) error {
 	for old := range readReceipts(receipts) {
 		if ctx.Err() != nil {
 			break
 		}
-		i, ok := t.find(old.Path)
-		if !ok || old.Unpack || t.have[i] || !sameBytes(old.Blob, t.blobs[i]) || !take(old) {
+		wanted, err := t.find(ctx, old.Path)
+		if err != nil {
+			return err
+		}
+		if !wanted.isFile || old.Unpack || t.have[wanted.index] || !sameBytes(old.Blob, wanted.blob) || !take(old) {
 			continue
 		}
-		t.have[i] = true
-		if err := t.record(t.receipts, t.blobs[i], download.Result{Size: old.Size, Pieces: old.Pieces}); err != nil {
+		t.have[wanted.index] = true
+		if err := t.record(t.receipts, wanted.blob, download.Result{Size: old.Size, Pieces: old.Pieces}); err != nil {
 			return err
 		}
 	}
@@ -75,33 +67,27 @@ func unshared(info fs.FileInfo) bool {
 }
 
 // prune removes what an earlier try left in dir, except finished files and large ones that may be resumed.
-func (t *tree) prune(dir string, parents map[string]bool) error {
-	children, err := fs.ReadDir(t.root.FS(), dir)
-	if err != nil {
-		return err
-	}
-	for _, child := range children {
-		name := path.Join(dir, child.Name())
+func (t *tree) prune(ctx context.Context, dir string) error {
+	return eachChild(ctx, t.root, dir, func(name string, child fs.DirEntry) error {
+		wanted, err := t.find(ctx, name)
 		switch {
-		case child.IsDir() && parents[name]:
-			err = t.prune(name, parents)
-		case !t.worthKeeping(name):
-			err = t.root.RemoveAll(name)
-		}
-		if err != nil {
+		case err != nil:
 			return err
+		case child.IsDir() && wanted.isDir:
+			return t.prune(ctx, name)
+		case wanted.isFile && t.worthKeeping(wanted):
+			return nil
 		}
-	}
-	return nil
+		return t.root.RemoveAll(name)
+	})
 }
 
-func (t *tree) worthKeeping(name string) bool {
-	i, ok := t.find(name)
-	if !ok || t.have[i] {
-		return ok
+func (t *tree) worthKeeping(file listed) bool {
+	if t.have[file.index] {
+		return true
 	}
-	info, err := t.root.Lstat(name)
-	return err == nil && unshared(info) && t.blobs[i].Size >= journalFrom
+	info, err := t.root.Lstat(file.blob.Path)
+	return err == nil && unshared(info) && file.blob.Size >= journalFrom
 }
 
 // linkUnchanged hard-links the predecessor's files. One that cannot be linked is fetched.

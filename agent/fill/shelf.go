@@ -2,15 +2,18 @@ package fill
 
 import (
 	"crypto/sha256"
+	"encoding/binary"
 	"errors"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/download"
+	"github.com/jobcache/jobcache/internal/spill"
 )
 
 // packedPrefix begins the name of a blob that is unpacked. No path in a directory begins so.
@@ -28,18 +31,26 @@ func NameOf(kind content.Kind, blob content.Blob) string {
 }
 
 // Shelf is an entry's blobs as published, for other nodes to read during the fill and after it. It is safe for concurrent use.
-// It keeps directories open, which follow the commit's renames, and no file, so that an eviction frees the disk at once.
+// It keeps directories open, which follow the commit's renames, and no file of the entry, so that an eviction frees the disk at once.
 type Shelf struct {
 	kind content.Kind
 	// home holds the data under dataName. packed is nil if there is no such directory.
 	home, packed *os.Root
 	dataName     string
 
-	mu      sync.Mutex
-	copies  map[nameHash]Copy
-	awaited map[nameHash]chan struct{}
-	sealed  bool
+	mu sync.Mutex
+	// running has the downloads under way, and finished the size and piece hashes of the others.
+	running  map[nameHash]*download.Download
+	finished *spill.Map
+	// large has the finished blobs whose hashes are too many to read from the disk for each piece.
+	large      map[nameHash]download.Result
+	largeBytes int
+	awaited    map[nameHash]chan struct{}
+	sealed     bool
 }
+
+// maxSpilledPieces are those of a blob of 4 GiB.
+const maxSpilledPieces = 1024
 
 // nameHash keeps a million long paths small.
 type nameHash [16]byte
@@ -103,7 +114,9 @@ func openShelf(kind content.Kind, dataPath, packedDir string) (*Shelf, error) {
 	packed, _ := os.OpenRoot(packedDir) // Then the packed blobs are not to be had.
 	return &Shelf{
 		kind: kind, home: home, packed: packed, dataName: filepath.Base(dataPath),
-		copies: map[nameHash]Copy{}, awaited: map[nameHash]chan struct{}{},
+		finished: spill.Unnamed(filepath.Dir(dataPath)).NewMap(),
+		large:    map[nameHash]download.Result{},
+		running:  map[nameHash]*download.Download{}, awaited: map[nameHash]chan struct{}{},
 	}, nil
 }
 
@@ -115,18 +128,47 @@ func (s *Shelf) put(blob content.Blob, c Copy) {
 	name := hashName(NameOf(s.kind, blob))
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.copies[name] = c
+	switch {
+	case c.running != nil:
+		s.running[name] = c.running
+	case len(c.result.Pieces) > maxSpilledPieces:
+		delete(s.running, name)
+		s.large[name] = c.result
+		s.largeBytes += len(c.result.Pieces) * len(download.Hash{})
+	default:
+		delete(s.running, name)
+		if s.finished.Put(string(name[:]), appendResult(nil, c.result)) != nil {
+			s.sealLocked() // Peers must not wait for a blob that was not noted. They have the source.
+		}
+	}
 	if arrived := s.awaited[name]; arrived != nil {
 		close(arrived)
 		delete(s.awaited, name)
 	}
 }
 
-// Len is how many blobs it has.
-func (s *Shelf) Len() int {
+func appendResult(data []byte, result download.Result) []byte {
+	data = binary.AppendVarint(data, result.Size)
+	for _, hash := range result.Pieces {
+		data = append(data, hash[:]...)
+	}
+	return data
+}
+
+func decodeResult(data []byte) download.Result {
+	size, length := binary.Varint(data)
+	result := download.Result{Size: size}
+	for hash := range slices.Chunk(data[length:], len(download.Hash{})) {
+		result.Pieces = append(result.Pieces, download.Hash(hash))
+	}
+	return result
+}
+
+// Memory is about how many bytes of memory its finished blobs take.
+func (s *Shelf) Memory() int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return len(s.copies)
+	return s.finished.Memory() + s.largeBytes
 }
 
 // maxAwaited is far more than peers ask for at once. It bounds what names that never come can cost.
@@ -137,11 +179,20 @@ func (s *Shelf) Find(name string) (*Copy, <-chan struct{}) {
 	hash := hashName(name)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	c, found := s.copies[hash]
+	if running := s.running[hash]; running != nil {
+		return &Copy{running: running}, nil
+	}
+	if result, found := s.large[hash]; found {
+		return &Copy{result: result}, nil
+	}
+	encoded, found, err := s.finished.Get(string(hash[:]))
+	if found {
+		if result := decodeResult(encoded); result.Size >= 0 {
+			return &Copy{result: result}, nil
+		}
+	}
 	switch {
-	case found && c.result.Size >= 0:
-		return &c, nil
-	case found || s.sealed || len(s.awaited) >= maxAwaited:
+	case found || err != nil || s.sealed || len(s.awaited) >= maxAwaited:
 		return nil, nil
 	case s.awaited[hash] == nil:
 		s.awaited[hash] = make(chan struct{})
@@ -165,6 +216,10 @@ func (s *Shelf) Open(name string) (*os.File, error) {
 func (s *Shelf) Seal() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.sealLocked()
+}
+
+func (s *Shelf) sealLocked() {
 	s.sealed = true
 	for _, arrived := range s.awaited {
 		close(arrived)
@@ -174,7 +229,10 @@ func (s *Shelf) Seal() {
 
 // Close seals the shelf, and makes Open fail.
 func (s *Shelf) Close() error {
-	s.Seal()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.sealLocked()
+	s.finished.Close()
 	if s.packed != nil {
 		return errors.Join(s.home.Close(), s.packed.Close())
 	}

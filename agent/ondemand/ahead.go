@@ -21,7 +21,8 @@ const (
 
 // stream is a series of reads, each where the last ended. Reads carry no handle, so that is all that tells readers apart.
 type stream struct {
-	file *node
+	// file is the index of its node.
+	file int64
 	// next is where the last read ended, and run how much has been read.
 	next, run int64
 	// missed is whether any read has. Reading what is cached must cost the source nothing.
@@ -43,13 +44,13 @@ func (s *streams) follow(file *node, offset, length int64) *stream {
 	slack := 3 * length
 	var found *stream
 	for i, candidate := range slices.Backward(s.recent) {
-		if candidate.file == file && offset >= candidate.next-slack && offset <= candidate.next+slack {
+		if candidate.file == file.index && offset >= candidate.next-slack && offset <= candidate.next+slack {
 			found, s.recent = candidate, slices.Delete(s.recent, i, i+1)
 			break
 		}
 	}
 	if found == nil {
-		found = &stream{file: file, next: offset}
+		found = &stream{file: file.index, next: offset}
 		if len(s.recent) == maxStreams {
 			s.recent = slices.Delete(s.recent, 0, 1)
 		}

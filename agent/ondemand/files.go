@@ -29,17 +29,25 @@ type files struct {
 func (f files) node(id uint64) (*tree, *node, fuse.Status) {
 	t, err := f.loadTree()
 	if err != nil {
-		f.report(nil, err)
-		return nil, nil, fuse.EIO
+		return nil, nil, f.failed(err)
 	}
-	if id == 0 || id > uint64(len(t.nodes)) {
+	if id == 0 || id > uint64(t.count()) {
 		return nil, nil, fuse.Status(unix.ESTALE)
 	}
-	return t, &t.nodes[id-1], fuse.OK
+	n, err := t.node(int64(id - 1))
+	if err != nil {
+		return nil, nil, f.failed(err)
+	}
+	return t, n, fuse.OK
+}
+
+func (f files) failed(err error) fuse.Status {
+	f.report(nil, err)
+	return fuse.EIO
 }
 
 func (f files) attributes(n *node, id uint64) fuse.Attr {
-	attr := fuse.Attr{Ino: id, Mode: directoryMode, Nlink: 2 + n.subdirectories, Size: blockSize, Blksize: blockSize}
+	attr := fuse.Attr{Ino: id, Mode: directoryMode, Nlink: 2 + uint32(n.subdirectories), Size: blockSize, Blksize: blockSize}
 	modified := f.Mounted
 	if n.blob != nil {
 		attr.Mode, attr.Nlink, attr.Size = fileMode, 1, uint64(n.blob.Size)
@@ -51,9 +59,9 @@ func (f files) attributes(n *node, id uint64) fuse.Attr {
 	return attr
 }
 
-func (f files) describe(t *tree, index int32, out *fuse.EntryOut) {
-	out.NodeId = uint64(index) + 1
-	out.Attr = f.attributes(&t.nodes[index], out.NodeId)
+func (f files) describe(n *node, out *fuse.EntryOut) {
+	out.NodeId = uint64(n.index) + 1
+	out.Attr = f.attributes(n, out.NodeId)
 	out.SetEntryTimeout(forever)
 	out.SetAttrTimeout(forever)
 }
@@ -63,9 +71,12 @@ func (f files) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, out *fu
 	if !status.Ok() {
 		return status
 	}
-	if index, found := t.child(dir, name); found {
-		f.describe(t, index, out)
-	} else {
+	switch child, err := t.child(dir, name); {
+	case err != nil:
+		return f.failed(err)
+	case child != nil:
+		f.describe(child, out)
+	default:
 		out.SetEntryTimeout(forever) // with no node id, the kernel remembers that the name is absent
 	}
 	return fuse.OK
@@ -91,17 +102,20 @@ func (f files) ReadDirPlus(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntr
 		return status
 	}
 	dots := []fuse.DirEntry{{Name: ".", Mode: directoryMode, Ino: in.NodeId}, {Name: "..", Mode: directoryMode, Ino: uint64(dir.parent) + 1}}
-	for at := in.Offset; at < uint64(len(dots)+len(dir.children)); at++ {
+	for at := in.Offset; at < uint64(len(dots))+uint64(dir.children); at++ {
 		if at < uint64(len(dots)) {
 			if out.AddDirLookupEntry(dots[at]) == nil {
 				break
 			}
 			continue
 		}
-		index := dir.children[at-uint64(len(dots))]
+		n, err := t.childAt(dir, int64(at)-int64(len(dots)))
+		if err != nil {
+			return f.failed(err)
+		}
 		var child fuse.EntryOut
-		f.describe(t, index, &child)
-		room := out.AddDirLookupEntry(fuse.DirEntry{Name: t.nodes[index].name, Mode: child.Mode, Ino: child.NodeId})
+		f.describe(n, &child)
+		room := out.AddDirLookupEntry(fuse.DirEntry{Name: n.name, Mode: child.Mode, Ino: child.NodeId})
 		if room == nil {
 			break
 		}
@@ -114,7 +128,7 @@ func (f files) StatFs(_ <-chan struct{}, _ *fuse.InHeader, out *fuse.StatfsOut) 
 	t, _, status := f.node(fuse.FUSE_ROOT_ID)
 	if status.Ok() {
 		*out = fuse.StatfsOut{
-			Blocks: uint64(t.bytes+blockSize-1) / blockSize, Files: uint64(len(t.nodes)), Bsize: blockSize, Frsize: blockSize, NameLen: unix.NAME_MAX,
+			Blocks: uint64(t.bytes+blockSize-1) / blockSize, Files: uint64(t.count()), Bsize: blockSize, Frsize: blockSize, NameLen: unix.NAME_MAX,
 		}
 	}
 	return status
@@ -140,5 +154,6 @@ func (f files) ReadFile(id uint64, offset int64, buf []byte, reply *fusemount.Re
 
 func (f files) OnUnmount() {
 	f.origin.close()
+	go f.closeTree()
 	go f.forget(f.viewID, f.path) // A Mount that fails calls this under the service's mutex.
 }

@@ -32,6 +32,7 @@ import (
 	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/internal/source/schemes"
+	"github.com/jobcache/jobcache/internal/source/sourcetest"
 	"github.com/jobcache/jobcache/test/need"
 	"github.com/jobcache/jobcache/test/origin"
 )
@@ -219,7 +220,7 @@ func (n *node) pin(jobCache, uri string) {
 	from, err := schemes.Open(uri, nil, network)
 	require.NoError(n.t, err)
 	defer from.Close()
-	found, err := from.Resolve(context.Background(), func(string) bool { return true })
+	found, err := sourcetest.Resolve(context.Background(), from, func(string) bool { return true })
 	require.NoError(n.t, err)
 	it := item{uri: uri, blobs: found.Blobs}
 	it.Item = content.Item{Name: "data", Entry: content.Entry{Key: content.KeyOf(uri, found.Version), Kind: content.File, Size: found.Blobs[0].Size, OnDemand: true}}

@@ -1,80 +1,113 @@
 package ondemand
 
 import (
-	"slices"
+	"encoding/binary"
+	"sort"
 	"strings"
 
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/listing"
+	"github.com/jobcache/jobcache/internal/spill"
 )
 
-// tree is an item's files and directories. Node ids and page numbers follow from the listing alone,
-// so that every agent gives the same: kernels remember the former, and disks the latter.
+// tree is an item's files and directories, in temporary files if they are many. Node ids and page numbers follow
+// from the listing alone, so that every agent gives the same: kernels remember the former, and disks the latter.
 type tree struct {
-	// nodes has the root first. A node's id is its index plus one.
-	nodes []node
+	// nodes has a nodeRecord for each node, the root first. A node's id is its index plus one.
+	nodes *spill.Buffer
+	// data has each node's blob, and each directory's children as indexes, sorted by name.
+	data  *spill.Buffer
 	bytes int64
 }
 
-type node struct {
-	name   string
-	parent int32
-	// children are sorted by name. subdirectories is how many of them are directories.
-	children       []int32
-	subdirectories uint32
-	// blob is nil for a directory.
-	blob *content.Blob
+// nodeRecord is the part of a node that has a fixed size.
+type nodeRecord struct {
+	blobAt, blobLength int64
+	parent             int64
+	// childrenAt is -1 for a file. subdirectories is how many of the children are directories.
+	childrenAt, children, subdirectories int64
 	// firstPage is the number, within the entry, of a file's first page.
 	firstPage int64
 }
 
-func pagesIn(size int64) int64 { return (size + store.PageSize - 1) / store.PageSize }
+const recordSize, childSize = 7 * 8, 4
 
-func newTree(blobs []content.Blob, isDir bool) *tree {
-	t := &tree{nodes: make([]node, 1, len(blobs)+1)}
-	if !isDir {
-		t.nodes[0].blob, t.bytes = &blobs[0], blobs[0].Size
-		return t
-	}
-	directories := map[string]int32{"": 0}
-	var add func(path string, n node) int32
-	add = func(path string, n node) int32 {
-		slash := strings.LastIndexByte(path, '/')
-		dir := path[:max(slash, 0)]
-		parent, known := directories[dir]
-		if !known {
-			parent = add(dir, node{})
-			directories[dir] = parent
-		}
-		index := int32(len(t.nodes))
-		n.name, n.parent = path[slash+1:], parent
-		t.nodes = append(t.nodes, n)
-		t.nodes[parent].children = append(t.nodes[parent].children, index)
-		if n.blob == nil {
-			t.nodes[parent].subdirectories++
-		}
-		return index
-	}
-	var pages int64
-	for i := range blobs {
-		add(blobs[i].Path, node{blob: &blobs[i], firstPage: pages})
-		pages += pagesIn(blobs[i].Size)
-		t.bytes += blobs[i].Size
-	}
-	for _, index := range directories {
-		slices.SortFunc(t.nodes[index].children, func(a, b int32) int { return strings.Compare(t.nodes[a].name, t.nodes[b].name) })
-	}
-	return t
+func (r *nodeRecord) fields() [7]*int64 {
+	return [...]*int64{&r.blobAt, &r.blobLength, &r.parent, &r.childrenAt, &r.children, &r.subdirectories, &r.firstPage}
 }
 
-func (t *tree) child(dir *node, name string) (index int32, found bool) {
-	at, found := slices.BinarySearchFunc(dir.children, name, func(child int32, name string) int {
-		return strings.Compare(t.nodes[child].name, name)
-	})
-	if !found {
-		return 0, false
+func (r *nodeRecord) encode() []byte {
+	encoded := make([]byte, 0, recordSize)
+	for _, field := range r.fields() {
+		encoded = binary.LittleEndian.AppendUint64(encoded, uint64(*field))
 	}
-	return dir.children[at], true
+	return encoded
+}
+
+type node struct {
+	nodeRecord
+	index int64
+	name  string
+	// blob is nil for a directory.
+	blob *content.Blob
+}
+
+func pagesIn(size int64) int64 { return (size + store.PageSize - 1) / store.PageSize }
+
+func baseName(path string) string { return path[strings.LastIndexByte(path, '/')+1:] }
+
+// count is the number of nodes.
+func (t *tree) count() int64 { return t.nodes.Size() / recordSize }
+
+func (t *tree) node(index int64) (*node, error) {
+	var record [recordSize]byte
+	if _, err := t.nodes.ReadAt(record[:], index*recordSize); err != nil {
+		return nil, err
+	}
+	n := &node{index: index}
+	for i, field := range n.fields() {
+		*field = int64(binary.LittleEndian.Uint64(record[8*i:]))
+	}
+	encoded := make([]byte, n.blobLength)
+	if _, err := t.data.ReadAt(encoded, n.blobAt); err != nil {
+		return nil, err
+	}
+	blob, _ := listing.CutBlob(encoded)
+	if n.name = baseName(blob.Path); n.childrenAt < 0 {
+		n.blob = &blob
+	}
+	return n, nil
+}
+
+// childAt returns a directory's child by its position.
+func (t *tree) childAt(dir *node, position int64) (*node, error) {
+	var index [childSize]byte
+	if _, err := t.data.ReadAt(index[:], dir.childrenAt+position*childSize); err != nil {
+		return nil, err
+	}
+	return t.node(int64(binary.LittleEndian.Uint32(index[:])))
+}
+
+// child returns nil if the directory has no such name.
+func (t *tree) child(dir *node, name string) (found *node, failure error) {
+	sort.Search(int(dir.children), func(position int) bool {
+		child, err := t.childAt(dir, int64(position))
+		if err != nil {
+			failure = err
+			return true
+		}
+		if child.name == name {
+			found = child
+		}
+		return child.name >= name
+	})
+	return found, failure
+}
+
+func (t *tree) close() {
+	t.nodes.Close()
+	t.data.Close()
 }
 
 // pageLength is the length of a file's page, counted from its first.

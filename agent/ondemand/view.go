@@ -2,7 +2,11 @@ package ondemand
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io"
+	"io/fs"
+	"path/filepath"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -15,6 +19,7 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/listing"
+	"github.com/jobcache/jobcache/internal/spill"
 )
 
 // reportInterval is the least time between two events for one view and reason.
@@ -78,15 +83,29 @@ func (v *view) loadTree() (*tree, error) {
 	if err != nil {
 		return nil, err
 	}
-	blobs, err := listing.Unpack(packed)
+	defer packed.Close()
+	info, err := packed.Stat()
 	if err != nil {
 		return nil, err
 	}
-	if !v.IsDir && len(blobs) != 1 {
-		return nil, fmt.Errorf("the listing of a file has %d blobs", len(blobs))
+	blobs := listing.Read(io.NewSectionReader(packed, 0, info.Size()))
+	t, err := newTree(spill.Unnamed(filepath.Dir(packed.Name())), blobs, v.IsDir)
+	if _, diskFailed := errors.AsType[*fs.PathError](err); diskFailed { // Running pods must read on when the disk is full.
+		t, err = newTree(nil, blobs, v.IsDir)
 	}
-	v.tree.Store(newTree(blobs, v.IsDir))
-	return v.tree.Load(), nil
+	if err != nil {
+		return nil, err
+	}
+	v.tree.Store(t)
+	return t, nil
+}
+
+func (v *view) closeTree() {
+	v.loading.Lock()
+	defer v.loading.Unlock()
+	if t := v.tree.Load(); t != nil {
+		t.close()
+	}
 }
 
 // itemIn returns the item by which a hold has the view, or nil.

@@ -15,11 +15,11 @@ import (
 	"github.com/jobcache/jobcache/internal/download"
 	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/pipeline"
+	"github.com/jobcache/jobcache/internal/spill"
 )
 
 const (
 	maxSummary = 1 << 10
-	maxListing = 256 << 20
 	// maxSize is past any disk.
 	maxSize = 1 << 50
 )
@@ -90,20 +90,20 @@ func parseSummary(text []byte) (summary download.Summary, err error) {
 	return summary, nil
 }
 
-// Listing returns the entry's packed listing with no help from the source, or download.ErrNoPeers.
-func (g *Group) Listing(ctx context.Context) (packed []byte, err error) {
+// Listing returns the entry's listing with no help from the source, or download.ErrNoPeers. The caller closes it.
+func (g *Group) Listing(ctx context.Context, dir *spill.Dir) (files *listing.Listing, err error) {
 	g.mu.Lock()
 	blob, digest := g.told.Blob, g.told.ListingDigest
 	g.mu.Unlock()
 	if blob != nil {
-		packed, _, err = listing.Pack([]content.Blob{*blob})
-		return packed, err
+		return listing.Write(nil, listing.Of(*blob))
 	}
-	err = g.ask(ctx, &question{path: pathListing, limit: maxListing}, func(l *link, a *answer) (err error) {
-		if packed, err = io.ReadAll(io.TeeReader(a, counter(l.worked))); err == nil && listing.Verify(packed, digest) != nil {
-			err = fmt.Errorf("%w: its listing is not the pinned one", errMalformed)
+	err = g.ask(ctx, &question{path: pathListing, limit: listing.MaxPacked}, func(l *link, a *answer) (err error) {
+		files, err = listing.Receive(dir, io.TeeReader(a, counter(l.worked)), digest)
+		if errors.Is(err, listing.ErrWrongDigest) {
+			return fmt.Errorf("%w: its listing is not the pinned one", errMalformed)
 		}
 		return err
 	})
-	return packed, err
+	return files, err
 }

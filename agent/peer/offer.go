@@ -12,16 +12,17 @@ import (
 	"github.com/jobcache/jobcache/agent/fill"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/listing"
 )
 
 const (
 	// listingName is a directory's pinned listing, in its MetaDir.
 	listingName = "listing.zst"
 
-	// An offer holds an entry's hashes in memory. Unused ones go after offerLinger, or sooner past these bounds.
-	offerLinger     = 30 * time.Second
-	maxOffers       = 256
-	maxOfferedBlobs = content.MaxFiles
+	// An offer holds an index of an entry's hashes. Unused ones go after offerLinger, or sooner past these bounds.
+	offerLinger    = 30 * time.Second
+	maxOffers      = 256
+	maxOfferMemory = 32 << 20
 )
 
 // Offer is an entry as other nodes see it.
@@ -80,9 +81,13 @@ func (o *Offer) load(shelf *fill.Shelf, metaDir string, err error) {
 }
 
 // KeepListing stores a directory's packed listing, which the controller may lose.
-func (o *Offer) KeepListing(packed []byte) error {
+func (o *Offer) KeepListing(files *listing.Listing) error {
 	defer o.markListed()
-	return o.meta.WriteFile(listingName, packed, 0o600)
+	file, err := o.meta.OpenFile(listingName, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return err
+	}
+	return files.Save(file)
 }
 
 // Progressed tells those who wait that the fill is advancing.
@@ -146,7 +151,7 @@ func (o *Offer) withdrawLocked() {
 func (n *Node) trimOffersLocked() {
 	unused := slices.DeleteFunc(slices.Collect(maps.Values(n.offers)), func(o *Offer) bool { return o.users > 0 })
 	slices.SortFunc(unused, func(a, b *Offer) int { return b.lastUse.Compare(a.lastUse) })
-	blobs := 0
+	memory := 0
 	for i, o := range unused {
 		select {
 		case <-o.loaded:
@@ -154,9 +159,9 @@ func (n *Node) trimOffersLocked() {
 			continue
 		}
 		if o.err == nil {
-			blobs += o.Shelf.Len()
+			memory += o.Shelf.Memory()
 		}
-		if o.err == nil && i < maxOffers && blobs <= maxOfferedBlobs && time.Since(o.lastUse) < offerLinger {
+		if o.err == nil && i < maxOffers && memory <= maxOfferMemory && time.Since(o.lastUse) < offerLinger {
 			continue
 		}
 		// One that is being committed could not be loaded again.

@@ -76,14 +76,14 @@ func readPageNames(dir string) ([]pageName, error) {
 }
 
 // Listing returns what the fill of an on-demand entry wrote as its data.
-func (s *Store) Listing(key content.Key) ([]byte, error) {
+func (s *Store) Listing(key content.Key) (*os.File, error) {
 	s.mu.Lock()
 	e := s.pagedLocked(key)
 	s.unlock()
 	if e == nil {
 		return nil, errors.New("the node's cache has lost the item's listing; start a new pod")
 	}
-	return os.ReadFile(e.readyPath(dataName))
+	return os.Open(e.readyPath(dataName))
 }
 
 // PutPage caches one page of an on-demand entry, and reports whether there was room. The caller numbers the pages.

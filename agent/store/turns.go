@@ -34,7 +34,7 @@ func (s *Store) ownTurnLocked(scope string) chan struct{} {
 // awaitTurn waits until a fill may run, or is cancelled. Either way the caller must give back the turns that it returns.
 func (s *Store) awaitTurn(f *fill) (taken []chan struct{}) {
 	shared := []chan struct{}{s.fillTurns}
-	if f.describes.EagerSize() >= largeFill || f.describes.Size == content.UnknownSize {
+	if f.describes.EagerSize() >= largeFill || f.describes.ManyFiles || f.describes.Size == content.UnknownSize {
 		shared = []chan struct{}{s.largeFillTurns, s.fillTurns}
 	}
 	for _, turns := range shared {

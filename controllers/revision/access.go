@@ -84,6 +84,7 @@ func (a *Access) vouch(ctx context.Context, item *Item, secret source.Secret, ve
 	}
 	_, err := kube.Await(ctx, &a.asking, key, func(ctx context.Context) (source.Resolution, error) {
 		found, err := a.askAgain(ctx, item, secret)
+		found.Listing.Close()
 		if err == nil {
 			a.vouched.Add(key, nil)
 		}
@@ -168,7 +169,11 @@ func (a *Access) relist(ctx context.Context, item *Item, secret source.Secret) (
 	if err != nil {
 		return nil, err
 	}
-	pinned := slices.DeleteFunc(found.Blobs, func(blob content.Blob) bool { return blob.ModTime > item.Directory.NewestModTime })
+	pinned, err := listing.Collect(blobsOf(found))
+	if err != nil {
+		return nil, err
+	}
+	pinned = slices.DeleteFunc(pinned, func(blob content.Blob) bool { return blob.ModTime > item.Directory.NewestModTime })
 	packed, digest, err := listing.Pack(pinned)
 	if err != nil {
 		return nil, err

@@ -21,23 +21,28 @@ func (r *Request) Classpath() (entries []string, sure bool) {
 }
 
 // classpathOf is what the item adds to the class path. Java finds a directory's classes and resources under dir, and its jars only under dir/*.
-func (r *Request) classpathOf(found source.Resolution) (entries []string) {
+func (r *Request) classpathOf(found source.Resolution) (entries []string, err error) {
 	if !r.classpath {
-		return nil
+		return nil, nil
 	}
-	jars := 0
-	for _, blob := range found.Blobs {
+	var jars, others bool
+	for blob, err := range blobsOf(found) {
+		if err != nil {
+			return nil, err
+		}
 		if found.Directory && !strings.Contains(blob.Path, "/") && isJar(blob.Path) {
-			jars++
+			jars = true
+		} else {
+			others = true
 		}
 	}
-	if jars == 0 || jars < len(found.Blobs) {
+	if !jars || others {
 		entries = append(entries, r.Name)
 	}
-	if jars > 0 {
+	if jars {
 		entries = append(entries, r.Name+"/*")
 	}
-	return entries
+	return entries, nil
 }
 
 func isJar(name string) bool { return strings.EqualFold(path.Ext(name), ".jar") }

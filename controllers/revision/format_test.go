@@ -45,11 +45,13 @@ func sample(t *testing.T) *Record {
 		Archives: []v1alpha1.Archive{{Item: v1alpha1.Item{URI: "https://example.org/env.tgz?sig=x", SHA256: digest}, StripComponents: 1}},
 	}, "")
 	require.NoError(t, err)
+	files, err := listing.Write(nil, listing.Of(directoryBlobs()...))
+	require.NoError(t, err)
 	record := &Record{Format: format, Namespace: "team", JobCache: "data", MountPath: "/jobcache", Retention: 10 * time.Minute}
 	for i, found := range []source.Resolution{
 		{Origin: "file", Version: "v1", Blobs: []content.Blob{{Version: `"v1"`, Size: 6, ModTime: 1700000000}}},
 		{Origin: "unversioned", Blobs: []content.Blob{{Size: content.UnknownSize}}},
-		{Origin: "directory", Directory: true, Private: true, Blobs: directoryBlobs()},
+		{Origin: "directory", Directory: true, Private: true, Listing: files},
 		{Origin: "archive", Version: "v2", Private: true, Blobs: []content.Blob{{Version: `"v2"`, Size: 9, Digest: "sha256:" + digest}}},
 	} {
 		item, _, err := requests[i].pin(record.Namespace, found)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/internal/source/schemes"
 	"github.com/jobcache/jobcache/internal/text"
@@ -23,18 +24,31 @@ const (
 	maxShownVersion = 256
 )
 
-// resolveItem asks one item's source what it holds. For a directory it also returns the packed listing.
+// resolveItem asks one item's source what it holds. For a directory it also returns the packed listing,
+// if that is short enough for the API server.
 func (r *Resolver) resolveItem(ctx context.Context, namespace string, request Request, secret source.Secret) (Item, []byte, error) {
 	resolution, err := r.ask(ctx, request.location, source.Config{URI: request.uri, Secret: secret})
-	if err == nil && request.onDemand {
-		err = r.checkOnDemand(ctx, request, secret, resolution.Blobs)
-	}
 	if err != nil {
 		return Item{}, nil, err
 	}
-	return request.pin(namespace, resolution)
+	defer resolution.Listing.Close()
+	if request.onDemand {
+		if err := r.checkOnDemand(ctx, request, secret, blobsOf(resolution)); err != nil {
+			return Item{}, nil, err
+		}
+	}
+	item, packed, err := request.pin(namespace, resolution)
+	return item, packed, err
 }
 
+func blobsOf(found source.Resolution) listing.Blobs {
+	if found.Directory {
+		return found.Listing.Blobs()
+	}
+	return listing.Of(found.Blobs...)
+}
+
+// ask returns a resolution whose Listing the caller closes.
 func (r *Resolver) ask(ctx context.Context, location Location, config source.Config) (resolution source.Resolution, err error) {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
@@ -64,16 +78,20 @@ func survive(ctx context.Context, uri *url.URL, err *error) {
 	}
 }
 
-// pin makes an item of what the source said. For a directory it also returns the packed listing.
+// pin makes an item of what the source said. For a directory it also returns the packed listing, if that is in memory.
 func (r *Request) pin(namespace string, found source.Resolution) (item Item, packed []byte, err error) {
 	item = Item{Location: r.location, Origin: content.KeyOf(found.Origin), Item: content.Item{Name: r.Name, Entry: content.Entry{
 		Kind: content.File, URI: source.Redact(r.uri), Version: text.Clip(found.Version, maxShownVersion),
 		SHA256: r.sha256, StripComponents: r.stripComponents, OnDemand: r.onDemand,
 	}}}
-	if r.Archive && r.uri.Scheme == "oci" && len(found.Blobs) == 1 && !found.Blobs[0].Unpack { // an artifact of one file stands for that file
-		found.Directory, found.Blobs[0].Path = false, ""
+	if r.Archive && r.uri.Scheme == "oci" && found.Directory && found.Listing.Files == 1 && !found.Listing.First.Unpack {
+		// An artifact of one file stands for that file.
+		found.Directory, found.Blobs = false, []content.Blob{found.Listing.First}
+		found.Blobs[0].Path = ""
 	}
-	item.Classpath = r.classpathOf(found)
+	if item.Classpath, err = r.classpathOf(found); err != nil {
+		return Item{}, nil, err
+	}
 	if found.Private {
 		item.Namespace = namespace
 	}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/internal/source/schemes"
 )
@@ -16,21 +17,19 @@ import (
 const rangeTimeout = 15 * time.Second
 
 // checkOnDemand refuses an item whose pages could not be fetched apart and be known to belong together.
-func (r *Resolver) checkOnDemand(ctx context.Context, request Request, secret source.Secret, blobs []content.Blob) error {
+func (r *Resolver) checkOnDemand(ctx context.Context, request Request, secret source.Secret, blobs listing.Blobs) error {
 	if r.NoOnDemand {
 		return fault.New(fault.InvalidSpec, "fetchPolicy OnDemand is turned off in this cluster; use Eager, or set the chart's onDemand.enabled")
 	}
 	var largest content.Blob
-	for _, blob := range blobs {
-		what := "it"
-		if blob.Path != "" {
-			what = fmt.Sprintf("its file %.300q", blob.Path)
-		}
+	for blob, err := range blobs {
 		switch {
+		case err != nil:
+			return err
 		case blob.Unpack:
-			return notOnDemand(what + " is a packed layer, which must be fetched whole")
+			return notOnDemand(subject(blob) + " is a packed layer, which must be fetched whole")
 		case blob.Size == content.UnknownSize:
-			return notOnDemand("the source does not say how large " + what + " is")
+			return notOnDemand("the source does not say how large " + subject(blob) + " is")
 		case blob.Version == "" && blob.Digest == "":
 			return notOnDemand("the server sends neither ETag nor Last-Modified, so pages of two versions could be mixed")
 		case blob.Size > largest.Size:
@@ -50,6 +49,13 @@ func (r *Resolver) checkOnDemand(ctx context.Context, request Request, secret so
 		return fault.New(fault.SourceUnavailable, "%w", err)
 	}
 	return err
+}
+
+func subject(blob content.Blob) string {
+	if blob.Path == "" {
+		return "it"
+	}
+	return fmt.Sprintf("its file %.300q", blob.Path)
 }
 
 func notOnDemand(cause string) error {

@@ -19,6 +19,9 @@ const WebhookConfiguration = "jobcache"
 // Patience is the longest that the broker keeps a caller waiting for a source before it answers Pending.
 const Patience = 5 * time.Second
 
+// ListingTimeout bounds the transfer of one listing.
+const ListingTimeout = 10 * time.Minute
+
 // The calls. Each is a POST.
 const (
 	// PathWanted takes a Claim, and fails with ClaimEnded if nothing waits for it any more.
@@ -29,6 +32,8 @@ const (
 	PathSettle = "/broker/v1/settle"
 	// PathAccess takes an AccessRequest and gives an Access.
 	PathAccess = "/broker/v1/access"
+	// PathListing takes an AccessRequest, and gives a directory's packed listing as it is, not in JSON.
+	PathListing = "/broker/v1/listing"
 	// PathPrefetch takes an AccessRequest whose claim has no pod, and gives a Prefetch.
 	PathPrefetch = "/broker/v1/prefetch"
 	// PathReadFailed takes a ReadFailure.
@@ -92,6 +97,8 @@ type AccessRequest struct {
 	Key   content.Key `json:"key"`
 	// Reading is set for the pages of a mounted on-demand item. Its pod may be terminating, and the answer has no listing.
 	Reading bool `json:"reading,omitempty"`
+	// Streams says that the agent knows PathListing.
+	Streams bool `json:"streams,omitempty"`
 }
 
 // Prefetch is an entry that a JobCache asks a node to keep.
@@ -107,6 +114,8 @@ type Access struct {
 	Secret map[string][]byte `json:"secret"`
 	// Listing is the entry's blobs, as package listing packs them.
 	Listing []byte `json:"listing"`
+	// ListingDigest is set in place of a long Listing, which PathListing gives.
+	ListingDigest string `json:"listingDigest,omitempty"`
 }
 
 // ReadFailure says that an on-demand item of a claim's pod could not be read, so that the pod gets an event.

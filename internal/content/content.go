@@ -7,6 +7,9 @@ import "time"
 // MaxFiles is the most files that a directory or an archive may hold.
 const MaxFiles = 1_000_000
 
+// FewFiles is the most files of a directory that counts as small.
+const FewFiles = 10_000
+
 // UnknownSize is the size of a blob whose source does not state one.
 const UnknownSize = -1
 
@@ -70,6 +73,8 @@ type Entry struct {
 	StripComponents int    `json:"stripComponents,omitempty"`
 	// OnDemand marks a file or directory of which a node keeps the listing, and only those pages that were read.
 	OnDemand bool `json:"onDemand,omitempty"`
+	// ManyFiles marks a directory of more than FewFiles, which takes long to list and to fetch whatever its Size.
+	ManyFiles bool `json:"manyFiles,omitempty"`
 }
 
 // EagerSize is what a node must fetch before a pod starts, or UnknownSize.

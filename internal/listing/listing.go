@@ -1,56 +1,193 @@
-// Package listing packs a list of blobs for storage and transport: one JSON object a line, compressed with zstd.
+// Package listing packs a list of blobs for storage and transport: one JSON object a line, sorted by path and
+// compressed with zstd. A listing of any length is built and read in little memory.
 package listing
 
 import (
-	"bytes"
-	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 	"slices"
-	"strings"
+	"sync/atomic"
 
 	"github.com/klauspost/compress/zstd"
 
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/spill"
 )
 
-// Neighbouring lines are what is alike, so a small window compresses as well as a large one.
-const window = 256 << 10
+const (
+	// Neighbouring lines are what is alike, so a small window compresses as well as a large one.
+	window = 256 << 10
+	// MaxPacked holds a million files whose paths are a thousand random letters.
+	MaxPacked = 1 << 30
+	// maxUnpacked is more than the lines of the longest listing take.
+	maxUnpacked = 4 << 30
+)
 
-// Pack sorts blobs by path, and returns them packed, with a digest that does not depend on the compressor.
-func Pack(blobs []content.Blob) (packed []byte, digest string, err error) {
-	slices.SortFunc(blobs, func(a, b content.Blob) int {
-		return cmp.Or(strings.Compare(a.Path, b.Path), strings.Compare(a.Digest, b.Digest)) // Packed blobs may share a path.
-	})
-	var out bytes.Buffer
-	compressor, err := zstd.NewWriter(&out, zstd.WithEncoderConcurrency(1), zstd.WithWindowSize(window),
+// ErrWrongDigest means that bytes are not the listing that they were said to be.
+var ErrWrongDigest = errors.New("the listing does not have the pinned digest")
+
+var errTooLong = fault.New(fault.TooLarge,
+	"the directory's paths and versions compress to more than 1 GiB, which is the limit: narrow it with include or exclude")
+
+// Blobs yields a listing's blobs in order, and ends after an error. It can be ranged over more than once.
+type Blobs = iter.Seq2[content.Blob, error]
+
+// Of yields the blobs that it is given.
+func Of(blobs ...content.Blob) Blobs {
+	return func(yield func(content.Blob, error) bool) {
+		for _, blob := range blobs {
+			if !yield(blob, nil) {
+				return
+			}
+		}
+	}
+}
+
+// Collect returns all blobs at once. It is for listings that are known to be short.
+func Collect(blobs Blobs) ([]content.Blob, error) {
+	var all []content.Blob
+	for blob, err := range blobs {
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, blob)
+	}
+	return all, nil
+}
+
+// Listing is a packed listing, in memory or in a temporary file. It is safe for concurrent use.
+type Listing struct {
+	// Digest is that of the lines, so it does not depend on the compressor.
+	Digest string
+	// Totals is set only by Write.
+	Totals
+
+	packed *spill.Buffer
+	// shares counts the users but the first.
+	shares atomic.Int32
+}
+
+// Totals sums up a listing.
+type Totals struct {
+	Files int
+	// FileBytes is the size of the files together.
+	FileBytes     int64
+	NewestModTime int64
+	First         content.Blob
+}
+
+// Write packs blobs, which must be in order. The caller closes the result.
+func Write(dir *spill.Dir, blobs Blobs) (_ *Listing, err error) {
+	l := &Listing{packed: dir.NewBuffer()}
+	defer func() {
+		if err != nil {
+			l.Close()
+		}
+	}()
+	compressor, err := zstd.NewWriter(l.packed, zstd.WithEncoderConcurrency(1), zstd.WithWindowSize(window),
 		zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithZeroFrames(true))
 	if err != nil {
-		return nil, "", err
+		return nil, err
 	}
 	hash := sha256.New()
 	encoder := json.NewEncoder(io.MultiWriter(compressor, hash))
-	for i := range blobs {
-		if err := encoder.Encode(&blobs[i]); err != nil {
-			return nil, "", err
+	for blob, err := range blobs {
+		if err != nil {
+			return nil, err
 		}
+		if err := encoder.Encode(&blob); err != nil {
+			return nil, storageFault(err)
+		}
+		if l.packed.Size() > MaxPacked {
+			return nil, errTooLong
+		}
+		if l.Files++; l.Files == 1 {
+			l.First = blob
+		}
+		l.FileBytes += max(blob.Size, 0)
+		l.NewestModTime = max(l.NewestModTime, blob.ModTime)
 	}
-	if err := compressor.Close(); err != nil {
-		return nil, "", err
+	if err := errors.Join(compressor.Close(), l.packed.Trim()); err != nil {
+		return nil, storageFault(err)
 	}
-	return out.Bytes(), hex.EncodeToString(hash.Sum(nil)), nil
+	l.Digest = hex.EncodeToString(hash.Sum(nil))
+	return l, nil
 }
 
-// maxUnpacked is more than the lines of the longest listing take.
-const maxUnpacked = 4 << 30
+func storageFault(err error) error {
+	return fault.New(fault.SourceUnavailable,
+		"its listing cannot be stored just now: %w; wait for other large directories, or check the controller's disk", err)
+}
 
-// Verify checks, in little memory, that bytes from a stranger are the listing with a digest.
-func Verify(packed []byte, digest string) error {
-	decompressor, err := zstd.NewReader(bytes.NewReader(packed), zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(window))
+// Pack sorts a short list of blobs, and returns it packed, with its digest.
+func Pack(blobs []content.Blob) (packed []byte, digest string, err error) {
+	slices.SortFunc(blobs, compare)
+	l, err := Write(nil, Of(blobs...))
+	if err != nil {
+		return nil, "", err
+	}
+	packed, _ = l.Bytes()
+	return packed, l.Digest, nil
+}
+
+// FromBytes returns the Listing that was packed with a digest.
+func FromBytes(packed []byte, digest string) *Listing {
+	return &Listing{Digest: digest, packed: spill.FromBytes(packed)}
+}
+
+// Receive stores a packed listing as it arrives, and checks it against its digest. The caller closes the result.
+func Receive(dir *spill.Dir, packed io.Reader, digest string) (*Listing, error) {
+	l := &Listing{Digest: digest, packed: dir.NewBuffer()}
+	_, err := io.Copy(l.packed, io.LimitReader(packed, MaxPacked+spill.MemoryLimit))
+	if err == nil {
+		err = l.packed.Trim()
+	}
+	if err == nil && (l.packed.Size() == 0 || verify(l.Reader(), digest) != nil) {
+		err = ErrWrongDigest
+	}
+	if err != nil {
+		l.Close()
+		return nil, err
+	}
+	return l, nil
+}
+
+// Save writes the packed form to a file, and closes that.
+func (l *Listing) Save(file io.WriteCloser) error {
+	_, err := io.Copy(file, l.Reader())
+	return errors.Join(err, file.Close())
+}
+
+// Bytes returns the packed form, unless that is in a file.
+func (l *Listing) Bytes() (packed []byte, inMemory bool) { return l.packed.Bytes() }
+
+// Reader reads the packed form.
+func (l *Listing) Reader() *io.SectionReader { return l.packed.Reader() }
+
+// Blobs reads the listing.
+func (l *Listing) Blobs() Blobs { return Read(l.Reader()) }
+
+// Share returns the listing for one more user, who also closes it.
+func (l *Listing) Share() *Listing {
+	l.shares.Add(1)
+	return l
+}
+
+// Close removes the listing's file once its last user has called it. A nil Listing may be closed too.
+func (l *Listing) Close() {
+	if l != nil && l.shares.Add(-1) < 0 {
+		l.packed.Close()
+	}
+}
+
+func verify(packed io.Reader, digest string) error {
+	decompressor, err := zstd.NewReader(packed, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(window))
 	if err != nil {
 		return err
 	}
@@ -58,30 +195,39 @@ func Verify(packed []byte, digest string) error {
 	hash := sha256.New()
 	if n, err := io.Copy(hash, io.LimitReader(decompressor, maxUnpacked)); err != nil {
 		return err
-	} else if len(packed) == 0 || n == maxUnpacked || hex.EncodeToString(hash.Sum(nil)) != digest {
-		return errors.New("the listing does not have the pinned digest")
+	} else if n == maxUnpacked || hex.EncodeToString(hash.Sum(nil)) != digest {
+		return ErrWrongDigest
 	}
 	return nil
 }
 
-// Unpack reverses Pack.
-func Unpack(packed []byte) ([]content.Blob, error) {
-	if len(packed) == 0 {
-		return nil, errors.New("the listing is missing") // that of an empty directory still has a frame
-	}
-	decompressor, err := zstd.NewReader(bytes.NewReader(packed), zstd.WithDecoderConcurrency(1))
-	if err != nil {
-		return nil, err
-	}
-	defer decompressor.Close()
-	var blobs []content.Blob
-	for decoder := json.NewDecoder(decompressor); ; {
-		var blob content.Blob
-		if err := decoder.Decode(&blob); err == io.EOF {
-			return blobs, nil
-		} else if err != nil {
-			return nil, fmt.Errorf("reading a listing: %w", err)
+// Read yields the blobs of a packed listing.
+func Read(packed *io.SectionReader) Blobs {
+	return func(yield func(content.Blob, error) bool) {
+		if packed.Size() == 0 { // That of an empty directory still has a frame.
+			yield(content.Blob{}, errors.New("the listing is missing"))
+			return
 		}
-		blobs = append(blobs, blob)
+		decompressor, err := zstd.NewReader(io.NewSectionReader(packed, 0, packed.Size()), zstd.WithDecoderConcurrency(1))
+		if err != nil {
+			yield(content.Blob{}, err)
+			return
+		}
+		defer decompressor.Close()
+		for decoder := json.NewDecoder(decompressor); ; {
+			var blob content.Blob
+			if err := decoder.Decode(&blob); err == io.EOF {
+				return
+			} else if err != nil {
+				yield(content.Blob{}, fmt.Errorf("reading a listing: %w", err))
+				return
+			}
+			if !yield(blob, nil) {
+				return
+			}
+		}
 	}
 }
+
+// Unpack reverses Pack.
+func Unpack(packed []byte) ([]content.Blob, error) { return Collect(FromBytes(packed, "").Blobs()) }

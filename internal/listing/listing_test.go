@@ -1,6 +1,7 @@
 package listing_test
 
 import (
+	"bytes"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -60,14 +61,15 @@ func FuzzVerify(f *testing.F) {
 	pinned := []content.Blob{{Path: "a", Size: 1}, {Path: "b", Size: 2}}
 	packed, digest, err := listing.Pack(pinned)
 	require.NoError(f, err)
-	require.NoError(f, listing.Verify(packed, digest))
+	_, err = listing.Receive(nil, bytes.NewReader(packed), digest)
+	require.NoError(f, err)
 	other, _, err := listing.Pack(pinned[:1])
 	require.NoError(f, err)
 	for _, seed := range [][]byte{packed, other, packed[:len(packed)-1], append(packed, other...), nil} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, offered []byte) {
-		if listing.Verify(offered, digest) == nil {
+		if _, err := listing.Receive(nil, bytes.NewReader(offered), digest); err == nil {
 			blobs, err := listing.Unpack(offered)
 			require.NoError(t, err)
 			require.Equal(t, pinned, blobs)

@@ -1,12 +1,12 @@
 package source
 
 import (
-	"slices"
 	"strings"
 	"unicode/utf8"
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
 )
 
 // What Linux filesystems can hold, less room for the path of the cache or the mount.
@@ -15,35 +15,54 @@ const (
 	maxPathBytes = 3072
 )
 
-// CheckListing refuses a directory whose blobs cannot all be files below one root:
-// fault.InvalidSpec for a path, and fault.TooLarge for their number. A packed blob's path is only a label.
-func CheckListing(blobs []content.Blob) error {
-	if len(blobs) > content.MaxFiles {
-		return fault.New(fault.TooLarge, "the directory has %d files and the limit is %d: narrow it with include or exclude", len(blobs), content.MaxFiles)
+// CheckListing passes sorted blobs on, and fails at the first that keeps them from all being files below one root:
+// with fault.InvalidSpec for a path, and fault.TooLarge for their number. A packed blob's path is only a label.
+func CheckListing(blobs listing.Blobs) listing.Blobs {
+	return func(yield func(content.Blob, error) bool) {
+		var check listingCheck
+		for blob, err := range blobs {
+			if err == nil {
+				err = check.next(blob)
+			}
+			if !yield(blob, err) || err != nil {
+				return
+			}
+		}
 	}
-	paths := make([]string, 0, len(blobs))
-	for _, blob := range blobs {
-		if blob.Unpack {
+}
+
+type listingCheck struct {
+	count int
+	// prefixes ends with the last file's path. Before it are the files whose paths it begins with, shortest first.
+	prefixes []string
+}
+
+func (c *listingCheck) next(blob content.Blob) error {
+	if c.count++; c.count > content.MaxFiles {
+		return fault.New(fault.TooLarge, "the directory has more than %d files, which is the limit: narrow it with include or exclude", content.MaxFiles)
+	}
+	if blob.Unpack {
+		return nil
+	}
+	if problem := pathProblem(blob.Path); problem != "" {
+		return badListing(blob.Path, problem)
+	}
+	for ; len(c.prefixes) > 0; c.prefixes = c.prefixes[:len(c.prefixes)-1] {
+		earlier := c.prefixes[len(c.prefixes)-1]
+		rest, extends := strings.CutPrefix(blob.Path, earlier)
+		switch {
+		case blob.Path < earlier:
+			return badListing(blob.Path, "is out of order")
+		case !extends:
 			continue
+		case rest == "":
+			return badListing(earlier, "is listed twice")
+		case rest[0] == '/':
+			return badListing(earlier, "is both a file and a directory")
 		}
-		if problem := pathProblem(blob.Path); problem != "" {
-			return badListing(blob.Path, problem)
-		}
-		paths = append(paths, blob.Path)
+		break
 	}
-	slices.Sort(paths)
-	for i, path := range paths {
-		later := paths[i+1:]
-		if len(later) == 0 || !strings.HasPrefix(later[0], path) {
-			continue
-		}
-		if later[0] == path {
-			return badListing(path, "is listed twice")
-		}
-		if at, _ := slices.BinarySearch(later, path+"/"); at < len(later) && strings.HasPrefix(later[at], path+"/") {
-			return badListing(path, "is both a file and a directory")
-		}
-	}
+	c.prefixes = append(c.prefixes, blob.Path)
 	return nil
 }
 

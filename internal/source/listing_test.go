@@ -1,6 +1,7 @@
 package source
 
 import (
+	"slices"
 	"strings"
 	"testing"
 
@@ -8,6 +9,7 @@ import (
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
 )
 
 func blobsAt(paths ...string) (blobs []content.Blob) {
@@ -17,10 +19,16 @@ func blobsAt(paths ...string) (blobs []content.Blob) {
 	return blobs
 }
 
+func checkListing(blobs []content.Blob) error {
+	slices.SortFunc(blobs, func(a, b content.Blob) int { return strings.Compare(a.Path, b.Path) })
+	_, err := listing.Collect(CheckListing(listing.Of(blobs...)))
+	return err
+}
+
 func TestCheckListing(t *testing.T) {
 	good := blobsAt("a", "a.txt", "ab/c", "a..b/..c", "A", `back\slash`, "données/a b", strings.Repeat("n", 255))
 	layers := []content.Blob{{Path: ".", Unpack: true}, {Path: ".", Unpack: true}, {Path: "ab", Unpack: true}}
-	require.NoError(t, CheckListing(append(good, layers...)))
+	require.NoError(t, checkListing(append(good, layers...)))
 
 	for cause, paths := range map[string][]string{
 		"absolute":                    {"/a"},
@@ -32,7 +40,7 @@ func TestCheckListing(t *testing.T) {
 		"listed twice":                {"a", "b", "a"},
 		"both a file and a directory": {"a/b", "a.txt", "a"},
 	} {
-		requireFault(t, CheckListing(blobsAt(paths...)), fault.InvalidSpec, cause)
+		requireFault(t, checkListing(blobsAt(paths...)), fault.InvalidSpec, cause)
 	}
-	requireFault(t, CheckListing(make([]content.Blob, content.MaxFiles+1)), fault.TooLarge, "1000000")
+	requireFault(t, checkListing(slices.Repeat(layers[:1], content.MaxFiles+1)), fault.TooLarge, "1000000")
 }

@@ -9,6 +9,8 @@ import (
 	"net/url"
 
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/listing"
+	"github.com/jobcache/jobcache/internal/spill"
 )
 
 // ErrNoRanges is what Open returns when the source would not start at the offset asked for.
@@ -36,6 +38,12 @@ type Source interface {
 	Close() error
 }
 
+// FileChecker is a Source at which each file of a directory has its own permissions. Resolve tries only some files.
+type FileChecker interface {
+	// CheckRead fails unless the credentials may read one of the directory's files. It is safe for concurrent use.
+	CheckRead(ctx context.Context, file content.Blob) error
+}
+
 // Resolution is what a URI named at one moment.
 type Resolution struct {
 	// Origin names the object or directory as really dialled (endpoint, NameNode addresses, path), without
@@ -46,8 +54,10 @@ type Resolution struct {
 	Directory bool
 	// Private is true if the bytes may not be shared with other namespaces.
 	Private bool
-	// Blobs has one element, unless Directory.
+	// Blobs has one element for a file, and none for a Directory.
 	Blobs []content.Blob
+	// Listing has a Directory's files. The caller closes it.
+	Listing *listing.Listing
 }
 
 // Config is all that a Source may use. It never falls back on the process's environment or identity.
@@ -57,6 +67,8 @@ type Config struct {
 	// Secret is nil if the item has no secretRef.
 	Secret  Secret
 	Network *Network
+	// Spill is where a long listing goes. If it is nil, the listing stays in memory.
+	Spill *spill.Dir
 	// Excluded, if set, reports a directory of which no file is wanted, so that a source that walks need not enter it.
 	Excluded func(dir string) bool
 	// Pinned, if set, is an earlier Resolution's Version. A source that keeps its history resolves that, in place of the URI's branch or tag.

@@ -126,6 +126,11 @@ func (r remote) Access(_ context.Context, in brokerapi.AccessRequest) (brokerapi
 	return call[brokerapi.Access](r, "access", in)
 }
 
+func (r remote) Listing(ctx context.Context, in brokerapi.AccessRequest) (io.ReadCloser, error) {
+	access, err := r.Access(ctx, in)
+	return io.NopCloser(bytes.NewReader(access.Listing)), err
+}
+
 func (r remote) Identity(_ context.Context, in brokerapi.IdentityRequest) (brokerapi.Identity, error) {
 	return call[brokerapi.Identity](r, "identity", in)
 }

@@ -2,7 +2,9 @@
 package swarm
 
 import (
+	"bytes"
 	"context"
+	"io"
 	"maps"
 	"slices"
 	"sync"
@@ -14,6 +16,7 @@ import (
 	"github.com/jobcache/jobcache/internal/pipeline"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/internal/source/schemes"
+	"github.com/jobcache/jobcache/internal/source/sourcetest"
 )
 
 // Broker stands in for the controller. It chooses and signs with the controller's code, but keeps the lines in memory.
@@ -54,7 +57,7 @@ func (b *Broker) Pin(ctx context.Context, entry content.Entry, uri string, secre
 		return entry, err
 	}
 	defer from.Close()
-	found, err := from.Resolve(ctx, func(string) bool { return true })
+	found, err := sourcetest.Resolve(ctx, from, sourcetest.KeepAll)
 	if err != nil {
 		return entry, err
 	}
@@ -99,6 +102,7 @@ func (b *Broker) Members(key content.Key) []pipeline.Member {
 // Controller is a Broker as one agent sees it.
 type Controller interface {
 	Access(context.Context, brokerapi.AccessRequest) (brokerapi.Access, error)
+	Listing(context.Context, brokerapi.AccessRequest) (io.ReadCloser, error)
 	Identity(context.Context, brokerapi.IdentityRequest) (brokerapi.Identity, error)
 	Peers(context.Context, brokerapi.PeersRequest) (brokerapi.Peers, error)
 	// Report stands for the write of a CacheEntry's status.
@@ -126,6 +130,11 @@ func (v *view) Access(_ context.Context, request brokerapi.AccessRequest) (broke
 		return it.access, nil
 	}
 	return brokerapi.Access{}, v.items[request.Key].refusal
+}
+
+func (v *view) Listing(ctx context.Context, request brokerapi.AccessRequest) (io.ReadCloser, error) {
+	access, err := v.Access(ctx, request)
+	return io.NopCloser(bytes.NewReader(access.Listing)), err
 }
 
 func (v *view) Identity(_ context.Context, request brokerapi.IdentityRequest) (brokerapi.Identity, error) {

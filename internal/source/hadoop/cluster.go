@@ -10,6 +10,7 @@ import (
 
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/spill"
 )
 
 const (
@@ -41,6 +42,7 @@ type Cluster struct {
 	// wantsDirectory is true if the URI ends in a slash.
 	wantsDirectory bool
 	excluded       func(dir string) bool
+	spill          *spill.Dir
 }
 
 // NewCluster reads config, and dials nothing.
@@ -61,6 +63,7 @@ func NewCluster(config source.Config) (*Cluster, error) {
 		Site: site, User: cmp.Or(secret.Text("HADOOP_USER_NAME"), anonymousUser),
 		scheme: uri.Scheme, nameNodes: nameNodes,
 		path: path.Clean("/" + uri.Path), wantsDirectory: strings.HasSuffix(uri.Path, "/"), excluded: config.Excluded,
+		spill: config.Spill,
 	}
 	switch {
 	case len(secret["keytab"]) > 0:

@@ -48,7 +48,7 @@ func pin(t *testing.T, uri string, secret source.Secret) (source.Source, source.
 	t.Helper()
 	src, err := build(t, uri, secret)
 	require.NoError(t, err)
-	resolved, err := src.Resolve(t.Context(), sourcetest.KeepAll)
+	resolved, err := sourcetest.Resolve(t.Context(), src, sourcetest.KeepAll)
 	require.NoError(t, err)
 	return src, resolved
 }

@@ -146,7 +146,7 @@ func (v view) encryptionZone(t *testing.T) {
 	// With no file kept, no DataNode asks this KMS for what it cannot do.
 	web, err := build(t, v.URI("webhdfs", v.path("zone")), alice)
 	require.NoError(t, err)
-	dir, err = web.Resolve(t.Context(), func(string) bool { return false })
+	dir, err = sourcetest.Resolve(t.Context(), web, func(string) bool { return false })
 	require.NoError(t, err)
 	assert.True(t, dir.Private)
 

@@ -52,7 +52,7 @@ func (f *fileSystem) Resolve(ctx context.Context, keep func(path string) bool) (
 	resolved := source.Resolution{Origin: f.cluster.origin(), Directory: status.Mode.IsDir()}
 	switch {
 	case resolved.Directory:
-		resolved.Blobs, resolved.Private, err = f.walk(ctx, status, keep)
+		resolved.Listing, resolved.Private, err = f.walk(ctx, status, keep)
 	case f.cluster.wantsDirectory:
 		err = fault.New(fault.InvalidSpec, "%q is a file, but the URI ends in a slash: remove the slash", root)
 	default:
@@ -66,6 +66,7 @@ func (f *fileSystem) Resolve(ctx context.Context, keep func(path string) bool) (
 		resolved.Private, err = f.hiddenByAncestor(ctx, root)
 	}
 	if err != nil {
+		resolved.Listing.Close()
 		return source.Resolution{}, err
 	}
 	return resolved, nil

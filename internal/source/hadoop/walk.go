@@ -2,16 +2,16 @@ package hadoop
 
 import (
 	"context"
+	"errors"
 	"io/fs"
 	"path"
-	"slices"
-	"strings"
 	"sync"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/source"
 )
 
@@ -22,29 +22,20 @@ const (
 	maxDepth = 1000
 )
 
-// walker lists a tree one level at a time.
+// walker lists a tree one level at a time. Its paths are relative to the source's.
 type walker struct {
 	*fileSystem
 
-	mu          sync.Mutex
-	keep        func(path string) bool
-	files, dirs int // counted as they are listed, so that a huge directory is refused before its end
-	found       listing
+	mu   sync.Mutex
+	keep func(path string) bool
+	// nextLevel has the directories to list next. samples has the files whose readability proves that of their like.
+	files, nextLevel, samples *listing.Sorter
+	dirs                      int
+	private                   bool
 }
 
-// listing is what some directories hold. Its paths are relative to the source's.
-type listing struct {
-	blobs   []content.Blob
-	dirs    []string
-	samples []sample
-	private bool
-}
-
-// sample is a file whose readability proves that of its like.
-type sample struct {
-	path   string
-	status Status
-}
+// encryptedSample is the Version of a sample in an encryption zone.
+const encryptedSample = "encrypted"
 
 // access is all that decides who may read a file without an ACL, within one directory.
 type access struct {
@@ -53,34 +44,47 @@ type access struct {
 	encrypted    bool
 }
 
-// walk returns the kept files, sorted, once the user has proved able to read them.
-func (f *fileSystem) walk(ctx context.Context, root Status, keep func(string) bool) (blobs []content.Blob, private bool, err error) {
-	w := &walker{fileSystem: f, keep: keep, found: listing{dirs: []string{""}}}
-	for depth := 0; len(w.found.dirs) > 0; depth++ {
+// walk returns the kept files, once the user has proved able to read them.
+func (f *fileSystem) walk(ctx context.Context, root Status, keep func(string) bool) (files *listing.Listing, private bool, err error) {
+	dir := f.cluster.spill
+	w := &walker{fileSystem: f, keep: keep, files: listing.NewSorter(dir), nextLevel: listing.NewSorter(dir), samples: listing.NewSorter(dir)}
+	defer func() {
+		w.files.Close()
+		w.nextLevel.Close()
+		w.samples.Close()
+	}()
+	if err := w.list(ctx, content.Blob{}); err != nil {
+		return nil, false, err
+	}
+	for depth := 1; w.nextLevel.Len() > 0; depth++ {
 		if depth > maxDepth {
 			return nil, false, fault.New(fault.TooLarge, "the directory is more than %d levels deep: name one further down", maxDepth)
 		}
-		level := w.found.dirs
-		w.found.dirs = nil
-		if err := inParallel(ctx, level, w.list); err != nil {
+		level := w.nextLevel
+		w.nextLevel = listing.NewSorter(dir)
+		err := w.inParallel(ctx, level, w.list)
+		level.Close()
+		if err != nil {
 			return nil, false, err
 		}
 	}
-	blobs = w.found.blobs
-	slices.SortFunc(blobs, func(a, b content.Blob) int { return strings.Compare(a.Path, b.Path) })
-	if err := source.CheckListing(blobs); err != nil {
+	if files, err = listing.Write(dir, source.CheckListing(w.files.Sorted(ctx))); err != nil {
 		return nil, false, err
 	}
-	if err := inParallel(ctx, w.found.samples, w.prove); err != nil {
+	if err := w.inParallel(ctx, w.samples, w.prove); err != nil {
+		files.Close()
 		return nil, false, err
 	}
-	return blobs, w.found.private || !root.grantsOthers(othersRead|othersExecute), nil
+	return files, w.private || !root.grantsOthers(othersRead|othersExecute), nil
 }
 
-func inParallel[T any](ctx context.Context, items []T, do func(context.Context, T) error) error {
+func (w *walker) inParallel(ctx context.Context, items *listing.Sorter, do func(context.Context, content.Blob) error) error {
 	group, running := errgroup.WithContext(ctx)
 	group.SetLimit(parallelism)
-	for _, item := range items {
+	for item, err := range items.Unsorted() {
+		if err != nil {
+			return errors.Join(err, group.Wait())
+		}
 		if running.Err() != nil {
 			break
 		}
@@ -92,73 +96,86 @@ func inParallel[T any](ctx context.Context, items []T, do func(context.Context, 
 	return ctx.Err()
 }
 
-// list adds the children of one directory. Its prefix is empty, or ends in a slash.
-func (w *walker) list(ctx context.Context, prefix string) error {
-	var here listing
+// list adds the children of one directory. Its path is empty, or ends in a slash.
+func (w *walker) list(ctx context.Context, dir content.Blob) error {
+	sampled := map[access]bool{}
+	var last string
 	err := w.nameNodes.do(ctx, func(nameNode string) error {
-		sampled := map[access]bool{}
-		err := w.protocol.List(ctx, nameNode, path.Join(w.cluster.path, prefix), func(child Status) error {
-			return w.add(&here, sampled, prefix+child.Name, child)
+		// A NameNode lists in order of name, so after a failover the listing goes on where it stopped.
+		resumeAfter := last
+		return w.protocol.List(ctx, nameNode, path.Join(w.cluster.path, dir.Path), func(child Status) error {
+			if resumeAfter != "" && child.Name <= resumeAfter {
+				return nil
+			}
+			last = child.Name
+			return w.add(sampled, dir.Path+child.Name, child)
 		})
-		if err != nil {
-			w.forget(&here)
-		}
-		return err
 	})
-	if err != nil && (prefix == "" || fault.ReasonOf(err) != fault.NotFound) { // A subdirectory may go while we list.
+	switch {
+	case dir.Path == "" || fault.ReasonOf(err) != fault.NotFound:
 		return err
+	case last != "":
+		return removedMeanwhile(dir.Path)
 	}
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.found.blobs = append(w.found.blobs, here.blobs...)
-	w.found.dirs = append(w.found.dirs, here.dirs...)
-	w.found.samples = append(w.found.samples, here.samples...)
-	w.found.private = w.found.private || here.private
-	return nil
+	return nil // A subdirectory may go before its turn.
 }
 
-// forget undoes a listing that failed midway, as it may be tried again.
-func (w *walker) forget(here *listing) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.files -= len(here.blobs)
-	w.dirs -= len(here.dirs)
-	*here = listing{}
-}
-
-func (w *walker) add(here *listing, sampled map[access]bool, name string, child Status) error {
+func (w *walker) add(sampled map[access]bool, name string, child Status) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if child.Mode.IsDir() {
 		if w.cluster.excluded != nil && w.cluster.excluded(name) {
 			return nil
 		}
-		here.dirs = append(here.dirs, name+"/")
-		here.private = here.private || !child.grantsOthers(othersRead|othersExecute)
+		w.private = w.private || !child.grantsOthers(othersRead|othersExecute)
 		if w.dirs++; w.dirs > content.MaxFiles {
 			return fault.New(fault.TooLarge, "the directory has more than %d subdirectories: name one further down", content.MaxFiles)
 		}
-		return nil
+		return w.nextLevel.Add(content.Blob{Path: name + "/"})
 	}
 	if !w.keep(name) {
 		return nil
 	}
-	here.blobs = append(here.blobs, blobOf(name, child))
-	here.private = here.private || !child.grantsOthers(othersRead)
-	if w.files++; w.files > content.MaxFiles {
+	w.private = w.private || !child.grantsOthers(othersRead)
+	if w.files.Len() == content.MaxFiles {
 		return fault.New(fault.TooLarge, "the directory has more than the limit of %d files: narrow it with include or exclude", content.MaxFiles)
 	}
-	if class := (access{child.Owner, child.Group, child.Mode, child.Encrypted}); child.HasACL || !sampled[class] {
-		sampled[class] = sampled[class] || !child.HasACL
-		here.samples = append(here.samples, sample{name, child})
+	if err := checkSupported(name, child); err != nil {
+		return err
 	}
-	return checkSupported(name, child)
+	if class := (access{child.Owner, child.Group, child.Mode, child.Encrypted}); child.HasACL || !sampled[class] {
+		if !child.HasACL {
+			sampled[class] = true
+		}
+		sample := content.Blob{Path: name, Size: child.Size}
+		if child.Encrypted {
+			sample.Version = encryptedSample
+		}
+		if err := w.samples.Add(sample); err != nil {
+			return err
+		}
+	}
+	return w.files.Add(blobOf(name, child))
 }
 
-func (w *walker) prove(ctx context.Context, file sample) error {
-	err := w.checkRead(ctx, path.Join(w.cluster.path, file.path), file.status)
+func (w *walker) prove(ctx context.Context, sample content.Blob) error {
+	return w.checkListed(ctx, sample.Path, Status{Size: sample.Size, Encrypted: sample.Version == encryptedSample})
+}
+
+// CheckRead implements source.FileChecker. The samples of a walk show what modes and ACLs allow,
+// but an authorizer such as Ranger has rules for any path.
+func (f *fileSystem) CheckRead(ctx context.Context, file content.Blob) error {
+	return f.checkListed(ctx, file.Path, Status{Size: file.Size})
+}
+
+func (f *fileSystem) checkListed(ctx context.Context, name string, status Status) error {
+	err := f.checkRead(ctx, path.Join(f.cluster.path, name), status)
 	if fault.ReasonOf(err) == fault.NotFound {
-		return fault.New(fault.SourceUnavailable, "%q was removed while its directory was listed: wait for the writer to finish", file.path)
+		return removedMeanwhile(name)
 	}
 	return err
+}
+
+func removedMeanwhile(name string) error {
+	return fault.New(fault.SourceUnavailable, "%q was removed while its directory was listed: wait for the writer to finish", name)
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/spill"
 )
 
 type repository struct {
@@ -22,6 +23,7 @@ type repository struct {
 	token    string
 	private  bool
 	links    links
+	spill    *spill.Dir
 }
 
 // New returns the source of hf://[models/|datasets/|spaces/]owner/repo[@revision|:revision][/path].
@@ -33,6 +35,7 @@ func New(config source.Config) (source.Source, error) {
 	}
 	at.revision = cmp.Or(config.Pinned, at.revision)
 	repo := &repository{location: at, private: config.Secret != nil, token: config.Secret.Text("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "token")}
+	repo.spill = config.Spill
 	if !httpguts.ValidHeaderFieldValue(repo.token) {
 		return nil, fault.New(fault.InvalidSpec, "the Secret's HF_TOKEN holds a line break or another control character: write it on one line")
 	}

@@ -46,7 +46,7 @@ func open(t *testing.T, raw string, secret source.Secret) source.Source {
 
 func resolve(t *testing.T, src source.Source) source.Resolution {
 	t.Helper()
-	resolved, err := src.Resolve(t.Context(), sourcetest.KeepAll)
+	resolved, err := sourcetest.Resolve(t.Context(), src, sourcetest.KeepAll)
 	require.NoError(t, err)
 	return resolved
 }

@@ -22,7 +22,7 @@ func TestHuggingFace(t *testing.T) {
 	}
 	const repo = "hf://sentence-transformers/all-MiniLM-L6-v2"
 	open := func(uri string) source.Source { return openWith(t, source.Policy{}, uri, nil) }
-	small, err := open(repo).Resolve(t.Context(), func(path string) bool { return strings.HasSuffix(path, "config.json") })
+	small, err := sourcetest.Resolve(t.Context(), open(repo), func(path string) bool { return strings.HasSuffix(path, "config.json") })
 	if fault.ReasonOf(err) == fault.SourceUnavailable {
 		need.Missing(t, "huggingface.co: "+err.Error())
 	}

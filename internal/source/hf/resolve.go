@@ -1,20 +1,19 @@
 package hf
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"io"
 	"net/http"
 	"net/url"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/source"
 )
 
@@ -51,18 +50,18 @@ func (r *repository) Resolve(ctx context.Context, keep func(string) bool) (sourc
 	if !sha1Hex.MatchString(info.SHA) {
 		return source.Resolution{}, r.notHub("no commit")
 	}
-	blobs, err := r.list(ctx, info.SHA, keep)
+	files, largest, err := r.list(ctx, info.SHA, keep)
 	if err != nil {
 		return source.Resolution{}, err
 	}
-	if len(blobs) > 0 {
+	if files.Files > 0 {
 		// Anyone may list a gated repository, and read its card and licence. The largest file is what the gate is for.
-		largest := slices.MaxFunc(blobs, func(a, b content.Blob) int { return cmp.Compare(gatedSize(a), gatedSize(b)) })
 		if _, err := r.stat(ctx, info.SHA, largest.Path); err != nil {
+			files.Close()
 			return source.Resolution{}, err
 		}
 	}
-	resolved.Directory, resolved.Version, resolved.Blobs = true, info.SHA, blobs
+	resolved.Directory, resolved.Version, resolved.Listing = true, info.SHA, files
 	return resolved, nil
 }
 
@@ -127,18 +126,36 @@ type treeEntry struct {
 	LFS             *struct{ OID string }
 }
 
-func (r *repository) list(ctx context.Context, commit string, keep func(string) bool) ([]content.Blob, error) {
+// list also returns the file of the greatest gatedSize.
+func (r *repository) list(ctx context.Context, commit string, keep func(string) bool) (files *listing.Listing, largest content.Blob, err error) {
+	blobs := listing.NewSorter(r.spill)
+	defer blobs.Close()
+	err = r.walk(ctx, commit, keep, func(blob content.Blob) error {
+		if blobs.Len() == content.MaxFiles {
+			return fault.New(fault.TooLarge, "the directory has more than %d files, which is the limit: name a sub-directory, or narrow it with include or exclude", content.MaxFiles)
+		}
+		if blobs.Len() == 0 || gatedSize(blob) > gatedSize(largest) {
+			largest = blob
+		}
+		return blobs.Add(blob)
+	})
+	if err == nil {
+		files, err = listing.Write(r.spill, source.CheckListing(blobs.Sorted(ctx)))
+	}
+	return files, largest, err
+}
+
+func (r *repository) walk(ctx context.Context, commit string, keep func(string) bool, visit func(content.Blob) error) error {
 	tree, prefix := r.apiURL("tree/"+commit), ""
 	if r.path != "" {
 		tree, prefix = tree+"/"+url.PathEscape(r.path), r.path+"/"
 	}
-	var blobs []content.Blob
 	query, found := "recursive=true&expand=false", false
 	for range maxPages {
 		var page []treeEntry
 		header, err := r.call(ctx, tree+"?"+query, &page)
 		if err != nil {
-			return nil, err
+			return err
 		}
 		for _, entry := range page {
 			path, below := strings.CutPrefix(entry.Path, prefix)
@@ -148,29 +165,28 @@ func (r *repository) list(ctx context.Context, commit string, keep func(string) 
 			if found = true; !keep(path) {
 				continue
 			}
-			if len(blobs) == content.MaxFiles {
-				return nil, fault.New(fault.TooLarge, "the directory has more than %d files, which is the limit: name a sub-directory, or narrow it with include or exclude", content.MaxFiles)
-			}
 			if entry.LFS != nil {
 				entry.OID = entry.LFS.OID // The entry's own is that of the pointer.
 			}
-			blobs = append(blobs, content.Blob{Path: path, Version: commit, Size: entry.Size, Digest: digestOf(entry.OID)})
+			if err := visit(content.Blob{Path: path, Version: commit, Size: entry.Size, Digest: digestOf(entry.OID)}); err != nil {
+				return err
+			}
 		}
 		link := nextLink.FindStringSubmatch(strings.Join(header.Values("Link"), ","))
 		if link == nil {
 			if !found {
-				return nil, fault.New(fault.NotFound, "%s has no file under %.300q at %.100q: check the path and the revision", r.repo, "/"+prefix, r.revision)
+				return fault.New(fault.NotFound, "%s has no file under %.300q at %.100q: check the path and the revision", r.repo, "/"+prefix, r.revision)
 			}
-			return blobs, source.CheckListing(blobs)
+			return nil
 		}
 		// Only the cursor is taken, as mirrors pass on links that name the Hub itself.
 		_, next, _ := strings.Cut(link[1], "?")
 		if next == "" || next == query {
-			return nil, r.notHub("a next page that leads nowhere")
+			return r.notHub("a next page that leads nowhere")
 		}
 		query = next
 	}
-	return nil, fault.New(fault.TooLarge, "the listing has more than %d pages, which is the limit: name a sub-directory", maxPages)
+	return fault.New(fault.TooLarge, "the listing has more than %d pages, which is the limit: name a sub-directory", maxPages)
 }
 
 // call decodes an answer of the Hub's API.

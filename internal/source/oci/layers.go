@@ -13,6 +13,7 @@ import (
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/source"
 )
 
@@ -38,20 +39,34 @@ func (a *artifact) Resolve(ctx context.Context, keep func(string) bool) (source.
 		return source.Resolution{}, err
 	}
 	resolved := source.Resolution{Origin: a.base + ":/" + a.path, Version: found.digest.String(), Private: a.private}
-	if resolved.Blobs, resolved.Directory, err = a.choose(append(found.Layers, found.Config), keep); err != nil {
+	// A manifest is at most maxManifestBytes long, so its layers fit in memory.
+	blobs, directory, err := a.choose(append(found.Layers, found.Config), keep)
+	if err != nil {
 		return source.Resolution{}, err
 	}
-	if resolved.Directory {
-		if err := source.CheckListing(resolved.Blobs); err != nil {
-			return source.Resolution{}, err
-		}
+	if resolved.Directory = directory; !directory {
+		resolved.Blobs = blobs
+	} else if resolved.Listing, err = a.list(ctx, blobs); err != nil {
+		return source.Resolution{}, err
 	}
-	if len(resolved.Blobs) > 0 {
-		if err := a.probe(ctx, resolved.Blobs[0]); err != nil {
+	if len(blobs) > 0 {
+		if err := a.probe(ctx, blobs[0]); err != nil {
+			resolved.Listing.Close()
 			return source.Resolution{}, err
 		}
 	}
 	return resolved, nil
+}
+
+func (a *artifact) list(ctx context.Context, blobs []content.Blob) (*listing.Listing, error) {
+	sorter := listing.NewSorter(a.spill)
+	defer sorter.Close()
+	for _, blob := range blobs {
+		if err := sorter.Add(blob); err != nil {
+			return nil, err
+		}
+	}
+	return listing.Write(a.spill, source.CheckListing(sorter.Sorted(ctx)))
 }
 
 // choose takes the layers at or below the URI's path. Like oras pull, it passes over those with no name.

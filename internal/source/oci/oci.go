@@ -17,6 +17,7 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/spill"
 )
 
 // plainHTTPKey is the Secret's key that turns TLS off. Nothing else does.
@@ -29,6 +30,7 @@ type artifact struct {
 	base       string
 	credential auth.Credential
 	private    bool
+	spill      *spill.Dir
 }
 
 // New returns the source of oci://registry/repository[:tag][@digest][/path]. It uses the Secret's
@@ -48,6 +50,7 @@ func New(config source.Config) (source.Source, error) {
 		scheme = "http"
 	}
 	a := &artifact{location: at, private: config.Secret != nil, base: scheme + "://" + at.ref.Registry + "/v2/" + at.ref.Repository}
+	a.spill = config.Spill
 	if a.credential, err = login(config.Secret, at.ref); err != nil {
 		return nil, err
 	}

@@ -45,7 +45,7 @@ func open(t *testing.T, raw string, secret source.Secret) source.Source {
 
 func resolve(t *testing.T, raw string, secret source.Secret) source.Resolution {
 	t.Helper()
-	resolved, err := open(t, raw, secret).Resolve(t.Context(), sourcetest.KeepAll)
+	resolved, err := sourcetest.Resolve(t.Context(), open(t, raw, secret), sourcetest.KeepAll)
 	require.NoError(t, err)
 	return resolved
 }
@@ -172,7 +172,7 @@ func (r realRegistry) packedLayers(t *testing.T) {
 	r.PushManifest(t, "packed", "modelpack", layers...)
 
 	packed := func(tag string, keep func(string) bool) map[string]bool {
-		resolved, err := open(t, r.uri("packed:"+tag), r.Secret()).Resolve(t.Context(), keep)
+		resolved, err := sourcetest.Resolve(t.Context(), open(t, r.uri("packed:"+tag), r.Secret()), keep)
 		require.NoError(t, err)
 		byPath := map[string]bool{}
 		for _, blob := range resolved.Blobs {

@@ -26,8 +26,8 @@ func serve(t *testing.T, handler http.HandlerFunc) source.Secret {
 	return source.Secret{"AWS_ENDPOINT_URL": []byte(server.URL)}
 }
 
-// listing serves pages of empty objects.
-func listing(t *testing.T, pages int, keys func(page int) []string) source.Secret {
+// listingOf serves pages of empty objects.
+func listingOf(t *testing.T, pages int, keys func(page int) []string) source.Secret {
 	return serve(t, func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("ETag", `"e"`)
 		if !r.URL.Query().Has("list-type") {
@@ -43,7 +43,7 @@ func listing(t *testing.T, pages int, keys func(page int) []string) source.Secre
 }
 
 func TestListingTakesEveryPage(t *testing.T) {
-	secret := listing(t, 5, func(page int) (keys []string) {
+	secret := listingOf(t, 5, func(page int) (keys []string) {
 		for i := range 500 {
 			keys = append(keys, fmt.Sprintf("data/%d-%d", page, i))
 		}
@@ -53,7 +53,7 @@ func TestListingTakesEveryPage(t *testing.T) {
 }
 
 func TestKeysThatMinIOCannotHold(t *testing.T) {
-	only := func(keys ...string) source.Secret { return listing(t, 1, func(int) []string { return keys }) }
+	only := func(keys ...string) source.Secret { return listingOf(t, 1, func(int) []string { return keys }) }
 	resolved := resolve(t, "s3://bucket/data/", only("data/a", "data/a-b", "data/a/b", "data-old/c"))
 	assert.Equal(t, []string{"a-b", "a/b"}, paths(resolved.Blobs))
 
@@ -139,7 +139,7 @@ func TestAWSRegionDiscovery(t *testing.T) {
 		}
 		return resp
 	})
-	resolved, err := src.Resolve(t.Context(), sourcetest.KeepAll)
+	resolved, err := sourcetest.Resolve(t.Context(), src, sourcetest.KeepAll)
 	require.NoError(t, err)
 	requireBytes(t, "", src, resolved.Blobs[0])
 	assert.False(t, resolved.Private)

@@ -3,13 +3,14 @@ package s3
 import (
 	"context"
 	"encoding/xml"
+	"errors"
 	"net/url"
-	"slices"
 	"strings"
 	"time"
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/source"
 )
 
@@ -29,15 +30,16 @@ type listPage struct {
 	Contents              []listedObject
 }
 
-func (s *bucketSource) list(ctx context.Context, keep func(string) bool) ([]content.Blob, error) {
-	var blobs []content.Blob
-	found := 0
+func (s *bucketSource) list(ctx context.Context, keep func(string) bool) (*listing.Listing, error) {
+	blobs := listing.NewSorter(s.spill)
+	defer blobs.Close()
+	found, anyEmpty := 0, false
 	err := s.walk(ctx, func(path string, object listedObject) error {
 		found++
 		if !keep(path) {
 			return nil
 		}
-		if len(blobs) == content.MaxFiles {
+		if blobs.Len() == content.MaxFiles {
 			return fault.New(fault.TooLarge, "the directory has more than %d files, which is the limit: name a longer prefix, or narrow it with include or exclude", content.MaxFiles)
 		}
 		blob := content.Blob{Path: path, Version: etagOf(object.ETag), Size: object.Size}
@@ -47,29 +49,45 @@ func (s *bucketSource) list(ctx context.Context, keep func(string) bool) ([]cont
 		if modified, err := time.Parse(time.RFC3339, object.LastModified); err == nil {
 			blob.ModTime = modified.Unix()
 		}
-		blobs = append(blobs, blob)
-		return nil
+		anyEmpty = anyEmpty || blob.Size == 0
+		return blobs.Add(blob)
 	})
 	switch {
 	case err != nil:
 		return nil, err
 	case found == 0:
 		return nil, fault.New(fault.NotFound, "the bucket %q has no object under %.300q: check the URI, letter case included, and leave the last / off a single object", s.bucket, s.key)
-	case len(blobs) == 0:
-		return nil, nil
 	}
-	blobs = withoutFolders(blobs)
-	if err := source.CheckListing(blobs); err != nil {
-		return nil, err
+	sorted := blobs.Sorted(ctx)
+	if anyEmpty {
+		sorted = withoutFolders(sorted)
+	}
+	files, err := listing.Write(s.spill, source.CheckListing(sorted))
+	if err != nil || files.Files == 0 {
+		return files, err
 	}
 	// The right to list is not the right to read.
-	if _, err := s.stat(ctx, s.key+blobs[0].Path); err != nil {
-		if fault.ReasonOf(err) == fault.NotFound {
-			return nil, fault.New(fault.SourceUnavailable, "%.300q was deleted while the directory was listed: wait until it has been written", blobs[0].Path)
-		}
-		return nil, err
+	if _, err := s.stat(ctx, s.key+files.First.Path); err != nil {
+		files.Close()
+		return nil, deletedMeanwhile(err, files.First)
 	}
-	return blobs, nil
+	return files, nil
+}
+
+// CheckRead implements source.FileChecker.
+func (s *bucketSource) CheckRead(ctx context.Context, file content.Blob) error {
+	_, err := s.stat(ctx, s.key+file.Path)
+	if answer, ok := errors.AsType[*refusal](err); ok && answer.code == "InvalidObjectState" {
+		return nil // It is archived, which the server says only to those who may read it.
+	}
+	return deletedMeanwhile(err, file)
+}
+
+func deletedMeanwhile(err error, file content.Blob) error {
+	if fault.ReasonOf(err) == fault.NotFound {
+		return fault.New(fault.SourceUnavailable, "%.300q was deleted while the directory was listed: wait until it has been written", file.Path)
+	}
+	return err
 }
 
 // walk visits every object under the prefix, bar the keys that only mark a folder.
@@ -104,19 +122,45 @@ func (s *bucketSource) walk(ctx context.Context, visit func(path string, object 
 	return fault.New(fault.TooLarge, "the listing has more than %d pages, which is the limit: name a longer prefix", maxPages)
 }
 
-// withoutFolders sorts blobs, and drops each empty one that has others below it, which is how some tools mark a folder.
-func withoutFolders(blobs []content.Blob) []content.Blob {
-	slices.SortFunc(blobs, func(a, b content.Blob) int { return strings.Compare(a.Path, b.Path) })
-	files := blobs[:0]
-	for i, blob := range blobs {
-		if blob.Size == 0 {
-			later, folder := blobs[i+1:], blob.Path+"/"
-			at, _ := slices.BinarySearchFunc(later, folder, func(b content.Blob, path string) int { return strings.Compare(b.Path, path) })
-			if at < len(later) && strings.HasPrefix(later[at].Path, folder) {
-				continue
-			}
+// withoutFolders drops each empty blob that has others below it, which is how some tools mark a folder.
+// Any number of blobs can lie between "a" and "a/b", so it reads them twice.
+func withoutFolders(sorted listing.Blobs) listing.Blobs {
+	return func(yield func(content.Blob, error) bool) {
+		isFolder, err := findFolders(sorted)
+		if err != nil {
+			yield(content.Blob{}, err)
+			return
 		}
-		files = append(files, blob)
+		index := 0
+		for blob, err := range sorted {
+			if (err != nil || !isFolder[index]) && !yield(blob, err) {
+				return
+			}
+			index++
+		}
 	}
-	return files
+}
+
+func findFolders(sorted listing.Blobs) (isFolder []bool, err error) {
+	type emptyBlob struct {
+		path  string
+		index int
+	}
+	var prefixes []emptyBlob // those whose paths the current one begins with, shortest first
+	for blob, err := range sorted {
+		if err != nil {
+			return nil, err
+		}
+		for len(prefixes) > 0 && !strings.HasPrefix(blob.Path, prefixes[len(prefixes)-1].path) {
+			prefixes = prefixes[:len(prefixes)-1]
+		}
+		for _, empty := range prefixes {
+			isFolder[empty.index] = isFolder[empty.index] || strings.HasPrefix(blob.Path[len(empty.path):], "/")
+		}
+		if blob.Size == 0 && (len(prefixes) == 0 || prefixes[len(prefixes)-1].path != blob.Path) {
+			prefixes = append(prefixes, emptyBlob{blob.Path, len(isFolder)})
+		}
+		isFolder = append(isFolder, false)
+	}
+	return isFolder, nil
 }

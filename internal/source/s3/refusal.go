@@ -16,6 +16,7 @@ import (
 type refusal struct {
 	explained *fault.Error
 	status    int
+	code      string
 	// region is where the server says that the bucket is, if it does.
 	region string
 }
@@ -62,6 +63,7 @@ func (c *client) explain(resp *http.Response, key string) error {
 	if !errorCode.MatchString(body.Code) {
 		return answer
 	}
+	answer.code = body.Code
 	known, ok := adviceByCode[body.Code]
 	if !ok && resp.StatusCode == http.StatusForbidden {
 		known, ok = advice{fault.AccessDenied, c.accessRemedy(key)}, true

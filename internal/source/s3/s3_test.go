@@ -45,7 +45,7 @@ func open(t *testing.T, raw string, secret source.Secret) source.Source {
 
 func resolve(t *testing.T, raw string, secret source.Secret) source.Resolution {
 	t.Helper()
-	resolved, err := open(t, raw, secret).Resolve(t.Context(), sourcetest.KeepAll)
+	resolved, err := sourcetest.Resolve(t.Context(), open(t, raw, secret), sourcetest.KeepAll)
 	require.NoError(t, err)
 	return resolved
 }

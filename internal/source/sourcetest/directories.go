@@ -1,6 +1,7 @@
 package sourcetest
 
 import (
+	"context"
 	"maps"
 	"slices"
 	"strings"
@@ -10,16 +11,25 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/source"
 )
 
+// Resolve is src.Resolve, but it gives a directory's files in Blobs too.
+func Resolve(ctx context.Context, src source.Source, keep func(string) bool) (source.Resolution, error) {
+	resolved, err := src.Resolve(ctx, keep)
+	if err == nil && resolved.Directory {
+		resolved.Blobs, err = listing.Collect(source.CheckListing(resolved.Listing.Blobs()))
+	}
+	return resolved, err
+}
+
 func (f Fixture) list(t *testing.T, path string, keep func(string) bool) map[string]content.Blob {
 	t.Helper()
-	resolved, err := f.open(t, path).Resolve(t.Context(), keep)
+	resolved, err := Resolve(t.Context(), f.open(t, path), keep)
 	require.NoError(t, err)
 	require.True(t, resolved.Directory)
 	require.NotEmpty(t, resolved.Origin)
-	require.NoError(t, source.CheckListing(resolved.Blobs))
 	byPath := map[string]content.Blob{}
 	for _, blob := range resolved.Blobs {
 		byPath[blob.Path] = blob

@@ -1,0 +1,58 @@
+// Package spill has containers that move from memory to a temporary file as they grow.
+package spill
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+)
+
+const filePattern = "jobcache-spill-*"
+
+// ErrFull means that a Dir's files have reached its limit.
+var ErrFull = errors.New("the space for temporary files is used up")
+
+// Dir is where containers put their files. With a nil Dir they stay in memory.
+type Dir struct {
+	// Reclaim, if set, is called when the limit is reached. It closes some container, or reports that it has none.
+	Reclaim func() bool
+	// Growing, if set, is told the size that the files are about to have in all, and may refuse it.
+	Growing func(total int64) error
+
+	create func() (*os.File, error)
+	// named files are removed when they are closed.
+	named bool
+	// limit is 0 for none.
+	limit int64
+	used  atomic.Int64
+}
+
+// NewDir returns a Dir whose files take at most limit bytes. They have names, so that kubelet counts them
+// as this pod's. It removes those that an earlier process left.
+func NewDir(path string, limit int64) (*Dir, error) {
+	stale, err := filepath.Glob(filepath.Join(path, filePattern))
+	for _, name := range stale {
+		_ = os.Remove(name) // It may be another user's.
+	}
+	create := func() (*os.File, error) { return os.CreateTemp(path, filePattern) }
+	return &Dir{create: create, named: true, limit: limit}, err
+}
+
+// Used is the size of all files that are open.
+func (d *Dir) Used() int64 { return d.used.Load() }
+
+func (d *Dir) reserve(bytes int64) error {
+	if d.Growing != nil {
+		if err := d.Growing(d.used.Load() + bytes); err != nil {
+			return err
+		}
+	}
+	for used := d.used.Add(bytes); d.limit > 0 && used > d.limit; used = d.used.Load() {
+		if d.Reclaim == nil || !d.Reclaim() {
+			d.used.Add(-bytes)
+			return ErrFull
+		}
+	}
+	return nil
+}

@@ -1,0 +1,21 @@
+package spill
+
+import (
+	"errors"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// Unnamed returns a Dir with no limit on path's filesystem. Its files have no name, so not even a crash leaves one.
+func Unnamed(path string) *Dir {
+	return &Dir{create: func() (*os.File, error) {
+		file, err := os.OpenFile(path, os.O_RDWR|unix.O_TMPFILE, 0o600)
+		if errors.Is(err, unix.EOPNOTSUPP) {
+			if file, err = os.CreateTemp(path, filePattern); err == nil {
+				err = os.Remove(file.Name())
+			}
+		}
+		return file, err
+	}}
+}

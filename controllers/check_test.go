@@ -151,39 +151,6 @@ func TestAHangingSourceHoldsUpNoOtherTenant(t *testing.T) {
 	})
 }
 
-func TestAnUnreachableSourceServesOn(t *testing.T) {
-	t.Parallel()
-	for name, change := range map[string]func(*tenant, *v1alpha1.JobCache, *corev1.Secret){
-		"until the spec changes": func(tn *tenant, jc *v1alpha1.JobCache, _ *corev1.Secret) {
-			tn.edit(jc, func() { jc.Spec.Files[0].Name = "b" })
-		},
-		"until the Secret changes": func(tn *tenant, _ *v1alpha1.JobCache, secret *corev1.Secret) {
-			tn.edit(secret, func() { secret.Data["token"] = []byte("another") })
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			tn := newTenant(t)
-			first, second := tn.agents()
-			secret := tn.secret("login", map[string]string{"token": "t"})
-			jc := tn.resolved("data", withSecret("login", files(tn.serve("a", "one"))))
-
-			tn.origin.ForceStatus("a", http.StatusServiceUnavailable)
-			for i, a := range []*agent{first, second} {
-				_, grant := a.start(fmt.Sprint("pod-", i), using("data"))
-				assert.Equal(t, jc.Status.Revision, grant.Revision.ID)
-			}
-			warning := tn.awaitEvent(jc, string(fault.SourceUnavailable))
-			assert.Equal(t, corev1.EventTypeWarning, warning.Type)
-			assert.Contains(t, warning.Note, jc.Status.Revision)
-			tn.awaitReady(jc, v1alpha1.ReasonResolved)
-
-			change(tn, jc, secret)
-			assert.Equal(t, fault.SourceUnavailable, first.refusal("refused"))
-			tn.awaitReady(jc, string(fault.SourceUnavailable))
-		})
-	}
-}
-
 func TestASourceThatRefusesStopsNewJobs(t *testing.T) {
 	t.Parallel()
 	for status, reason := range map[int]fault.Reason{http.StatusNotFound: fault.NotFound, http.StatusForbidden: fault.AccessDenied} {

@@ -170,10 +170,16 @@ const (
 type JobReference struct {
 	// namespace of the job's pods.
 	Namespace string `json:"namespace"`
-	// kind is that of the pods' owner, or Pod for a lone pod, or Label for pods that share a jobcache.dev/job label.
+	// kind is that of the pods' launcher or owner, or Pod for a lone pod, or Label for pods that share a jobcache.dev/job label.
 	Kind string `json:"kind"`
 	// name is the owner's or the pod's name, or the label's value.
 	Name string `json:"name"`
+	// id is the value of the label jobcache.dev/job-id on the job's pods.
+	// +optional
+	ID string `json:"id,omitempty"`
+	// revisions has, by JobCache name, the revision through which the job holds the entry. A lost pin is recovered from it.
+	// +optional
+	Revisions map[string]string `json:"revisions,omitempty"`
 }
 
 // CacheEntryList is a list of CacheEntries.

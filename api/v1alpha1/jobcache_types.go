@@ -75,6 +75,14 @@ type JobCacheSpec struct {
 	// +optional
 	MaxAge *metav1.Duration `json:"maxAge,omitempty"`
 
+	// staleIfError lets new jobs have an item's last version while its source is unreachable, for this long after
+	// the version was last seen, beyond maxAge. With 0s they wait. The default is the chart's sources.staleIfError.
+	// +kubebuilder:validation:Type=string
+	// +kubebuilder:validation:MaxLength=32
+	// +kubebuilder:validation:XValidation:rule="self.matches('^(0|([0-9]{1,5}([.][0-9]{1,3})?(ms|s|m|h)){1,4})$')",message="must be a duration such as 90s, 10m or 168h"
+	// +optional
+	StaleIfError *metav1.Duration `json:"staleIfError,omitempty"`
+
 	// retention is how long entries stay on a node after their last job there. An entry that
 	// JobCaches share takes the longest, and lack of space overrides it. The default is the chart's cache.retention.
 	// +kubebuilder:validation:Type=string
@@ -192,6 +200,7 @@ type JobCacheStatus struct {
 	ObservedGeneration int64 `json:"observedGeneration,omitempty"`
 
 	// revision identifies the spec together with each item's version, as of the last check.
+	// While a source is unreachable, it stays the last one that was found.
 	// +optional
 	Revision string `json:"revision,omitempty"`
 
@@ -204,7 +213,7 @@ type JobCacheStatus struct {
 	// +optional
 	Items []ItemStatus `json:"items,omitempty"`
 
-	// jobCount is the number of jobs that are pinned to some revision and still have a pod.
+	// jobCount is the number of jobs that are pinned to some revision and have a pod. Finished Jobs do not count.
 	// +optional
 	JobCount int32 `json:"jobCount"`
 
@@ -213,6 +222,12 @@ type JobCacheStatus struct {
 	// +listType=atomic
 	// +optional
 	Jobs []JobStatus `json:"jobs,omitempty"`
+
+	// revisions are those that the jobs are pinned to, newest first, and at most 64.
+	// +kubebuilder:validation:MaxItems=64
+	// +listType=atomic
+	// +optional
+	Revisions []RevisionStatus `json:"revisions,omitempty"`
 
 	// nodeCounts says how far the nodes are with the revision.
 	// +optional
@@ -233,6 +248,9 @@ type ItemStatus struct {
 	// version is the source's own: an ETag, version id, mtime and length, commit or digest. Empty if it has none.
 	// +optional
 	Version string `json:"version,omitempty"`
+	// lastSeenTime is when the source last showed this version. Absent if it did at lastCheckTime.
+	// +optional
+	LastSeenTime *metav1.Time `json:"lastSeenTime,omitempty"`
 	// sizeBytes is the size as published, before any unpacking. Absent if the source does not state it.
 	// +optional
 	SizeBytes *int64 `json:"sizeBytes,omitempty"`
@@ -249,12 +267,33 @@ type ItemStatus struct {
 type JobStatus struct {
 	// id is the value of the label jobcache.dev/job-id on the job's pods.
 	ID string `json:"id"`
-	// kind is that of the pods' owner, or Pod for a lone pod, or Label for pods that share a jobcache.dev/job label.
+	// kind is that of the pods' launcher or owner, or Pod for a lone pod, or Label for pods that share a jobcache.dev/job label.
 	Kind string `json:"kind"`
 	// name is the owner's or the pod's name, or the label's value.
 	Name string `json:"name"`
 	// revision is the one that the job is pinned to.
 	Revision string `json:"revision"`
+}
+
+// RevisionStatus is a revision that jobs use.
+type RevisionStatus struct {
+	// id is the value of the label jobcache.dev/revision on the pods that have it.
+	ID string `json:"id"`
+	// jobCount is the number of jobs that are pinned to it.
+	JobCount int32 `json:"jobCount"`
+	// items are its items. Absent if its record is lost, or if newer revisions' items fill 256 KiB.
+	// +listType=atomic
+	// +optional
+	Items []ItemVersion `json:"items,omitempty"`
+}
+
+// ItemVersion is the version of one item in a revision.
+type ItemVersion struct {
+	// name is the item's name in the volume.
+	Name string `json:"name"`
+	// version is the source's own. Empty if it has none.
+	// +optional
+	Version string `json:"version,omitempty"`
 }
 
 // NodeCounts counts nodes by their state.

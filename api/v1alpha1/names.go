@@ -32,6 +32,10 @@ const (
 const (
 	// LabelJobID holds the id of the pod's job, as in JobCache.status.jobs.
 	LabelJobID = "jobcache.dev/job-id"
+	// LabelRevision holds the revision that the pod has of the JobCache that LabelUse names. It is set before the pod starts.
+	LabelRevision = "jobcache.dev/revision"
+	// AnnotationPinPrefix, followed by a JobCache's name, holds a copy of the pin through which the pod has that JobCache.
+	AnnotationPinPrefix = "pin.jobcache.dev/"
 	// AnnotationJobName holds the job's "Kind/name".
 	AnnotationJobName = "jobcache.dev/job-name"
 	// AnnotationFiles holds the value of JOBCACHE_FILES.

@@ -127,7 +127,7 @@ func (w *Webhook) checked(ctx context.Context, jc *v1alpha1.JobCache, waitUntil 
 	_ = wait.PollUntilContextCancel(patient, 20*time.Millisecond, true, func(context.Context) (bool, error) {
 		return current() || w.Client.Get(ctx, key, now) == nil && current(), nil
 	})
-	if !current() || now.Status.Revision == "" {
+	if !current() || !revision.Resolved(now) {
 		return nil
 	}
 	record, err := w.Pinner.Revisions.Load(ctx, key, now.Status.Revision)

@@ -75,7 +75,8 @@ func (p *Pinner) Pin(ctx context.Context, j content.Job, jobCache string) (Pinne
 				return Pinned{}, err
 			}
 			pin := &Pin{Format: format, Job: j, JobCache: jobCache}
-			record, err := p.Checker.Current(ctx, pin.Owner())
+			outcome := p.Checker.Current(ctx, pin.Owner())
+			record, err := outcome.Record, outcome.Err
 			if err != nil {
 				return Pinned{}, err
 			}
@@ -92,7 +93,8 @@ func (p *Pinner) Reconsider(ctx context.Context, j content.Job, jobCache string,
 		return pinned, err
 	}
 	return kube.Await(ctx, &p.flights, pinned.Serial, func(ctx context.Context) (Pinned, error) {
-		record, err := p.Checker.Check(ctx, pinned.Owner())
+		outcome := p.Checker.Check(ctx, pinned.Owner())
+		record, err := outcome.Record, outcome.Err
 		if err != nil && (pinned.Settled || passes(failure)) {
 			return pinned, nil // there is nowhere to move to, and the pinned bytes may yet be had
 		} else if err != nil {

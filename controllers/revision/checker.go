@@ -2,6 +2,7 @@ package revision
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -22,9 +23,16 @@ type Outcome struct {
 	// JobCache is as the check read it.
 	JobCache *v1alpha1.JobCache
 	Started  time.Time
-	// Record is what new jobs get. If Err is set too, a source was unreachable and this is the last revision, serving on.
+	// Record is what new jobs get. It is nil if Err is set.
 	Record *Record
 	Err    error
+	// Unchecked says why some items of Record have their last version: their sources were unreachable.
+	Unchecked error
+	// Stale is the same for only those items whose bytes may have changed since.
+	Stale error
+	// LastSeen has, by item name, the time of each version that this check did not see.
+	// After an unreachable source has failed the check, it speaks of the status's revision.
+	LastSeen map[string]time.Time
 }
 
 // Checker runs one check of a JobCache at a time, shared by all who were waiting when it began.
@@ -47,15 +55,15 @@ type check struct {
 	outcome Outcome
 }
 
-// Current returns the record for a new job: that of a check within the JobCache's maxAge.
-func (c *Checker) Current(ctx context.Context, key client.ObjectKey) (*Record, error) {
+// Current returns the outcome for a new job: that of a check within the JobCache's maxAge.
+func (c *Checker) Current(ctx context.Context, key client.ObjectKey) Outcome {
 	// The cache only says whether a live read is worth making, for it may not have seen an edit.
 	var jc v1alpha1.JobCache
 	if c.Resolver.Client.Find(ctx, key, &jc) == nil && jc.Spec.MaxAge != nil && jc.Spec.MaxAge.Duration > 0 {
 		jc = v1alpha1.JobCache{}
 		if c.Resolver.Client.Live.Get(ctx, key, &jc) == nil && fresh(&jc) {
 			if record, err := c.Store.Load(ctx, key, jc.Status.Revision); err == nil {
-				return record, nil
+				return Outcome{Record: record}
 			}
 		}
 	}
@@ -63,8 +71,9 @@ func (c *Checker) Current(ctx context.Context, key client.ObjectKey) (*Record, e
 }
 
 func fresh(jc *v1alpha1.JobCache) bool {
-	return Resolved(jc) && jc.Spec.MaxAge != nil && jc.Status.LastCheckTime != nil &&
-		time.Since(jc.Status.LastCheckTime.Time) <= jc.Spec.MaxAge.Duration
+	return Resolved(jc) && jc.Spec.MaxAge != nil && !slices.ContainsFunc(jc.Status.Items, func(item v1alpha1.ItemStatus) bool {
+		return time.Since(lastSeen(jc, item.Name)) > jc.Spec.MaxAge.Duration
+	})
 }
 
 // Resolved reports whether the status has a revision of the spec as it is now.
@@ -72,17 +81,14 @@ func Resolved(jc *v1alpha1.JobCache) bool {
 	return jc.Status.ObservedGeneration == jc.Generation && meta.IsStatusConditionTrue(jc.Status.Conditions, v1alpha1.ConditionResolved)
 }
 
-// Check returns the record of a check that begins after this call does.
-func (c *Checker) Check(ctx context.Context, key client.ObjectKey) (*Record, error) {
+// Check returns the outcome of a check that begins after this call does.
+func (c *Checker) Check(ctx context.Context, key client.ObjectKey) Outcome {
 	next := c.enqueue(key)
 	select {
 	case <-ctx.Done():
-		return nil, ctx.Err()
+		return Outcome{Err: ctx.Err()}
 	case <-next.done:
-		if next.outcome.Record != nil {
-			return next.outcome.Record, nil
-		}
-		return nil, next.outcome.Err
+		return next.outcome
 	}
 }
 
@@ -153,22 +159,33 @@ func (c *Checker) run(ctx context.Context, key client.ObjectKey) Outcome {
 	}
 	outcome := Outcome{JobCache: jc, Started: started}
 	found, err := c.Resolver.resolve(ctx, jc)
-	switch {
-	case err == nil:
-		if err = c.keep(ctx, found); err == nil {
-			outcome.Record = found.record
-		}
-	case unreachable(err) && Resolved(jc) && c.Store.foundWith(ctx, key, jc.Status.Revision, found.secrets):
-		outcome.Record, _ = c.Store.Load(ctx, key, jc.Status.Revision) // without it, the outcome is just the failure
+	if err != nil {
+		outcome.Err = err
+		return outcome
 	}
-	outcome.Err = err
+	var last *Record
+	if outcome.Err = worst(found.failures); unreachable(outcome.Err) {
+		last = c.fallBack(ctx, found, &outcome)
+	}
+	if outcome.Err == nil {
+		outcome.Err = c.keep(ctx, found, last)
+	}
+	if outcome.Err == nil {
+		outcome.Record = found.record
+	}
 	return outcome
 }
 
-func (c *Checker) keep(ctx context.Context, found finding) error {
+// keep stores a record with its listings. last is the revision that some of its items were taken from, or nil.
+func (c *Checker) keep(ctx context.Context, found finding, last *Record) error {
 	object, err := c.Store.save(ctx, found.record, found.secrets)
 	if err != nil {
 		return err
+	}
+	if last != nil && last.ID != found.record.ID {
+		if err := c.copyListings(ctx, found, last, object); err != nil {
+			return err
+		}
 	}
 	return c.Access.remember(ctx, object, found.listings)
 }

@@ -25,9 +25,10 @@ const itemsAtOnce = 32
 type Resolver struct {
 	Client  kube.Client
 	Network *source.Network
-	// BaseURI and Retention are the chart's defaults.
-	BaseURI   string
-	Retention time.Duration
+	// BaseURI, Retention and StaleIfError are the chart's defaults.
+	BaseURI      string
+	Retention    time.Duration
+	StaleIfError time.Duration
 	// NoOnDemand refuses items with that policy.
 	NoOnDemand bool
 }
@@ -35,12 +36,16 @@ type Resolver struct {
 // finding is what one look at a JobCache's sources gave.
 type finding struct {
 	record *Record
+	// requests and failures have an element for each item. An item that failed is empty in record.
+	requests []Request
+	failures []error
 	// listings are the packed listings of the record's directories, by digest.
 	listings map[string][]byte
-	// secrets changes whenever a Secret that was used does. It is set even if a source failed.
+	// secrets changes whenever a Secret that was used does.
 	secrets string
 }
 
+// resolve asks every item's source. Its own error is about the spec or a Secret.
 func (r *Resolver) resolve(ctx context.Context, jc *v1alpha1.JobCache) (finding, error) {
 	requests, err := Parse(&jc.Spec, r.BaseURI)
 	if err != nil {
@@ -75,13 +80,13 @@ func (r *Resolver) resolve(ctx context.Context, jc *v1alpha1.JobCache) (finding,
 	}
 	_ = group.Wait() // every item is asked, so that the worst failure is the one reported
 
-	found := finding{record: record, listings: map[string][]byte{}, secrets: fingerprint}
+	found := finding{record: record, requests: requests, failures: failures, listings: map[string][]byte{}, secrets: fingerprint}
 	for i, item := range record.Items {
 		if item.Directory != nil {
 			found.listings[item.Directory.Digest] = packed[i]
 		}
 	}
-	return found, worst(failures)
+	return found, nil
 }
 
 // MountPath is where a spec's labelled pods see the items.

@@ -103,7 +103,7 @@ func nameProblem(name string) string {
 	return ""
 }
 
-// worst picks the failure to report. An unreachable source comes last, since it alone lets the last revision serve on.
+// worst picks the failure to report. An unreachable source comes last, since any other failure needs the user.
 func worst(failures []error) error {
 	var chosen error
 	count := 0

@@ -2,6 +2,7 @@ package status
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -22,14 +23,17 @@ import (
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/pin"
 	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/internal/fault"
 )
 
 const (
-	// A JobCache that is not ready is checked again after half as long as it has been so, within these bounds.
+	// A JobCache that is not ready is checked again at intervals that double, within these bounds.
 	minRetry = 2 * time.Second
-	maxRetry = time.Minute
-	// minPrefetchCheck is the least time between checks that only a prefetch asks for.
-	minPrefetchCheck = 5 * time.Minute
+	maxRetry = time.Hour
+	// maxSecretRetry is the bound while a Secret is missing, as such a check asks no source.
+	maxSecretRetry = time.Minute
+	// minPeriod is the least time between the regular checks that prefetch and staleIfError ask for.
+	minPeriod = 5 * time.Minute
 	// coalesce lets many nodes' and jobs' news share one write.
 	coalesce = 500 * time.Millisecond
 	workers  = 4
@@ -48,6 +52,8 @@ type attempt struct {
 	at         time.Time
 	uid        string
 	generation int64
+	// edited is when this generation was first seen, or zero if its first check was another process's.
+	edited time.Time
 }
 
 // Setup starts it on the leader.
@@ -116,13 +122,42 @@ func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (
 	if err := r.Writer.write(ctx, jc, jc.Status.DeepCopy(), record); err != nil {
 		return reconcile.Result{}, kube.IgnoreStale(err)
 	}
-	if ready := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionReady); ready != nil && ready.Status != metav1.ConditionTrue {
-		return r.checkEvery(jc, min(max(time.Since(ready.LastTransitionTime.Time)/2, minRetry), maxRetry)), nil
-	}
-	if jc.Spec.Prefetch != nil {
-		return r.checkEvery(jc, max(ptr.Deref(jc.Spec.MaxAge, metav1.Duration{}).Duration, minPrefetchCheck)), nil
+	if interval := r.interval(jc); interval > 0 {
+		return r.checkEvery(jc, interval), nil
 	}
 	return reconcile.Result{}, nil
+}
+
+// interval returns how long after a JobCache's last check the next is due, or 0 if only a job or an edit asks for one.
+func (r *Reconciler) interval(jc *v1alpha1.JobCache) time.Duration {
+	var due []time.Duration
+	if jc.Spec.Prefetch != nil {
+		due = append(due, max(ptr.Deref(jc.Spec.MaxAge, metav1.Duration{}).Duration, minPeriod))
+	}
+	ready := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionReady)
+	if ready != nil && ready.Status != metav1.ConditionTrue {
+		due = append(due, r.backOff(jc, ready))
+	} else if stale := r.Checker.Resolver.StaleLimit(jc); stale > 0 {
+		// An outage then finds most of the time still to run, however rare jobs are.
+		due = append(due, max(stale/4, minPeriod))
+	}
+	if len(due) == 0 {
+		return 0
+	}
+	return slices.Min(due)
+}
+
+// backOff is as long as the JobCache had been failing at its last check, counted from its last edit.
+func (r *Reconciler) backOff(jc *v1alpha1.JobCache, ready *metav1.Condition) time.Duration {
+	since := ready.LastTransitionTime.Time
+	if value, ok := r.asked.Load(client.ObjectKeyFromObject(jc)); ok && value.(attempt).edited.After(since) {
+		since = value.(attempt).edited
+	}
+	limit := maxRetry
+	if ready.Reason == string(fault.SecretNotFound) {
+		limit = maxSecretRetry
+	}
+	return min(max(ptr.Deref(jc.Status.LastCheckTime, metav1.Time{}).Sub(since), minRetry), limit)
 }
 
 // checkEvery starts a check, unless one of this spec began within interval or is still going.
@@ -133,8 +168,12 @@ func (r *Reconciler) checkEvery(jc *v1alpha1.JobCache, interval time.Duration) r
 		last = jc.Status.LastCheckTime.Time
 	}
 	now := attempt{at: time.Now(), uid: string(jc.UID), generation: jc.Generation}
+	if jc.Status.ObservedGeneration != jc.Generation {
+		now.edited = now.at
+	}
 	if value, ok := r.asked.Load(key); ok {
 		if earlier := value.(attempt); earlier.uid == now.uid && earlier.generation == now.generation {
+			now.edited = earlier.edited
 			if r.Checker.Busy(key) {
 				return reconcile.Result{RequeueAfter: minRetry}
 			}

@@ -2,7 +2,6 @@
 package status
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -20,7 +19,6 @@ import (
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/census"
 	"github.com/jobcache/jobcache/controllers/kube"
-	"github.com/jobcache/jobcache/controllers/pin"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/entryobject"
@@ -28,10 +26,7 @@ import (
 	"github.com/jobcache/jobcache/internal/text"
 )
 
-const (
-	shownJobs  = 32
-	maxMessage = 8 << 10
-)
+const maxMessage = 8 << 10
 
 // Writer writes statuses. Either replica's checks come through it, and the leader's reconciler.
 type Writer struct {
@@ -42,10 +37,9 @@ type Writer struct {
 
 // Report records the outcome of a check.
 func (w *Writer) Report(ctx context.Context, outcome revision.Outcome) {
-	if outcome.Record != nil && outcome.Err != nil {
+	if outcome.Record != nil && outcome.Unchecked != nil {
 		w.event(outcome.JobCache, corev1.EventTypeWarning, string(fault.SourceUnavailable),
-			fmt.Sprintf("Revision %s serves on unchecked: %v", outcome.Record.ID, outcome.Err))
-		return
+			fmt.Sprintf("Revision %s has the last version of an item that could not be checked: %v", outcome.Record.ID, outcome.Unchecked))
 	}
 	jc := outcome.JobCache.DeepCopy()
 	err := retry.RetryOnConflict(retry.DefaultBackoff, func() error {
@@ -61,7 +55,14 @@ func (w *Writer) Report(ctx context.Context, outcome revision.Outcome) {
 		}
 		before := jc.Status.DeepCopy()
 		setChecked(jc, outcome)
-		return w.write(ctx, jc, before, outcome.Record)
+		record := outcome.Record
+		if record == nil && jc.Status.Revision != "" {
+			record, _ = w.Revisions.Load(ctx, client.ObjectKeyFromObject(jc), jc.Status.Revision)
+			if record == nil { // it is lost, so nothing can fall back on it
+				jc.Status.Revision, jc.Status.Items = "", nil
+			}
+		}
+		return w.write(ctx, jc, before, record)
 	})
 	if client.IgnoreNotFound(err) != nil {
 		log.FromContext(ctx).Error(err, "Could not record a check", "jobCache", client.ObjectKeyFromObject(outcome.JobCache))
@@ -70,6 +71,9 @@ func (w *Writer) Report(ctx context.Context, outcome revision.Outcome) {
 
 // overtaken reports whether an edit, or the other replica's later check, has made an outcome old news.
 func overtaken(jc *v1alpha1.JobCache, outcome revision.Outcome) bool {
+	if outcome.LastSeen != nil && jc.Status.Revision != outcome.JobCache.Status.Revision {
+		return true // it fell back on a revision that is no longer the last
+	}
 	last := jc.Status.LastCheckTime
 	return jc.UID != outcome.JobCache.UID || jc.Generation != outcome.JobCache.Generation ||
 		jc.ResourceVersion != outcome.JobCache.ResourceVersion && jc.Status.ObservedGeneration == jc.Generation && last != nil && last.After(outcome.Started)
@@ -80,21 +84,35 @@ func setChecked(jc *v1alpha1.JobCache, outcome revision.Outcome) {
 	if outcome.Record != nil && outcome.Record.ID != status.Revision {
 		meta.RemoveStatusCondition(&status.Conditions, v1alpha1.ConditionPrefetched) // it spoke of the last revision
 	}
-	status.ObservedGeneration, status.Revision, status.Items = jc.Generation, "", nil
+	status.ObservedGeneration = jc.Generation
 	status.LastCheckTime = &metav1.Time{Time: outcome.Started.Truncate(time.Second)}
-	if outcome.Record == nil {
+	if outcome.Record != nil {
+		status.Revision, status.Items = outcome.Record.ID, itemsOf(outcome.Record)
+		set(jc, v1alpha1.ConditionResolved, true, v1alpha1.ReasonResolved, "Each item is pinned to a version.")
+	} else {
+		if outcome.LastSeen == nil { // After a refusal, no later outage may bring the revision back.
+			status.Revision, status.Items = "", nil
+		}
 		set(jc, v1alpha1.ConditionResolved, false, string(fault.ReasonOf(outcome.Err)), outcome.Err.Error())
-		return
 	}
-	status.Revision = outcome.Record.ID
-	for _, item := range outcome.Record.Items {
+	for i := range status.Items {
+		item := &status.Items[i]
+		item.LastSeenTime = nil
+		if seen, earlier := outcome.LastSeen[item.Name]; earlier {
+			item.LastSeenTime = &metav1.Time{Time: seen}
+		}
+	}
+}
+
+func itemsOf(record *revision.Record) (items []v1alpha1.ItemStatus) {
+	for _, item := range record.Items {
 		shown := v1alpha1.ItemStatus{Name: item.Name, Version: item.Version, Visibility: entryobject.Visibility(item.Entry)}
 		if item.Size != content.UnknownSize {
 			shown.SizeBytes = &item.Size
 		}
-		status.Items = append(status.Items, shown)
+		items = append(items, shown)
 	}
-	set(jc, v1alpha1.ConditionResolved, true, v1alpha1.ReasonResolved, "Each item is pinned to a version.")
+	return items
 }
 
 // write fills in what follows from pins and CacheEntries, and stores the status if it differs from before.
@@ -131,32 +149,6 @@ func setKeys(shown []v1alpha1.ItemStatus, items []content.Item) {
 			shown[i].Keys = append(shown[i].Keys, string(items[i].DigestKey))
 		}
 	}
-}
-
-// setJobs returns the serial of the newest pin to the current revision, under which its unversioned items were last fetched.
-func (w *Writer) setJobs(ctx context.Context, jc *v1alpha1.JobCache) (serial string, err error) {
-	objects, err := pin.List(ctx, w.Client, pin.ByJobCache, client.ObjectKeyFromObject(jc).String())
-	if err != nil {
-		return "", err
-	}
-	objects = slices.DeleteFunc(objects, func(object corev1.ConfigMap) bool {
-		return metav1.HasAnnotation(object.ObjectMeta, kube.AnnotationUnusedSince)
-	})
-	slices.SortFunc(objects, func(a, b corev1.ConfigMap) int {
-		return cmp.Or(b.CreationTimestamp.Compare(a.CreationTimestamp.Time), cmp.Compare(a.Name, b.Name))
-	})
-	jc.Status.JobCount, jc.Status.Jobs = int32(len(objects)), nil
-	for i := range min(len(objects), shownJobs) {
-		pinned, err := pin.Decode(&objects[i])
-		if err != nil {
-			return "", err
-		}
-		jc.Status.Jobs = append(jc.Status.Jobs, v1alpha1.JobStatus{ID: pinned.Job.ID, Kind: pinned.Job.Kind, Name: pinned.Job.Name, Revision: pinned.Revision})
-		if serial == "" && pinned.Revision == jc.Status.Revision {
-			serial = pinned.Serial
-		}
-	}
-	return serial, nil
 }
 
 func setReady(jc *v1alpha1.JobCache, before *v1alpha1.JobCacheStatus, bad *census.Bad) {

@@ -405,6 +405,15 @@ spec:
                 x-kubernetes-validations:
                 - message: must be a duration such as 90s, 10m or 168h
                   rule: self.matches('^(0|([0-9]{1,5}([.][0-9]{1,3})?(ms|s|m|h)){1,4})$')
+              staleIfError:
+                description: |-
+                  staleIfError lets new jobs have an item's last version while its source is unreachable, for this long after
+                  the version was last seen, beyond maxAge. With 0s they wait. The default is the chart's sources.staleIfError.
+                maxLength: 32
+                type: string
+                x-kubernetes-validations:
+                - message: must be a duration such as 90s, 10m or 168h
+                  rule: self.matches('^(0|([0-9]{1,5}([.][0-9]{1,3})?(ms|s|m|h)){1,4})$')
               workingDirLinks:
                 description: |-
                   workingDirLinks makes each item also appear in the workingDir of a labelled pod's containers, beside
@@ -498,6 +507,11 @@ spec:
                       maxItems: 2
                       type: array
                       x-kubernetes-list-type: atomic
+                    lastSeenTime:
+                      description: lastSeenTime is when the source last showed this
+                        version. Absent if it did at lastCheckTime.
+                      format: date-time
+                      type: string
                     name:
                       description: name is the item's name in the volume.
                       type: string
@@ -525,7 +539,7 @@ spec:
                 x-kubernetes-list-type: atomic
               jobCount:
                 description: jobCount is the number of jobs that are pinned to some
-                  revision and still have a pod.
+                  revision and have a pod. Finished Jobs do not count.
                 format: int32
                 type: integer
               jobs:
@@ -538,8 +552,9 @@ spec:
                         on the job's pods.
                       type: string
                     kind:
-                      description: kind is that of the pods' owner, or Pod for a lone
-                        pod, or Label for pods that share a jobcache.dev/job label.
+                      description: kind is that of the pods' launcher or owner, or
+                        Pod for a lone pod, or Label for pods that share a jobcache.dev/job
+                        label.
                       type: string
                     name:
                       description: name is the owner's or the pod's name, or the label's
@@ -584,9 +599,50 @@ spec:
                 format: int64
                 type: integer
               revision:
-                description: revision identifies the spec together with each item's
-                  version, as of the last check.
+                description: |-
+                  revision identifies the spec together with each item's version, as of the last check.
+                  While a source is unreachable, it stays the last one that was found.
                 type: string
+              revisions:
+                description: revisions are those that the jobs are pinned to, newest
+                  first, and at most 64.
+                items:
+                  description: RevisionStatus is a revision that jobs use.
+                  properties:
+                    id:
+                      description: id is the value of the label jobcache.dev/revision
+                        on the pods that have it.
+                      type: string
+                    items:
+                      description: items are its items. Absent if its record is lost,
+                        or if newer revisions' items fill 256 KiB.
+                      items:
+                        description: ItemVersion is the version of one item in a revision.
+                        properties:
+                          name:
+                            description: name is the item's name in the volume.
+                            type: string
+                          version:
+                            description: version is the source's own. Empty if it
+                              has none.
+                            type: string
+                        required:
+                        - name
+                        type: object
+                      type: array
+                      x-kubernetes-list-type: atomic
+                    jobCount:
+                      description: jobCount is the number of jobs that are pinned
+                        to it.
+                      format: int32
+                      type: integer
+                  required:
+                  - id
+                  - jobCount
+                  type: object
+                maxItems: 64
+                type: array
+                x-kubernetes-list-type: atomic
             type: object
         required:
         - spec

@@ -290,9 +290,14 @@ spec:
                 items:
                   description: JobReference names a job.
                   properties:
+                    id:
+                      description: id is the value of the label jobcache.dev/job-id
+                        on the job's pods.
+                      type: string
                     kind:
-                      description: kind is that of the pods' owner, or Pod for a lone
-                        pod, or Label for pods that share a jobcache.dev/job label.
+                      description: kind is that of the pods' launcher or owner, or
+                        Pod for a lone pod, or Label for pods that share a jobcache.dev/job
+                        label.
                       type: string
                     name:
                       description: name is the owner's or the pod's name, or the label's
@@ -301,6 +306,13 @@ spec:
                     namespace:
                       description: namespace of the job's pods.
                       type: string
+                    revisions:
+                      additionalProperties:
+                        type: string
+                      description: revisions has, by JobCache name, the revision through
+                        which the job holds the entry. A lost pin is recovered from
+                        it.
+                      type: object
                   required:
                   - kind
                   - name

@@ -53,6 +53,19 @@ func Open(uri string, secret source.Secret, network *source.Network) (source.Sou
 	return New(source.Config{URI: parsed, Secret: secret, Network: network})
 }
 
+// Immutable reports whether a URI names one version for ever: by a commit, a digest or a version id.
+func Immutable(uri *url.URL) bool {
+	switch uri.Scheme {
+	case "hf":
+		return hf.Immutable(uri)
+	case "oci":
+		return oci.Immutable(uri)
+	case "s3", "s3a":
+		return s3.Immutable(uri)
+	}
+	return false
+}
+
 // DefaultName is the name that an item gets from its URI alone.
 func DefaultName(uri *url.URL) string {
 	if found, ok := known[uri.Scheme]; ok {

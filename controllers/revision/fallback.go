@@ -1,0 +1,113 @@
+package revision
+
+import (
+	"context"
+	"reflect"
+	"slices"
+	"time"
+
+	appsv1 "k8s.io/api/apps/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/source/schemes"
+)
+
+// StaleLimit is the JobCache's staleIfError, or else the chart's.
+func (r *Resolver) StaleLimit(jc *v1alpha1.JobCache) time.Duration {
+	return ptr.Deref(jc.Spec.StaleIfError, metav1.Duration{Duration: r.StaleIfError}).Duration
+}
+
+// fallBack gives each unreachable item of found its last version, where that is allowed, and updates the outcome.
+// It returns the last revision, or nil if there is none that was found with the present Secrets.
+func (c *Checker) fallBack(ctx context.Context, found finding, outcome *Outcome) *Record {
+	jc, key := outcome.JobCache, found.record.Owner()
+	if jc.Status.Revision == "" || !c.Store.foundWith(ctx, key, jc.Status.Revision, found.secrets) {
+		return nil
+	}
+	last, err := c.Store.Load(ctx, key, jc.Status.Revision)
+	if err != nil {
+		return nil
+	}
+	limit := c.Resolver.StaleLimit(jc)
+	maxAge := ptr.Deref(jc.Spec.MaxAge, metav1.Duration{}).Duration
+	var failures, unchecked, stale []error
+	outcome.LastSeen = map[string]time.Time{}
+	for i, failure := range found.failures {
+		if failure == nil {
+			continue
+		}
+		request := &found.requests[i]
+		at, seen := slices.IndexFunc(last.Items, request.asksFor), lastSeen(jc, request.Name)
+		age := outcome.Started.Sub(seen)
+		switch {
+		case at >= 0 && (request.immutable() || age <= maxAge):
+		case at >= 0 && limit > 0 && age <= maxAge+limit:
+			stale = append(stale, failure)
+		default:
+			failures = append(failures, failure)
+			continue
+		}
+		found.record.Items[i], outcome.LastSeen[request.Name] = last.Items[at], seen
+		unchecked = append(unchecked, failure)
+	}
+	outcome.Err, outcome.Unchecked, outcome.Stale = worst(failures), worst(unchecked), worst(stale)
+	if outcome.Err != nil { // The status keeps the last revision, so it must say which of its versions were not seen now.
+		for _, item := range last.Items {
+			i := slices.IndexFunc(found.record.Items, func(now Item) bool { return now.Name == item.Name && now.Key == item.Key })
+			if i < 0 {
+				outcome.LastSeen[item.Name] = lastSeen(jc, item.Name)
+			}
+		}
+	}
+	return last
+}
+
+// asksFor reports whether an earlier item was made from a request like this one.
+func (r *Request) asksFor(item Item) bool {
+	return item.Name == r.Name && reflect.DeepEqual(item.Location, r.location) && item.SHA256 == r.sha256 &&
+		(item.Kind == content.Archive) == r.Archive && item.StripComponents == r.stripComponents &&
+		item.OnDemand == r.onDemand && (len(item.Classpath) > 0) == r.classpath
+}
+
+// immutable reports whether the spec alone decides the item's bytes.
+func (r *Request) immutable() bool { return r.sha256 != "" || schemes.Immutable(r.uri) }
+
+// lastSeen returns when the source last showed the version that the status has of an item. It is zero if there is none.
+func lastSeen(jc *v1alpha1.JobCache, name string) time.Time {
+	for _, item := range jc.Status.Items {
+		if item.Name == name {
+			return ptr.Deref(item.LastSeenTime, ptr.Deref(jc.Status.LastCheckTime, metav1.Time{})).Time
+		}
+	}
+	return time.Time{}
+}
+
+// copyListings stores, beside a new revision, the stored listings of the directories that it took from the last one.
+func (c *Checker) copyListings(ctx context.Context, found finding, last *Record, owner *appsv1.ControllerRevision) error {
+	api := c.Resolver.Client
+	for i, item := range found.record.Items {
+		if found.failures[i] == nil || item.Directory == nil {
+			continue
+		}
+		var stored appsv1.ControllerRevision
+		err := api.Live.Get(ctx, api.Own(listingName(ObjectName(last.Owner(), last.ID), item.Directory.Digest)), &stored)
+		if apierrors.IsNotFound(err) { // it is too large to be stored
+			continue
+		} else if err != nil {
+			return err
+		}
+		stored.ObjectMeta = metav1.ObjectMeta{
+			Namespace: owner.Namespace, Name: listingName(owner.Name, item.Directory.Digest), Labels: stored.Labels,
+			OwnerReferences: []metav1.OwnerReference{{APIVersion: "apps/v1", Kind: "ControllerRevision", Name: owner.Name, UID: owner.UID}},
+		}
+		if err := api.Create(ctx, &stored); client.IgnoreAlreadyExists(err) != nil {
+			return err
+		}
+	}
+	return nil
+}

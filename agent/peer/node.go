@@ -36,6 +36,9 @@ type Node struct {
 	// key never leaves the process.
 	key      ed25519.PrivateKey
 	identity atomic.Pointer[identity]
+	// refreshing guards refreshed, which is when a caller last made this node ask for its identity.
+	refreshing sync.Mutex
+	refreshed  time.Time
 	// received counts the work of all peers for this node, in bytes.
 	received atomic.Int64
 
@@ -77,14 +80,34 @@ func (n *Node) certificate(der []byte) *tls.Certificate {
 	return &tls.Certificate{Certificate: [][]byte{der}, PrivateKey: n.key}
 }
 
-// keepIdentity renews the identity long before it ends, so that a new authority is soon known too.
+func (n *Node) renewIdentity(ctx context.Context) error {
+	signed, err := n.broker.Identity(ctx, n.identityRequest())
+	if err != nil {
+		return err
+	}
+	return n.adopt(signed)
+}
+
+// refreshIdentity runs before a handshake, since the caller's grant may be from a new authority:
+// the controller makes one when its Secret has been lost.
+func (n *Node) refreshIdentity(ctx context.Context) {
+	const interval, timeout = 3 * time.Second, 500 * time.Millisecond
+	n.refreshing.Lock()
+	defer n.refreshing.Unlock()
+	if time.Since(n.refreshed) < interval {
+		return
+	}
+	n.refreshed = time.Now()
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	_ = n.renewIdentity(ctx) // The present identity serves on, and keepIdentity logs a lasting failure.
+}
+
+// keepIdentity renews the identity long before it ends.
 func (n *Node) keepIdentity(ctx context.Context) {
 	const renewal, firstRetry, lastRetry = 10 * time.Minute, 100 * time.Millisecond, 3 * time.Second
 	for retry := firstRetry; ; {
-		signed, err := n.broker.Identity(ctx, n.identityRequest())
-		if err == nil {
-			err = n.adopt(signed)
-		}
+		err := n.renewIdentity(ctx)
 		pause := renewal
 		if err != nil {
 			log.FromContext(ctx).V(1).Info("The certificate for peers is not renewed yet", "error", err)
@@ -97,7 +120,8 @@ func (n *Node) keepIdentity(ctx context.Context) {
 }
 
 // serverTLS admits only the holder of a grant.
-func (n *Node) serverTLS(*tls.ClientHelloInfo) (*tls.Config, error) {
+func (n *Node) serverTLS(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+	n.refreshIdentity(hello.Context())
 	own := n.identity.Load()
 	if own == nil {
 		return nil, errors.New("the controller has not signed this agent's certificate yet")

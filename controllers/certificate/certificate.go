@@ -4,6 +4,7 @@ package certificate
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/ed25519"
 	"crypto/rand"
@@ -13,12 +14,16 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
 	admissionv1 "k8s.io/api/admissionregistration/v1"
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	certutil "k8s.io/client-go/util/cert"
+	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
@@ -33,13 +38,16 @@ const SecretName = "jobcache-tls"
 const (
 	lifetime    = 365 * 24 * time.Hour
 	renewBefore = 90 * 24 * time.Hour
-	interval    = 10 * time.Second
+	interval    = 2 * time.Second
 	retryAfter  = 500 * time.Millisecond
 	keyCABundle = "ca.crt"
 	keyPeerSeed = "peers.seed"
 )
 
-var errNone = errors.New("there is no serving certificate yet")
+var (
+	errNone      = errors.New("there is no serving certificate yet")
+	errImmutable = errors.New("the Secret was immutable, so it has been deleted and will be made again")
+)
 
 // Keeper issues and renews the certificate, and publishes its CA in the webhook's configuration, where agents find it too.
 // It reads the Secret from the API server rather than a volume, which kubelet would take a minute to refresh.
@@ -80,18 +88,20 @@ func (k *Keeper) Sync(ctx context.Context, now time.Time) error {
 	if err := k.Client.Live.Get(ctx, client.ObjectKey{Name: brokerapi.WebhookConfiguration}, &config); err != nil {
 		return err
 	}
-	var secret corev1.Secret
-	if err := k.Client.Live.Get(ctx, k.Client.Own(SecretName), &secret); err != nil {
+	secret, err := k.secret(ctx, &config)
+	if err != nil {
 		return err
 	}
 	pair, err := tls.X509KeyPair(secret.Data[corev1.TLSCertKey], secret.Data[corev1.TLSPrivateKeyKey])
-	if err != nil || now.Add(renewBefore).After(pair.Leaf.NotAfter) || pair.Leaf.VerifyHostname(k.Host) != nil ||
-		len(secret.Data[keyCABundle]) == 0 || len(secret.Data[keyPeerSeed]) != ed25519.SeedSize {
-		if pair, err = k.issue(ctx, &secret); err != nil {
+	if err != nil || now.Add(renewBefore).After(pair.Leaf.NotAfter) || !k.trusted(&pair, secret.Data[keyCABundle]) ||
+		len(secret.Data[keyPeerSeed]) != ed25519.SeedSize {
+		if pair, err = k.issue(ctx, secret, published(&config)); err != nil {
 			return fmt.Errorf("issuing a certificate: %w", err)
 		}
 	}
-	if err := k.publish(ctx, &config, secret.Data[keyCABundle]); err != nil {
+	bundle := secret.Data[keyCABundle]
+	justPublished := !bytes.Equal(published(&config), bundle)
+	if err := k.publish(ctx, &config, bundle); err != nil {
 		return err
 	}
 	peers, err := peercert.NewAuthority([ed25519.SeedSize]byte(secret.Data[keyPeerSeed]))
@@ -99,11 +109,56 @@ func (k *Keeper) Sync(ctx context.Context, now time.Time) error {
 		return err
 	}
 	k.peers.Store(peers)
-	k.serving.Store(&pair)
+	// The API server takes a moment to use a new bundle, so the old certificate serves until the next Sync.
+	if old := k.serving.Load(); old == nil || !justPublished || !k.trusted(old, bundle) {
+		k.serving.Store(&pair)
+	}
 	return nil
 }
 
-func (k *Keeper) issue(ctx context.Context, secret *corev1.Secret) (tls.Certificate, error) {
+// secret reads the Secret. If it has been deleted, it makes an empty one that Helm takes for its own.
+func (k *Keeper) secret(ctx context.Context, config *admissionv1.MutatingWebhookConfiguration) (*corev1.Secret, error) {
+	secret := &corev1.Secret{}
+	if err := k.Client.Live.Get(ctx, k.Client.Own(SecretName), secret); !apierrors.IsNotFound(err) {
+		return secret, err
+	}
+	log.FromContext(ctx).Info("Restoring a deleted Secret", "name", SecretName)
+	secret.ObjectMeta = metav1.ObjectMeta{Namespace: k.Client.Namespace, Name: SecretName, Labels: config.Labels}
+	for key, value := range config.Annotations {
+		if strings.HasPrefix(key, "meta.helm.sh/") {
+			metav1.SetMetaDataAnnotation(&secret.ObjectMeta, key, value)
+		}
+	}
+	err := k.Client.Create(ctx, secret)
+	if apierrors.IsAlreadyExists(err) {
+		secret = &corev1.Secret{}
+		err = k.Client.Live.Get(ctx, k.Client.Own(SecretName), secret)
+	}
+	return secret, err
+}
+
+// trusted reports whether a caller with this CA bundle would accept pair.
+func (k *Keeper) trusted(pair *tls.Certificate, bundle []byte) bool {
+	roots, err := certutil.NewPoolFromBytes(bundle)
+	if err != nil {
+		return false
+	}
+	intermediates := x509.NewCertPool()
+	for _, der := range pair.Certificate[1:] {
+		if certificate, err := x509.ParseCertificate(der); err == nil {
+			intermediates.AddCert(certificate)
+		}
+	}
+	_, err = pair.Leaf.Verify(x509.VerifyOptions{DNSName: k.Host, Roots: roots, Intermediates: intermediates})
+	return err == nil
+}
+
+// issue puts a new certificate in the Secret. earlier is the CA bundle that callers have now.
+func (k *Keeper) issue(ctx context.Context, secret *corev1.Secret, earlier []byte) (tls.Certificate, error) {
+	if ptr.Deref(secret.Immutable, false) {
+		err := k.Client.Delete(ctx, secret, client.Preconditions{UID: &secret.UID})
+		return tls.Certificate{}, cmp.Or(err, errImmutable)
+	}
 	chain, key, err := certutil.GenerateSelfSignedCertKeyWithOptions(certutil.SelfSignedCertKeyOptions{Host: k.Host, MaxAge: lifetime})
 	if err != nil {
 		return tls.Certificate{}, err
@@ -112,14 +167,16 @@ func (k *Keeper) issue(ctx context.Context, secret *corev1.Secret) (tls.Certific
 	if err != nil {
 		return pair, err
 	}
-	// The other replica serves the old certificate until its next Sync, so the old CA stays trusted.
+	// Replicas serve the old certificate until their next Sync, so the old CA stays trusted.
 	trusted := []*x509.Certificate{authority(&pair)}
+	if certificates, err := certutil.ParseCertsPEM(earlier); err == nil {
+		trusted = append(trusted, certificates[0])
+	}
 	if old := k.serving.Load(); old != nil {
 		trusted = append(trusted, authority(old))
-	} else if earlier, err := certutil.ParseCertsPEM(secret.Data[keyCABundle]); err == nil {
-		trusted = append(trusted, earlier[0])
 	}
-	bundle, err := certutil.EncodeCertificates(slices.DeleteFunc(trusted, func(c *x509.Certificate) bool { return c == nil })...)
+	trusted = slices.DeleteFunc(trusted, func(c *x509.Certificate) bool { return c == nil })
+	bundle, err := certutil.EncodeCertificates(slices.CompactFunc(trusted, (*x509.Certificate).Equal)...)
 	if err != nil {
 		return pair, err
 	}
@@ -132,6 +189,13 @@ func (k *Keeper) issue(ctx context.Context, secret *corev1.Secret) (tls.Certific
 	return pair, k.Client.Update(ctx, secret)
 }
 
+func published(config *admissionv1.MutatingWebhookConfiguration) []byte {
+	if len(config.Webhooks) == 0 {
+		return nil
+	}
+	return config.Webhooks[0].ClientConfig.CABundle
+}
+
 // authority is the last certificate of a chain, or nil if that is malformed.
 func authority(pair *tls.Certificate) *x509.Certificate {
 	ca, _ := x509.ParseCertificate(pair.Certificate[len(pair.Certificate)-1])
@@ -141,9 +205,9 @@ func authority(pair *tls.Certificate) *x509.Certificate {
 func (k *Keeper) publish(ctx context.Context, config *admissionv1.MutatingWebhookConfiguration, bundle []byte) error {
 	stale := false
 	for i := range config.Webhooks {
-		published := &config.Webhooks[i].ClientConfig.CABundle
-		stale = stale || !bytes.Equal(*published, bundle)
-		*published = bundle
+		field := &config.Webhooks[i].ClientConfig.CABundle
+		stale = stale || !bytes.Equal(*field, bundle)
+		*field = bundle
 	}
 	if !stale {
 		return nil
@@ -159,7 +223,7 @@ func (k *Keeper) Get(*tls.ClientHelloInfo) (*tls.Certificate, error) {
 	return nil, errNone
 }
 
-// Peers returns the authority that the replicas share. It outlasts renewals, and changes only if the Secret is emptied.
+// Peers returns the authority that the replicas share. It outlasts renewals, and changes only if the Secret is emptied or deleted.
 func (k *Keeper) Peers() (*peercert.Authority, error) {
 	if peers := k.peers.Load(); peers != nil {
 		return peers, nil

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"errors"
+	"io/fs"
 	"os"
 
 	"github.com/spf13/pflag"
@@ -21,6 +23,9 @@ func networkFlags(flags *pflag.FlagSet) func() (*source.Network, error) {
 			if policy.CABundle, err = os.ReadFile(*caFile); err != nil {
 				return nil, err
 			}
+		}
+		if policy.ResolvConf, err = os.ReadFile("/etc/resolv.conf"); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return nil, err
 		}
 		return source.NewNetwork(policy)
 	}

@@ -59,6 +59,14 @@ func parsePrefix(text string) (netip.Prefix, bool) {
 
 func (r rules) empty() bool { return len(r.names)+len(r.prefixes) == 0 }
 
+// specific leaves out the rules that match every host, such as * and 0.0.0.0/0.
+func (r rules) specific() rules {
+	return rules{
+		names:    slices.DeleteFunc(slices.Clone(r.names), func(name string) bool { return strings.Trim(name, "*.") == "" }),
+		prefixes: slices.DeleteFunc(slices.Clone(r.prefixes), func(prefix netip.Prefix) bool { return prefix.Bits() == 0 }),
+	}
+}
+
 func (r rules) hasName(name string) bool {
 	return slices.ContainsFunc(r.names, func(pattern string) bool {
 		matched, _ := path.Match(pattern, name) // parseRules admits no pattern that can fail.
@@ -127,10 +135,7 @@ func (g guard) checkUnresolved(host string) error {
 
 // checkAddr judges one address of host.
 func (g guard) checkAddr(host string, addr netip.Addr) error {
-	name, shown := canonicalName(host), host
-	if host != addr.String() {
-		shown = fmt.Sprintf("%s (%s)", host, addr)
-	}
+	name, shown := canonicalName(host), shownHost(host, addr)
 	switch {
 	case g.deny.hasName(name) || g.deny.hasAddr(addr):
 		return denied(shown)
@@ -138,6 +143,13 @@ func (g guard) checkAddr(host string, addr netip.Addr) error {
 		return nil
 	}
 	return notAllowed(shown)
+}
+
+func shownHost(host string, addr netip.Addr) string {
+	if host == addr.String() {
+		return host
+	}
+	return fmt.Sprintf("%s (%s)", host, addr)
 }
 
 func denied(host string) error {

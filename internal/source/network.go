@@ -36,6 +36,8 @@ type Policy struct {
 	CABundle []byte
 	// Proxy carries HTTP and HTTPS, except to the hosts in NoProxy, a list in the form of NO_PROXY.
 	Proxy, NoProxy string
+	// ResolvConf is the text of the pod's /etc/resolv.conf, from which a tenant's search list is derived.
+	ResolvConf []byte
 }
 
 // Network is the only way out for a source: the platform team's address guard, proxy and CA bundle.
@@ -43,6 +45,13 @@ type Network struct {
 	guard guard
 	roots *x509.CertPool
 	proxy *proxy // nil if there is none
+
+	resolver *net.Resolver
+	dns      clusterDNS
+	// named is the hosts that the policy names, which every namespace may reach.
+	named   rules
+	locator Locator
+	tenant  *tenancy // nil unless this comes from For
 }
 
 // NewNetwork checks policy. The zero Policy allows every address.
@@ -60,26 +69,40 @@ func NewNetwork(policy Policy) (*Network, error) {
 	if bundle := trimSaved(policy.CABundle); bundle != "" && !roots.AppendCertsFromPEM([]byte(bundle)) {
 		return nil, errors.New("sources.caBundle holds no PEM certificate")
 	}
-	return &Network{guard: guard{allow: allow, deny: deny}, roots: roots, proxy: via}, nil
+	named := allow.specific()
+	if via != nil {
+		named.names = append(named.names, via.host)
+	}
+	return &Network{
+		guard: guard{allow: allow, deny: deny}, roots: roots, proxy: via,
+		resolver: net.DefaultResolver, dns: parseResolvConf(policy.ResolvConf), named: named,
+	}, nil
 }
 
 // DialContext connects directly, if the guard admits both the name and the address that it resolves to.
 func (n *Network) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
-	host, _, err := net.SplitHostPort(address)
+	host, port, err := net.SplitHostPort(address)
 	if err != nil {
 		return nil, fault.New(fault.InvalidSpec, "%w: write it as host:port", err)
 	}
 	if err := n.guard.checkName(host); err != nil {
 		return nil, err
 	}
-	dialer := net.Dialer{Timeout: dialTimeout, Control: func(_, dialled string, _ syscall.RawConn) error {
-		addr, err := netip.ParseAddrPort(dialled)
-		if err != nil {
-			return denied(host)
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
+	var conn net.Conn
+	err = n.search(ctx, host, func(name dnsName) (err error) {
+		dialer := net.Dialer{Resolver: n.resolver}
+		dialer.ControlContext = func(ctx context.Context, _, dialled string, _ syscall.RawConn) error {
+			addr, err := netip.ParseAddrPort(dialled)
+			if err != nil {
+				return denied(host)
+			}
+			return n.admit(ctx, name, addr.Addr())
 		}
-		return n.guard.checkAddr(host, addr.Addr())
-	}}
-	conn, err := dialer.DialContext(ctx, network, address)
+		conn, err = dialer.DialContext(ctx, network, net.JoinHostPort(name.full, port))
+		return err
+	})
 	if refusal, ok := errors.AsType[*fault.Error](err); ok {
 		return nil, refusal
 	}
@@ -110,7 +133,7 @@ func (n *Network) Transport(extraCA []byte) (*http.Transport, error) {
 	}
 	transport.Protocols.SetHTTP1(true)
 	if n.proxy != nil {
-		route := &proxyRoute{proxy: n.proxy, network: n, admitted: map[string]time.Time{}}
+		route := &proxyRoute{proxy: n.proxy, network: n, admitted: map[string]admission{}}
 		transport.Proxy, transport.DialContext = route.choose, route.dial
 	}
 	return transport, nil

@@ -1,0 +1,126 @@
+// Package addresses knows which namespace each pod and Service address belongs to.
+// It watches them all, since the API server can select a pod only by the first of its addresses.
+package addresses
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/jobcache/jobcache/internal/source"
+)
+
+// AllNamespaces, among the open namespaces, turns the guard off.
+const AllNamespaces = "*"
+
+var errOutOfDate = errors.New("the controller's watch of pods and Services is broken")
+
+// Index is a source.Locator.
+type Index struct {
+	api client.Reader
+	// open is the namespaces that every tenant may reach.
+	open                  []string
+	pods, services, nodes *watcher
+}
+
+// Watch returns once the Index is filled, and keeps it up to date until ctx ends.
+func Watch(ctx context.Context, api client.WithWatch, open []string) (*Index, error) {
+	index := &Index{
+		api: api, open: open,
+		pods:     &watcher{api: api, newList: func() client.ObjectList { return &corev1.PodList{} }},
+		services: &watcher{api: api, newList: func() client.ObjectList { return &corev1.ServiceList{} }},
+		nodes:    &watcher{api: api, newList: func() client.ObjectList { return &corev1.NodeList{} }},
+	}
+	if index.allOpen() {
+		return index, nil
+	}
+	return index, errors.Join(index.pods.start(ctx), index.services.start(ctx), index.nodes.start(ctx))
+}
+
+func (x *Index) allOpen() bool { return slices.Contains(x.open, AllNamespaces) }
+
+// Ranges returns a few prefixes that cover every pod and Service.
+func (x *Index) Ranges() []netip.Prefix {
+	if x.allOpen() {
+		return nil
+	}
+	ranges := slices.Concat(x.pods.ranges(), x.services.ranges(), x.nodes.ranges())
+	slices.SortFunc(ranges, netip.Prefix.Compare)
+	return slices.Compact(ranges)
+}
+
+// Locate says whose an address is. It fails if that may have changed unseen.
+func (x *Index) Locate(ctx context.Context, tenant source.Tenant, addr netip.Addr) (source.Place, error) {
+	if x.allOpen() {
+		return source.PlaceOpen, nil
+	}
+	if !x.current() && source.Covers(x.Ranges(), addr) {
+		current := func(context.Context) (bool, error) { return x.current(), nil }
+		if wait.PollUntilContextCancel(ctx, 50*time.Millisecond, false, current) != nil {
+			return "", errOutOfDate
+		}
+	}
+	place := x.place(tenant.Namespace, addr)
+	if services := x.services.owners(addr); len(services) > 0 && place != source.PlaceForeign {
+		return x.behind(ctx, tenant.Namespace, services[0], place)
+	}
+	return place, nil
+}
+
+func (x *Index) current() bool {
+	return x.pods.isCurrent() && x.services.isCurrent() && x.nodes.isCurrent()
+}
+
+func (x *Index) place(tenant string, addr netip.Addr) source.Place {
+	owners := append(x.pods.owners(addr), x.services.owners(addr)...)
+	if len(owners) == 0 && (x.pods.justReleased(addr) || len(x.nodes.owners(addr)) > 0) {
+		return source.PlaceUnassigned
+	}
+	place := source.PlaceOpen
+	for _, who := range owners {
+		switch namespace := who.namespace.Value(); {
+		case slices.Contains(x.open, namespace):
+		case namespace == tenant:
+			place = source.PlaceOwn
+		default:
+			return source.PlaceForeign
+		}
+	}
+	return place
+}
+
+// behind judges a Service by its endpoints too: whoever may write an EndpointSlice can point it at any pod.
+// place is that of the Service's own address.
+func (x *Index) behind(ctx context.Context, tenant string, service owner, place source.Place) (source.Place, error) {
+	var list discoveryv1.EndpointSliceList
+	err := x.api.List(ctx, &list, client.InNamespace(service.namespace.Value()),
+		client.MatchingLabels{discoveryv1.LabelServiceName: service.name})
+	if err != nil {
+		return "", err
+	}
+	for _, slice := range list.Items {
+		for _, endpoint := range slice.Endpoints {
+			for _, text := range endpoint.Addresses {
+				addr, err := netip.ParseAddr(text)
+				if err != nil {
+					continue // kube-proxy ignores it too.
+				}
+				// An unassigned endpoint is a pod that has just gone, and is no reason to refuse the others.
+				switch x.place(tenant, addr.Unmap()) {
+				case source.PlaceForeign:
+					return source.PlaceForeign, nil
+				case source.PlaceOwn:
+					place = source.PlaceOwn
+				}
+			}
+		}
+	}
+	return place, nil
+}

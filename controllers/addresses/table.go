@@ -1,0 +1,135 @@
+package addresses
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"time"
+	"unique"
+
+	corev1 "k8s.io/api/core/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/jobcache/jobcache/controllers/job"
+)
+
+// releasedFor is how long an address stays unassigned after its pod has gone. The pod may run on for a while,
+// or another may get the address before kubelet reports that.
+const releasedFor = 5 * time.Minute
+
+// owner is a pod, a Service or a Node.
+type owner struct {
+	namespace unique.Handle[string]
+	name      string
+}
+
+func ownerOf(object client.Object) owner {
+	return owner{namespace: unique.Make(object.GetNamespace()), name: object.GetName()}
+}
+
+// table holds the addresses of all objects of one kind, and nothing else of them.
+type table struct {
+	byOwner map[owner][]netip.Prefix
+	// byPrefix can have two owners, as one pod may get an address before another is known to have ended.
+	byPrefix map[netip.Prefix][]owner
+	// lengths and ranges count the prefixes by their length, and by the range that they lie in.
+	lengths map[int]int
+	ranges  map[netip.Prefix]int
+
+	released map[netip.Prefix]time.Time
+	swept    time.Time
+}
+
+func newTable() *table {
+	return &table{
+		byOwner: map[owner][]netip.Prefix{}, byPrefix: map[netip.Prefix][]owner{},
+		lengths: map[int]int{}, ranges: map[netip.Prefix]int{}, released: map[netip.Prefix]time.Time{},
+	}
+}
+
+// set replaces an owner's addresses.
+func (t *table) set(who owner, prefixes []netip.Prefix, now time.Time) {
+	if slices.Equal(t.byOwner[who], prefixes) {
+		return
+	}
+	for _, prefix := range t.byOwner[who] {
+		t.count(prefix, -1)
+		t.byPrefix[prefix] = slices.DeleteFunc(t.byPrefix[prefix], func(other owner) bool { return other == who })
+		if len(t.byPrefix[prefix]) == 0 {
+			delete(t.byPrefix, prefix)
+			t.released[prefix] = now
+		}
+	}
+	delete(t.byOwner, who)
+	for _, prefix := range prefixes {
+		t.count(prefix, 1)
+		t.byOwner[who] = prefixes
+		t.byPrefix[prefix] = append(t.byPrefix[prefix], who)
+	}
+	if now.Sub(t.swept) > releasedFor {
+		t.swept = now
+		maps.DeleteFunc(t.released, func(_ netip.Prefix, at time.Time) bool { return now.Sub(at) > releasedFor })
+	}
+}
+
+func (t *table) count(prefix netip.Prefix, change int) {
+	add(t.lengths, prefix.Bits(), change)
+	add(t.ranges, rangeOf(prefix), change)
+}
+
+func add[K comparable](counts map[K]int, key K, change int) {
+	counts[key] += change
+	if counts[key] == 0 {
+		delete(counts, key)
+	}
+}
+
+// rangeOf widens a prefix, so that few ranges cover a cluster, and its next pods too.
+func rangeOf(prefix netip.Prefix) netip.Prefix {
+	bits := 48
+	if prefix.Addr().Is4() {
+		bits = 16
+	}
+	return netip.PrefixFrom(prefix.Addr(), min(bits, prefix.Bits())).Masked()
+}
+
+// owners returns the objects that have addr, or a range with it.
+func (t *table) owners(addr netip.Addr) (found []owner) {
+	for bits := range t.lengths {
+		if prefix, err := addr.Prefix(bits); err == nil {
+			found = append(found, t.byPrefix[prefix]...)
+		}
+	}
+	return found
+}
+
+func (t *table) justReleased(addr netip.Addr, now time.Time) bool {
+	return now.Sub(t.released[netip.PrefixFrom(addr, addr.BitLen())]) < releasedFor
+}
+
+// prefixesOf returns a pod's or a Service's addresses, or the ranges from which a Node's pods get theirs.
+func prefixesOf(object client.Object) (prefixes []netip.Prefix) {
+	var texts []string
+	switch object := object.(type) {
+	case *corev1.Pod:
+		// A finished pod's status keeps an address that another may have by now.
+		if !object.Spec.HostNetwork && !job.Finished(object) {
+			for _, ip := range object.Status.PodIPs {
+				texts = append(texts, ip.IP)
+			}
+		}
+	case *corev1.Service:
+		// Not its external addresses, which a tenant may set to anybody's.
+		texts = object.Spec.ClusterIPs
+	case *corev1.Node:
+		texts = object.Spec.PodCIDRs
+	}
+	for _, text := range texts {
+		if addr, err := netip.ParseAddr(text); err == nil {
+			prefixes = append(prefixes, netip.PrefixFrom(addr.Unmap(), addr.Unmap().BitLen()))
+		} else if prefix, err := netip.ParsePrefix(text); err == nil {
+			prefixes = append(prefixes, prefix.Masked())
+		}
+	}
+	return prefixes
+}

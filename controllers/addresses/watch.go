@@ -1,0 +1,156 @@
+package addresses
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"sync"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
+	watchtools "k8s.io/client-go/tools/watch"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/log"
+)
+
+const (
+	pageSize    = 500
+	relistPause = 2 * time.Second
+)
+
+// watcher keeps a table in step with the API server. An informer would hold every pod of the cluster
+// whole while it lists them; this holds one page.
+type watcher struct {
+	api     client.WithWatch
+	newList func() client.ObjectList
+
+	mu    sync.RWMutex
+	table *table
+	// current is false while changes may be going unseen.
+	current bool
+}
+
+// start returns once the table is filled, and keeps it up to date until ctx ends.
+func (w *watcher) start(ctx context.Context) error {
+	w.table = newTable()
+	version, err := w.list(ctx)
+	if err != nil {
+		return err
+	}
+	go wait.UntilWithContext(ctx, func(ctx context.Context) {
+		var err error
+		if version == "" {
+			version, err = w.list(ctx)
+		}
+		if err == nil {
+			err = w.follow(ctx, version)
+		}
+		version = ""
+		w.setCurrent(false)
+		if ctx.Err() == nil && !apierrors.IsResourceExpired(err) {
+			log.FromContext(ctx).Error(err, "Lost track of the cluster's addresses; listing them again")
+		}
+	}, relistPause)
+	return nil
+}
+
+// list brings the table to the resource version that it returns.
+func (w *watcher) list(ctx context.Context) (version string, err error) {
+	seen := map[owner]bool{}
+	for next, more := "", true; more; more = next != "" {
+		page := w.newList()
+		if err := w.api.List(ctx, page, client.Limit(pageSize), client.Continue(next)); err != nil {
+			return "", err
+		}
+		err := meta.EachListItem(page, func(item runtime.Object) error {
+			object := item.(client.Object)
+			seen[ownerOf(object)] = true
+			w.set(ownerOf(object), prefixesOf(object))
+			return nil
+		})
+		if err != nil {
+			return "", err
+		}
+		next, version = page.GetContinue(), page.GetResourceVersion()
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for who := range w.table.byOwner {
+		if !seen[who] {
+			w.table.set(who, nil, time.Now())
+		}
+	}
+	w.current = true
+	return version, nil
+}
+
+// follow applies the changes after version, until the API server can no longer give them all.
+func (w *watcher) follow(ctx context.Context, version string) error {
+	changes, err := watchtools.NewRetryWatcherWithContext(ctx, version, &cache.ListWatch{
+		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+			opened, err := w.api.Watch(ctx, w.newList(), &client.ListOptions{Raw: &options})
+			w.setCurrent(err == nil)
+			return opened, err
+		},
+	})
+	if err != nil {
+		return err
+	}
+	defer changes.Stop()
+	for change := range changes.ResultChan() {
+		switch object, _ := change.Object.(client.Object); change.Type {
+		case watch.Added, watch.Modified:
+			w.set(ownerOf(object), prefixesOf(object))
+		case watch.Deleted:
+			w.set(ownerOf(object), nil)
+		case watch.Error:
+			return apierrors.FromObject(change.Object)
+		}
+	}
+	return errors.New("the watch has ended")
+}
+
+func (w *watcher) set(who owner, prefixes []netip.Prefix) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.table.set(who, prefixes, time.Now())
+}
+
+func (w *watcher) setCurrent(current bool) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.current = current
+}
+
+func (w *watcher) isCurrent() bool {
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	return w.current
+}
+
+func (w *watcher) owners(addr netip.Addr) []owner {
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	return w.table.owners(addr)
+}
+
+func (w *watcher) justReleased(addr netip.Addr) bool {
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	return w.table.justReleased(addr, time.Now())
+}
+
+func (w *watcher) ranges() (ranges []netip.Prefix) {
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	for prefix := range w.table.ranges {
+		ranges = append(ranges, prefix)
+	}
+	return ranges
+}

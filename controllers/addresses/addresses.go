@@ -32,16 +32,30 @@ type Index struct {
 
 // Watch returns once the Index is filled, and keeps it up to date until ctx ends.
 func Watch(ctx context.Context, api client.WithWatch, open []string) (*Index, error) {
+	index, err := Snapshot(ctx, api, open)
+	if err == nil && !index.allOpen() {
+		for _, kind := range []*watcher{index.pods, index.services, index.nodes} {
+			go kind.run(ctx, api)
+		}
+	}
+	return index, err
+}
+
+// Snapshot returns an Index of the cluster as it is now.
+func Snapshot(ctx context.Context, api client.Reader, open []string) (*Index, error) {
 	index := &Index{
 		api: api, open: open,
-		pods:     &watcher{api: api, newList: func() client.ObjectList { return &corev1.PodList{} }},
-		services: &watcher{api: api, newList: func() client.ObjectList { return &corev1.ServiceList{} }},
-		nodes:    &watcher{api: api, newList: func() client.ObjectList { return &corev1.NodeList{} }},
+		pods:     &watcher{table: newTable(), newList: func() client.ObjectList { return &corev1.PodList{} }},
+		services: &watcher{table: newTable(), newList: func() client.ObjectList { return &corev1.ServiceList{} }},
+		nodes:    &watcher{table: newTable(), newList: func() client.ObjectList { return &corev1.NodeList{} }},
 	}
 	if index.allOpen() {
 		return index, nil
 	}
-	return index, errors.Join(index.pods.start(ctx), index.services.start(ctx), index.nodes.start(ctx))
+	if err := errors.Join(index.pods.list(ctx, api), index.services.list(ctx, api), index.nodes.list(ctx, api)); err != nil {
+		return nil, err
+	}
+	return index, nil
 }
 
 func (x *Index) allOpen() bool { return slices.Contains(x.open, AllNamespaces) }

@@ -27,8 +27,9 @@ const (
 // watcher keeps a table in step with the API server. An informer would hold every pod of the cluster
 // whole while it lists them; this holds one page.
 type watcher struct {
-	api     client.WithWatch
 	newList func() client.ObjectList
+	// listed is the resource version of the last list.
+	listed string
 
 	mu    sync.RWMutex
 	table *table
@@ -36,37 +37,30 @@ type watcher struct {
 	current bool
 }
 
-// start returns once the table is filled, and keeps it up to date until ctx ends.
-func (w *watcher) start(ctx context.Context) error {
-	w.table = newTable()
-	version, err := w.list(ctx)
-	if err != nil {
-		return err
-	}
-	go wait.UntilWithContext(ctx, func(ctx context.Context) {
+// run keeps the table up to date until ctx ends.
+func (w *watcher) run(ctx context.Context, api client.WithWatch) {
+	wait.UntilWithContext(ctx, func(ctx context.Context) {
 		var err error
-		if version == "" {
-			version, err = w.list(ctx)
+		if !w.isCurrent() {
+			err = w.list(ctx, api)
 		}
 		if err == nil {
-			err = w.follow(ctx, version)
+			err = w.follow(ctx, api)
 		}
-		version = ""
 		w.setCurrent(false)
 		if ctx.Err() == nil && !apierrors.IsResourceExpired(err) {
 			log.FromContext(ctx).Error(err, "Lost track of the cluster's addresses; listing them again")
 		}
 	}, relistPause)
-	return nil
 }
 
-// list brings the table to the resource version that it returns.
-func (w *watcher) list(ctx context.Context) (version string, err error) {
+// list brings the table up to date once.
+func (w *watcher) list(ctx context.Context, api client.Reader) error {
 	seen := map[owner]bool{}
 	for next, more := "", true; more; more = next != "" {
 		page := w.newList()
-		if err := w.api.List(ctx, page, client.Limit(pageSize), client.Continue(next)); err != nil {
-			return "", err
+		if err := api.List(ctx, page, client.Limit(pageSize), client.Continue(next)); err != nil {
+			return err
 		}
 		err := meta.EachListItem(page, func(item runtime.Object) error {
 			object := item.(client.Object)
@@ -75,9 +69,9 @@ func (w *watcher) list(ctx context.Context) (version string, err error) {
 			return nil
 		})
 		if err != nil {
-			return "", err
+			return err
 		}
-		next, version = page.GetContinue(), page.GetResourceVersion()
+		next, w.listed = page.GetContinue(), page.GetResourceVersion()
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -87,14 +81,14 @@ func (w *watcher) list(ctx context.Context) (version string, err error) {
 		}
 	}
 	w.current = true
-	return version, nil
+	return nil
 }
 
-// follow applies the changes after version, until the API server can no longer give them all.
-func (w *watcher) follow(ctx context.Context, version string) error {
-	changes, err := watchtools.NewRetryWatcherWithContext(ctx, version, &cache.ListWatch{
+// follow applies the changes after the last list, until the API server can no longer give them all.
+func (w *watcher) follow(ctx context.Context, api client.WithWatch) error {
+	changes, err := watchtools.NewRetryWatcherWithContext(ctx, w.listed, &cache.ListWatch{
 		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-			opened, err := w.api.Watch(ctx, w.newList(), &client.ListOptions{Raw: &options})
+			opened, err := api.Watch(ctx, w.newList(), &client.ListOptions{Raw: &options})
 			w.setCurrent(err == nil)
 			return opened, err
 		},

@@ -70,6 +70,7 @@ func Run(ctx context.Context, s *session.Session, scrape agents.Scraper) error {
 	}{
 		{"Kubernetes", d.kubernetes}, {"API", d.api}, {"CSI driver", d.driver}, {"Controller", d.controller}, {"Webhook", d.webhook},
 		{"Agents", d.agents}, {"Keepers", d.keepers}, {"Disks", d.disks}, {"JobCaches", d.jobCaches},
+		{"Namespaces", d.namespaces},
 	} {
 		before := len(d.Findings)
 		d.check = check.name

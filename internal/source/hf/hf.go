@@ -39,7 +39,7 @@ func New(config source.Config) (source.Source, error) {
 	if !httpguts.ValidHeaderFieldValue(repo.token) {
 		return nil, fault.New(fault.InvalidSpec, "the Secret's HF_TOKEN holds a line break or another control character: write it on one line")
 	}
-	if repo.endpoint, err = parseEndpoint(cmp.Or(config.Secret.Text("HF_ENDPOINT"), "huggingface.co")); err != nil {
+	if repo.endpoint, err = Endpoint(config.Secret); err != nil {
 		return nil, err
 	}
 	if repo.client, err = config.Network.Client(config.Secret["ca.crt"]); err != nil {
@@ -56,7 +56,9 @@ func New(config source.Config) (source.Source, error) {
 	return repo, nil
 }
 
-func parseEndpoint(raw string) (*url.URL, error) {
+// Endpoint returns the Hub or mirror that a Secret leads to.
+func Endpoint(secret source.Secret) (*url.URL, error) {
+	raw := cmp.Or(secret.Text("HF_ENDPOINT"), "huggingface.co")
 	if !strings.Contains(raw, "://") {
 		raw = "https://" + raw
 	}

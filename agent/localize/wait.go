@@ -163,6 +163,9 @@ func (w *wait) serve(ctx context.Context) error {
 			"the JobCache's items were renamed after this pod was created; it starts in %s, once kubelet has its corrected environment", left.Round(time.Second))
 	}
 	if w.grant.MustSettle {
+		if err := w.refuseCachedPages(lease); err != nil {
+			return err
+		}
 		request := brokerapi.SettleRequest{Claim: w.Claim, Serial: w.grant.Serial, Digests: map[content.Key]string{}}
 		for i, item := range w.grant.Revision.Items {
 			request.Digests[item.Key] = lease.Entries[i].Digest

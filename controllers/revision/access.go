@@ -68,6 +68,7 @@ func (a *Access) To(ctx context.Context, record *Record, item *Item) (brokerapi.
 		return brokerapi.Access{}, err
 	}
 	if item.Blob != nil {
+		access.Expected = source.ExpectedOf(item.Item)
 		access.Listing, _, err = listing.Pack([]content.Blob{*item.Blob})
 	} else {
 		access.Listing, err = a.listing(ctx, record, item, access.Secret)

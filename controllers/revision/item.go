@@ -27,7 +27,9 @@ const (
 // resolveItem asks one item's source what it holds. For a directory it also returns the packed listing,
 // if that is short enough for the API server.
 func (r *Resolver) resolveItem(ctx context.Context, namespace string, request Request, secret source.Secret) (Item, []byte, error) {
-	resolution, err := r.ask(ctx, request.location, source.Config{URI: request.uri, Secret: secret})
+	resolution, err := r.ask(ctx, request.location, source.Config{
+		URI: request.uri, Secret: secret, Expected: request.expected(),
+	})
 	if err != nil {
 		return Item{}, nil, err
 	}
@@ -101,7 +103,7 @@ func (r *Request) pin(namespace string, found source.Resolution) (item Item, pac
 	if found.Directory {
 		packed, err = r.pinDirectory(&item, found)
 	} else {
-		err = r.pinBlob(&item, found)
+		err = r.pinBlob(&item, namespace, found)
 	}
 	return item, packed, err
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/source"
 )
 
 // Audience is the audience of the token that agents present.
@@ -112,6 +113,8 @@ type Prefetch struct {
 type Access struct {
 	URI    string            `json:"uri"`
 	Secret map[string][]byte `json:"secret"`
+	// Expected is what the item's spec says of its file. It is not set for Reading.
+	Expected source.Expected `json:"expected,omitzero"`
 	// Listing is the entry's blobs, as package listing packs them.
 	Listing []byte `json:"listing"`
 	// ListingDigest is set in place of a long Listing, which PathListing gives.

@@ -58,6 +58,8 @@ type Entry struct {
 	Key Key `json:"key"`
 	// DigestKey is a second key, under which the entry is found once SHA256 has been verified. Empty without SHA256.
 	DigestKey Key `json:"digestKey,omitempty"`
+	// DigestScope is set for a public HDFS entry with a DigestKey: the namespace whose items have that key, or AnyNamespace.
+	DigestScope string `json:"digestScope,omitempty"`
 	// Lineage is the same for every version of a directory. Empty for other kinds.
 	Lineage Key  `json:"lineage,omitempty"`
 	Kind    Kind `json:"kind"`

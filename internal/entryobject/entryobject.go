@@ -21,7 +21,7 @@ func New(node *corev1.Node, entry content.Entry) *v1alpha1.CacheEntry {
 			OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID}},
 		},
 		Spec: v1alpha1.CacheEntrySpec{
-			NodeName: node.Name, Key: string(entry.Key), DigestKey: string(entry.DigestKey), URI: entry.URI, Version: entry.Version,
+			NodeName: node.Name, Key: string(entry.Key), DigestKey: string(entry.OfferedDigestKey()), URI: entry.URI, Version: entry.Version,
 			Type: string(entry.Kind), FetchPolicy: policy, Visibility: Visibility(entry), TenantNamespace: entry.Namespace,
 		},
 	}

@@ -54,6 +54,8 @@ type Resolution struct {
 	Directory bool
 	// Private is true if the bytes may not be shared with other namespaces.
 	Private bool
+	// WebPage is true if a web page came that only the item's sha256 can show to be wanted.
+	WebPage bool
 	// Blobs has one element for a file, and none for a Directory.
 	Blobs []content.Blob
 	// Listing has a Directory's files. The caller closes it.
@@ -73,4 +75,8 @@ type Config struct {
 	Excluded func(dir string) bool
 	// Pinned, if set, is an earlier Resolution's Version. A source that keeps its history resolves that, in place of the URI's branch or tag.
 	Pinned string
+	// Expected is what the item's spec says of its file.
+	Expected Expected
+	// Previous, if set, is what the last check found. HTTP resolves that again while a server behind the address has it.
+	Previous *content.Blob
 }

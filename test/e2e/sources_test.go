@@ -192,7 +192,7 @@ func (c *comparison) addRegistry(dir string) {
 	c.addFile(v1alpha1.Item{URI: "oci://" + reference, Name: "artifact", SecretRef: secret}, got)
 }
 
-// One cluster, with Kerberos, serves both cases.
+// One cluster, with Kerberos, serves all cases.
 func TestSourceHadoop(t *testing.T) {
 	t.Parallel()
 	sandbox.Connect(t)
@@ -208,6 +208,11 @@ func TestSourceHadoop(t *testing.T) {
 			c.add(cluster.URI(scheme, "/data/"), got, secret)
 		}
 		c.check()
+	})
+
+	t.Run("a digest finds nothing for a tenant with no access", func(t *testing.T) {
+		t.Parallel()
+		digestNeedsAccess(t, cluster)
 	})
 
 	t.Run("a public file is shared until its chmod", func(t *testing.T) {

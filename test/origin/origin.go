@@ -38,15 +38,19 @@ type file struct {
 	modified time.Time
 }
 
-// Start listens on an address such as "10.77.0.1:0". The caller ends with Down.
-func Start(address string) (*Server, error) {
-	s := &Server{
+func newServer() *Server {
+	return &Server{
 		files:        map[string]file{},
 		lastModified: time.Now().Add(-24 * time.Hour),
 		statuses:     map[string]int{},
 		gates:        map[string]*Gate{},
 		counts:       map[route]Count{},
 	}
+}
+
+// Start listens on an address such as "10.77.0.1:0". The caller ends with Down.
+func Start(address string) (*Server, error) {
+	s := newServer()
 	listener, err := net.Listen("tcp", address)
 	if err != nil {
 		return nil, err

@@ -6,6 +6,7 @@ import (
 	"encoding/base64"
 	"errors"
 	"io"
+	"math/rand/v2"
 	"net/http"
 	"net/url"
 	"strings"
@@ -18,8 +19,7 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-// replicaTries is how many connections Open tries when a server's replicas seem to differ only in their ETag.
-const replicaTries = 10
+var errOtherValidators = source.Changed("its ETag or Last-Modified differs; if only its servers disagree on those, set the item's sha256")
 
 // target is where a request goes, with the credential that may go there.
 type target struct {
@@ -35,6 +35,12 @@ type file struct {
 	unusedSecret bool
 	// redirected is where origin last led. It spares each range the chain of redirects.
 	redirected atomic.Pointer[target]
+
+	expected source.Expected
+	previous *content.Blob
+	search   search
+	// mislabelled is set once a response has been labelled as HTML and was not.
+	mislabelled atomic.Bool
 }
 
 // New returns the source of an http or https URI. It logs in with the Secret's token, else its username
@@ -62,6 +68,8 @@ func New(config source.Config) (source.Source, error) {
 		origin:       target{url: &uri, authorization: authorization},
 		private:      private,
 		unusedSecret: config.Secret != nil && authorization == "",
+		expected:     config.Expected,
+		previous:     config.Previous,
 	}, nil
 }
 
@@ -85,7 +93,7 @@ func login(secret source.Secret, user *url.Userinfo) (string, error) {
 	return "Basic " + base64.StdEncoding.EncodeToString([]byte(username+":"+password)), nil
 }
 
-func (f *file) get(ctx context.Context, to target, byteRange string) (*http.Response, error) {
+func (f *file) get(ctx context.Context, to target, byteRange, ifMatch string) (*http.Response, error) {
 	req := &http.Request{Method: http.MethodGet, URL: to.url, Header: http.Header{
 		"Accept":          {"*/*"},
 		"Accept-Encoding": {"identity"},
@@ -96,6 +104,9 @@ func (f *file) get(ctx context.Context, to target, byteRange string) (*http.Resp
 	}
 	if byteRange != "" {
 		req.Header.Set("Range", byteRange)
+	}
+	if ifMatch != "" {
+		req.Header.Set("If-Match", ifMatch)
 	}
 	resp, err := f.client.Do(req.WithContext(ctx))
 	return resp, source.TransportFault(err)
@@ -117,48 +128,63 @@ func (f *file) Open(ctx context.Context, blob content.Blob, offset, length int64
 	return f.openAt(ctx, f.origin, blob, want)
 }
 
+// openAt never accepts another version, but looks for a replica that has the pinned one.
 func (f *file) openAt(ctx context.Context, to target, blob content.Blob, want source.Range) (io.ReadCloser, error) {
-	body, err := f.openReplica(ctx, to, blob, want, want.Header())
-	// The pin came from a ranged response, and some servers label a whole one differently.
-	if want.Header() == "" && blob.Size > 0 && errors.Is(err, errOtherLabel) {
-		if body, rangedErr := f.openReplica(ctx, to, blob, want, "bytes=0-"); rangedErr == nil {
-			return body, nil
-		}
-	}
-	return body, err
-}
-
-// errOtherLabel marks a response of the pinned size whose validators are not the pinned ones.
-var errOtherLabel = errors.New("its ETag or Last-Modified differs")
-
-// openReplica never accepts another ETag, but looks for a replica that has the pinned one.
-func (f *file) openReplica(ctx context.Context, to target, blob content.Blob, want source.Range, byteRange string) (io.ReadCloser, error) {
-	for try := 1; ; try++ {
-		resp, err := f.get(ctx, to, byteRange) //nolint:bodyclose // want.Body takes it over.
+	byteRange, ifMatch := want.Header(), ""
+	for {
+		var used connection
+		resp, err := f.get(used.watch(ctx), to, byteRange, ifMatch) //nolint:bodyclose // accept takes it over.
 		if err != nil {
 			return nil, err
 		}
-		body, err := want.Body(resp)
-		if err != nil {
-			return nil, err
-		}
-		got := validatorsOf(resp.Header)
-		if got.match(blob) {
-			if resp.Request.Response != nil {
-				f.redirected.Store(&target{url: resp.Request.URL, authorization: resp.Request.Header.Get("Authorization")})
+		body, err := f.accept(ctx, resp, blob, want)
+		if err == nil {
+			f.search.hit()
+			if reached := targetOf(resp); reached.url != f.origin.url {
+				f.redirected.Store(&reached)
 			}
 			return body, nil
 		}
-		_ = body.Close()
-		switch {
-		case got == validators{} && byteRange != "":
-			return nil, source.ErrNoRanges // Parts with no label cannot be joined.
-		case got.modified == 0 || got.modified != blob.ModTime:
-			return nil, source.Changed("%w", errOtherLabel)
-		case try == replicaTries:
-			return nil, source.Changed("%w; if the server has replicas, they must agree on the ETag", errOtherLabel)
+		gone := resp.StatusCode == http.StatusNotFound || resp.StatusCode == http.StatusGone
+		if fault.ReasonOf(err) != fault.SourceChanged || gone {
+			return nil, err
+		}
+		again, replicated := f.search.miss(validatorsOf(resp.Header))
+		if !again {
+			return nil, err
+		}
+		used.drop()
+		to, ifMatch = f.nextTarget(targetOf(resp)), ""
+		// The pin came from a ranged response, and some servers label a whole one differently.
+		if byteRange == "" && blob.Size > 0 {
+			byteRange = "bytes=0-"
+		}
+		// This spares the other replicas sending a body. Some tries go without, in case the right one misjudges it.
+		if replicated && !f.expected.Checksummed && strings.HasPrefix(blob.Version, `"`) && rand.N(4) != 0 {
+			ifMatch = blob.Version
 		}
 	}
+}
+
+// accept returns the wanted bytes of a response if they are the blob's, and else closes it.
+func (f *file) accept(ctx context.Context, resp *http.Response, blob content.Blob, want source.Range) (io.ReadCloser, error) {
+	if err := f.checkNotPage(ctx, resp, blob.Size); err != nil {
+		_ = resp.Body.Close()
+		return nil, err
+	}
+	body, err := want.Body(resp)
+	got := validatorsOf(resp.Header)
+	if resp.StatusCode == http.StatusPreconditionFailed {
+		return nil, errOtherValidators
+	}
+	if err != nil || f.expected.Checksummed || got.match(blob) {
+		return body, err
+	}
+	_ = body.Close()
+	if got == (validators{}) && want.Header() != "" {
+		return nil, source.ErrNoRanges // Parts with no label cannot be joined.
+	}
+	return nil, errOtherValidators
 }
 
 func (f *file) Close() error {

@@ -1,0 +1,50 @@
+package revision
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/source"
+)
+
+func checksummed(t *testing.T, uri, secret string) *Request {
+	item := v1alpha1.Item{URI: uri, SHA256: strings.Repeat("a", 64)}
+	if secret != "" {
+		item.SecretRef = &v1alpha1.SecretReference{Name: secret}
+	}
+	request := &Request{}
+	require.NoError(t, request.parse(item, ""))
+	return request
+}
+
+func pinFile(t *testing.T, request *Request, namespace string, found source.Resolution) Item {
+	item, _, err := request.pin(namespace, found)
+	require.NoError(t, err)
+	return item
+}
+
+func fileAt(version string, size int64) source.Resolution {
+	return source.Resolution{Origin: "origin", Version: version, Blobs: []content.Blob{{Version: version, Size: size}}}
+}
+
+func TestADigestKeyCrossesNamespacesOnlyWithoutCredentials(t *testing.T) {
+	found := fileAt("v1", 1)
+	mirror := pinFile(t, checksummed(t, "https://mirror/table", ""), "outsider", found)
+	for _, scheme := range []string{"hdfs", "webhdfs", "swebhdfs"} {
+		request := checksummed(t, scheme+"://namenode/table", "keytab")
+		ours, theirs := pinFile(t, request, "team", found), pinFile(t, request, "outsider", found)
+		assert.Equal(t, ours.Key, theirs.Key, "those who can read it share one copy")
+		assert.NotContains(t, []content.Key{"", mirror.DigestKey, theirs.DigestKey}, ours.OfferedDigestKey())
+
+		anonymous := pinFile(t, checksummed(t, scheme+"://namenode/table", ""), "team", found)
+		assert.Equal(t, mirror.DigestKey, anonymous.OfferedDigestKey())
+	}
+
+	found.WebPage = true
+	assert.Empty(t, pinFile(t, checksummed(t, "https://mirror/table", ""), "team", found).DigestKey, "a sign-in page proves no access")
+}

@@ -1,0 +1,113 @@
+// Package webpage tells a web page, such as a sign-in form, from the file that was asked for.
+package webpage
+
+import (
+	"bytes"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"golang.org/x/net/html"
+)
+
+// HeadSize is how many of a file's first bytes are looked at.
+const HeadSize = 4096
+
+// Remedy ends every refusal.
+const Remedy = "check the URI and the item's credentials, as a sign-in may be needed; " +
+	"if you want the page, give the item a name that ends in .html, or a sha256"
+
+var (
+	staticPage  = []string{"html", "htm", "xhtml", "xht", "shtml", "mhtml"}
+	dynamicPage = []string{"php", "asp", "aspx", "jsp", "cfm"}
+	// mayHoldHTML has the extensions of text files that can begin with HTML.
+	mayHoldHTML = []string{
+		"txt", "md", "markdown", "mdx", "xml", "xsl", "xslt", "vue", "svelte",
+		"tmpl", "tpl", "template", "gohtml", "j2", "jinja", "jinja2", "hbs", "mustache", "erb", "ejs", "ftl", "twig", "liquid",
+	}
+
+	documentTags = []string{"html", "head", "body"}
+	// fragmentTags begin pages that leave out their outer tags, but also XML and Markdown files.
+	fragmentTags = []string{
+		"meta", "title", "link", "script", "noscript", "style", "iframe", "frameset", "form",
+		"div", "main", "section", "header", "nav", "center", "table", "h1", "h2", "h3", "p", "pre", "span", "a", "b", "br", "img",
+	}
+
+	signInName = regexp.MustCompile(`(?i)^(sign[-_]?(in|on)|log[-_]?(in|on)|sso|auth|authorize)(\.(html?|php|aspx?|jsp|action|do))?$`)
+)
+
+// Sample is the start of what a server sent.
+type Sample struct {
+	// Head is up to HeadSize bytes.
+	Head []byte
+	// Labelled is true if the Content-Type was HTML's. That alone proves nothing, as some servers send it with every file.
+	Labelled bool
+	// Asked is the path of the item's URI, and Reached the path where redirects ended.
+	Asked, Reached string
+}
+
+// Unwanted reports whether the sample is a web page, and an item of that name is plainly not one.
+func (s Sample) Unwanted(name string) bool {
+	sameFile := path.Base(s.Asked) == path.Base(s.Reached)
+	if Named(name) || sameFile && hasExtension(s.Asked, staticPage) {
+		return false
+	}
+	text, ok := asText(s.Head)
+	if !ok {
+		return false
+	}
+	tag := firstTag(text)
+	switch {
+	case slices.Contains(documentTags, tag):
+		return s.Labelled || !hasExtension(name, mayHoldHTML)
+	case !s.Labelled:
+		return false
+	case !sameFile && signInName.MatchString(path.Base(s.Reached)):
+		return true
+	}
+	return slices.Contains(fragmentTags, tag) && !(sameFile && hasExtension(name, mayHoldHTML))
+}
+
+// Named reports whether a name is a page's, as index.html and index.html.gz are.
+func Named(name string) bool {
+	return hasExtension(name, staticPage) || hasExtension(name, dynamicPage) ||
+		hasExtension(strings.TrimSuffix(name, path.Ext(name)), staticPage)
+}
+
+// MayBeginWith reports whether a page can have that first byte: a tag's, white space, or a byte order mark's.
+func MayBeginWith(first byte) bool { return strings.IndexByte("< \t\r\n\xef\xfe\xff", first) >= 0 }
+
+func hasExtension(name string, among []string) bool {
+	return slices.Contains(among, strings.ToLower(strings.TrimPrefix(path.Ext(name), ".")))
+}
+
+// asText drops a byte order mark, and returns false for binary data. Of UTF-16 it keeps enough to read tags.
+func asText(head []byte) ([]byte, bool) {
+	if bytes.HasPrefix(head, []byte("\xff\xfe")) || bytes.HasPrefix(head, []byte("\xfe\xff")) {
+		head = bytes.ReplaceAll(head[2:], []byte{0}, nil)
+	}
+	return bytes.TrimPrefix(head, []byte("\ufeff")), len(head) > 0 && !bytes.Contains(head, []byte{0})
+}
+
+// firstTag returns the tag with which text begins, after any comments, or "". HTML's doctype counts as the tag html.
+func firstTag(text []byte) string {
+	tokens := html.NewTokenizer(bytes.NewReader(text))
+	for {
+		switch tokens.Next() {
+		case html.CommentToken: // An XML declaration is one too.
+		case html.TextToken:
+			if len(bytes.TrimSpace(tokens.Text())) > 0 {
+				return ""
+			}
+		case html.DoctypeToken:
+			root, _, _ := strings.Cut(strings.Join(strings.Fields(string(tokens.Text())), " "), " ")
+			return strings.ToLower(root)
+		case html.StartTagToken, html.SelfClosingTagToken:
+			name, _ := tokens.TagName()
+			return string(name)
+		default:
+			return ""
+		}
+	}
+}

@@ -36,7 +36,7 @@ func (f *Fetcher) access(ctx context.Context, request brokerapi.AccessRequest, s
 // listingDir is where a listing waits until it is saved with the entry. It reserves room for both copies.
 func listingDir(staging *store.Staging) *spill.Dir {
 	dir := spill.Unnamed(staging.MetaDir())
-	dir.Growing = func(total int64) error { return staging.Reserve(2 * total) }
+	dir.Growing = func(total int64) error { return staging.ReserveListing(2 * total) }
 	return dir
 }
 

@@ -60,7 +60,7 @@ func (f *Fetcher) fetchListing(ctx context.Context, request brokerapi.AccessRequ
 		return err
 	}
 	defer files.Close()
-	if err := staging.Reserve(files.Reader().Size()); err != nil {
+	if err := staging.ReserveListing(files.Reader().Size()); err != nil {
 		return err
 	}
 	data, err := os.OpenFile(staging.DataPath(), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)

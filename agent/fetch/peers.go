@@ -111,6 +111,9 @@ func (s *shared) learnListing(ctx context.Context, group *peer.Group) error {
 
 func (s *shared) fill(ctx context.Context, peers download.Peers, from source.Opener) error {
 	if s.entry.Kind == content.Directory {
+		if err := s.staging.ReserveListing(s.listing.Reader().Size()); err != nil {
+			return err
+		}
 		if err := s.offer.KeepListing(s.listing); err != nil {
 			return err
 		}

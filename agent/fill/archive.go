@@ -57,7 +57,7 @@ func (f *filler) unpackBehind(ctx context.Context, dir string, running *download
 		if err := makeEmptyDirectory(dir); err != nil {
 			return err
 		}
-		var unpacked int64
+		var unpacked, inodes int64
 		in := arriving{Reader: running.Follow(), download: running}
 		err := unpack.Into(ctx, dir, in, unpack.Options{
 			StripComponents: f.entry.StripComponents,
@@ -68,6 +68,10 @@ func (f *filler) unpackBehind(ctx context.Context, dir string, running *download
 				}
 				return err
 			},
+			GrowInodes: func(count int64) error {
+				inodes += count
+				return f.space.growInodes(count)
+			},
 		})
 		if err == nil || fault.ReasonOf(err) == fault.BadArchive {
 			_, _ = running.Wait() // The verdict holds only for bytes that stay. The caller reports a failure.
@@ -76,6 +80,9 @@ func (f *filler) unpackBehind(ctx context.Context, dir string, running *download
 			return err
 		}
 		f.space.release(unpacked)
+		if err := f.space.growInodes(-inodes); err != nil {
+			return err
+		}
 	}
 }
 

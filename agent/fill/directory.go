@@ -48,6 +48,9 @@ func (f *filler) directory(ctx context.Context, blobs listing.Blobs) (err error)
 	if err := f.space.grow(needs.bytes); err != nil {
 		return err
 	}
+	if err := f.space.growInodes(int64(needs.files + needs.parents + needs.workFiles)); err != nil {
+		return err
+	}
 	if err := makeDataDirectory(f.staging.DataPath()); err != nil {
 		return err
 	}
@@ -93,7 +96,9 @@ func (f *filler) directory(ctx context.Context, blobs listing.Blobs) (err error)
 type directoryNeeds struct {
 	// parents counts the directories below the root.
 	files, parents int
-	bytes          int64
+	// workFiles counts the journals, spools and lists that are written beside them.
+	workFiles int
+	bytes     int64
 	// layers are the blobs to unpack. One that is listed twice counts once.
 	layers []content.Blob
 }
@@ -113,6 +118,9 @@ func measure(ctx context.Context, blobs listing.Blobs) (directoryNeeds, error) {
 		needs.bytes += content.WholeBlocks(blob.Size) + bookkeeping(blob) + indexBytes(blob)
 		if !blob.Unpack {
 			needs.files++
+			if blob.Size >= journalFrom {
+				needs.workFiles++
+			}
 			for range listing.NewParents(previous, blob.Path) {
 				needs.parents++
 				needs.bytes += content.BlockSize
@@ -121,6 +129,7 @@ func measure(ctx context.Context, blobs listing.Blobs) (directoryNeeds, error) {
 		} else if !seenLayers[blobKey(blob)] {
 			seenLayers[blobKey(blob)] = true
 			needs.layers = append(needs.layers, blob)
+			needs.workFiles += 4 // its directory, spool, journal and list of members
 		}
 	}
 	return needs, nil

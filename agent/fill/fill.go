@@ -17,7 +17,7 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-// Staging is where an entry is made. Fetched and Predecessor are called from several goroutines at once; Reserve from one at a time.
+// Staging is where an entry is made. Its methods are called from several goroutines, but only one reserves at a time.
 type Staging interface {
 	// DataPath is where the file, or the directory, goes. It may hold the remains of an earlier try, also of a dead process.
 	DataPath() string
@@ -28,6 +28,10 @@ type Staging interface {
 	// Reserve says that this fill will take bytes of disk in all (data, scratch and meta). Only growth counts,
 	// and the entry's Size is reserved already. Errors are fault.NoSpace or fault.TooLarge.
 	Reserve(bytes int64) error
+	// ReserveInodes is Reserve for the number of files, directories and links. A few are reserved already.
+	ReserveInodes(inodes int64) error
+	// MustPause reports whether other downloads need the network more, for now.
+	MustPause() bool
 	// Fetched reports bytes just received from the source.
 	Fetched(bytes int64)
 	// Predecessor is an earlier version of this directory on the same disk, safe from eviction until the fill ends.
@@ -58,6 +62,7 @@ func (f *filler) run(ctx context.Context, listed listing.Blobs, timings download
 	staging, entry := f.staging, f.entry
 	if entry.Kind == content.Directory {
 		f.gate = download.NewGate(directoryConnections, timings)
+		f.gate.PauseWhile(staging.MustPause)
 		return summary, f.directory(ctx, listed)
 	}
 	blobs, err := listing.Collect(listed)
@@ -68,6 +73,7 @@ func (f *filler) run(ctx context.Context, listed listing.Blobs, timings download
 		return summary, fmt.Errorf("an entry of kind %q has %d blobs, not one", entry.Kind, len(blobs))
 	}
 	f.gate = download.NewGate(download.MaxRanges, timings)
+	f.gate.PauseWhile(staging.MustPause)
 	blob := blobs[0]
 	wanted, err := checksumsOf(entry.SHA256, blob)
 	if err != nil {

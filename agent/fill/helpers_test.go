@@ -45,10 +45,11 @@ var (
 
 // stage is a Staging in a temporary directory.
 type stage struct {
-	dir               string
-	predecessor       *stage
-	capacity          int64 // 0 for no limit
-	reserved, fetched atomic.Int64
+	dir                       string
+	predecessor               *stage
+	capacity                  int64 // 0 for no limit
+	reserved, inodes, fetched atomic.Int64
+	paused                    atomic.Bool
 }
 
 func newStage(t *testing.T) *stage { return stageIn(t, t.TempDir()) }
@@ -72,6 +73,13 @@ func (s *stage) Reserve(bytes int64) error {
 	s.reserved.Store(max(bytes, s.reserved.Load()))
 	return nil
 }
+
+func (s *stage) ReserveInodes(inodes int64) error {
+	s.inodes.Store(max(inodes, s.inodes.Load()))
+	return nil
+}
+
+func (s *stage) MustPause() bool { return s.paused.Load() }
 
 func (s *stage) Predecessor() (dataPath, metaDir string, ok bool) {
 	if s.predecessor == nil {

@@ -85,10 +85,10 @@ func (t *tree) linkMembers(ctx context.Context, layer content.Blob, dir string) 
 		return 0, err
 	}
 	defer to.Close()
-	return linkListed(ctx, names, from, to)
+	return t.linkListed(ctx, names, from, to)
 }
 
-func linkListed(ctx context.Context, names *bufio.Reader, from, to *os.Root) (size int64, err error) {
+func (t *tree) linkListed(ctx context.Context, names *bufio.Reader, from, to *os.Root) (size int64, err error) {
 	var dirs []string
 	for ctx.Err() == nil {
 		name, err := names.ReadString(0)
@@ -104,6 +104,9 @@ func linkListed(ctx context.Context, names *bufio.Reader, from, to *os.Root) (si
 		}
 		size += content.WholeBlocks(info.Size())
 		if info.IsDir() {
+			if err := t.space.growInodes(1); err != nil {
+				return 0, err
+			}
 			dirs = append(dirs, name)
 			err = errors.Join(to.Mkdir(name, content.DirectoryMode), to.Chmod(name, content.DirectoryMode))
 		} else {

@@ -12,6 +12,7 @@ type ledger struct {
 	staging Staging
 	mu      sync.Mutex
 	total   int64
+	inodes  int64
 	// spare is the size of each file, by path, that goes if fits says that the total is too much.
 	spare map[string]int64
 	fits  func(bytes int64) bool
@@ -44,6 +45,14 @@ func (l *ledger) grow(bytes int64) error {
 	}
 	l.total += bytes
 	return nil
+}
+
+// growInodes is grow for inodes. A negative count gives back those that were deleted.
+func (l *ledger) growInodes(count int64) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.inodes += count
+	return l.staging.ReserveInodes(l.inodes)
 }
 
 // release makes bytes that were deleted available to grow.

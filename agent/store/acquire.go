@@ -159,16 +159,32 @@ func (s *Store) advanceLocked(ctx context.Context, a *acquisition) ([]*entry, <-
 // startFillsLocked reserves room for all of the wants and starts their fills, or does neither:
 // it then returns a channel to wait for before another try, or NoSpace.
 func (s *Store) startFillsLocked(ctx context.Context, a *acquisition, missing []*want) (<-chan struct{}, error) {
+	p := forPod
+	if a.hold.prefetch {
+		p = optional
+	}
 	requests := make([]*request, len(missing))
 	for i, w := range missing {
 		requests[i] = s.requestLocked(w)
 	}
-	victims, settled, ok := s.findRoomLocked(requests, a.started, !a.hold.prefetch)
+	victims, settled, ok := s.findRoomLocked(requests, a.started, p)
 	if settled != nil {
 		return settled, nil
 	}
 	if !ok {
-		return nil, s.noSpaceLocked(requests, a.hold)
+		return nil, s.noSpaceLocked(requests, a.hold, p)
+	}
+	// Coming back for just what it had, an entry would starve its rival in turn. Doubling ends that in a few rounds.
+	doubled := false
+	for i, w := range missing {
+		if s.hasRivalLocked(w.item.Key, p) {
+			requests[i].size, doubled = requests[i].size.plus(requests[i].size), true
+		}
+	}
+	if doubled {
+		if victims, _, ok = s.findRoomLocked(requests, a.started, p); !ok {
+			return s.settled.next(), nil // There is room, so this is no NoSpace. The rival's end fires it.
+		}
 	}
 	for _, e := range victims {
 		s.evictLocked(e)

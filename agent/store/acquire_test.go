@@ -235,9 +235,10 @@ func TestAnotherRevisionKeepsSharedKeys(t *testing.T) {
 	assert.False(t, n.has(old))
 }
 
-func TestReleaseEndsTheWaitAndTheFill(t *testing.T) {
+func TestReleaseWithNoRetentionEndsTheWaitAndTheFill(t *testing.T) {
 	n := newNode(t, mib)
 	h, g, lingering := holdOf("h", file("a", kib)), newGate(), make(chan struct{})
+	h.Revision.Retention = 0
 	ended := make(chan error)
 	go func() {
 		_, err := n.try(h, func(ctx context.Context, e content.Entry, staging *Staging) error {

@@ -44,6 +44,8 @@ type disk struct {
 	// pageWrites is the room of the pages being written, and unflushed the number that wait for their write-back.
 	pageWrites int64
 	unflushed  int
+	// pageDeletions counts the pages that are unlisted, and still charged.
+	pageDeletions int
 	// epoch counts the times that the disk was left out, and charged started anew.
 	epoch int
 }
@@ -119,10 +121,7 @@ func (d *disk) probe(lock *os.File) error {
 }
 
 // filesystem is what statfs says of a disk.
-type filesystem struct {
-	size, free int64
-	noInodes   bool
-}
+type filesystem struct{ size, free space }
 
 // filesystemLocked reads counters that the kernel has in memory. Under the mutex, they agree with the reservations.
 // It also follows a filesystem that was resized.
@@ -131,9 +130,14 @@ func (d *disk) filesystemLocked() filesystem {
 	if d.err != nil || unix.Fstatfs(int(d.lock.Fd()), &stat) != nil {
 		return filesystem{}
 	}
-	f := filesystem{size: int64(stat.Blocks) * stat.Frsize, free: int64(stat.Bavail) * stat.Frsize}
-	f.noInodes = stat.Files > 0 && stat.Ffree < spareInodes
-	d.capacity = d.Capacity.Of(f.size)
+	f := filesystem{
+		size: space{int64(stat.Blocks) * stat.Frsize, int64(min(stat.Files, unlimitedInodes))},
+		free: space{int64(stat.Bavail) * stat.Frsize, int64(min(stat.Ffree, unlimitedInodes))},
+	}
+	if stat.Files == 0 {
+		f.free.inodes = unlimitedInodes
+	}
+	d.capacity = d.Capacity.Of(f.size.bytes)
 	return f
 }
 

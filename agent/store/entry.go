@@ -30,7 +30,11 @@ type slot struct {
 	lastUse, expiry time.Time
 	// earlier is what the last stretch left. A new one never brings its expiry forward.
 	earlier usage
-	purge   bool
+	// retryUntil is set while a pod that was deleted before it could start may be replaced by another.
+	retryUntil time.Time
+	// errExpiry is when err stops showing, if that is before expiry.
+	errExpiry time.Time
+	purge     bool
 }
 
 // entry is one directory on one disk.
@@ -41,10 +45,10 @@ type entry struct {
 	area string
 	// slot is nil once the entry serves no key.
 	slot *slot
-	// bytes is what the disk is charged: real blocks, or the reservation of a running fill.
-	bytes     int64
-	footprint footprint
-	verified  bool
+	// bytes and inodes are what the disk is charged: what a walk has found, or the reservation of a running fill.
+	bytes, inodes int64
+	footprint     footprint
+	verified      bool
 	// checked is closed when the check that is under way ends.
 	checked chan struct{}
 	// users are the fills that write to it or link from it. Its deletion waits for them.
@@ -69,11 +73,13 @@ func (e *entry) readyPath(name string) string { return e.disk.path(entriesDir, e
 // current is false for an entry that was deleted, or whose disk has been left out since.
 func (e *entry) current() bool { return e.disk.entries[e.name] == e }
 
-func (e *entry) charge(bytes int64) {
+func (e *entry) size() space { return space{e.bytes, e.inodes} }
+
+func (e *entry) charge(size space) {
 	if e.current() {
-		e.disk.charged += bytes - e.bytes
+		e.disk.charged += size.bytes - e.bytes
 	}
-	e.bytes = bytes
+	e.bytes, e.inodes = size.bytes, size.inodes
 }
 
 func (d *disk) add(name, area string) *entry {
@@ -223,6 +229,9 @@ func (s *Store) verifyLocked(e *entry) <-chan struct{} {
 		s.mu.Lock()
 		defer s.unlock()
 		e.verified = true
+		if e.slot != nil && e.footprint.TreeInodes == 0 { // written before inodes were counted
+			e.inodes = found.size.inodes + 1
+		}
 	})
 	return e.checked
 }
@@ -247,8 +256,8 @@ func (s *Store) setAside(e *entry, damage error) {
 	if os.Remove(e.readyPath(footprintFile)) == nil {
 		s.mu.Lock()
 		defer s.unlock()
-		if !e.footprint.Entry.OnDemand { // whose pages are still there
-			e.charge(e.footprint.TreeBytes)
+		if !e.discarded && !e.stuck && !e.footprint.Entry.OnDemand { // whose pages are still there
+			e.charge(space{e.footprint.TreeBytes, e.inodes - 1})
 		}
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"time"
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
@@ -45,7 +46,7 @@ func (sl *slot) inUse() bool {
 
 // clearLocked removes all that an unused slot has and shows.
 func (s *Store) clearLocked(sl *slot) {
-	sl.err = nil
+	sl.err, sl.retryUntil = nil, time.Time{}
 	switch {
 	case sl.ready != nil:
 		s.evictLocked(sl.ready)
@@ -74,7 +75,7 @@ func (s *Store) evictLocked(e *entry) {
 
 // evictOneLocked evicts the first in line on a disk's filesystem, and reports whether there was one.
 func (s *Store) evictOneLocked(d *disk, last rank) bool {
-	for _, e := range s.evictableLocked(last, 1, nil) {
+	for _, e := range s.evictableLocked(last, space{bytes: 1}, nil) {
 		if e.disk.device == d.device {
 			s.evictLocked(e)
 			return true
@@ -119,6 +120,7 @@ func (s *Store) unpinLocked(name string) {
 	}
 }
 
+// delete removes an entry. Whatever happens, the disk is then charged for exactly what is left of it.
 func (s *Store) delete(e *entry) {
 	d := e.disk
 	if !takeTurn(s.ctx, d.deleteTurns) {
@@ -133,8 +135,13 @@ func (s *Store) delete(e *entry) {
 	if current {
 		err = s.removeThroughTrash(d, area, e.name)
 	}
+	var remains space
 	if err != nil && s.ctx.Err() == nil {
 		s.checkDisk(d, err)
+		remains = sizeOf(s.ctx, d.path(trashDir, e.name))
+		if area != trashDir {
+			remains = remains.plus(sizeOf(s.ctx, d.path(area, e.name)))
+		}
 	}
 
 	s.mu.Lock()
@@ -142,10 +149,12 @@ func (s *Store) delete(e *entry) {
 	if err != nil && !e.stuck && !s.closed {
 		s.config.Log.Error(err, "Deletion failed, and will be tried again", "entry", e.name, "disk", d.Name)
 	}
-	if e.stuck = err != nil; e.stuck {
+	s.freed = s.freed.plus(e.size().beyond(remains))
+	e.charge(remains)
+	e.stuck = err != nil
+	if e.stuck {
 		e.discarded = false
 	} else if e.current() {
-		e.charge(0)
 		delete(d.entries, e.name)
 	}
 	s.deleting--

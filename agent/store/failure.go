@@ -48,7 +48,7 @@ func (s *Store) rememberLocked(sl *slot, scope string, err error) {
 		sl.failures = map[string]*failure{}
 	}
 	sl.failures[scope] = &failure{err: err, backOff: backOff, until: s.config.Now().Add(wait)}
-	sl.err = err
+	sl.err, sl.errExpiry = err, s.config.Now().Add(failureLinger)
 	s.announceLocked(sl)
 }
 
@@ -70,7 +70,7 @@ func (s *Store) failureLocked(h *hold, w *want) error {
 	if sl.fill != nil {
 		return nil
 	}
-	err := s.tooLargeLocked(s.leastLocked(w.item.Entry))
+	err := s.tooLargeLocked(s.leastLocked(w.item.Entry).bytes)
 	if err != nil {
 		s.rememberLocked(sl, everyone, err)
 	}

@@ -28,18 +28,25 @@ type fill struct {
 	// fromPeers is the part of fetched that came from other nodes.
 	fromPeers atomic.Int64
 
+	// lastProgress is when it began or last received bytes, in Unix nanoseconds by the real clock.
+	lastProgress atomic.Int64
+
 	// reported is fetched when Changed was last called for it.
 	reported int64
+	// asked and listingBytes are what the FillFunc has reserved.
+	asked        space
+	listingBytes int64
 	// promised is the part of the reservation that is no mere estimate.
-	promised       int64
+	promised       space
 	awaitsEviction bool
 	// refused is why Reserve ended the fill.
 	refused error
-	begun   bool
-	// written is what the staging took at measuredAt, by the real clock.
-	written     int64
-	measuredAt  time.Time
-	measureTook time.Duration
+	// turns are those that it holds. committing is set once it has stopped writing, except while it waits for room.
+	turns             []chan struct{}
+	begun, committing bool
+	// outlivedPod is set once a pod that waited for it is gone. Its access to the source may have been that pod's.
+	outlivedPod bool
+	measured    measurement
 	predecessor *entry
 	// packed is what the commit has moved out of the staging.
 	packed *entry
@@ -51,6 +58,13 @@ type published struct {
 }
 
 func (f *fill) path(name string) string { return f.entry.disk.path(stagingDir, f.entry.name, name) }
+
+func (f *fill) current() bool { return f.slot.fill == f }
+
+// total is the reservation that a FillFunc's own figures amount to.
+func (f *fill) total(asked space) space {
+	return asked.plus(entryOverhead).plus(space{bytes: f.listingBytes})
+}
 
 func (f *fill) mayGrow() bool {
 	return f.describes.Kind == content.Archive || f.describes.Size == content.UnknownSize
@@ -66,7 +80,8 @@ func (s *Store) startFillLocked(ctx context.Context, a *acquisition, w *want, r 
 		sl.staged.slot = sl
 	}
 	e := sl.staged
-	f := &fill{describes: w.item.Entry, slot: sl, entry: e, scope: a.hold.scope(), written: e.bytes, promised: max(e.bytes, r.bytes)}
+	f := &fill{describes: w.item.Entry, slot: sl, entry: e, scope: a.hold.scope(), promised: r.size.atLeast(e.size())}
+	f.measured.written = e.size()
 	f.ownTurn = s.ownTurnLocked(f.scope)
 	f.ctx, f.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	e.charge(f.promised)
@@ -85,18 +100,22 @@ func (s *Store) startFillLocked(ctx context.Context, a *acquisition, w *want, r 
 // committed is an entry that has been renamed into place.
 type committed struct {
 	footprint footprint
-	bytes     int64
+	size      space
 }
 
 // build waits for its turn and its room, runs the FillFunc, and commits. It may return both a commit and an error.
 func (s *Store) build(f *fill, run FillFunc) (*committed, error) {
-	defer giveBack(s.awaitTurn(f))
-	if err := s.reserve(f, 0, true); err != nil {
+	turns := s.awaitTurn(f)
+	s.mu.Lock()
+	f.turns = turns
+	err := s.reserveLocked(f, space{}, true)
+	f.begun = err == nil
+	retention := f.slot.retention
+	s.unlock()
+	if err != nil {
 		return nil, err
 	}
-	s.mu.Lock()
-	f.begun = true
-	s.unlock()
+	f.lastProgress.Store(time.Now().UnixNano())
 
 	s.config.beforeWrite("stage")
 	names := []string{"", scratchDir, metaDir}
@@ -107,6 +126,9 @@ func (s *Store) build(f *fill, run FillFunc) (*committed, error) {
 		if err := makeDir(f.path(name), 0o700); err != nil {
 			return nil, err
 		}
+	}
+	if err := noteRetention(f.path(retentionFile), retention); err != nil {
+		return nil, err
 	}
 	dir, err := os.Open(f.path(""))
 	if err != nil {
@@ -125,8 +147,11 @@ func (s *Store) commit(f *fill, dir *os.File, start time.Time) (*committed, erro
 	if err := checkData(f.path(dataName), f.describes, f.describes.Size); err != nil {
 		return nil, fmt.Errorf("the fetch left no whole entry: %w", err)
 	}
+	s.mu.Lock()
+	f.committing = true
+	s.unlock()
 	s.config.beforeWrite("drop scratch")
-	if err := removeTree(f.ctx, f.path(scratchDir)); err != nil {
+	if err := errors.Join(removeTree(f.ctx, f.path(scratchDir)), removeFile(f.path(retentionFile))); err != nil {
 		return nil, err
 	}
 	if err := s.setPackedApart(f); err != nil {
@@ -149,12 +174,18 @@ func (s *Store) commit(f *fill, dir *os.File, start time.Time) (*committed, erro
 	if err != nil {
 		return nil, err
 	}
-	done.bytes = found.diskBytes + blockBytes(info)
+	done.size = found.size.plus(space{blockBytes(info), 1})
 	s.mu.Lock()
-	f.written = done.bytes
+	f.measured.written, f.committing = done.size, false
+	// Its inodes exist already, and those of linked files were never new.
+	f.promised.inodes = done.size.inodes
+	f.entry.charge(space{f.entry.bytes, done.size.inodes})
+	s.settled.fire()
+	err = s.reserveLocked(f, done.size, false)
+	f.committing = true
 	retention := f.slot.retention
 	s.unlock()
-	if err := s.reserve(f, done.bytes, false); err != nil {
+	if err != nil {
 		return nil, err
 	}
 	s.config.beforeWrite("flush")
@@ -172,7 +203,8 @@ func (s *Store) commit(f *fill, dir *os.File, start time.Time) (*committed, erro
 func (s *Store) footprintOf(f *fill, found tree, start time.Time) footprint {
 	now := s.config.Now()
 	p := footprint{
-		Version: formatVersion, Entry: f.describes, Size: f.describes.Size, TreeBytes: found.diskBytes, Fingerprint: found.fingerprint,
+		Version: formatVersion, Entry: f.describes, Size: f.describes.Size,
+		TreeBytes: found.size.bytes, TreeInodes: found.size.inodes, Fingerprint: found.fingerprint,
 		FetchedBytes: f.fetched.Load(), FetchDuration: now.Sub(start), ReadyTime: now.UTC(),
 		FromPeers: 2*f.fromPeers.Load() > f.fetched.Load(),
 	}
@@ -185,18 +217,24 @@ func (s *Store) footprintOf(f *fill, found tree, start time.Time) footprint {
 	return p
 }
 
-// finish lists what a fill committed, or deals with its failure.
+// finish lists what a fill committed, or deals with its failure. A reservation ends only here or in delete,
+// and both replace it by what a walk of the directory has found. So no failure can leave room charged that is free.
 func (s *Store) finish(f *fill, done *committed, err error) {
-	e, sl, reason := f.entry, f.slot, fault.ReasonOf(err)
+	e, sl := f.entry, f.slot
 	interrupted := f.ctx.Err() != nil
 	if err != nil && !interrupted {
 		s.checkDisk(e.disk, err)
 	}
-	resumable := err != nil && done == nil && (interrupted || reason == fault.SourceUnavailable || errors.Is(err, ErrTryAgain))
 	s.mu.Lock()
-	noInodes := e.disk.filesystemLocked().noInodes
-	var remains int64
-	if resumable && sl.fill == f && !s.closed {
+	giveBack(f.turns)
+	f.turns = nil
+	noInodes := e.disk.filesystemLocked().free.inodes < spareInodes
+	// The next pod has its own access, and need not hear that an earlier one's has lapsed.
+	lapsed := f.outlivedPod && lostAccess(err)
+	resumable := err != nil && done == nil &&
+		(interrupted || lapsed || fault.ReasonOf(err) == fault.SourceUnavailable || errors.Is(err, ErrTryAgain))
+	var remains space
+	if resumable && f.current() && !s.closed {
 		s.unlock()
 		remains = sizeOf(s.ctx, f.path(""))
 		s.mu.Lock()
@@ -206,6 +244,7 @@ func (s *Store) finish(f *fill, done *committed, err error) {
 		e.area = entriesDir
 	}
 	delete(s.fills, f)
+	s.settled.fire()
 	if f.predecessor != nil {
 		s.leaveLocked(f.predecessor, f)
 	}
@@ -213,7 +252,7 @@ func (s *Store) finish(f *fill, done *committed, err error) {
 	if f.packed != nil {
 		defer s.attachPackedLocked(f.packed, e)
 	}
-	if sl.fill != f || s.closed {
+	if !f.current() || s.closed {
 		return
 	}
 	sl.fill = nil
@@ -221,28 +260,32 @@ func (s *Store) finish(f *fill, done *committed, err error) {
 	case err == nil:
 		sl.staged = nil
 		e.footprint, e.verified = done.footprint, true
-		e.charge(done.bytes)
+		e.charge(done.size)
 		s.listLocked(sl, e)
-	case isFull(err) || reason == fault.NoSpace:
+	case isFull(err) || fault.ReasonOf(err) == fault.NoSpace:
 		s.demandLocked(f.describes.Key).avoid = e.disk
-		last := reach(sl.wantedByPod())
+		p := sl.priority()
 		s.discardLocked(e)
 		s.refuseHoldersLocked(sl, fault.New(fault.NoSpace, "the cache disk %s ran full (%s): free some space, raise cache.minFree, or add to cache.disks: %w",
-			e.disk.Name, s.describeDisksLocked(), err))
+			e.disk.Name, s.describeDisksLocked(p, nil, entryOverhead), err))
 		if noInodes {
-			s.evictOneLocked(e.disk, last)
+			s.evictOneLocked(e.disk, p.reach())
 		}
 	default:
+		if !interrupted && !lapsed {
+			s.rememberLocked(sl, f.scope, err)
+		}
 		if resumable {
 			e.charge(remains)
 		} else {
 			s.discardLocked(e)
 			delete(s.demands, f.describes.Key)
 		}
-		if interrupted {
-			s.announceLocked(sl)
-		} else {
-			s.rememberLocked(sl, f.scope, err)
-		}
+		s.announceLocked(sl)
 	}
+}
+
+func lostAccess(err error) bool {
+	reason := fault.ReasonOf(err)
+	return reason == fault.AccessDenied || reason == fault.SecretNotFound || errors.Is(err, ErrTryAgain)
 }

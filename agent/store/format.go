@@ -66,8 +66,9 @@ type footprint struct {
 	// Size is that of the bytes as published.
 	Size   int64  `json:"size"`
 	Digest string `json:"digest,omitempty"`
-	// TreeBytes is the blocks of all but the footprint itself.
+	// TreeBytes is the blocks of all but the footprint itself, and TreeInodes their inodes, or 0 if those are unknown.
 	TreeBytes     int64         `json:"treeBytes"`
+	TreeInodes    int64         `json:"treeInodes,omitempty"`
 	Fingerprint   string        `json:"fingerprint"`
 	FetchedBytes  int64         `json:"fetchedBytes"`
 	FetchDuration time.Duration `json:"fetchDuration"`
@@ -80,7 +81,7 @@ func decodeFootprint(data []byte) (footprint, error) {
 	if err := decode(data, &f, &f.Version); err != nil {
 		return footprint{}, err
 	}
-	if f.Size < 0 || f.TreeBytes < 0 || f.TreeBytes > maxBytes || f.Fingerprint == "" {
+	if f.Size < 0 || f.TreeBytes != bounded(f.TreeBytes) || f.TreeInodes != bounded(f.TreeInodes) || f.Fingerprint == "" {
 		return footprint{}, errors.New("the footprint lacks a size or a fingerprint")
 	}
 	return f, checkEntry(f.Entry)

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"time"
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
@@ -68,6 +69,7 @@ func (s *Store) draftLocked(h *hold, entries []*entry) (*record, *Lease) {
 	for i, e := range entries {
 		hit := h.byKey[h.Revision.Items[i].Key].hit
 		names[i] = e.name
+		e.slot.retryUntil = time.Time{}
 		next.Entries = append(next.Entries, recordedEntry{Name: e.name, Hit: hit})
 		lease.Entries[i] = Leased{Path: e.readyPath(dataName), Key: e.footprint.Entry.Key, Size: e.footprint.Size, Hit: hit, Digest: e.footprint.Digest}
 	}
@@ -187,7 +189,8 @@ func (s *Store) failGrant(h *hold, first bool, culprit *disk, cause error) (<-ch
 	case isFull(cause) && (s.deleting > 0 || s.evictOneLocked(culprit, keptReady)):
 		return s.settled.next(), nil
 	case isFull(cause) || errors.Is(cause, errNoDisk):
-		err := fault.New(fault.NoSpace, "no cache disk can take the volume's record (%s): free some space, or add to cache.disks", s.describeDisksLocked())
+		err := fault.New(fault.NoSpace, "no cache disk can take the volume's record (%s): free some space, or add to cache.disks",
+			s.describeDisksLocked(forPod, nil, entryOverhead))
 		s.refuseLocked(h, err)
 		return nil, err
 	}

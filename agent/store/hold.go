@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
@@ -119,7 +120,7 @@ func (s *Store) Holds() []Hold {
 }
 
 // Release ends a hold and deletes its views, in which nothing may be mounted any more. An unknown id is no error.
-// After an error the hold stays, and Release can be repeated.
+// The downloads of a pending hold go on for its retention. After an error the hold stays, and Release can be repeated.
 func (s *Store) Release(id string) error {
 	return s.releaseIf(id, func(Hold) bool { return true })
 }
@@ -144,6 +145,9 @@ func (s *Store) releaseIf(id string, due func(Hold) bool) error {
 		}
 		s.mu.Lock()
 		defer s.unlock()
+		if !granted {
+			s.expectRetryLocked(h)
+		}
 		s.dropLocked(h, ErrReleased)
 		return nil
 	})
@@ -249,11 +253,11 @@ func (s *Store) partLocked(h *hold, sl *slot) {
 	sl.lastUse = s.config.Now()
 	if len(sl.holds) == 0 {
 		sl.expiry = sl.lastUse.Add(max(sl.retention, sl.earlier.expiry.Sub(sl.lastUse)))
-		if sl.ready == nil {
-			sl.expiry = sl.lastUse.Add(failureLinger)
+		if !sl.retryUntil.After(sl.lastUse) {
+			sl.retryUntil = time.Time{}
 		}
-		if sl.staged != nil {
-			s.discardLocked(sl.staged)
+		if sl.ready == nil {
+			s.leaveUnfinishedLocked(sl)
 		}
 		s.purgeIfDueLocked(sl)
 	}

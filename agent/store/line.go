@@ -15,6 +15,8 @@ const (
 	idle
 	// linkedFrom is an unused entry that a fill links from, or will. It stands in line as idle.
 	linkedFrom
+	// awaitingRetry is an entry, whole or not, whose pod was deleted before it could start. Only pods take its room.
+	awaitingRetry
 	keptHalfDone
 	keptReady
 )
@@ -50,6 +52,8 @@ func (sl *slot) rankOf(e *entry) rank {
 	switch {
 	case e == sl.packed:
 		return forPeers
+	case sl.keep == nil && !sl.retryUntil.IsZero():
+		return awaitingRetry
 	case sl.keep == nil && e == sl.staged:
 		return halfDone
 	case sl.keep == nil:
@@ -70,15 +74,15 @@ func (e *entry) leaveLine() {
 }
 
 // evictableLocked lists what may go for room, up to a rank, in the order in which it should.
-// It reads each disk's line only until that has given enough bytes, so its cost does not grow with the cache.
-func (s *Store) evictableLocked(last rank, enough int64, useful set[*entry]) []*entry {
+// It reads each disk's line only until that has given enough, so its cost does not grow with the cache.
+func (s *Store) evictableLocked(last rank, enough space, useful set[*entry]) []*entry {
 	var places []place
 	for _, d := range s.disks {
 		places = append(places, d.pagePlaces(enough)...)
-		var found int64
+		var found space
 		for _, e := range d.line {
 			p := e.place
-			if found >= enough || p.rank > last {
+			if found.covers(enough) || p.rank > last {
 				break
 			}
 			if s.pins[e.name] > 0 {
@@ -86,8 +90,8 @@ func (s *Store) evictableLocked(last rank, enough int64, useful set[*entry]) []*
 			}
 			if _, ok := useful[e]; p.rank == idle && (ok || len(e.users) > 0) {
 				p.rank = linkedFrom
-			} else {
-				found += e.bytes
+			} else if p.rank != awaitingRetry { // which the caller may pass over
+				found = found.plus(e.size())
 			}
 			places = append(places, p)
 		}
@@ -98,12 +102,4 @@ func (s *Store) evictableLocked(last rank, enough int64, useful set[*entry]) []*
 		list[i] = p.entry
 	}
 	return list
-}
-
-// reach is the last rank that may be evicted for a pod, or else for a prefetch.
-func reach(forPod bool) rank {
-	if forPod {
-		return keptReady
-	}
-	return linkedFrom
 }

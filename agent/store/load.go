@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	// resumeWindow is how long a half-done staging waits, after a start, for kubelet's retry.
+	// resumeWindow is the least that a half-done staging waits, after a start, for kubelet's retry.
 	resumeWindow = 10 * time.Minute
 	// scanReaders keeps a cold disk's queue full.
 	scanReaders = 32
@@ -33,6 +33,8 @@ type scan struct {
 	names   map[string][]string
 	entries []scanned
 	records []*record
+	// resumeWindows is how long each staging is kept, by name.
+	resumeWindows map[string]time.Duration
 	// newer lists what a newer jobcache wrote, relative to the disk's path.
 	newer []string
 }
@@ -41,7 +43,7 @@ type scan struct {
 type scanned struct {
 	name      string
 	footprint footprint
-	bytes     int64
+	size      space
 	usage     usage
 	pages     []pageName
 	err       error
@@ -75,6 +77,10 @@ func (c *scan) read() (err error) {
 	}
 	if err := c.renameNamesakes(); err != nil {
 		return err
+	}
+	c.resumeWindows = map[string]time.Duration{}
+	for _, name := range c.names[stagingDir] {
+		c.resumeWindows[name] = resumeWindowOf(d.path(stagingDir, name, retentionFile))
 	}
 	neighbours, _ := namesIn(d.Path)
 	for _, name := range neighbours {
@@ -170,7 +176,8 @@ func (e *scanned) read(d *disk) error {
 	if !namePattern.MatchString(e.name) || keyOfName(e.name) != e.footprint.Entry.Key {
 		return fmt.Errorf("the footprint is that of %s", e.footprint.Entry.Key)
 	}
-	e.bytes, e.usage = e.footprint.TreeBytes+blockBytes(info), usage{dir.ModTime(), info.ModTime()}
+	e.size = space{e.footprint.TreeBytes + blockBytes(info), e.footprint.TreeInodes + 1}
+	e.usage = usage{dir.ModTime(), info.ModTime()}
 	if e.footprint.Entry.OnDemand {
 		e.pages, err = readPageNames(d.path(entriesDir, e.name, pagesDir))
 	}
@@ -277,12 +284,12 @@ func (s *Store) adoptEntriesLocked(scans []*scan) {
 			case found.err == nil:
 				e.footprint = found.footprint
 				e.usage.Store(&found.usage)
-				e.charge(found.bytes)
+				e.charge(found.size)
 				whole = append(whole, e)
 			case errors.Is(found.err, errNewerFormat):
 				c.newer = append(c.newer, inRoot(entriesDir, e.name))
 				s.pins[e.name]++ // No hold owns this pin, so it stays.
-				s.measureLocked(e, func(bytes int64, _ time.Duration) { e.charge(bytes) })
+				s.measureLocked(e, e.charge)
 			default:
 				s.config.Log.Error(found.err, "Entry is damaged", "entry", e.name, "disk", c.disk.Name)
 				s.discardUnmeasuredLocked(e)
@@ -322,9 +329,9 @@ func (s *Store) adoptUnfinishedLocked(c *scan) {
 			s.discardUnmeasuredLocked(e)
 			continue
 		}
-		e.slot, sl.staged, sl.expiry = sl, e, s.config.Now().Add(resumeWindow)
+		e.slot, sl.staged, sl.expiry = sl, e, s.config.Now().Add(c.resumeWindows[name])
 		sl.lineUp()
-		s.measureLocked(e, func(bytes int64, _ time.Duration) { e.charge(bytes) })
+		s.measureLocked(e, e.charge)
 	}
 	for _, name := range c.names[trashDir] {
 		s.discardUnmeasuredLocked(c.disk.add(name, trashDir))
@@ -332,8 +339,8 @@ func (s *Store) adoptUnfinishedLocked(c *scan) {
 }
 
 func (s *Store) discardUnmeasuredLocked(e *entry) {
-	s.measureLocked(e, func(bytes int64, _ time.Duration) {
-		e.charge(bytes)
+	s.measureLocked(e, func(size space) {
+		e.charge(size)
 		s.discardLocked(e)
 	})
 }

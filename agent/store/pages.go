@@ -2,7 +2,6 @@ package store
 
 import (
 	"cmp"
-	"os"
 	"slices"
 	"time"
 
@@ -51,6 +50,8 @@ type page struct {
 
 func (p *page) bytes() int64 { return (int64(p.size)+pageBlock-1)/pageBlock*pageBlock + pageEntry }
 
+func (p *page) space() space { return space{p.bytes(), 1} }
+
 func (p *page) path() string {
 	return p.entry.disk.path(entriesDir, p.entry.name, pagesDir, p.String())
 }
@@ -94,12 +95,13 @@ func (p *page) list() {
 	e.disk.pages.push(p)
 }
 
-// unlist leaves the disk charged, for as long as the file is there.
+// unlist leaves the disk charged, for as long as the file is there. deletePages must follow.
 func (p *page) unlist() {
 	e := p.entry
 	delete(e.pages.byNumber, p.number)
 	e.pages.bytes, e.pages.changed = e.pages.bytes-p.bytes(), true
 	e.disk.pages.remove(p)
+	e.disk.pageDeletions++
 }
 
 // absorbPages makes the pages part of an entry that is leaving service, to be deleted with it.
@@ -108,6 +110,7 @@ func (e *entry) absorbPages() {
 		e.disk.pages.remove(p)
 	}
 	e.bytes += e.pages.bytes
+	e.inodes += int64(len(e.pages.byNumber))
 	e.pages = pageSet{}
 }
 
@@ -151,17 +154,18 @@ func (s *Store) HasPage(key content.Key, number int64) bool {
 }
 
 // pagePlaces puts a disk's oldest pages in line with its entries, as entries that stand for a batch each.
-func (d *disk) pagePlaces(enough int64) (places []place) {
+func (d *disk) pagePlaces(enough space) (places []place) {
 	var batch *entry
-	var found int64
-	for p := d.pages.oldest; p != nil && found < enough; p = p.newer {
-		if batch == nil || batch.bytes >= enough/batches {
+	var found space
+	for p := d.pages.oldest; p != nil && !found.covers(enough); p = p.newer {
+		if batch == nil || batch.size().covers(enough.part(batches)) {
 			batch = &entry{disk: d}
 			places = append(places, place{idle, time.Unix(0, p.lastUse), batch})
 		}
 		batch.batch = append(batch.batch, p)
 		batch.bytes += p.bytes()
-		found += p.bytes()
+		batch.inodes++
+		found = found.plus(p.space())
 	}
 	return places
 }
@@ -191,21 +195,30 @@ func (s *Store) evictPagesLocked(batch *entry) {
 
 // deletePages ends pages that were unlisted. A reader that has one open reads on.
 func (s *Store) deletePages(pages ...*page) {
-	for _, p := range pages {
-		_ = os.Remove(p.path()) // what stays is found again at the next start, or goes with its entry
+	stays := make([]bool, len(pages))
+	for i, p := range pages {
+		stays[i] = removeFile(p.path()) != nil
 	}
 	s.mu.Lock()
 	defer s.unlock()
-	for _, p := range pages {
+	for i, p := range pages {
+		e := p.entry
+		e.disk.pageDeletions--
+		s.freed = s.freed.plus(p.space())
 		// An entry that has gone since took its own charge along, which did not include this.
-		if p.entry.disk.epoch == p.entry.epoch {
-			p.entry.disk.charged -= p.bytes()
+		if e.disk.epoch == e.epoch {
+			e.disk.charged -= p.bytes()
+		}
+		if stays[i] { // It goes with its entry, or is found again at the next start.
+			e.charge(e.size().plus(p.space()))
 		}
 	}
+	s.settled.fire()
 }
 
 // admitPage makes room for a page on its entry's disk, out of older pages and unused entries, and lists it as being written.
 func (s *Store) admitPage(key content.Key, name pageName) *page {
+	s.lastPage.Store(time.Now().UnixNano())
 	s.mu.Lock()
 	e := s.pagedLocked(key)
 	s.unlock()
@@ -223,10 +236,10 @@ func (s *Store) admitPage(key content.Key, name pageName) *page {
 		if s.pagedLocked(key) != e || e.pages.byNumber[p.number] != nil {
 			return nil
 		}
-		free := s.roomLocked()
-		free.add(d, -p.bytes())
+		free := s.roomLocked(optional)
+		free.add(d, p.space().negated())
 		// A filesystem may show freed blocks late, and more evictions would not hurry it.
-		if free.of(d) >= 0 || roomMade && free.onDisk[d] >= 0 {
+		if !free.of(d).overdrawn() || roomMade && free.onDisk[d] >= 0 {
 			break
 		}
 		if s.deleting+s.measuring > 0 {
@@ -236,11 +249,11 @@ func (s *Store) admitPage(key content.Key, name pageName) *page {
 			continue
 		}
 		// To evict what a fill uses would cancel it.
-		unused := slices.DeleteFunc(s.evictableLocked(idle, -free.of(d), nil), func(e *entry) bool { return len(e.users) > 0 })
+		unused := slices.DeleteFunc(s.evictableLocked(idle, free.of(d).negated(), nil), func(e *entry) bool { return len(e.users) > 0 })
 		victims, _ := takeVictims(unused, free, func(other *disk) bool {
-			return other == d && free.onDisk[d] < 0 || other.device == d.device && free.onDevice[d.device] < 0
+			return other == d && free.onDisk[d] < 0 || other.device == d.device && free.onDevice[d.device].overdrawn()
 		})
-		if free.of(d) < 0 {
+		if free.of(d).overdrawn() {
 			return nil
 		}
 		roomMade = s.evictForPageLocked(victims)

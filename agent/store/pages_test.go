@@ -128,7 +128,7 @@ func TestABusyReaderStrandsNoPod(t *testing.T) {
 	n.Purge(key)
 	n.settle()
 	assert.Zero(t, n.Stats().Disks[0].UsedBytes, "every page's charge has gone with it")
-	assert.Zero(t, sizeOf(t.Context(), n.disks[0].path(entriesDir))/mib)
+	assert.Zero(t, sizeOf(t.Context(), n.disks[0].path(entriesDir)).bytes/mib)
 }
 
 func TestALoweredCapacityEvictsPages(t *testing.T) {

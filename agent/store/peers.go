@@ -3,7 +3,6 @@ package store
 import (
 	"context"
 	"os"
-	"time"
 
 	"github.com/jobcache/jobcache/internal/content"
 )
@@ -23,11 +22,11 @@ func (st *Staging) Fits(bytes int64) bool {
 	s, f := st.store, st.fill
 	s.mu.Lock()
 	defer s.unlock()
-	total := min(max(bytes, 0), maxBytes) + overhead
-	if total <= f.entry.bytes {
+	total := f.total(space{bytes: bounded(bytes), inodes: f.asked.inodes})
+	if f.entry.size().covers(total) {
 		return true
 	}
-	_, ok := s.planLocked([]*request{{bytes: total, staged: f.entry, pinned: true}}, idle, nil)
+	_, ok := s.planLocked([]*request{{size: total, staged: f.entry, pinned: true}}, s.roomLocked(optional), idle, nil)
 	return ok
 }
 
@@ -61,7 +60,7 @@ func (s *Store) setPackedApart(f *fill) error {
 	if names, _ := namesIn(from); len(names) == 0 {
 		return removeTree(f.ctx, from)
 	}
-	name, bytes := newName(f.describes.Key), sizeOf(f.ctx, from)
+	name, size := newName(f.describes.Key), sizeOf(f.ctx, from)
 	s.config.beforeWrite("set packed apart")
 	if os.Rename(from, d.path(packedDir, name)) != nil {
 		return removeTree(f.ctx, from)
@@ -73,9 +72,9 @@ func (s *Store) setPackedApart(f *fill) error {
 	}
 	f.packed = d.add(name, packedDir)
 	// The fill's reservation covered them.
-	f.packed.charge(bytes)
-	f.entry.charge(max(f.entry.bytes-bytes, 0))
-	f.promised = max(f.promised-bytes, 0)
+	f.packed.charge(size)
+	f.entry.charge(f.entry.size().beyond(size))
+	f.promised, f.measured.written = f.promised.beyond(size), f.measured.written.beyond(size)
 	return nil
 }
 
@@ -92,8 +91,8 @@ func (s *Store) attachPackedLocked(packed, of *entry) {
 func (s *Store) adoptPackedLocked(c *scan) {
 	for _, name := range c.names[packedDir] {
 		packed := c.disk.add(name, packedDir)
-		s.measureLocked(packed, func(bytes int64, _ time.Duration) {
-			packed.charge(bytes)
+		s.measureLocked(packed, func(size space) {
+			packed.charge(size)
 			var of *entry
 			if namePattern.MatchString(name) && s.slots[keyOfName(name)] != nil {
 				of = s.slots[keyOfName(name)].ready

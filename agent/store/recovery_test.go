@@ -92,7 +92,9 @@ func TestHalfDoneStagingsWaitForARetry(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, n.Release(resumed.ID))
 
-	path = interrupt(holdOf("late", file("late", 100*kib)))
+	late := holdOf("late", file("late", 100*kib))
+	late.Revision.Retention = 0
+	path = interrupt(late)
 	n.pass(resumeWindow)
 	n.settle()
 	assert.NoFileExists(t, path)

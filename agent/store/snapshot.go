@@ -2,7 +2,6 @@ package store
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -129,7 +128,7 @@ func (s *Store) Stats() Stats {
 	defer s.unlock()
 	reserved := map[*disk]int64{}
 	for f := range s.fills {
-		if f.slot.fill == f {
+		if f.current() {
 			reserved[f.entry.disk] += f.entry.bytes
 		}
 	}
@@ -146,11 +145,12 @@ func (s *Store) Stats() Stats {
 }
 
 func (s *Store) fullness(fs filesystem) error {
-	if fs.noInodes {
-		return errors.New("its filesystem is full: it has no free inodes")
+	minFree := s.minFree(fs, forPod)
+	if fs.free.inodes < minFree.inodes {
+		return fmt.Errorf("its filesystem is full: %d inodes are free, and %d must stay free", fs.free.inodes, minFree.inodes)
 	}
-	if minFree := s.config.MinFree.Of(fs.size); fs.free < max(minFree, overhead) {
-		return fmt.Errorf("its filesystem is full: %s is free, and cache.minFree is %s", sizeText(fs.free), sizeText(minFree))
+	if fs.free.bytes < max(minFree.bytes, overhead) {
+		return fmt.Errorf("its filesystem is full: %s is free, and cache.minFree is %s", sizeText(fs.free.bytes), sizeText(minFree.bytes))
 	}
 	return nil
 }

@@ -177,7 +177,7 @@ func TestLoserDoesNotTakeRoomBackFromAGrowingRival(t *testing.T) {
 	loser := holdOf("loser", itemOf(content.Archive, "loser", kib))
 	_ = n.fails(loser, n.unpacking(700*kib, &tries), fault.NoSpace)
 	require.NoError(t, n.Release("brief"))
-	_ = n.fails(loser, n.unpacking(700*kib, &tries), fault.NoSpace)
+	n.begin(loser, n.unpacking(700*kib, &tries)) // It waits, and is not told that there is no room.
 	assert.EqualValues(t, 2, tries.Load())
 	g.open()
 	n.settle()

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/go-logr/logr"
@@ -38,7 +39,7 @@ type Disk struct {
 // Config is what Open needs.
 type Config struct {
 	Disks []Disk
-	// MinFree is what the store leaves free on each filesystem.
+	// MinFree is what the store leaves free on each filesystem. Unless it is zero, a tenth of the inodes stay free too.
 	MinFree Amount
 	// Retention applies to an entry whose own is lost.
 	Retention time.Duration
@@ -63,6 +64,8 @@ type Store struct {
 	// fillTurns and largeFillTurns are semaphores.
 	fillTurns, largeFillTurns chan struct{}
 	sweeping                  sync.Mutex
+	// lastPage is when an on-demand page last arrived, in Unix nanoseconds by the real clock.
+	lastPage atomic.Int64
 
 	mu        sync.Mutex
 	closed    bool
@@ -75,10 +78,13 @@ type Store struct {
 	pins    map[string]int
 	fills   set[*fill]
 	demands map[content.Key]*demand
-	// deleting counts deletions under way, and measuring the directories of yet unknown size. settled fires as either falls.
+	// deleting counts deletions under way, and measuring the directories of yet unknown size. settled fires as either falls,
+	// and whenever else room comes back that a reservation may have waited for.
 	deleting, measuring int
 	settled             signal
 	evictedBytes        int64
+	// freed is all that deletions have given back since Open.
+	freed space
 	// changed and unstamped are the work that unlock does.
 	changed   []content.Key
 	unstamped []*entry

@@ -111,29 +111,13 @@ func (s *Store) expireLocked() {
 		if !sl.inUse() && !now.Before(sl.expiry) && (sl.ready != nil || sl.staged != nil || sl.err != nil) {
 			s.clearLocked(sl)
 		}
+		if !sl.inUse() && sl.err != nil && !now.Before(sl.errExpiry) {
+			sl.err = nil
+			s.reportLocked(sl)
+		}
 		s.forgetFailuresLocked(sl, now)
 	}
 	maps.DeleteFunc(s.demands, func(_ content.Key, n *demand) bool { return now.After(n.until) })
-}
-
-// relieveLocked evicts where other writers have eaten into minFree, or a capacity was lowered.
-func (s *Store) relieveLocked() {
-	if s.deleting > 0 || s.measuring > 0 {
-		return
-	}
-	free := s.roomLocked()
-	// Running fills made their own room, and what they have written would count twice.
-	for _, d := range s.usableLocked() {
-		filesystem := d.filesystemLocked()
-		free.onDevice[d.device] = filesystem.free - s.config.MinFree.Of(filesystem.size)
-		if filesystem.noInodes {
-			s.evictOneLocked(d, keptReady)
-		}
-	}
-	victims, _ := takeVictims(s.evictableLocked(keptReady, free.deficit(), nil), free, func(d *disk) bool { return free.of(d) < 0 })
-	for _, e := range victims {
-		s.evictLocked(e)
-	}
 }
 
 func (s *Store) verifyAll(ctx context.Context) {

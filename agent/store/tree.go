@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"strings"
 	"syscall"
 
@@ -20,68 +19,59 @@ const fewFiles = 32
 
 // tree is what a walk of an entry's directory found, the footprint aside.
 type tree struct {
-	// diskBytes counts real blocks, a hard-linked file's once. fileBytes adds up the lengths of the data's files.
-	diskBytes, fileBytes int64
-	fingerprint          string
-	// flushable lists the files and directories, up to one more than fewFiles.
+	// size counts real blocks and inodes, a hard-linked file's once. fileBytes adds up the lengths of the data's files.
+	size        space
+	fileBytes   int64
+	fingerprint string
+	// flushable lists the files and directories relative to the entry's, up to one more than fewFiles.
 	flushable []string
 }
 
 // survey walks dir. It goes on past an error and returns the first, so that a tree in flux still gets a size.
 func survey(ctx context.Context, dir string) (tree, error) {
 	var found tree
-	var firstErr error
 	hash := sha256.New()
 	linked := set[uint64]{}
-	data := filepath.Join(dir, dataName)
-	err := filepath.WalkDir(dir, func(path string, item fs.DirEntry, err error) error {
-		var info fs.FileInfo
-		if err == nil {
-			info, err = item.Info()
+	err := walk(ctx, unix.AT_FDCWD, dir, "", func(relative string, stat *unix.Stat_t) (enter bool) {
+		// Pages come and go, and are accounted for one by one.
+		if relative == "/"+footprintFile || relative == "/"+pagesDir {
+			return false
 		}
-		if err != nil {
-			if firstErr == nil {
-				firstErr = err
-			}
-			return ctx.Err()
-		}
-		relative := path[len(dir):]
-		if relative == "/"+footprintFile {
-			return nil
-		}
-		if relative == "/"+pagesDir { // Pages come and go, and are accounted for one by one.
-			return fs.SkipDir
-		}
-		stat := info.Sys().(*syscall.Stat_t)
-		kind, size := stat.Mode&unix.S_IFMT, info.Size()
+		kind, length := stat.Mode&unix.S_IFMT, stat.Size
 		if _, counted := linked[stat.Ino]; !counted {
-			found.diskBytes += blockBytes(info)
+			found.size = found.size.plus(space{stat.Blocks * 512, 1})
 		}
-		if info.IsDir() {
-			size = 0
+		if kind == unix.S_IFDIR {
+			length = 0
 		} else if stat.Nlink > 1 {
 			linked[stat.Ino] = struct{}{}
 		}
-		if kind == unix.S_IFREG && strings.HasPrefix(path, data) {
-			found.fileBytes += size
+		if kind == unix.S_IFREG && strings.HasPrefix(relative, "/"+dataName) {
+			found.fileBytes += length
 		}
 		if (kind == unix.S_IFREG || kind == unix.S_IFDIR) && len(found.flushable) <= fewFiles {
-			found.flushable = append(found.flushable, path)
+			found.flushable = append(found.flushable, "."+relative)
 		}
-		_, _ = fmt.Fprintf(hash, "%o %d %s\x00", kind, size, relative)
-		return ctx.Err()
+		_, _ = fmt.Fprintf(hash, "%o %d %s\x00", kind, length, relative)
+		return true
 	})
 	found.fingerprint = hex.EncodeToString(hash.Sum(nil)[:16])
-	return found, errors.Join(err, firstErr)
+	return found, err
 }
 
-// sizeOf returns the blocks under dir, its footprint's too, as far as they can be read.
-func sizeOf(ctx context.Context, dir string) int64 {
-	found, _ := survey(ctx, dir)
-	if info, err := os.Lstat(filepath.Join(dir, footprintFile)); err == nil {
-		return found.diskBytes + blockBytes(info)
-	}
-	return found.diskBytes
+// sizeOf returns all that is at path, a footprint and pages too, as far as it can be read.
+func sizeOf(ctx context.Context, path string) (size space) {
+	linked := set[uint64]{}
+	_ = walk(ctx, unix.AT_FDCWD, path, "", func(_ string, stat *unix.Stat_t) bool {
+		if _, counted := linked[stat.Ino]; !counted {
+			size = size.plus(space{stat.Blocks * 512, 1})
+		}
+		if stat.Mode&unix.S_IFMT != unix.S_IFDIR && stat.Nlink > 1 {
+			linked[stat.Ino] = struct{}{}
+		}
+		return true
+	})
+	return size
 }
 
 // flush makes the tree and its footprint durable. dir must have been open since before the first write,
@@ -93,12 +83,21 @@ func (t tree) flush(dir *os.File) error {
 		}
 		return nil
 	}
-	for _, path := range t.flushable {
-		if err := fsync(path); err != nil {
+	root, err := os.OpenRoot(dir.Name())
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	for _, name := range append(t.flushable, footprintFile) {
+		file, err := root.Open(name)
+		if err != nil {
+			return err
+		}
+		if err := errors.Join(file.Sync(), file.Close()); err != nil {
 			return err
 		}
 	}
-	return fsync(filepath.Join(dir.Name(), footprintFile))
+	return nil
 }
 
 func fsync(path string) error {
@@ -107,32 +106,6 @@ func fsync(path string) error {
 		return err
 	}
 	return errors.Join(file.Sync(), file.Close())
-}
-
-// removeTree is os.RemoveAll, except that it stops with ctx and never enters a mount point:
-// one left in a view leads into an entry that others use. Removing a mount point gives EBUSY, not ENOTEMPTY.
-func removeTree(ctx context.Context, path string) error {
-	err := os.Remove(path)
-	if errors.Is(err, unix.ENOTEMPTY) {
-		_ = os.Chmod(path, 0o700) // An archive may hold read-only directories.
-		children, readErr := os.ReadDir(path)
-		for _, child := range children {
-			if ctx.Err() != nil {
-				return ctx.Err()
-			}
-			if err := removeTree(ctx, filepath.Join(path, child.Name())); readErr == nil {
-				readErr = err
-			}
-		}
-		if readErr != nil {
-			return readErr
-		}
-		err = os.Remove(path)
-	}
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	return err
 }
 
 // makeDir creates a directory of exactly this mode, whatever the umask, or takes the one that is there.

@@ -13,8 +13,9 @@ cache:
   disks:
     - path: /var/lib/jobcache
       capacity: 50%
-  # The cache writes nothing that would leave a filesystem less than this: a share, a size, or 0.
-  minFree: 15%
+  # What the cache leaves free on each filesystem: a share, a size, or 0. Keep it above kubelet's eviction threshold of 15%.
+  # Unless it is 0, a tenth of the inodes stay free too. Unused and prefetched entries are evicted an eighth earlier.
+  minFree: 17%
   # How long an entry stays after its last job, unless its JobCache says otherwise.
   retention: 600s
 

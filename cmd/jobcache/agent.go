@@ -28,7 +28,7 @@ func agentCommand() *cobra.Command {
 	flags.DurationVar(&options.Retention, "retention", 10*time.Minute, "how long an unused entry stays if its own retention was lost")
 	flags.StringVar(&options.KeeperDir, "keeper-dir", "", "the directory shared with the node's keeper; without it, fetchPolicy OnDemand is off")
 	disks := flags.StringArray("disk", nil, `a cache disk, as {"path": on the host, "mountedAt": here, "capacity": "500Gi" or "50%"}; repeatable`)
-	minFree := flags.String("min-free", "15%", "the space to leave free on each filesystem")
+	minFree := flags.String("min-free", "17%", "the space to leave free on each filesystem")
 	network := networkFlags(flags)
 	command.MarkFlagsRequiredTogether("node-name", "pod-uid", "disk")
 	command.MarkFlagsOneRequired("node-name")

@@ -131,6 +131,9 @@ func (d *Download) confirmBorrowed(ctx context.Context) error {
 
 // borrowPiece lets other nodes have a piece's bytes as they come, but readers only once its hash has matched.
 func (d *Download) borrowPiece(ctx context.Context, s *span) (final bool, err error) {
+	if err := d.Gate.awaitResume(ctx); err != nil {
+		return false, err
+	}
 	index := int(s.start / PieceSize)
 	void := func() {
 		s.hasher = pieceHasher{}

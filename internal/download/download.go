@@ -205,6 +205,8 @@ func (d *Download) fetchRanges(ctx context.Context, spans []*span) error {
 		for next := taken.Add(1) - 1; next < int64(len(spans)); next = taken.Add(1) - 1 {
 			s := spans[next]
 			err := d.Gate.persist(ctx, func() attempt {
+				ctx, stop := d.Gate.untilPaused(ctx)
+				defer stop()
 				from := s.resumeAt()
 				return d.transfer(ctx, s, from, s.end-from, served)
 			})

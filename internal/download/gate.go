@@ -40,6 +40,8 @@ func DefaultTimings() Timings {
 type Gate struct {
 	timings Timings
 	most    int
+	// mustPause may be nil.
+	mustPause func() bool
 	// failingSince is nil unless a request has failed since the last new byte.
 	failingSince atomic.Pointer[time.Time]
 
@@ -64,9 +66,15 @@ func (g *Gate) persist(ctx context.Context, request func() attempt) error {
 		if err := g.enter(ctx); err != nil {
 			return err
 		}
-		result := request()
+		result := attempt{err: g.awaitResume(ctx)}
+		if result.err == nil {
+			result = request()
+		}
 		failure := unavailable(result.err)
 		g.leave(result, failure)
+		if errors.Is(result.err, errPaused) {
+			continue
+		}
 		if failure == nil {
 			return result.err
 		}

@@ -108,6 +108,9 @@ func (t *tree) enter(name string) (uint32, error) {
 }
 
 func (t *tree) makeDir(name string) error {
+	if err := t.budget.spendInode(name); err != nil {
+		return err
+	}
 	if err := t.budget.spend(content.BlockSize); err != nil {
 		return err
 	}

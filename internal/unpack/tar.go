@@ -95,7 +95,11 @@ func untar(ctx context.Context, t *tree, form format, packed *bufio.Reader, src 
 			continue
 		}
 		if counted = stream.offset-runStart <= censusBytes; counted {
-			if err := census(ctx, form, src); err != nil {
+			inodes, err := census(ctx, form, src, t.strip)
+			if err != nil {
+				return err
+			}
+			if err := t.budget.askInodes(inodes); err != nil {
 				return err
 			}
 		}
@@ -104,11 +108,11 @@ func untar(ctx context.Context, t *tree, form format, packed *bufio.Reader, src 
 }
 
 // census reads the tar apart from the unpacking, and refuses one with too many entries.
-// It gives up rather than hold a second large window.
-func census(ctx context.Context, form format, src Input) error {
+// It returns how many need an inode. It gives up, and returns 0, rather than hold a second large window.
+func census(ctx context.Context, form format, src Input, strip int) (inodes int64, err error) {
 	whole, size, err := src.Whole(ctx)
 	if err != nil {
-		return err
+		return 0, err
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -120,16 +124,20 @@ func census(ctx context.Context, form format, src Input) error {
 	for count := 0; count <= maxEntries; {
 		header, err := stream.next(form, entries)
 		if errors.Is(err, errLargeWindow) {
-			return nil
+			return 0, nil
 		}
 		if header == nil {
-			return err
+			return inodes, err
 		}
-		if !isLabel(header) {
-			count++
+		if isLabel(header) {
+			continue
+		}
+		count++
+		if name, _ := relative(header.Name, strip); name != "" && header.Typeflag != tar.TypeLink {
+			inodes++
 		}
 	}
-	return tooManyEntries()
+	return 0, tooManyEntries()
 }
 
 func isLabel(header *tar.Header) bool {
@@ -165,6 +173,9 @@ func addTarFile(t *tree, header *tar.Header, body io.Reader) error {
 	}
 	if header.Size > maxBytes {
 		return tooManyBytes(header.Name)
+	}
+	if err := t.budget.spendInode(name); err != nil {
+		return err
 	}
 	if isSparse(header) {
 		return t.disk.writeFile(name, header.ModTime, func(out *output) error {

@@ -45,8 +45,9 @@ func openTree(ctx context.Context, fail context.CancelCauseFunc, dir string, opt
 		return nil, err
 	}
 	return &tree{
-		ctx: ctx, disk: d, crew: startCrew(ctx, fail, d), budget: budget{grow: opts.Grow}, strip: opts.StripComponents,
-		dirs: map[string]time.Time{".": {}}, dropped: map[uint64]bool{},
+		ctx: ctx, disk: d, crew: startCrew(ctx, fail, d), strip: opts.StripComponents,
+		budget: budget{grow: opts.Grow, growInodes: opts.GrowInodes, nameCredit: content.BlockSize},
+		dirs:   map[string]time.Time{".": {}}, dropped: map[uint64]bool{},
 	}, nil
 }
 
@@ -128,6 +129,9 @@ func (t *tree) addSymlink(entry, text string, mtime time.Time) error {
 	if text == "" || strings.ContainsRune(text, 0) {
 		return bad("entry %s is a symbolic link with no valid target; pack the archive again", quote(entry))
 	}
+	if err := t.budget.spendInode(name); err != nil {
+		return err
+	}
 	if err := t.budget.spend(linkBytes(int64(len(text)))); err != nil {
 		return err
 	}
@@ -160,6 +164,9 @@ func (t *tree) addHardLink(entry, targetEntry string) error {
 		return bad("entry %s is a hard link to %s, which is not an earlier file; pack it with tar --hard-dereference", quote(entry), quote(targetEntry))
 	case err != nil || target == name:
 		return diskError(name, err)
+	}
+	if err := t.budget.spendName(name); err != nil {
+		return err
 	}
 	return diskError(name, t.disk.link(name, target))
 }

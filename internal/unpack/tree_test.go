@@ -161,7 +161,7 @@ func TestGrowCoversWhatIsUsed(t *testing.T) {
 	for i := range 500 {
 		list = append(list, regular(fmt.Sprintf("d%d/f%d", i%10, i), "x"))
 	}
-	const used = 2<<20 + (1+1+10+500)*content.BlockSize
+	const used = 2<<20 + (1+1+10+500+2)*content.BlockSize // two blocks are for names
 
 	var forTar, forZip meter
 	unpacked(t, tarOf(t, list...), Options{Grow: forTar.grow})

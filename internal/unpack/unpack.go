@@ -32,6 +32,9 @@ type Options struct {
 	// at most 1 MiB too much. A zip asks once, for its declared total. Its error ends the unpacking and is
 	// returned as it is. It may be nil.
 	Grow func(bytes int64) error
+	// GrowInodes is Grow for the number of files, directories and symbolic links. It is asked for a sixteenth too many
+	// at most, or a few, beyond those that a later entry of the same name replaces.
+	GrowInodes func(count int64) error
 }
 
 // Into unpacks an archive into dir, which exists and is empty. Nothing else may change

@@ -21,11 +21,14 @@ func unzip(ctx context.Context, t *tree, src Input, head []byte) error {
 	if err != nil {
 		return err
 	}
-	total, err := survey(ctx, dir, t.strip)
+	total, inodes, err := survey(ctx, dir, t.strip)
 	if err != nil {
 		return err
 	}
 	if err := t.budget.ask(total); err != nil {
+		return err
+	}
+	if err := t.budget.askInodes(inodes); err != nil {
 		return err
 	}
 	readers := newZipReaders(archive, dir.start)
@@ -33,11 +36,11 @@ func unzip(ctx context.Context, t *tree, src Input, head []byte) error {
 	return dir.each(func(entry zipEntry) error { return addZipEntry(t, readers, entry) })
 }
 
-// survey refuses what the directory alone shows to be wrong, and returns the disk space that the zip declares.
-func survey(ctx context.Context, dir *zipDirectory, strip int) (int64, error) {
-	var total, packed int64
+// survey refuses what the directory alone shows to be wrong, and returns the disk space and inodes that the zip declares.
+func survey(ctx context.Context, dir *zipDirectory, strip int) (total, inodes int64, err error) {
+	var packed, names int64
 	seenDirs := map[uint64]bool{}
-	err := dir.each(func(entry zipEntry) error {
+	err = dir.each(func(entry zipEntry) error {
 		name, err := relative(entry.name, strip)
 		if err != nil || name == "" {
 			return err
@@ -55,6 +58,8 @@ func survey(ctx context.Context, dir *zipDirectory, strip int) (int64, error) {
 			if total += content.WholeBlocks(entry.size); total > maxBytes {
 				return tooManyBytes(entry.name)
 			}
+			inodes++
+			names += nameBytes(name)
 			name = path.Dir(name)
 		}
 		if len(seenDirs) > maxSurveyedDirs {
@@ -63,10 +68,13 @@ func survey(ctx context.Context, dir *zipDirectory, strip int) (int64, error) {
 		for ; name != "." && !seenDirs[maphash.String(hashSeed, name)]; name = path.Dir(name) {
 			seenDirs[maphash.String(hashSeed, name)] = true
 			total += content.BlockSize
+			inodes++
+			names += nameBytes(name)
 		}
 		return ctx.Err()
 	})
-	return total, err
+	// The first block of names is the top directory's own.
+	return total + content.WholeBlocks(names-content.BlockSize), inodes, err
 }
 
 func addZipEntry(t *tree, readers *zipReaders, entry zipEntry) error {
@@ -89,6 +97,9 @@ func addZipEntry(t *tree, readers *zipReaders, entry zipEntry) error {
 	}
 	name, err := t.place(entry.name)
 	if err != nil || name == "" {
+		return err
+	}
+	if err := t.budget.spendInode(name); err != nil {
 		return err
 	}
 	if err := t.budget.spend(entry.size); err != nil {

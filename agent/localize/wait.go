@@ -29,6 +29,8 @@ const (
 	maxPause = 5 * time.Second
 	// tolerance is how long a passing failure, such as a controller's restart, is kept from the pod's events.
 	tolerance = 10 * time.Second
+	// noSpaceTolerance is that for NoSpace. A pod that has just ended keeps its entries until kubelet unmounts them.
+	noSpaceTolerance = 5 * time.Second
 )
 
 // wait is one volume on its way to being mounted. It outlasts kubelet's calls.
@@ -49,6 +51,7 @@ type wait struct {
 	// told is the last failure that kubelet was given.
 	told         string
 	failingSince time.Time
+	firstNoSpace time.Time
 }
 
 func (w *wait) run(ctx context.Context) error {
@@ -86,6 +89,13 @@ func (w *wait) judge(err error) (pause time.Duration, tell bool) {
 		return 0, false
 	case reasonEnvironmentChanged:
 		pause = min(pause, time.Until(w.notBefore))
+	case fault.NoSpace:
+		if w.firstNoSpace.IsZero() {
+			w.firstNoSpace = time.Now()
+		}
+		if time.Since(w.firstNoSpace) < noSpaceTolerance {
+			return pause, false
+		}
 	case fault.Internal:
 		if w.failingSince.IsZero() {
 			w.failingSince = time.Now()

@@ -41,7 +41,8 @@ func (d *Download) transfer(parent context.Context, s *span, from, length int64,
 		if served != nil && from > 0 {
 			served()
 		}
-		result.gained, err = d.receive(s, from, &watchedReader{ctx: ctx, body: body, watchdog: watchdog, stall: stall})
+		watched := &watchedReader{ctx: ctx, body: body, watchdog: watchdog, stall: stall}
+		result.gained, err = d.receive(s, from, d.slowInPauses(ctx, watched, length))
 	} else {
 		result.refused = true
 	}

@@ -46,7 +46,7 @@ func newRig(b *testing.B) *rig {
 	c := sandbox.Connect(b, v1alpha1.AddToScheme)
 	r := &rig{Cluster: c, b: b, ns: c.Namespace(b), origin: c.Origin(b)}
 	fresh := sandbox.Values{"podAnnotations": sandbox.Values{"benchmark": r.ns}}
-	c.Install(b, sandbox.Values{"cache": sandbox.Values{"minFree": "1Gi"}, "agent": fresh, "controller": fresh})
+	c.Install(b, sandbox.Values{"agent": fresh, "controller": fresh})
 	c.WaitNoUsers(b)
 	r.empty()
 	return r

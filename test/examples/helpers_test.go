@@ -35,7 +35,7 @@ func newUser(t *testing.T, namespaceLabels ...map[string]string) *user {
 	t.Helper()
 	c := sandbox.Connect(t, v1alpha1.AddToScheme)
 	// The nodes share a disk that may have less than 15% free.
-	installed.Do(func() { c.Install(t, sandbox.Values{"cache": sandbox.Values{"minFree": 0}}) })
+	installed.Do(func() { c.Install(t, sandbox.Values{}) })
 	return &user{Cluster: c, t: t, ns: c.Namespace(t, namespaceLabels...)}
 }
 

@@ -1,6 +1,7 @@
 package controllers_test
 
 import (
+	"bytes"
 	"fmt"
 	"maps"
 	"net/http"
@@ -68,12 +69,26 @@ func (b *bucket) ServeHTTP(w http.ResponseWriter, request *http.Request) {
 	fmt.Fprint(w, "</ListBucketResult>")
 }
 
+// listing makes the calls by which an agent gets an entry's blobs.
+func (a *agent) listing(pod *corev1.Pod, key content.Key) ([]content.Blob, error) {
+	request := brokerapi.AccessRequest{Claim: claimOf(pod), Key: key, Streams: true}
+	var access brokerapi.Access
+	err := a.call(brokerapi.PathAccess, request, &access)
+	if err == nil && access.ListingDigest != "" {
+		var packed bytes.Buffer
+		err = a.call(brokerapi.PathListing, request, &packed)
+		access.Listing = packed.Bytes()
+	}
+	if err != nil {
+		return nil, err
+	}
+	return listing.Unpack(access.Listing)
+}
+
 // paths returns the files of a grant's first item.
 func (a *agent) paths(pod *corev1.Pod, grant brokerapi.Grant) (paths []string) {
 	a.tn.Helper()
-	access, err := a.access(pod, grant.Revision.Items[0].Key)
-	require.NoError(a.tn, err)
-	blobs, err := listing.Unpack(access.Listing)
+	blobs, err := a.listing(pod, grant.Revision.Items[0].Key)
 	require.NoError(a.tn, err)
 	for _, blob := range blobs {
 		paths = append(paths, blob.Path)
@@ -133,12 +148,14 @@ func TestALargeListingIsListedAgain(t *testing.T) {
 	bucket.put("newcomer")
 	pod, _ := second.start("second", using("data"), inJob("j"))
 	assert.Equal(t, want, second.paths(pod, grant))
+	_, err := second.access(pod, grant.Revision.Items[0].Key)
+	assert.ErrorContains(t, err, "agent is too old")
 
 	pod, grant = first.start("next", using("data"), inJob("next"))
 	bucket.put("seed")
 	assert.Len(t, first.paths(pod, grant), len(want)+1, "the replica that listed it remembers")
 	pod, _ = second.start("next-elsewhere", using("data"), inJob("next"))
-	_, err := second.access(pod, grant.Revision.Items[0].Key)
+	_, err = second.listing(pod, grant.Revision.Items[0].Key)
 	assert.Equal(t, fault.SourceChanged, fault.ReasonOf(err), err)
 }
 

@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/json"
+	"io"
 	"net/http"
 	"time"
 
@@ -83,6 +84,10 @@ func (a *agent) post(path string, in, out any) error {
 	}
 	defer response.Body.Close()
 	if response.StatusCode == http.StatusOK {
+		if raw, ok := out.(io.Writer); ok {
+			_, err := io.Copy(raw, response.Body)
+			return err
+		}
 		return json.NewDecoder(response.Body).Decode(out)
 	}
 	var refusal brokerapi.Error

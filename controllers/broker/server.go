@@ -11,6 +11,7 @@ import (
 
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
 )
 
 const maxRequest = 1 << 20
@@ -21,9 +22,10 @@ func (b *Broker) Handlers(agentUser string) map[string]http.Handler {
 	return map[string]http.Handler{
 		brokerapi.PathWanted:     serve(auth, b.wanted),
 		brokerapi.PathGrant:      serve(auth, b.grant),
-		brokerapi.PathSettle:     serve(auth, b.settle),
+		brokerapi.PathSettle:     serve(auth, b.settleIfAuthorized),
 		brokerapi.PathReadFailed: serve(auth, b.readFailed),
-		brokerapi.PathAccess:     serve(auth, b.access),
+		brokerapi.PathAccess:     serve(auth, b.accessOrListing),
+		brokerapi.PathListing:    serve(auth, b.listing),
 		brokerapi.PathPrefetch:   serve(auth, b.prefetch),
 		brokerapi.PathIdentity:   serve(auth, b.identity),
 		brokerapi.PathPeers:      serve(auth, b.peers),
@@ -47,6 +49,10 @@ func serve[In, Out any](auth *authenticator, call func(ctx context.Context, node
 		out, err := call(ctx, node, in)
 		if err != nil {
 			fail(ctx, w, http.StatusConflict, err)
+			return
+		}
+		if files, isListing := any(out).(*listing.Listing); isListing {
+			sendListing(w, files)
 			return
 		}
 		reply(w, http.StatusOK, out)

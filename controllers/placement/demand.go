@@ -109,10 +109,12 @@ func (p *Placer) sectionOf(ctx context.Context, record *revision.Record, split *
 	item, file, offset := &record.Items[i], split.Path, split.Start
 	if item.Directory != nil {
 		files, err := p.directories.get(ctx, record, item)
+		if err == nil {
+			file, offset, err = files.locate(file, offset)
+		}
 		if err != nil {
 			return nil, fmt.Errorf("listing item %q: %w", item.Name, err)
 		}
-		file, offset = files.locate(file, offset)
 	}
 	return &section{file: path.Join(item.Name, file), index: offset / size, hash: sectionHash(item.Origin, file, offset-offset%size)}, nil
 }

@@ -1,8 +1,11 @@
 package placement
 
 import (
+	"cmp"
 	"context"
-	"slices"
+	"encoding/binary"
+	"io"
+	"runtime"
 	"sort"
 	"sync"
 	"time"
@@ -10,8 +13,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/cache"
 
 	"github.com/jobcache/jobcache/controllers/revision"
-	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/listing"
+	"github.com/jobcache/jobcache/internal/spill"
 )
 
 const (
@@ -20,37 +23,73 @@ const (
 	keepFailedLookup = 10 * time.Second
 )
 
-// directory is a directory item's files, laid end to end in path order.
+// directory is a directory item's files, laid end to end in path order. A large one is in temporary files.
 type directory struct {
-	paths []string
-	// starts has each file's offset.
-	starts []int64
+	// bounds has, for each file and once more at the end, where its path starts in paths and its offset in the directory.
+	paths, bounds *spill.Buffer
 }
 
-func newDirectory(blobs []content.Blob) *directory {
-	d := &directory{paths: make([]string, len(blobs)), starts: make([]int64, len(blobs))}
+const boundSize = 16
+
+func newDirectory(dir *spill.Dir, blobs listing.Blobs) (*directory, error) {
+	d := &directory{paths: dir.NewBuffer(), bounds: dir.NewBuffer()}
+	// A pod may be using a directory that the cache has dropped, so only the collector knows when its files can go.
+	runtime.AddCleanup(d, (*spill.Buffer).Close, d.paths)
+	runtime.AddCleanup(d, (*spill.Buffer).Close, d.bounds)
 	var offset int64
-	for i, blob := range blobs {
-		d.paths[i], d.starts[i] = blob.Path, offset
+	addBound := func() error {
+		return binary.Write(d.bounds, binary.LittleEndian, []int64{d.paths.Size(), offset})
+	}
+	for blob, err := range blobs {
+		if err == nil {
+			err = addBound()
+		}
+		if err == nil {
+			_, err = d.paths.Write([]byte(blob.Path))
+		}
+		if err != nil {
+			return nil, err
+		}
 		offset += max(blob.Size, 0)
 	}
-	return d
+	return d, addBound()
+}
+
+// file returns the path and the offset of the file at an index.
+func (d *directory) file(index int) (path string, start int64, err error) {
+	defer runtime.KeepAlive(d)
+	var bounds [3]int64
+	if err := binary.Read(io.NewSectionReader(d.bounds, int64(index)*boundSize, 2*boundSize), binary.LittleEndian, bounds[:]); err != nil {
+		return "", 0, err
+	}
+	text := make([]byte, bounds[2]-bounds[0])
+	_, err = d.paths.ReadAt(text, bounds[0])
+	return string(text), bounds[1], err
 }
 
 // locate returns the file that an offset into the subdirectory at path falls in, and the offset in that file.
 // The last file takes what is past the end. A path that is no subdirectory is taken for a file.
-func (d *directory) locate(path string, offset int64) (string, int64) {
-	first, end := 0, len(d.paths)
+func (d *directory) locate(path string, offset int64) (_ string, _ int64, failure error) {
+	file := func(index int) (string, int64) {
+		path, start, err := d.file(index)
+		failure = cmp.Or(failure, err)
+		return path, start
+	}
+	count := int(d.bounds.Size()/boundSize) - 1
+	firstFrom := func(least string) int {
+		return sort.Search(count, func(i int) bool { path, _ := file(i); return path >= least })
+	}
+	first, end := 0, count
 	if path != "" {
-		first, _ = slices.BinarySearch(d.paths, path+"/")
-		end, _ = slices.BinarySearch(d.paths, path+string(rune('/'+1)))
+		first, end = firstFrom(path+"/"), firstFrom(path+string(rune('/'+1)))
 	}
 	if first == end {
-		return path, offset
+		return path, offset, failure
 	}
-	start := func(i int) int64 { return d.starts[first+i] - d.starts[first] }
-	i := sort.Search(end-first, func(i int) bool { return start(i) > offset }) - 1
-	return d.paths[first+i], offset - start(i)
+	_, base := file(first)
+	past := sort.Search(end-first, func(i int) bool { _, start := file(first + i); return start-base > offset })
+	found, start := file(first + max(past-1, 0))
+	return found, offset - (start - base), failure
 }
 
 // directories reads listings in the background, since a large one may have to come from its source again.
@@ -78,19 +117,21 @@ func (d *directories) get(ctx context.Context, record *revision.Record, item *re
 	go func() {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), keepDirectory)
 		defer cancel()
-		if blobs, err := d.read(ctx, record, item); err != nil {
+		if files, err := d.read(ctx, record, item); err != nil {
 			d.known.Add(key, lookup{err: err}, keepFailedLookup)
 		} else {
-			d.known.Add(key, lookup{directory: newDirectory(blobs)}, keepDirectory)
+			d.known.Add(key, lookup{directory: files}, keepDirectory)
+			time.AfterFunc(keepDirectory+time.Second, func() { d.known.Get(key) }) // which drops it, once expired
 		}
 	}()
 	return nil, errNotYet
 }
 
-func (d *directories) read(ctx context.Context, record *revision.Record, item *revision.Item) ([]content.Blob, error) {
-	access, err := d.access.To(ctx, record, item)
+func (d *directories) read(ctx context.Context, record *revision.Record, item *revision.Item) (*directory, error) {
+	files, err := d.access.Listing(ctx, record, item)
 	if err != nil {
 		return nil, err
 	}
-	return listing.Unpack(access.Listing)
+	defer files.Close()
+	return newDirectory(d.access.Spill(), files.Blobs())
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/listing"
 )
 
 const (
@@ -92,10 +93,11 @@ func TestASectionKeepsItsNodesAcrossReleases(t *testing.T) {
 }
 
 func TestADirectoryIsItsFilesEndToEnd(t *testing.T) {
-	d := newDirectory([]content.Blob{
+	d, err := newDirectory(nil, listing.Of([]content.Blob{
 		{Path: "_SUCCESS"}, {Path: "a", Size: 10}, {Path: "day.txt", Size: 5},
 		{Path: "day/1", Size: 20}, {Path: "day/2"}, {Path: "day/3", Size: 30}, {Path: "day0", Size: 7},
-	})
+	}...))
+	require.NoError(t, err)
 	type place struct {
 		path   string
 		offset int64
@@ -105,9 +107,13 @@ func TestADirectoryIsItsFilesEndToEnd(t *testing.T) {
 		{"day", 0}: {"day/1", 0}, {"day", 25}: {"day/3", 5}, {"day", 51}: {"day/3", 31},
 		{"day/3", 5}: {"day/3", 5}, {"unlisted", 5}: {"unlisted", 5},
 	} {
-		path, offset := d.locate(split.path, split.offset)
+		path, offset, err := d.locate(split.path, split.offset)
+		require.NoError(t, err)
 		assert.Equal(t, want, place{path, offset}, "%v", split)
 	}
-	path, _ := newDirectory(nil).locate("", 5)
+	d, err = newDirectory(nil, listing.Of())
+	require.NoError(t, err)
+	path, _, err := d.locate("", 5)
+	require.NoError(t, err)
 	assert.Empty(t, path)
 }

@@ -40,7 +40,15 @@ func (r *Resolver) resolveItem(ctx context.Context, namespace string, request Re
 		}
 	}
 	item, packed, err := request.pin(namespace, resolution)
-	return item, packed, err
+	if err == nil && item.Directory != nil {
+		if err = r.admit(ctx, &item, secret, resolution.Listing); err == nil {
+			r.listings.add(resolution.Listing)
+		}
+	}
+	if err != nil {
+		return Item{}, nil, err
+	}
+	return item, packed, nil
 }
 
 func blobsOf(found source.Resolution) listing.Blobs {
@@ -60,6 +68,9 @@ func (r *Resolver) ask(ctx context.Context, location Location, config source.Con
 		return source.Resolution{}, err
 	}
 	config.Network, config.Excluded = r.Network, location.excluded()
+	if r.listings != nil {
+		config.Spill = r.listings.dir
+	}
 	from, err := schemes.New(config)
 	if err != nil {
 		return source.Resolution{}, err

@@ -31,6 +31,10 @@ type Resolver struct {
 	StaleIfError time.Duration
 	// NoOnDemand refuses items with that policy.
 	NoOnDemand bool
+
+	// NewAccess sets these.
+	listings *listingCache
+	proofs   *proofs
 }
 
 // finding is what one look at a JobCache's sources gave.

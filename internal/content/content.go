@@ -8,7 +8,7 @@ import "time"
 const MaxFiles = 1_000_000
 
 // FewFiles is the most files of a directory that counts as small.
-const FewFiles = 10_000
+const FewFiles = 5000
 
 // UnknownSize is the size of a blob whose source does not state one.
 const UnknownSize = -1

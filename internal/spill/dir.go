@@ -3,6 +3,7 @@ package spill
 
 import (
 	"errors"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"sync/atomic"
@@ -30,13 +31,13 @@ type Dir struct {
 
 // NewDir returns a Dir whose files take at most limit bytes. They have names, so that kubelet counts them
 // as this pod's. It removes those that an earlier process left.
-func NewDir(path string, limit int64) (*Dir, error) {
-	stale, err := filepath.Glob(filepath.Join(path, filePattern))
+func NewDir(path string, limit int64) *Dir {
+	stale, _ := fs.Glob(os.DirFS(path), filePattern) // The pattern is valid.
 	for _, name := range stale {
-		_ = os.Remove(name) // It may be another user's.
+		_ = os.Remove(filepath.Join(path, name)) // It may be another user's.
 	}
 	create := func() (*os.File, error) { return os.CreateTemp(path, filePattern) }
-	return &Dir{create: create, named: true, limit: limit}, err
+	return &Dir{create: create, named: true, limit: limit}
 }
 
 // Used is the size of all files that are open.

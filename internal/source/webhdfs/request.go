@@ -16,9 +16,8 @@ import (
 )
 
 const (
-	answerTimeout = time.Minute
-	// maxAnswerBytes is about 200,000 files, for a server that lists a directory in one piece.
-	maxAnswerBytes    = 64 << 20
+	answerTimeout     = time.Minute
+	maxAnswerBytes    = 1 << 20
 	maxExceptionBytes = 64 << 10
 )
 
@@ -37,12 +36,10 @@ func (p *protocol) ask(ctx context.Context, nameNode, path string, query url.Val
 		return err
 	}
 	defer resp.Body.Close()
-	body, err := io.ReadAll(io.LimitReader(resp.Body, maxAnswerBytes+1))
+	body, err := io.ReadAll(io.LimitReader(resp.Body, maxAnswerBytes))
 	switch {
 	case err != nil:
 		return source.TransportFault(err)
-	case len(body) > maxAnswerBytes:
-		return fault.New(fault.TooLarge, "%s lists %q in one piece of more than 64 MiB: use an hdfs:// URI, or a server that has LISTSTATUS_BATCH", nameNode, path)
 	case answer != nil && json.Unmarshal(body, answer) != nil:
 		return notWebHDFS(nameNode)
 	}

@@ -50,10 +50,6 @@ type fileStatus struct {
 	ACLBit, EncBit                             bool
 }
 
-type fileStatuses struct {
-	FileStatuses *struct{ FileStatus []fileStatus }
-}
-
 var fileTypes = map[string]fs.FileMode{"FILE": 0, "DIRECTORY": fs.ModeDir, "SYMLINK": fs.ModeSymlink}
 
 func (s fileStatus) status(nameNode string) (hadoop.Status, error) {
@@ -74,57 +70,6 @@ func (p *protocol) Stat(ctx context.Context, nameNode, path string) (hadoop.Stat
 		return hadoop.Status{}, err
 	}
 	return answer.FileStatus.status(nameNode)
-}
-
-func (p *protocol) List(ctx context.Context, nameNode, dir string, visit func(hadoop.Status) error) error {
-	for after := ""; ; {
-		batch, more, err := p.listBatch(ctx, nameNode, dir, after)
-		if err != nil {
-			return err
-		}
-		if batch.FileStatuses == nil {
-			return notWebHDFS(nameNode)
-		}
-		previous := after
-		for _, child := range batch.FileStatuses.FileStatus {
-			status, err := child.status(nameNode)
-			if err != nil {
-				return err
-			}
-			if err := visit(status); err != nil {
-				return err
-			}
-			after = child.PathSuffix
-		}
-		if !more {
-			return nil
-		}
-		if after == previous {
-			return fault.New(fault.SourceUnavailable, "%s does not get past %q in the listing of %q: check any proxy before it", nameNode, after, dir)
-		}
-	}
-}
-
-func (p *protocol) listBatch(ctx context.Context, nameNode, dir, after string) (batch fileStatuses, more bool, err error) {
-	if after != "" || !p.noBatches.Load() {
-		var answer struct {
-			DirectoryListing struct {
-				PartialListing   fileStatuses
-				RemainingEntries int
-			}
-		}
-		query := url.Values{"op": {"LISTSTATUS_BATCH"}}
-		if after != "" {
-			query.Set("startAfter", after)
-		}
-		err := p.ask(ctx, nameNode, dir, query, &answer)
-		if after != "" || !errors.Is(err, errBadRequest) {
-			return answer.DirectoryListing.PartialListing, answer.DirectoryListing.RemainingEntries > 0, err
-		}
-		p.noBatches.Store(true)
-	}
-	err = p.ask(ctx, nameNode, dir, url.Values{"op": {"LISTSTATUS"}}, &batch)
-	return batch, false, err
 }
 
 // CheckRead reads a byte where asking would not do: a key is guarded by the KMS, and an older HttpFS has no CHECKACCESS.

@@ -1,0 +1,133 @@
+package controllers_test
+
+import (
+	"context"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/entryobject"
+	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/test/s3server"
+)
+
+// guarded is a directory whose last file the key "restricted" may not read. The e2e tests have MinIO's real policies.
+type guarded struct {
+	*s3server.Synthetic
+	tn       *tenant
+	dir      s3server.Directory
+	endpoint string
+}
+
+func (tn *tenant) guarded(count int) *guarded {
+	g := &guarded{tn: tn, dir: s3server.Directory{Name: "dir", Files: count}}
+	g.Synthetic = &s3server.Synthetic{Allow: func(request *http.Request, path string) bool {
+		return path != g.dir.Path(count-1) || !strings.Contains(request.Header.Get("Authorization"), "=restricted/")
+	}}
+	server := httptest.NewServer(g)
+	tn.Cleanup(server.Close)
+	g.endpoint = server.URL
+	return g
+}
+
+func (g *guarded) keys(accessKey string) map[string]string {
+	return map[string]string{"AWS_ENDPOINT_URL": g.endpoint, "AWS_ACCESS_KEY_ID": accessKey, "AWS_SECRET_ACCESS_KEY": "secret"}
+}
+
+// spec makes a Secret named after an access key, and returns a spec that uses it.
+func (g *guarded) spec(accessKey string, policy v1alpha1.FetchPolicy) v1alpha1.JobCacheSpec {
+	g.tn.secret(accessKey, g.keys(accessKey))
+	spec := withSecret(accessKey, files(g.dir.URI()))
+	spec.Files[0].FetchPolicy = policy
+	return spec
+}
+
+// reads returns the requests for objects since the last call.
+func (g *guarded) reads() int { return int(g.Reads.Swap(0)) }
+
+// fewReads is more than a few checks make, at one each.
+const fewReads = 10
+
+func TestAccessToEachFileIsProvedOnce(t *testing.T) {
+	tn := newTenant(t)
+	first, second := tn.agents()
+	g := tn.guarded(300)
+	tn.resolved("full", g.spec("full", v1alpha1.Eager))
+	assert.GreaterOrEqual(t, g.reads(), 300)
+
+	tn.secret("copy", g.keys("full"))
+	tn.resolved("copy", withSecret("copy", files(g.dir.URI())))
+	first.start("first", using("full"))
+	second.start("second", using("copy"))
+	assert.Less(t, g.reads(), fewReads, "on either replica, and under any name of the Secret")
+
+	refused := tn.jobCache("restricted", g.spec("restricted", v1alpha1.Eager))
+	assert.Contains(t, tn.awaitReady(refused, string(fault.AccessDenied)).Message, g.dir.Path(299))
+}
+
+func TestTheOnlyCredentialOfALargeDirectoryProvesNothingUntilAnotherComes(t *testing.T) {
+	tn := newTenant(t)
+	first, second := tn.agents()
+	g := tn.guarded(content.FewFiles + 1)
+	tn.resolved("restricted", g.spec("restricted", v1alpha1.Eager))
+	pod := tn.pod("waiting", using("restricted"), on(first))
+	grant := first.grant(pod)
+	assert.Less(t, g.reads(), fewReads, "its own download will be the proof")
+
+	tn.resolved("full", g.spec("full", v1alpha1.Eager))
+	_, other := second.start("full", using("full"))
+	assert.Greater(t, g.reads(), content.FewFiles)
+	require.Equal(t, grant.Revision.Items[0].Key, other.Revision.Items[0].Key)
+
+	// The node now has the entry, by the other key.
+	require.EventuallyWithT(t, func(t *assert.CollectT) {
+		assert.Equal(t, fault.AccessDenied, fault.ReasonOf(first.settle(pod, grant, "digest")))
+	}, time.Minute, 10*time.Millisecond)
+	g.reads()
+	assert.Equal(t, fault.AccessDenied, fault.ReasonOf(first.settle(pod, grant, "digest")))
+	assert.Less(t, g.reads(), fewReads, "the refused file is tried first")
+}
+
+func TestPagesAreKeptFromPodsThatProvedNothing(t *testing.T) {
+	tn := newTenant(t)
+	node, _ := tn.agents()
+	g := tn.guarded(content.FewFiles + 1)
+	tn.resolved("restricted", g.spec("restricted", v1alpha1.OnDemand))
+	_, running := node.start("running", using("restricted"))
+
+	tn.resolved("full", g.spec("full", v1alpha1.OnDemand))
+	_, other := node.start("full", using("full"))
+	assert.NotEqual(t, running.Revision.Items[0].Key, other.Revision.Items[0].Key)
+}
+
+// As after an upgrade, or a restore of the cluster.
+func TestALargeDirectoryThatIsCachedFromNobodyKnowsWhomNeedsAProof(t *testing.T) {
+	tn := newTenant(t)
+	agent, _ := tn.agents()
+	g := tn.guarded(content.FewFiles + 1)
+	full := tn.resolved("full", g.spec("full", v1alpha1.Eager))
+	_, grant := agent.start("first", using("full"))
+	entry := entryobject.New(agent.node, grant.Revision.Items[0].Entry)
+	require.NoError(t, cluster.api.Create(t.Context(), entry))
+	t.Cleanup(func() { _ = cluster.api.Delete(context.Background(), entry) })
+	tn.resolved("later", withSecret("full", files(g.dir.URI()))) // by when the controller has seen the entry
+	require.NoError(t, cluster.api.Delete(t.Context(), full))
+
+	name := revision.ReadersName(&revision.Item{
+		Item: grant.Revision.Items[0], Directory: &revision.Directory{},
+		Origin: content.KeyOf(g.endpoint + strings.TrimPrefix(g.dir.URI(), "s3:/")),
+	})
+	require.NoError(t, cluster.api.Delete(t.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: ownNamespace, Name: name}}))
+
+	tn.awaitReady(tn.jobCache("restricted", g.spec("restricted", v1alpha1.Eager)), string(fault.AccessDenied))
+}

@@ -1,0 +1,244 @@
+package revision
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/url"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/singleflight"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/utils/lru"
+
+	"github.com/jobcache/jobcache/controllers/kube"
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
+	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/source/schemes"
+)
+
+// A namespace's cached files serve all of its credentials, so a credential must prove that it may read each file of a
+// listing. That takes a request a file. It is put off past content.FewFiles while the directory has had only one
+// credential: all that is cached was then fetched with it.
+const (
+	// A proof goes through batches of files, with checksAtOnce requests in flight, and checkTries tries at each.
+	proofBatch, checksAtOnce, checkTries = 1000, 32, 4
+	// A file is tried again after a multiple of checkPause, unless the source asks for more than maxCheckPause.
+	checkPause, maxCheckPause = 200 * time.Millisecond, 10 * time.Second
+	// unfinishedProofs each take up to about 4 KiB.
+	unfinishedProofs = 1024
+)
+
+// proofs are those that this replica has begun.
+type proofs struct {
+	running    singleflight.Group
+	unfinished *lru.Cache
+}
+
+// proofProgress lets the next try go on where one failed.
+type proofProgress struct {
+	// done counts the listing's first files, which were read.
+	done int
+	// failed is tried first, so that a refused credential costs one request for each check.
+	failed content.Blob
+}
+
+// admit makes sure that a new job's credentials get no cached file that they may not read. It may change the item's key.
+func (r *Resolver) admit(ctx context.Context, item *Item, secret source.Secret, files *listing.Listing) error {
+	if ReadersName(item) == "" {
+		return nil
+	}
+	from, err := r.open(ctx, item, secret)
+	if err != nil {
+		return err
+	}
+	defer from.Close()
+	checker, perFile := from.(source.FileChecker)
+	if !perFile {
+		return nil
+	}
+	credential, name := credentialOf(secret), item.Location.Secret
+	known, err := updateReaders(ctx, r.Client, item, credential, func(known *readers) {
+		if item.ManyFiles && known.Sole == credential && len(known.Unproved) < maxUnproved && !slices.Contains(known.Unproved, name) {
+			known.Unproved = append(known.Unproved, name)
+		}
+	})
+	if err != nil {
+		return err
+	}
+	putOff := item.ManyFiles && known.Sole == credential && slices.Contains(known.Unproved, name)
+	if !putOff && (!slices.Contains(known.Proofs, proofKey(credential, item)) || known.Sole != "" && known.Sole != credential) {
+		if known, err = r.prove(ctx, item, credential, checker, files); err != nil {
+			return err
+		}
+	}
+	// Running pods that proved nothing would read the pages that this credential fetches.
+	if item.OnDemand && len(known.Unproved) > 0 && !slices.Contains(known.Unproved, name) {
+		item.Key = content.KeyOf(string(item.Key), "proved")
+	}
+	return nil
+}
+
+// Authorize fails unless a job may be shown its cached directories. Call it once a node has them: a proof that was
+// put off is due if another credential has come meanwhile, and may have fetched them.
+func (a *Access) Authorize(ctx context.Context, record *Record) error {
+	for i := range record.Items {
+		item := &record.Items[i]
+		if ReadersName(item) == "" || !item.ManyFiles || item.OnDemand {
+			continue
+		}
+		known, err := loadReaders(ctx, a.resolver.Client, item, &corev1.ConfigMap{})
+		if err == nil && known != nil {
+			err = a.proveLate(ctx, record, item, known)
+		}
+		if err != nil {
+			return fmt.Errorf("item %q: %w", item.Name, err)
+		}
+	}
+	return nil
+}
+
+func (a *Access) proveLate(ctx context.Context, record *Record, item *Item, known *readers) error {
+	secret, version, err := a.resolver.secret(ctx, record.Namespace, item.Location.Secret)
+	credential := credentialOf(secret)
+	if err != nil || known.Sole == credential || slices.Contains(known.Proofs, proofKey(credential, item)) {
+		return err
+	}
+	_, err = kube.Await(ctx, &a.asking, string(proofKey(credential, item)), func(ctx context.Context) (*readers, error) {
+		// The Secret may have been changed to name a server that allows anything.
+		if err := a.vouch(ctx, item, secret, version); err != nil {
+			return nil, err
+		}
+		files, err := a.Listing(ctx, record, item)
+		if err != nil {
+			return nil, err
+		}
+		defer files.Close()
+		from, err := a.resolver.open(ctx, item, secret)
+		if err != nil {
+			return nil, err
+		}
+		defer from.Close()
+		return a.resolver.prove(ctx, item, credential, from.(source.FileChecker), files)
+	})
+	return err
+}
+
+// open returns an item's source, which the caller closes.
+func (r *Resolver) open(ctx context.Context, item *Item, secret source.Secret) (_ source.Source, err error) {
+	defer survive(ctx, &url.URL{}, &err)
+	uri, _, err := source.ParseURI(item.Location.URI, "")
+	if err != nil {
+		return nil, err
+	}
+	return schemes.New(source.Config{URI: uri, Secret: secret, Network: r.Network})
+}
+
+// noteReader records a credential that an agent is about to get. A Secret can change after its job's check.
+func (a *Access) noteReader(ctx context.Context, item *Item, secret source.Secret) error {
+	if ReadersName(item) == "" {
+		return nil
+	}
+	credential := credentialOf(secret)
+	known, err := loadReaders(ctx, a.resolver.Client, item, &corev1.ConfigMap{})
+	if err == nil && known != nil && known.Sole != "" && known.Sole != credential {
+		_, err = updateReaders(ctx, a.resolver.Client, item, credential, func(known *readers) { known.usedBy(credential) })
+	}
+	return err
+}
+
+// prove reads from each file, and records that it could.
+func (r *Resolver) prove(ctx context.Context, item *Item, credential content.Key, from source.FileChecker, files *listing.Listing) (*readers, error) {
+	key, proofs := proofKey(credential, item), r.proofs
+	known, err, _ := proofs.running.Do(string(key), func() (any, error) {
+		remembered, _ := proofs.unfinished.Get(key)
+		progress, _ := remembered.(proofProgress)
+		if err := progress.checkFiles(ctx, from, files.Blobs()); err != nil {
+			proofs.unfinished.Add(key, progress)
+			return (*readers)(nil), err
+		}
+		proofs.unfinished.Remove(key)
+		return updateReaders(ctx, r.Client, item, credential, func(known *readers) {
+			known.usedBy(credential)
+			if !slices.Contains(known.Proofs, key) {
+				known.Proofs = append(known.Proofs[max(0, len(known.Proofs)+1-maxProofs):], key)
+			}
+		})
+	})
+	return known.(*readers), err
+}
+
+func (p *proofProgress) checkFiles(ctx context.Context, from source.FileChecker, files listing.Blobs) error {
+	ctx, cancel := context.WithTimeout(ctx, listTimeout)
+	defer cancel()
+	if p.failed.Path != "" {
+		if err := checkFile(ctx, from, p.failed); err != nil {
+			return err
+		}
+	}
+	var batch []content.Blob
+	skip := p.done
+	for file, err := range files {
+		if err != nil {
+			return err
+		}
+		if skip--; skip >= 0 {
+			continue
+		}
+		if batch = append(batch, file); len(batch) == proofBatch {
+			if err := p.checkBatch(ctx, from, batch); err != nil {
+				return err
+			}
+			batch = batch[:0]
+		}
+	}
+	return p.checkBatch(ctx, from, batch)
+}
+
+func (p *proofProgress) checkBatch(ctx context.Context, from source.FileChecker, batch []content.Blob) error {
+	group, running := errgroup.WithContext(ctx)
+	group.SetLimit(checksAtOnce)
+	var first sync.Once
+	var failure error
+	for _, file := range batch {
+		group.Go(func() error {
+			err := checkFile(running, from, file)
+			if err != nil {
+				first.Do(func() { p.failed, failure = file, err })
+			}
+			return err
+		})
+	}
+	if group.Wait() == nil {
+		p.done += len(batch)
+	}
+	return failure
+}
+
+func checkFile(ctx context.Context, from source.FileChecker, file content.Blob) (err error) {
+	defer survive(ctx, &url.URL{}, &err)
+	for try := 1; ; try++ {
+		if err = ctx.Err(); err == nil {
+			err = from.CheckRead(ctx, file)
+		}
+		failure, _ := errors.AsType[*fault.Error](err)
+		switch reason := fault.ReasonOf(err); {
+		case reason == fault.AccessDenied:
+			return fmt.Errorf("the credentials must be able to read each of its files, or exclude must leave that one out: %w", err)
+		case reason == fault.Internal:
+			return fault.New(fault.SourceUnavailable, "access to each of its files is not proved yet: %w", err)
+		case reason != fault.SourceUnavailable || try == checkTries || failure.RetryAfter > maxCheckPause:
+			return err
+		}
+		select {
+		case <-time.After(wait.Jitter(time.Duration(try)*checkPause, 1) + failure.RetryAfter):
+		case <-ctx.Done():
+		}
+	}
+}

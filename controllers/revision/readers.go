@@ -1,0 +1,142 @@
+package revision
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/util/retry"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/kube"
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/source"
+)
+
+const (
+	// ReadersKind is the value of kube.LabelKind on the ConfigMap that holds a directory's readers.
+	ReadersKind = "readers"
+	readersKey  = "readers.json"
+	// maxProofs and maxUnproved bound that ConfigMap.
+	maxProofs, maxUnproved = 512, 64
+)
+
+// readers says which credentials a namespace has used for a directory, in any version.
+// To lose it is safe: it costs the proofs.
+type readers struct {
+	Format int `json:"format"`
+	// Sole is the only credential that has fetched any of the cached files. It is empty if others may have.
+	Sole content.Key `json:"sole,omitempty"`
+	// Unproved names the Secrets that were admitted with no proof, since they held the sole credential.
+	Unproved []string `json:"unproved,omitempty"`
+	// Proofs has a proofKey for each credential that has read all files of a listing, the newest last.
+	Proofs []content.Key `json:"proofs,omitempty"`
+}
+
+// credentialOf is the same for Secrets with the same data, whatever their names and versions.
+func credentialOf(secret source.Secret) content.Key {
+	var parts []string
+	for _, key := range slices.Sorted(maps.Keys(secret)) {
+		parts = append(parts, key, string(secret[key]))
+	}
+	return content.KeyOf(parts...)
+}
+
+func proofKey(credential content.Key, item *Item) content.Key {
+	return content.KeyOf(string(credential), ReadersName(item), item.Directory.Digest)
+}
+
+// usedBy notes that a credential may fetch files from now on.
+func (r *readers) usedBy(credential content.Key) {
+	if r.Sole != credential {
+		r.Sole = ""
+	}
+}
+
+// ReadersName is the name of the ConfigMap with an item's readers. It is empty unless the item is a private directory.
+func ReadersName(item *Item) string {
+	if item.Directory == nil || item.Namespace == "" {
+		return ""
+	}
+	return "readers-" + string(content.KeyOf(item.Namespace, string(item.Origin), strconv.FormatBool(item.OnDemand)))
+}
+
+// loadReaders returns nil if there is no record. It fills object, unless that is not found.
+func loadReaders(ctx context.Context, c kube.Client, item *Item, object *corev1.ConfigMap) (*readers, error) {
+	if err := c.Live.Get(ctx, c.Own(ReadersName(item)), object); err != nil {
+		return nil, client.IgnoreNotFound(err)
+	}
+	var found readers
+	if json.Unmarshal([]byte(object.Data[readersKey]), &found) != nil || found.Format != format {
+		return &readers{Format: format}, nil // Then nothing is proved, and no credential is the sole one.
+	}
+	return &found, nil
+}
+
+var readersBackoff = wait.Backoff{Steps: 10, Duration: 10 * time.Millisecond, Factor: 1.5, Jitter: 1}
+
+// updateReaders applies change to a directory's readers, and stores what it changed.
+// If there is no record yet, credential is the first to come.
+func updateReaders(ctx context.Context, c kube.Client, item *Item, credential content.Key, change func(*readers)) (found *readers, err error) {
+	raced := func(err error) bool {
+		return apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err)
+	}
+	err = retry.OnError(readersBackoff, raced, func() (err error) {
+		var object corev1.ConfigMap
+		if found, err = loadReaders(ctx, c, item, &object); err == nil && found == nil {
+			found, err = firstReaders(ctx, c, item, credential)
+		}
+		if err != nil {
+			return err
+		}
+		before, _ := json.Marshal(found) // It holds only strings.
+		change(found)
+		after, _ := json.Marshal(found)
+		if string(before) == string(after) {
+			return nil
+		}
+		object.Data = map[string]string{readersKey: string(after)}
+		if object.Name != "" {
+			return c.Update(ctx, &object)
+		}
+		object.Namespace, object.Name = c.Namespace, ReadersName(item)
+		object.Labels = map[string]string{kube.LabelKind: ReadersKind}
+		return c.Create(ctx, &object)
+	})
+	if err != nil {
+		return nil, fmt.Errorf("recording who reads the directory: %w", err)
+	}
+	return found, nil
+}
+
+// firstReaders makes credential the sole one, unless a node has some of the directory from nobody knows whom.
+func firstReaders(ctx context.Context, c kube.Client, item *Item, credential content.Key) (*readers, error) {
+	var entries v1alpha1.CacheEntryList
+	if err := c.List(ctx, &entries, client.UnsafeDisableDeepCopy); err != nil {
+		return nil, err
+	}
+	for i := range entries.Items {
+		spec := &entries.Items[i].Spec
+		if spec.TenantNamespace == item.Namespace && (spec.FetchPolicy == v1alpha1.OnDemand) == item.OnDemand &&
+			(spec.Key == string(item.Key) || pathOf(spec.URI) == pathOf(item.URI)) {
+			return &readers{Format: format}, nil
+		}
+	}
+	return &readers{Format: format, Sole: credential}, nil
+}
+
+// pathOf leaves out the scheme and the host, which can be spelled in more than one way.
+func pathOf(uri string) string {
+	_, rest, _ := strings.Cut(uri, "://")
+	_, path, _ := strings.Cut(rest, "/")
+	return strings.Trim(path, "/")
+}

@@ -1,0 +1,76 @@
+package revision
+
+import (
+	"context"
+
+	"github.com/jobcache/jobcache/controllers/kube"
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
+	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/spill"
+)
+
+// Spill is the directory of this replica's temporary files.
+func (a *Access) Spill() *spill.Dir { return a.resolver.listings.dir }
+
+// Listing returns a directory's pinned listing, which the caller closes.
+func (a *Access) Listing(ctx context.Context, record *Record, item *Item) (*listing.Listing, error) {
+	digest := item.Directory.Digest
+	if files := a.resolver.listings.get(digest); files != nil {
+		return files, nil
+	}
+	packed, err := a.stored(ctx, record, item)
+	if err == nil && packed == nil {
+		name := listingName(ObjectName(record.Owner(), record.ID), digest)
+		packed, err = kube.Await(ctx, &a.asking, name, func(ctx context.Context) ([]byte, error) {
+			access, err := a.Credentials(ctx, record, item)
+			if err != nil {
+				return nil, err
+			}
+			return a.relist(ctx, item, access.Secret)
+		})
+	}
+	if err != nil {
+		return nil, err
+	}
+	if packed != nil {
+		return listing.FromBytes(packed, digest), nil
+	}
+	if files := a.resolver.listings.get(digest); files != nil {
+		return files, nil
+	}
+	return nil, fault.New(fault.SourceUnavailable, "the controller has no room for its listing just now: wait for other large directories")
+}
+
+// relist recovers a listing that this replica never had, or has forgotten. It returns a short one, and caches a long one.
+func (a *Access) relist(ctx context.Context, item *Item, secret source.Secret) ([]byte, error) {
+	found, err := a.askAgain(ctx, item, secret)
+	defer found.Listing.Close()
+	if err != nil {
+		return nil, err
+	}
+	pinned := found.Listing
+	if pinned == nil || pinned.Digest != item.Directory.Digest {
+		if pinned, err = listing.Write(a.Spill(), notAfter(item.Directory.NewestModTime, blobsOf(found))); err != nil {
+			return nil, err
+		}
+		defer pinned.Close()
+	}
+	if pinned.Digest != item.Directory.Digest {
+		return nil, fault.New(fault.SourceChanged, "the directory no longer holds the files that this job was pinned to; start a new job")
+	}
+	a.resolver.listings.add(pinned)
+	packed, _ := pinned.Bytes()
+	return packed, nil
+}
+
+func notAfter(modTime int64, blobs listing.Blobs) listing.Blobs {
+	return func(yield func(content.Blob, error) bool) {
+		for blob, err := range blobs {
+			if (err != nil || blob.ModTime <= modTime) && !yield(blob, err) {
+				return
+			}
+		}
+	}
+}

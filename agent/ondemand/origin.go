@@ -225,7 +225,7 @@ func (o *origin) login(holds []store.Hold) (*login, error) {
 		access, err := o.view.Broker.Access(ctx, brokerapi.AccessRequest{Claim: hold.Claim, Key: o.view.Key, Reading: true})
 		if err == nil {
 			var from source.Source
-			if from, err = schemes.Open(access.URI, access.Secret, o.view.Network); err == nil {
+			if from, err = schemes.Open(access.URI, access.Secret, o.expected(hold), o.view.Network); err == nil {
 				return &login{Source: from, revision: hold.Revision.ID, checked: time.Now()}, nil
 			}
 		}
@@ -236,6 +236,16 @@ func (o *origin) login(holds []store.Hold) (*login, error) {
 		}
 	}
 	return nil, failure
+}
+
+// expected returns what a pod's revision says of the view's item.
+func (o *origin) expected(hold store.Hold) source.Expected {
+	for _, item := range hold.Revision.Items {
+		if item.Key == o.view.Key {
+			return source.ExpectedOf(item)
+		}
+	}
+	return source.Expected{}
 }
 
 func (o *origin) replace(next *login) {

@@ -135,7 +135,7 @@ func (s *Store) reportLocked(sl *slot) {
 func (s *Store) listLocked(sl *slot, e *entry) {
 	e.slot, sl.ready, sl.describes = sl, e, e.footprint.Entry
 	sl.err, sl.failures = nil, nil
-	s.byDigest.add(sl.describes.DigestKey, e)
+	s.byDigest.add(sl.describes.OfferedDigestKey(), e)
 	s.byLineage.add(sl.describes.Lineage, e)
 	delete(s.demands, sl.describes.Key)
 	s.noteUsageLocked(sl)
@@ -162,7 +162,7 @@ func (s *Store) unlistLocked(e *entry) {
 			s.discardLocked(sl.packed)
 		}
 		sl.ready = nil
-		s.byDigest.remove(e.footprint.Entry.DigestKey, e)
+		s.byDigest.remove(e.footprint.Entry.OfferedDigestKey(), e)
 		s.byLineage.remove(e.footprint.Entry.Lineage, e)
 	default:
 		sl.staged, sl.fill = nil, nil

@@ -45,12 +45,12 @@ func New(config source.Config) (source.Source, error) {
 }
 
 // Open is New for an absolute URI that is still text.
-func Open(uri string, secret source.Secret, network *source.Network) (source.Source, error) {
+func Open(uri string, secret source.Secret, expected source.Expected, network *source.Network) (source.Source, error) {
 	parsed, _, err := source.ParseURI(uri, "")
 	if err != nil {
 		return nil, err
 	}
-	return New(source.Config{URI: parsed, Secret: secret, Network: network})
+	return New(source.Config{URI: parsed, Secret: secret, Expected: expected, Network: network})
 }
 
 // Immutable reports whether a URI names one version for ever: by a commit, a digest or a version id.

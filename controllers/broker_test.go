@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -160,7 +161,9 @@ func TestCredentialsStayOutOfWhatOthersRead(t *testing.T) {
 	tn.origin.ForceStatus("a", 0)
 	tn.awaitReady(jc, v1alpha1.ReasonResolved)
 	tn.origin.Down()
-	a.start("served-on", using("data"))
+	tn.edit(jc, func() { jc.Spec.StaleIfError = &metav1.Duration{Duration: time.Hour} })
+	served, _ := a.start("served-on", using("data"))
+	tn.awaitEvent(served, string(fault.SourceUnavailable))
 	tn.awaitEvent(jc, string(fault.SourceUnavailable))
 
 	var events eventsv1.EventList

@@ -39,7 +39,7 @@ func cacheOptions(namespace string) (cache.Options, error) {
 			&corev1.Node{}:               {Transform: trimmed(trimNode)},
 			&discoveryv1.EndpointSlice{}: {Namespaces: map[string]cache.Config{namespace: {}}, Label: labels.SelectorFromSet(labels.Set{discoveryv1.LabelServiceName: peers.Service})},
 			&corev1.Pod{}:                {Label: stamped, Transform: trimmed(trimPod)},
-			&v1alpha1.CacheEntry{}:       {Transform: trimmed(func(entry *v1alpha1.CacheEntry) { entry.Status.Jobs = nil })},
+			&v1alpha1.CacheEntry{}:       {Transform: trimmed(trimEntry)},
 		},
 	}, err
 }
@@ -59,9 +59,16 @@ func trimNode(node *corev1.Node) {
 	node.Status = corev1.NodeStatus{Allocatable: node.Status.Allocatable}
 }
 
+func trimEntry(entry *v1alpha1.CacheEntry) {
+	for i, ref := range entry.Status.Jobs {
+		entry.Status.Jobs[i] = v1alpha1.JobReference{ID: ref.ID, Revisions: ref.Revisions}
+	}
+}
+
 func trimPod(pod *corev1.Pod) {
 	maps.DeleteFunc(pod.Annotations, func(key, _ string) bool {
-		return !strings.HasPrefix(key, v1alpha1.GroupVersion.Group+"/") && key != batchv1.JobCompletionIndexAnnotation
+		ours := strings.HasPrefix(key, v1alpha1.GroupVersion.Group+"/") || strings.HasPrefix(key, v1alpha1.AnnotationPinPrefix)
+		return !ours && key != batchv1.JobCompletionIndexAnnotation
 	})
 	gated := placement.Gated(pod)
 	if !gated {

@@ -68,8 +68,7 @@ func TestUnusedPinsAndRevisionsAreCollected(t *testing.T) {
 	jc := tn.resolved("data", spec)
 	finished, kept := a.start("finished", using("data"), inJob("kept"))
 	assert.Equal(t, spec.Retention.Duration, kept.Revision.Retention)
-	finished.Status.Phase = corev1.PodSucceeded
-	require.NoError(t, cluster.api.Status().Update(t.Context(), finished))
+	tn.setPhase(finished, corev1.PodSucceeded)
 
 	tn.serve("a", "two")
 	pod, dropped := a.start("deleted", namingData, inJob("dropped"))

@@ -53,9 +53,12 @@ type Options struct {
 	MetricsAddress, ProbeAddress string
 
 	Network *source.Network
-	// BaseURI and Retention apply to a JobCache that sets none.
-	BaseURI   string
-	Retention time.Duration
+	// BaseURI, Retention and StaleIfError apply to a JobCache that sets none.
+	BaseURI      string
+	Retention    time.Duration
+	StaleIfError time.Duration
+	// Launchers come before the built-in ones.
+	Launchers []job.Launcher
 	// NoOnDemand refuses items with that policy.
 	NoOnDemand bool
 	// RevisionGrace is how long an unused revision is kept.
@@ -109,21 +112,28 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) error {
 }
 
 func addParts(ctx context.Context, mgr manager.Manager, c kube.Client, keeper *certificate.Keeper, options Options) error {
+	launchers, err := job.NewLaunchers(options.Launchers)
+	if err != nil {
+		return err
+	}
 	indexer := mgr.GetFieldIndexer()
 	revisions, err := revision.NewStore(ctx, c, indexer)
 	// Both replicas read all of these, so they are started here and not by the leader's controllers.
 	_, informerErr := mgr.GetCache().GetInformer(ctx, &v1alpha1.JobCache{})
 	lines, linesErr := peers.Watch(ctx, mgr.GetCache(), c)
-	if err := errors.Join(err, informerErr, linesErr, job.Index(ctx, indexer), pin.Index(ctx, indexer), census.Index(ctx, indexer), prefetch.Index(ctx, indexer)); err != nil {
+	if err := errors.Join(err, informerErr, linesErr, launchers.Index(ctx, indexer), pin.Index(ctx, indexer), census.Index(ctx, indexer), prefetch.Index(ctx, indexer)); err != nil {
 		return err
 	}
 
 	events := mgr.GetEventRecorder("jobcache")
-	resolver := &revision.Resolver{Client: c, Network: options.Network, BaseURI: options.BaseURI, Retention: options.Retention, NoOnDemand: options.NoOnDemand}
+	resolver := &revision.Resolver{
+		Client: c, Network: options.Network, NoOnDemand: options.NoOnDemand,
+		BaseURI: options.BaseURI, Retention: options.Retention, StaleIfError: options.StaleIfError,
+	}
 	access := revision.NewAccess(resolver)
 	writer := &status.Writer{Client: c, Revisions: revisions, Events: events}
 	checker := &revision.Checker{Lifetime: ctx, Resolver: resolver, Store: revisions, Access: access, Report: writer.Report}
-	pinner := &pin.Pinner{Client: c, Checker: checker, Revisions: revisions}
+	pinner := &pin.Pinner{Client: c, Checker: checker, Revisions: revisions, Launchers: launchers, Events: events, PeerHas: lines.Has}
 
 	server := mgr.GetWebhookServer()
 	server.Register(inject.Path, admission.WithDefaulter[*corev1.Pod](mgr.GetScheme(), &inject.Webhook{Client: c, Pinner: pinner, BaseURI: options.BaseURI}))
@@ -134,6 +144,7 @@ func addParts(ctx context.Context, mgr manager.Manager, c kube.Client, keeper *c
 
 	return errors.Join(
 		mgr.Add(pinner.AtBinding(mgr.GetCache())),
+		(&pin.Restorer{Pinner: pinner}).Setup(mgr),
 		(&status.Reconciler{Writer: writer, Checker: checker}).Setup(mgr),
 		(&placement.Placer{Client: c, Pinner: pinner, Revisions: revisions, Access: access, Events: events}).Setup(mgr),
 		(&prefetch.Reconciler{Client: c, Revisions: revisions}).Setup(mgr),

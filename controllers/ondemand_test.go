@@ -59,49 +59,33 @@ func TestAPodReadsOnDemandUntilItEnds(t *testing.T) {
 	assert.Equal(t, brokerapi.Superseded, fault.ReasonOf(a.call(brokerapi.PathAccess, request, &access)))
 }
 
-func TestAFailedReadIsAnEventAndMovesOnlyAService(t *testing.T) {
+func TestAFailedReadIsAnEventAndKeepsAServicesNewPodsWaiting(t *testing.T) {
 	tn := newTenant(t)
 	a := tn.agent()
 	tn.resolved("data", onDemand(files(tn.serve("table", "old rows"))))
-	owners := map[string]podOption{"batch": inJob("batch"), "service": ownedBy("ReplicaSet", "service")}
-	pods, grants := map[string]*corev1.Pod{}, map[string]brokerapi.Grant{}
-	for name, owner := range owners {
-		pods[name], grants[name] = a.start(name, using("data"), owner)
-	}
+	batch, service := inJob("batch"), ownedBy("ReplicaSet", "service")
+	task, old := a.start("task", using("data"), batch)
+	server, _ := a.start("server", using("data"), service)
 	tn.serve("table", "new rows")
-	for name, owner := range owners {
-		failure := brokerapi.ReadFailure{Claim: claimOf(pods[name]), Key: grants[name].Revision.Items[0].Key, Reason: fault.SourceChanged, Message: "it has grown"}
+	for _, pod := range []*corev1.Pod{task, server} {
+		failure := brokerapi.ReadFailure{Claim: claimOf(pod), Key: old.Revision.Items[0].Key, Reason: fault.SourceChanged, Message: "it has grown"}
 		require.NoError(t, a.call(brokerapi.PathReadFailed, failure, &struct{}{}))
-		_, later := a.start(name+"-later", using("data"), owner)
-		assert.Equal(t, name == "service", later.Revision.ID != grants[name].Revision.ID, name)
 	}
-	assert.Contains(t, tn.awaitEvent(pods["batch"], string(fault.SourceChanged)).Note, `EIO: JobCache "data": it has grown`)
-}
+	assert.Contains(t, tn.awaitEvent(task, string(fault.SourceChanged)).Note, `EIO: JobCache "data": it has grown`)
+	_, later := a.start("later-task", using("data"), batch)
+	assert.Equal(t, old.Revision, later.Revision)
 
-func TestRunningPodsKeepTheirAccessWhenAServiceMovesOn(t *testing.T) {
-	tn := newTenant(t)
-	a, service := tn.agent(), ownedBy("ReplicaSet", "service")
-	oldURI := tn.serve("table", "old rows")
-	jc := tn.resolved("data", onDemand(files(oldURI+"#rows")))
-	first, grant := a.start("first", using("data"), service)
-	firstKey := grant.Revision.Items[0].Key
-	reporter := first
-	for _, name := range []string{"second", "third"} {
-		uri := tn.serve(name, "new rows")
-		tn.edit(jc, func() { jc.Spec = onDemand(files(uri + "#rows")) })
-		failure := brokerapi.ReadFailure{Claim: claimOf(reporter), Key: grant.Revision.Items[0].Key, Reason: fault.SourceChanged}
-		require.NoError(t, a.call(brokerapi.PathReadFailed, failure, &struct{}{}))
-		reporter, grant = a.start(name, using("data"), service)
-		require.Equal(t, uri, grant.Revision.Items[0].URI)
+	next := tn.pod("next-server", using("data"), service, on(a))
+	_, err := a.tryGrant(next, nil)
+	assert.Equal(t, fault.SourceChanged, fault.ReasonOf(err))
+	assert.ErrorContains(t, err, "roll it out anew")
 
-		var access brokerapi.Access
-		require.NoError(t, a.call(brokerapi.PathAccess, brokerapi.AccessRequest{Claim: claimOf(first), Key: firstKey, Reading: true}, &access))
-		assert.Equal(t, oldURI, access.URI, "not that of the new item of the same name")
-	}
-
-	tn.serve("third", "newer rows")
-	require.NoError(t, a.call(brokerapi.PathReadFailed, brokerapi.ReadFailure{Claim: claimOf(first), Key: firstKey, Reason: fault.SourceChanged}, &struct{}{}))
-	assert.Equal(t, grant.Revision.ID, a.grant(reporter).Revision.ID, "an old item's failure says nothing against the pin")
+	tn.remove(server)
+	eventually(t, func(c *assert.CollectT) {
+		grant, err := a.tryGrant(next, nil)
+		require.NoError(c, err)
+		assert.NotEqual(c, old.Revision.ID, grant.Revision.ID)
+	})
 }
 
 func TestOnlyPublicPagesAreSharedBetweenNamespaces(t *testing.T) {

@@ -133,31 +133,6 @@ func TestAJobThatHasSeenNothingMovesOn(t *testing.T) {
 	assert.Equal(t, moved.Serial, second.grantAfter(other, failed(tentative, fault.SourceChanged)).Serial, "old news moves nothing")
 }
 
-func TestAServiceMovesOnWhenItsBytesAreGone(t *testing.T) {
-	t.Parallel()
-	for _, kind := range []string{"ReplicaSet", "ReplicationController", "StatefulSet", "DaemonSet"} {
-		t.Run(kind, func(t *testing.T) {
-			tn := newTenant(t)
-			first, second := tn.agents()
-			tn.resolved("data", files(tn.serve("a", "one")))
-			_, old := first.start("old", using("data"), ownedBy(kind, "web"))
-
-			tn.serve("a", "second")
-			pod := tn.pod("new", using("data"), ownedBy(kind, "web"), on(second))
-			require.Equal(t, old.Revision, second.grant(pod).Revision)
-			require.Equal(t, old.Revision, second.grantAfter(pod, failed(old, fault.NoSpace)).Revision)
-
-			moved := second.grantAfter(pod, failed(old, fault.SourceChanged))
-			assert.EqualValues(t, len("second"), moved.Revision.Items[0].Size)
-			event := tn.awaitEvent(pod, string(fault.SourceChanged))
-			assert.Equal(t, corev1.EventTypeWarning, event.Type)
-			assert.Contains(t, event.Note, moved.Revision.ID)
-			_, later := first.start("later", using("data"), ownedBy(kind, "web"))
-			assert.Equal(t, moved.Revision, later.Revision)
-		})
-	}
-}
-
 func TestAPinnedJobOutlastsAFailureWithNoJobCache(t *testing.T) {
 	tn := newTenant(t)
 	a := tn.agent()

@@ -12,12 +12,17 @@ package controllers
 // +kubebuilder:rbac:groups="",resources=secrets,verbs=get
 // +kubebuilder:rbac:groups="",resources=services,verbs=list;watch
 // +kubebuilder:rbac:groups=discovery.k8s.io,resources=endpointslices,verbs=list
+// +kubebuilder:rbac:groups="",resources=replicationcontrollers,verbs=get
+// +kubebuilder:rbac:groups=apps,resources=replicasets;statefulsets;daemonsets,verbs=get
+// +kubebuilder:rbac:groups=apps,resources=controllerrevisions,verbs=get;list
+// +kubebuilder:rbac:groups=batch,resources=jobs,verbs=get
+// +kubebuilder:rbac:groups=jobset.x-k8s.io,resources=jobsets,verbs=get
 // +kubebuilder:rbac:groups=events.k8s.io,resources=events,verbs=create;patch
 // +kubebuilder:rbac:groups=authentication.k8s.io,resources=tokenreviews,verbs=create
 // +kubebuilder:rbac:groups=admissionregistration.k8s.io,resources=mutatingwebhookconfigurations,resourceNames=jobcache,verbs=get;update
 
 // +kubebuilder:rbac:namespace=jobcache,groups=apps,resources=controllerrevisions,verbs=get;list;watch;create;update;delete
-// +kubebuilder:rbac:namespace=jobcache,groups="",resources=configmaps,verbs=get;list;watch;create;update;delete
+// +kubebuilder:rbac:namespace=jobcache,groups="",resources=configmaps,verbs=get;list;watch;create;update;patch;delete
 // +kubebuilder:rbac:namespace=jobcache,groups=discovery.k8s.io,resources=endpointslices,verbs=list;watch
 // +kubebuilder:rbac:namespace=jobcache,groups="",resources=secrets,verbs=create;update;delete
 // +kubebuilder:rbac:namespace=jobcache,groups=coordination.k8s.io,resources=leases,verbs=create

@@ -136,6 +136,9 @@ func (w *wait) try(ctx context.Context) error {
 		if first { // the broker may have a cure, and then the pod need never hear of it
 			return w.try(ctx)
 		}
+		if reason.SourceLost() && w.grant.Remedy != "" {
+			return fmt.Errorf("%w. %s", err, w.grant.Remedy)
+		}
 	}
 	return err
 }

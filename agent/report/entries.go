@@ -155,7 +155,7 @@ func (e *Entries) Reconcile(ctx context.Context, request reconcile.Request) (rec
 		}
 		e.written.Delete(request.Name)
 	}
-	return e.writeStatus(ctx, object, statusOf(snapshot, object.Status.Conditions))
+	return e.writeStatus(ctx, object, statusOf(snapshot, e.Store.Revisions(key), object.Status.Conditions))
 }
 
 func (e *Entries) withdraw(ctx context.Context, object *v1alpha1.CacheEntry) error {

@@ -31,12 +31,18 @@ sources:
   deny: []
   # Also deny loopback, link-local, and the metadata addresses of clouds that lie outside those.
   denyLocal: true
+  # How long new jobs may have an unreachable item's last version, unless its JobCache says otherwise. With 0s they wait.
+  staleIfError: 0s
   # PEM certificates to trust beside the image's.
   caBundle: ""
   # An HTTP or SOCKS5 proxy for all sources.
   proxy: ""
   # The hosts to reach without the proxy, in the form of NO_PROXY.
   noProxy: ""
+
+# More launchers that mark one run's pods with labels, beside Spark, JobSet and LeaderWorkerSet:
+# [{kind: Pipeline, labels: [example.org/run-id]}]. docs/lifecycle.md has the other fields.
+launchers: []
 
 onDemand:
   # Allow fetchPolicy: OnDemand, which needs FUSE on the nodes, and run the keeper. Turning it off breaks such mounts in running pods.

@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"os"
 	"time"
@@ -10,6 +11,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client/config"
 
 	"github.com/jobcache/jobcache/controllers"
+	"github.com/jobcache/jobcache/controllers/job"
 )
 
 func controllerCommand() *cobra.Command {
@@ -21,6 +23,11 @@ func controllerCommand() *cobra.Command {
 		"completes a URI with no scheme, if its JobCache has no baseURI; the default is $JOBCACHE_BASE_URI")
 	flags.DurationVar(&options.Retention, "retention", 10*time.Minute, "how long unused entries stay, if their JobCache does not say")
 	flags.BoolVar(&options.NoOnDemand, "no-on-demand", false, "refuse items with fetchPolicy OnDemand")
+	flags.DurationVar(&options.StaleIfError, "stale-if-error", 0, "how long an unreachable item's last version serves, if its JobCache does not say")
+	flags.Func("launcher", "a row of the chart's launchers, as JSON; may be repeated", func(text string) error {
+		options.Launchers = append(options.Launchers, job.Launcher{})
+		return json.Unmarshal([]byte(text), &options.Launchers[len(options.Launchers)-1])
+	})
 	network := networkFlags(flags)
 	command.RunE = func(command *cobra.Command, _ []string) error {
 		restConfig, err := config.GetConfig()

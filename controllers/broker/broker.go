@@ -50,16 +50,15 @@ func (b *Broker) grant(ctx context.Context, node string, request brokerapi.Grant
 	if err != nil {
 		return brokerapi.Grant{}, err
 	}
-	pinned, err := b.Pinner.Pin(ctx, podsJob, claim.JobCache)
-	if err == nil && request.Failure != nil {
-		pinned, err = b.reconsider(ctx, pod, pinned, *request.Failure)
-	}
+	use := pin.Use{Pod: pod.DeepCopy(), Job: podsJob, JobCache: claim.JobCache}
+	pinned, err := b.pinFor(ctx, use, request.Failure)
 	if err != nil {
 		return brokerapi.Grant{}, err
 	}
 	grant := brokerapi.Grant{
-		Serial: pinned.Serial, Job: pinned.Job, Revision: pinned.Record.Revision(pinned.Serial),
-		MustSettle: !pinned.Settled || len(pinned.Digests) > 0,
+		Serial: pinned.Serial, Job: pinned.Job, Revision: pinned.Record.Revision(pinned.Serial), Remedy: b.Pinner.Remedy(use),
+		// A service can move until the moment that a pod of it is mounted.
+		MustSettle: !pinned.Settled || len(pinned.Digests) > 0 || b.Pinner.Launchers.IsService(podsJob),
 	}
 	err = retry.RetryOnConflict(retry.DefaultRetry, func() (err error) {
 		if grant.Delay, err = inject.Align(ctx, b.Client, pod, pinned.Record); apierrors.IsConflict(err) {
@@ -71,26 +70,50 @@ func (b *Broker) grant(ctx context.Context, node string, request brokerapi.Grant
 		}
 		return err
 	})
+	if err == nil && !grant.MustSettle {
+		err = b.give(ctx, use, pinned)
+	}
 	return grant, err
 }
 
-func (b *Broker) reconsider(ctx context.Context, pod *corev1.Pod, before pin.Pinned, failure brokerapi.Failure) (pin.Pinned, error) {
-	jobCache := before.Owner().Name
-	pinned, err := b.Pinner.Reconsider(ctx, before.Job, jobCache, failure)
-	if err == nil && before.Settled && before.Serial != pinned.Serial {
-		b.Events.Eventf(pod, nil, corev1.EventTypeWarning, string(fault.SourceChanged), "Pin",
-			"SourceChanged: revision %s of JobCache %q can no longer be had, so %s %s moves on to %s; its running pods keep the older bytes until they are replaced",
-			before.Revision, jobCache, before.Job.Kind, before.Job.Name, pinned.Revision)
+// pinFor returns the pin for a pod whose volume is not mounted. failure is why its node could not serve an earlier grant.
+func (b *Broker) pinFor(ctx context.Context, use pin.Use, failure *brokerapi.Failure) (pin.Pinned, error) {
+	pinned, err := b.Pinner.Pin(ctx, use)
+	if pinned.Pin != nil && b.Pinner.Launchers.IsService(use.Job) && (failure != nil || err != nil || pinned.Unreadable != "") {
+		// If it once had the volume, as before its node lost the cache, it must not count as running on it.
+		if err := b.Pinner.TakeBack(ctx, use); err != nil {
+			return pinned, err
+		}
+	}
+	if err == nil && failure != nil {
+		pinned, err = b.Pinner.Reconsider(ctx, use, pinned, *failure)
+	}
+	if err == nil && pinned.Unreadable != "" {
+		pinned, err = b.Pinner.Recheck(ctx, use, pinned)
 	}
 	return pinned, err
 }
 
 func (b *Broker) settle(ctx context.Context, node string, request brokerapi.SettleRequest) (nothing, error) {
-	_, podsJob, err := b.claimant(ctx, node, request.Claim)
+	pod, podsJob, err := b.claimant(ctx, node, request.Claim)
 	if err != nil {
 		return nothing{}, err
 	}
-	return nothing{}, b.Pinner.Settle(ctx, podsJob, request.Claim.JobCache, request.Serial, request.Digests)
+	pinned, err := b.Pinner.Settle(ctx, podsJob, request.Claim.JobCache, request.Serial, request.Digests)
+	if err != nil {
+		return nothing{}, err
+	}
+	return nothing{}, b.give(ctx, pin.Use{Pod: pod, Job: podsJob, JobCache: request.Claim.JobCache}, pinned)
+}
+
+// give is the last step before a pod is mounted.
+func (b *Broker) give(ctx context.Context, use pin.Use, pinned pin.Pinned) error {
+	first, err := b.Pinner.Give(ctx, use, pinned.Pin)
+	if err == nil && first && pinned.Stale != "" {
+		b.Events.Eventf(use.Pod, nil, corev1.EventTypeWarning, string(fault.SourceUnavailable), "Pin",
+			"SourceUnavailable: by the staleIfError of JobCache %q, this job has a version that could not be checked: %s", use.JobCache, pinned.Stale)
+	}
+	return err
 }
 
 func (b *Broker) access(ctx context.Context, node string, request brokerapi.AccessRequest) (brokerapi.Access, error) {
@@ -145,7 +168,7 @@ func (b *Broker) claimant(ctx context.Context, node string, claim brokerapi.Clai
 		return pod, stamped, nil
 	}
 	// The pod names the volume itself. It never met the webhook, and may carry the stamp of a pod that it was copied from.
-	podsJob, err := job.Identify(ctx, b.Client, pod)
+	podsJob, err := b.Pinner.Launchers.Identify(ctx, b.Client, pod, job.Caches(pod))
 	if err != nil || podsJob.ID == stamped.ID {
 		return pod, podsJob, err
 	}

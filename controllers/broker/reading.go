@@ -32,8 +32,8 @@ func (b *Broker) reader(ctx context.Context, node string, claim brokerapi.Claim)
 		return nil, pin.Pinned{}, errEnded
 	}
 	pinned, err := b.Pinner.Live(ctx, podsJob, claim.JobCache)
-	if apierrors.IsNotFound(err) {
-		err = errNotGranted
+	if apierrors.IsNotFound(err) || fault.ReasonOf(err) == fault.SourceChanged { // The pin or its revision was deleted.
+		pinned, err = b.Pinner.Pin(ctx, pin.Use{Pod: pod, Job: podsJob, JobCache: claim.JobCache})
 	}
 	return pod, pinned, err
 }
@@ -58,7 +58,7 @@ func (b *Broker) readingAccess(ctx context.Context, node string, request brokera
 	return b.Access.Credentials(ctx, pinned.Record, item)
 }
 
-// readFailed tells a pod why it got EIO. A service whose bytes are gone also moves on, or its new pods would fail too.
+// readFailed tells a pod why it got EIO. If a service's bytes are gone, its new pods must not start on them.
 func (b *Broker) readFailed(ctx context.Context, node string, failure brokerapi.ReadFailure) (nothing, error) {
 	pod, pinned, err := b.reader(ctx, node, failure.Claim)
 	if pod == nil {
@@ -67,8 +67,9 @@ func (b *Broker) readFailed(ctx context.Context, node string, failure brokerapi.
 	reason := text.Clip(string(failure.Reason), maxReason)
 	b.Events.Eventf(pod, nil, corev1.EventTypeWarning, reason, "Read", "%s: a read on this node failed with EIO: JobCache %q: %s",
 		reason, failure.Claim.JobCache, text.Clip(failure.Message, maxNote))
-	if err == nil && failure.Reason == fault.SourceChanged && onDemandItem(pinned.Record.Items, failure.Key) != nil {
-		_, err = b.reconsider(ctx, pod, pinned, brokerapi.Failure{Serial: pinned.Serial, Reason: failure.Reason})
+	if err == nil && failure.Reason == fault.SourceChanged && onDemandItem(pinned.Record.Items, failure.Key) != nil &&
+		b.Pinner.Launchers.IsService(pinned.Job) {
+		err = b.Pinner.MarkUnreadable(ctx, pin.Use{Pod: pod, Job: pinned.Job, JobCache: failure.Claim.JobCache}, pinned.Serial, failure.Key)
 	}
 	return nothing{}, err
 }

@@ -54,11 +54,11 @@ func (w *Webhook) inject(ctx context.Context, pod *corev1.Pod) error {
 		return err
 	}
 	pod.Namespace = request.Namespace
-	podsJob, err := job.Identify(ctx, w.Client, pod)
+	names, err := jobCachesOf(pod)
 	if err != nil {
 		return err
 	}
-	names, err := jobCachesOf(pod)
+	podsJob, err := w.Pinner.Launchers.Identify(ctx, w.Client, pod, names)
 	if err != nil {
 		return err
 	}

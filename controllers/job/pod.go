@@ -1,7 +1,9 @@
 package job
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"slices"
 
 	storagev1 "k8s.io/api/storage/v1"
@@ -12,14 +14,26 @@ import (
 	"github.com/jobcache/jobcache/api/v1alpha1"
 )
 
-// ByJob is the index of pods by their job's id.
-const ByJob = "job"
+// Indexes of pods. Both take a job's id.
+const (
+	// ByJob finds the pods that are stamped with the job.
+	ByJob = "job"
+	// ByRun also finds those that would join it now, as after an owner has adopted them or the launchers have changed.
+	ByRun = "run"
+)
 
-// Index adds ByJob to the cache.
-func Index(ctx context.Context, indexer client.FieldIndexer) error {
-	return indexer.IndexField(ctx, &corev1.Pod{}, ByJob, func(pod client.Object) []string {
-		return []string{pod.GetLabels()[v1alpha1.LabelJobID]}
-	})
+// Index adds the indexes of pods to the cache.
+func (l Launchers) Index(ctx context.Context, indexer client.FieldIndexer) error {
+	stamped := func(pod client.Object) []string { return []string{pod.GetLabels()[v1alpha1.LabelJobID]} }
+	return errors.Join(
+		indexer.IndexField(ctx, &corev1.Pod{}, ByJob, stamped),
+		indexer.IndexField(ctx, &corev1.Pod{}, ByRun, func(pod client.Object) []string {
+			if direct, ok := l.direct(pod.(*corev1.Pod)); ok {
+				return append(stamped(pod), direct.ID)
+			}
+			return stamped(pod)
+		}),
+	)
 }
 
 // Caches returns the JobCaches that a pod's volumes name.
@@ -31,6 +45,22 @@ func Caches(pod *corev1.Pod) []string {
 		}
 	}
 	return names
+}
+
+// MainCache returns the JobCache that a pod's label names, or else that of its first volume.
+func MainCache(pod *corev1.Pod) string {
+	return cmp.Or(append([]string{pod.Labels[v1alpha1.LabelUse]}, Caches(pod)...)...)
+}
+
+// Mounts reports whether a container of the pod mounts a JobCache. kubelet asks for no other volume.
+func Mounts(pod *corev1.Pod, jobCache string) bool {
+	return slices.ContainsFunc(pod.Spec.Volumes, func(volume corev1.Volume) bool {
+		mounted := func(container corev1.Container) bool {
+			return slices.ContainsFunc(container.VolumeMounts, func(mount corev1.VolumeMount) bool { return mount.Name == volume.Name })
+		}
+		return IsOurs(volume) && volume.CSI.VolumeAttributes[v1alpha1.AttributeJobCache] == jobCache &&
+			(slices.ContainsFunc(pod.Spec.Containers, mounted) || slices.ContainsFunc(pod.Spec.InitContainers, mounted))
+	})
 }
 
 // IsOurs reports whether the agent serves volume.

@@ -37,7 +37,7 @@ func (p *Pinner) begin(ctx context.Context, pod *corev1.Pod) {
 	}
 	for _, jobCache := range job.Caches(pod) {
 		if p.Client.Get(ctx, p.Client.Own(objectName(podsJob, jobCache)), &corev1.ConfigMap{}) != nil {
-			go func() { _, _ = p.Pin(ctx, podsJob, jobCache) }()
+			go func() { _, _ = p.Pin(ctx, Use{Pod: pod, Job: podsJob, JobCache: jobCache}) }()
 		}
 	}
 }

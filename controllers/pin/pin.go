@@ -5,11 +5,14 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/internal/content"
@@ -31,8 +34,11 @@ const (
 )
 
 const (
-	format  = 1
-	dataKey = "pin.json"
+	format    = 1
+	dataKey   = "pin.json"
+	maxOwners = 64
+	// entriesByJob is the index of CacheEntries by the ids of the jobs that hold them.
+	entriesByJob = "job"
 )
 
 // Pin is a job's hold on a revision.
@@ -47,7 +53,15 @@ type Pin struct {
 	Settled bool `json:"settled,omitempty"`
 	// Digests has the key of each unversioned item, and once settled the digest that every node's copy must have.
 	Digests map[content.Key]string `json:"digests,omitempty"`
-	// Former has the on-demand items of revisions that the pin has moved from, newest first. Running pods still read them.
+	// Owners are those that the job's pods have had. The pin lasts while one of them can make a pod.
+	Owners []job.Owner `json:"owners,omitempty"`
+	// Ownerless is set once the job has had a pod with no owner, or one that names its job itself.
+	Ownerless bool `json:"ownerless,omitempty"`
+	// Stale says why the revision has an item that could not be checked, which each pod is told.
+	Stale string `json:"stale,omitempty"`
+	// Unreadable is the key of a service's on-demand item that its source no longer has.
+	Unreadable content.Key `json:"unreadable,omitempty"`
+	// Former has on-demand items of earlier revisions that running pods still read. Only stored pins have any.
 	Former []revision.Item `json:"former,omitempty"`
 
 	object *corev1.ConfigMap
@@ -56,6 +70,39 @@ type Pin struct {
 // Owner is the JobCache that the pin is for.
 func (p *Pin) Owner() client.ObjectKey {
 	return client.ObjectKey{Namespace: p.Job.Namespace, Name: p.JobCache}
+}
+
+// AllOwners returns Owners, or for a pin that was stored without them the owner that its job is named after.
+func (p *Pin) AllOwners() []job.Owner {
+	if named := job.OwnerByName(p.Job); named != nil && len(p.Owners) == 0 && !p.Ownerless {
+		return []job.Owner{*named}
+	}
+	return p.Owners
+}
+
+// addOwner records a pod's owner, which is nil if it has none, and reports whether that was news.
+func (p *Pin) addOwner(owner *job.Owner) bool {
+	if owner == nil {
+		news := !p.Ownerless
+		p.Ownerless = true
+		return news
+	}
+	if !slices.Contains(p.Owners, *owner) && len(p.Owners) >= maxOwners {
+		owner = &job.Owner{} // It stands for all the rest, whose state is then unknown.
+	}
+	news := !slices.Contains(p.Owners, *owner)
+	if news {
+		p.Owners = append(p.Owners, *owner)
+	}
+	return news
+}
+
+func (p *Pin) copy() *job.PinCopy {
+	pinCopy := &job.PinCopy{Revision: p.Revision, Serial: p.Serial}
+	if len(p.Digests) > 0 {
+		pinCopy.Digests = p.Digests
+	}
+	return pinCopy
 }
 
 // Decode reads a pin from its ConfigMap.
@@ -70,8 +117,8 @@ func Decode(object *corev1.ConfigMap) (*Pin, error) {
 	return pin, nil
 }
 
-func objectName(job content.Job, jobCache string) string {
-	return "pin-" + string(content.KeyOf(job.Namespace, job.ID, jobCache))
+func objectName(j content.Job, jobCache string) string {
+	return "pin-" + string(content.KeyOf(j.Namespace, j.ID, jobCache))
 }
 
 // write creates the pin, or updates it if nobody else has since it was read.
@@ -115,7 +162,12 @@ func Index(ctx context.Context, indexer client.FieldIndexer) error {
 			return err
 		}
 	}
-	return nil
+	return indexer.IndexField(ctx, &v1alpha1.CacheEntry{}, entriesByJob, func(object client.Object) (ids []string) {
+		for _, ref := range object.(*v1alpha1.CacheEntry).Status.Jobs {
+			ids = append(ids, ref.ID)
+		}
+		return ids
+	})
 }
 
 // List returns the ConfigMaps that an index has under value. They are the cache's own: do not change them.

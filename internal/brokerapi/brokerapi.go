@@ -80,6 +80,8 @@ type Grant struct {
 	Revision content.Revision `json:"revision"`
 	// MustSettle says that the agent may not mount before a Settle call has succeeded.
 	MustSettle bool `json:"mustSettle,omitempty"`
+	// Remedy is what to add to the message if the revision's bytes turn out to be gone.
+	Remedy string `json:"remedy,omitempty"`
 	// Delay is how long the mount must wait for kubelet to pick up the pod's corrected environment.
 	Delay time.Duration `json:"delay,omitempty"`
 }

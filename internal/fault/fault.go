@@ -32,6 +32,11 @@ func (r Reason) BadContent() bool {
 	return r == ChecksumMismatch || r == BadArchive || r == TooLarge
 }
 
+// SourceLost reports whether the source may no longer give the pinned bytes to any node.
+func (r Reason) SourceLost() bool {
+	return r == SourceChanged || r == ChecksumMismatch || r == NotFound || r == AccessDenied || r == SecretNotFound
+}
+
 // Error is a failure that a user can act on. Its text reaches statuses, events
 // and logs, so it names the cause and the remedy, and never a credential or a URL's query.
 type Error struct {

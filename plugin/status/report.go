@@ -23,7 +23,9 @@ type Report struct {
 	Name       string `json:"name"`
 	Generation int64  `json:"generation"`
 	v1alpha1.JobCacheStatus
-	Nodes []Node `json:"nodes,omitempty"`
+	// Revisions stands in for the field of that name in the status.
+	Revisions []Revision `json:"revisions,omitempty"`
+	Nodes     []Node     `json:"nodes,omitempty"`
 	// NodesHidden is set if the user may not read CacheEntries.
 	NodesHidden bool      `json:"nodesHidden,omitempty"`
 	Waiting     []Waiting `json:"waiting,omitempty"`
@@ -70,6 +72,9 @@ func (o *observer) observe(ctx context.Context) (*Report, error) {
 		}
 		r.Nodes = nodesOf(jc, list.Items)
 		o.meter.measure(r.Nodes, o.Clock.Now())
+	}
+	if r.Revisions, err = o.revisions(ctx, jc); err != nil {
+		return nil, err
 	}
 	r.Waiting, err = o.waiting(ctx, r)
 	return r, err

@@ -31,8 +31,9 @@ func (r *Report) write(out io.Writer) {
 		if item.SizeBytes != nil {
 			size = session.Bytes(*item.SizeBytes)
 		}
-		return []any{item.Name, size, item.Visibility, cmp.Or(text.Clip(item.Version, 48), "none")}
+		return []any{item.Name, size, item.Visibility, shortVersion(item.Version)}
 	})
+	r.writeRevisions(out)
 	table(out, r.Jobs, []any{"JOB", "REVISION"}, func(job v1alpha1.JobStatus) []any {
 		if r.Revision != "" && job.Revision != r.Revision {
 			job.Revision += " (an earlier one)"
@@ -72,10 +73,16 @@ func table[T any](out io.Writer, rows []T, heading []any, cells func(T) []any) {
 	for _, row := range rows[:min(len(rows), maxRows)] {
 		session.Row(out, cells(row)...)
 	}
-	if len(rows) > maxRows {
-		fmt.Fprintf(out, "and %d more, which -o yaml lists\n", len(rows)-maxRows)
+	writeRest(out, len(rows))
+}
+
+func writeRest(out io.Writer, rows int) {
+	if rows > maxRows {
+		fmt.Fprintf(out, "and %d more, which -o yaml lists\n", rows-maxRows)
 	}
 }
+
+func shortVersion(version string) string { return cmp.Or(text.Clip(version, 48), "none") }
 
 func (n Node) progress() string {
 	if n.sizeUnknown {

@@ -53,34 +53,12 @@ func TestChangedSourceNeverReachesAnOlderJob(t *testing.T) {
 	w.Delete(t, stuck)
 }
 
-func TestServiceMovesOnWhenItsBytesAreGone(t *testing.T) {
+func TestStaleIfErrorCoversAnOutageButNoRefusal(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	w.jobCache("table", files(w.origin.Put("table", []byte("one"))))
-	set := sandbox.DaemonSet(w.ns, "service", sandbox.Idle, sandbox.Use("table"), func(pod *corev1.PodTemplateSpec) {
-		pod.Spec.NodeSelector = map[string]string{w.ns: "yes"}
-	})
-	w.Create(t, set)
-	replicaOn := func(node string) *corev1.Pod {
-		w.Kubectl(t, "label", "node", node, w.ns+"=yes")
-		t.Cleanup(func() { w.Kubectl(t, "label", "node", node, w.ns+"-") })
-		return w.WaitRunningOn(t, w.ns, node)
-	}
-
-	first := replicaOn("n1")
-	// The pod keeps its link to the file, but no peer can have it.
-	w.OnNode(t, "n1", `rm "$1/entries/$2"*/data`, storeDir, w.waitRefs("n1", w.origin.URL("table"), 1).Spec.Key)
-	w.origin.Put("table", []byte("two"))
-	second := replicaOn("n2")
-	assert.Equal(t, corev1.EventTypeWarning, w.WaitEvent(t, second, "moves on").Type)
-	assert.Equal(t, "one", w.Exec(t, first, "cat /jobcache/table"))
-	assert.Equal(t, "two", w.Exec(t, second, "cat /jobcache/table"))
-}
-
-func TestUnreachableSourceServesOnAndARefusingOneDoesNot(t *testing.T) {
-	t.Parallel()
-	w := newWorld(t)
-	jc := w.jobCache("table", files(w.origin.Put("table", []byte("one"))))
+	spec := files(w.origin.Put("table", []byte("one")))
+	spec.StaleIfError = &metav1.Duration{Duration: time.Hour}
+	jc := w.jobCache("table", spec)
 	const read = "cat /jobcache/table"
 	here := sandbox.At("n2")
 	running := w.start("running", "table", here)

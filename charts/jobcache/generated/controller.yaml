@@ -30,6 +30,7 @@ rules:
 - apiGroups:
   - ""
   resources:
+  - replicationcontrollers
   - secrets
   verbs:
   - get
@@ -43,11 +44,32 @@ rules:
   - get
   - update
 - apiGroups:
+  - apps
+  resources:
+  - controllerrevisions
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - apps
+  resources:
+  - daemonsets
+  - replicasets
+  - statefulsets
+  verbs:
+  - get
+- apiGroups:
   - authentication.k8s.io
   resources:
   - tokenreviews
   verbs:
   - create
+- apiGroups:
+  - batch
+  resources:
+  - jobs
+  verbs:
+  - get
 - apiGroups:
   - discovery.k8s.io
   resources:
@@ -86,6 +108,12 @@ rules:
   verbs:
   - update
 - apiGroups:
+  - jobset.x-k8s.io
+  resources:
+  - jobsets
+  verbs:
+  - get
+- apiGroups:
   - storage.k8s.io
   resources:
   - csinodes
@@ -108,6 +136,7 @@ rules:
   - delete
   - get
   - list
+  - patch
   - update
   - watch
 - apiGroups:

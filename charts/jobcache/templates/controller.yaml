@@ -33,6 +33,12 @@ spec:
             {{- if not .Values.onDemand.enabled }}
             - --no-on-demand
             {{- end }}
+            {{- with .Values.sources.staleIfError }}
+            - --stale-if-error={{ include "jobcache.text" . }}{{ if not (kindIs "string" .) }}s{{ end }}
+            {{- end }}
+            {{- range .Values.launchers }}
+            {{- include "jobcache.arg" (print "--launcher=" (toJson .)) | nindent 12 }}
+            {{- end }}
           env:
             - {name: GOMEMLIMIT, value: 400MiB}
             - name: JOBCACHE_BASE_URI

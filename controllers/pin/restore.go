@@ -1,0 +1,106 @@
+package pin
+
+import (
+	"context"
+	"slices"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/util/workqueue"
+	"sigs.k8s.io/controller-runtime/pkg/builder"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/event"
+	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/log"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/predicate"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+
+	"github.com/jobcache/jobcache/controllers/job"
+	"github.com/jobcache/jobcache/controllers/kube"
+	"github.com/jobcache/jobcache/internal/fault"
+)
+
+// Restorer puts back the deleted pins and revisions of running pods at once.
+// If it waited for the job's next pod, the revision would be collected, or its source could change.
+type Restorer struct{ Pinner *Pinner }
+
+type queue = workqueue.TypedRateLimitingInterface[reconcile.Request]
+
+// Setup starts it on the leader.
+func (r *Restorer) Setup(mgr manager.Manager) error {
+	// A pod is looked at when it is first seen, for what was deleted while no controller ran.
+	firstSeen := predicate.Funcs{
+		UpdateFunc: func(event.UpdateEvent) bool { return false },
+		DeleteFunc: func(event.DeleteEvent) bool { return false },
+	}
+	return builder.ControllerManagedBy(mgr).Named("restore").
+		For(&corev1.Pod{}, builder.WithPredicates(firstSeen)).
+		Watches(&corev1.ConfigMap{}, handler.Funcs{DeleteFunc: r.pinDeleted}).
+		Watches(&appsv1.ControllerRevision{}, handler.Funcs{DeleteFunc: r.revisionDeleted}).
+		Complete(r)
+}
+
+func (r *Restorer) pinDeleted(ctx context.Context, deletion event.DeleteEvent, q queue) {
+	pin, err := Decode(deletion.Object.(*corev1.ConfigMap))
+	if err != nil {
+		return
+	}
+	var pods corev1.PodList // Reading the cache fails only while shutting down.
+	_ = r.Pinner.Client.List(ctx, &pods, client.InNamespace(pin.Job.Namespace), client.MatchingFields{job.ByJob: pin.Job.ID}, client.UnsafeDisableDeepCopy)
+	for i := range pods.Items {
+		q.Add(reconcile.Request{NamespacedName: client.ObjectKeyFromObject(&pods.Items[i])})
+	}
+}
+
+// revisionDeleted creates the object again, from the last copy that the watch had, if a pod still has that revision.
+func (r *Restorer) revisionDeleted(ctx context.Context, deletion event.DeleteEvent, _ queue) {
+	object, c := deletion.Object.(*appsv1.ControllerRevision), r.Pinner.Client
+	record, err := r.Pinner.Revisions.Read(object)
+	if err != nil || metav1.HasAnnotation(object.ObjectMeta, kube.AnnotationUnusedSince) {
+		return
+	}
+	var pods corev1.PodList
+	_ = c.List(ctx, &pods, client.InNamespace(record.Namespace), client.UnsafeDisableDeepCopy)
+	if !slices.ContainsFunc(pods.Items, func(pod corev1.Pod) bool {
+		found := job.PinCopyOf(&pod, record.JobCache)
+		return found != nil && found.Revision == record.ID && !job.Finished(&pod)
+	}) {
+		return
+	}
+	again := object.DeepCopy()
+	again.ObjectMeta = metav1.ObjectMeta{Namespace: again.Namespace, Name: again.Name, Labels: again.Labels, Annotations: again.Annotations}
+	if err := c.Create(ctx, again); client.IgnoreAlreadyExists(err) != nil {
+		log.FromContext(ctx).Error(err, "Could not restore a deleted revision", "jobCache", record.Owner(), "revision", record.ID)
+	}
+}
+
+// Reconcile restores the missing pins of one pod that has its volumes.
+func (r *Restorer) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
+	pod := &corev1.Pod{}
+	if err := r.Pinner.Client.Get(ctx, request.NamespacedName, pod); err != nil {
+		return reconcile.Result{}, client.IgnoreNotFound(err)
+	}
+	podsJob, stamped := job.Stamped(pod)
+	for _, jobCache := range job.Caches(pod) {
+		if !stamped || !hasVolume(pod, jobCache) {
+			continue
+		}
+		if _, err := r.Pinner.readPin(ctx, r.Pinner.Client, podsJob, jobCache); !apierrors.IsNotFound(err) {
+			continue
+		}
+		// Any other failure is for the job's next pod to report.
+		if _, err := r.Pinner.Pin(ctx, Use{Pod: pod, Job: podsJob, JobCache: jobCache}); fault.ReasonOf(err) == fault.Internal {
+			return reconcile.Result{}, err
+		}
+	}
+	return reconcile.Result{}, nil
+}
+
+// hasVolume reports whether a pod was given a JobCache's items, and has not finished.
+func hasVolume(pod *corev1.Pod, jobCache string) bool {
+	given := job.PinCopyOf(pod, jobCache) != nil || pod.Status.Phase == corev1.PodRunning
+	return given && job.Mounts(pod, jobCache) && !job.Finished(pod)
+}

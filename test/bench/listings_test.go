@@ -3,7 +3,6 @@
 package bench
 
 import (
-	"context"
 	"fmt"
 	"net"
 	"net/http"
@@ -39,47 +38,56 @@ func BenchmarkListings(b *testing.B) {
 	b.Cleanup(server.Close)
 	secret := r.secret(map[string][]byte{"AWS_ENDPOINT_URL": []byte(server.URL)})
 
-	// podFor returns a pod that compares the last file of each directory with what it should hold.
-	podFor := func(policy v1alpha1.FetchPolicy, count, files int) *corev1.Pod {
-		jc := &v1alpha1.JobCache{ObjectMeta: metav1.ObjectMeta{Namespace: r.ns, Name: r.name()}}
+	// declare makes a JobCache, and returns a script that compares each directory's last file with what it should hold.
+	declare := func(policy v1alpha1.FetchPolicy, count, files int) (jc *v1alpha1.JobCache, script string) {
+		jc = &v1alpha1.JobCache{ObjectMeta: metav1.ObjectMeta{Namespace: r.ns, Name: r.name()}}
 		jc.Spec.MaxAge = &metav1.Duration{Duration: time.Hour}
-		script := "true"
+		script = "true"
 		for range count {
 			dir := s3server.Directory{Name: r.name(), Files: files}
 			jc.Spec.Files = append(jc.Spec.Files, v1alpha1.File{Item: v1alpha1.Item{URI: dir.URI(), SecretRef: secret}, FetchPolicy: policy})
 			script += fmt.Sprintf(` && [ "$(cat /jobcache/%s/%s)" = %[2]s ]`, dir.Name, dir.Path(files-1))
 		}
 		r.Create(b, jc)
+		return jc, script
+	}
+	podOf := func(jc *v1alpha1.JobCache, script string) *corev1.Pod {
 		return sandbox.Pod(r.ns, jc.Name, script, sandbox.Use(jc.Name), sandbox.At(node))
 	}
 	began := time.Now()
-	var waiting []*corev1.Pod
+	unresolved := map[*v1alpha1.JobCache]string{}
 	for _, count := range append([]int{10}, slices.Repeat([]int{1}, 10)...) {
-		pod := podFor(v1alpha1.OnDemand, count, content.MaxFiles)
-		r.Create(b, pod)
-		waiting = append(waiting, pod)
+		jc, script := declare(v1alpha1.OnDemand, count, content.MaxFiles)
+		unresolved[jc] = script + " && echo read || exit 1; " + sandbox.Idle // so that all are mounted together
 	}
 
+	var waiting []*corev1.Pod
 	var smallPods []time.Duration
-	for len(waiting) > 0 {
+	for rounds := time.Tick(15 * time.Second); len(unresolved)+len(waiting) > 0; {
 		started := time.Now()
-		r.RunPod(b, podFor(v1alpha1.Eager, 1, 10))
+		r.RunPod(b, podOf(declare(v1alpha1.Eager, 1, 10)))
 		smallPods = append(smallPods, time.Since(started))
-		round, cancel := context.WithDeadline(b.Context(), started.Add(20*time.Second))
-		<-round.Done()
-		cancel()
+		<-rounds
+		for jc, script := range unresolved {
+			if require.NoError(b, r.Client.Get(b.Context(), client.ObjectKeyFromObject(jc), jc)); jc.Status.Revision != "" {
+				waiting = append(waiting, podOf(jc, script))
+				r.Create(b, waiting[len(waiting)-1])
+				delete(unresolved, jc)
+			}
+		}
 		waiting = slices.DeleteFunc(waiting, func(pod *corev1.Pod) bool {
 			require.NoError(b, r.Client.Get(b.Context(), client.ObjectKeyFromObject(pod), pod))
 			require.NotEqual(b, corev1.PodFailed, pod.Status.Phase)
-			return pod.Status.Phase == corev1.PodSucceeded
+			return pod.Status.Phase == corev1.PodRunning && r.Logs(b, pod) == "read\n"
 		})
 		var peaks []float64
 		for _, pod := range append(r.Controllers(b), *r.Agent(b, node)) {
 			require.Zero(b, pod.Status.ContainerStatuses[0].RestartCount, pod.Name)
 			peaks = append(peaks, r.PeakMiB(b, &pod))
 		}
-		fmt.Printf("after %s: %d pages listed, %d pods wait, a small pod took %s; peaks of the controllers and the agent: %.0f MiB\n",
-			time.Since(began).Round(time.Second), source.Pages.Load(), len(waiting), smallPods[len(smallPods)-1].Round(time.Millisecond), peaks)
+		fmt.Printf("after %s: %d pages listed, %d JobCaches and %d pods wait, a small pod took %s; peaks of the controllers and the agent: %.0f MiB\n",
+			time.Since(began).Round(time.Second), source.Pages.Load(), len(unresolved), len(waiting),
+			smallPods[len(smallPods)-1].Round(time.Millisecond), peaks)
 	}
 	slices.Sort(smallPods)
 	b.ReportMetric(smallPods[len(smallPods)/2].Seconds(), "small-pod-median-s")

@@ -3,7 +3,6 @@ package hf
 import (
 	"context"
 	"encoding/json"
-	"io"
 	"net/http"
 	"net/url"
 	"regexp"
@@ -201,14 +200,12 @@ func (r *repository) call(ctx context.Context, address string, into any) (http.H
 	if resp.StatusCode != http.StatusOK {
 		return nil, r.explain(resp)
 	}
-	body, err := io.ReadAll(io.LimitReader(resp.Body, maxAnswerBytes))
-	if err != nil {
-		return nil, source.TransportFault(err)
-	}
-	if json.Unmarshal(body, into) != nil {
-		return nil, r.notHub("something other than its API's JSON")
-	}
-	return resp.Header, nil
+	return resp.Header, source.DecodeAnswer(ctx, resp.Body, maxAnswerBytes, func(body []byte) error {
+		if json.Unmarshal(body, into) != nil {
+			return r.notHub("something other than its API's JSON")
+		}
+		return nil
+	})
 }
 
 func (r *repository) notHub(what string) error {

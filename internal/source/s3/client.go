@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/xml"
 	"errors"
-	"io"
 	"maps"
 	"net/http"
 	"net/url"
@@ -115,14 +114,12 @@ func (c *client) page(ctx context.Context, query url.Values, into any) error {
 		return err
 	}
 	defer resp.Body.Close()
-	body, err := io.ReadAll(io.LimitReader(resp.Body, maxPageBytes))
-	if err != nil {
-		return source.TransportFault(err)
-	}
-	if xml.Unmarshal(body, into) != nil {
-		return notS3(resp.Request.URL.Host, "no listing")
-	}
-	return nil
+	return source.DecodeAnswer(ctx, resp.Body, maxPageBytes, func(body []byte) error {
+		if xml.Unmarshal(body, into) != nil {
+			return notS3(resp.Request.URL.Host, "no listing")
+		}
+		return nil
+	})
 }
 
 // decodeKey undoes a listing's encoding, which not every server applies when asked.

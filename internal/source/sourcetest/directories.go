@@ -26,13 +26,20 @@ func Resolve(ctx context.Context, src source.Source, keep func(string) bool) (so
 
 func (f Fixture) list(t *testing.T, path string, keep func(string) bool) map[string]content.Blob {
 	t.Helper()
-	resolved, err := Resolve(t.Context(), f.open(t, path), keep)
+	src := f.open(t, path)
+	resolved, err := Resolve(t.Context(), src, keep)
 	require.NoError(t, err)
 	require.True(t, resolved.Directory)
 	require.NotEmpty(t, resolved.Origin)
 	byPath := map[string]content.Blob{}
 	for _, blob := range resolved.Blobs {
 		byPath[blob.Path] = blob
+	}
+	if checker, ok := src.(source.FileChecker); ok {
+		for _, blob := range resolved.Blobs[:min(20, len(resolved.Blobs))] {
+			require.NoError(t, checker.CheckRead(t.Context(), blob))
+		}
+		require.ErrorContains(t, checker.CheckRead(t.Context(), content.Blob{Path: "absent"}), "while")
 	}
 	return byPath
 }

@@ -13,7 +13,7 @@ const (
 	// maxBackgroundFills bounds the memory of fills that hold no turn.
 	maxBackgroundFills = maxFills
 	// stalledAfter is how long a pod's download may bring nothing before background fills stop pausing for it.
-	stalledAfter = 5 * time.Second
+	stalledAfter = 10 * time.Second
 	// retentionFile is in a staging whose retention is longer than resumeWindow. It is empty, and its time is the retention.
 	retentionFile = "retention"
 )

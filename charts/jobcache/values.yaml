@@ -76,7 +76,7 @@ agent:
   resources:
     requests: {cpu: 50m, memory: 256Mi}
   # GOMEMLIMIT, a soft limit: near it the agent spends CPU on collecting garbage. For on-demand items, raise it and the
-  # request by about 110MiB for each TiB of cached pages, and 250MiB for each million files in mounted directories.
+  # request by about 110MiB for each TiB of cached pages.
   goMemoryLimit: 192MiB
   tolerations:
     - operator: Exists

@@ -44,6 +44,8 @@ type Sorter struct {
 	starts  []int64
 	// last ends the last run.
 	last content.Blob
+	// failed is set once a run may be incomplete.
+	failed error
 }
 
 // NewSorter returns an empty Sorter, which the caller closes.
@@ -55,14 +57,18 @@ func (s *Sorter) Len() int { return s.count }
 // Close removes the temporary file.
 func (s *Sorter) Close() { s.spilled.Close() }
 
-// Add takes one more blob.
+// Add takes one more blob. After an error, the Sorter gives only that error.
 func (s *Sorter) Add(blob content.Blob) error {
+	if s.failed != nil {
+		return s.failed
+	}
 	s.count++
 	s.batch = append(s.batch, blob)
 	if s.bytes += blobBytes + len(blob.Path) + len(blob.Version) + len(blob.Digest); s.bytes < batchBytes {
 		return nil
 	}
-	return s.spill()
+	s.failed = s.spill()
+	return s.failed
 }
 
 func (s *Sorter) spill() error {
@@ -89,6 +95,10 @@ func (s *Sorter) spill() error {
 // Unsorted yields the blobs in any order. Unlike Sorted, it takes none of the memory that merges share.
 func (s *Sorter) Unsorted() Blobs {
 	return func(yield func(content.Blob, error) bool) {
+		if s.failed != nil {
+			yield(content.Blob{}, s.failed)
+			return
+		}
 		for run := (runReader{blocks: s.spilled.Reader()}); ; {
 			more, err := run.advance()
 			if err == nil && !more {
@@ -115,8 +125,11 @@ func (s *Sorter) Sorted(ctx context.Context) Blobs {
 }
 
 func (s *Sorter) merge(ctx context.Context, yield func(content.Blob, error) bool) error {
-	if err := s.spill(); err != nil {
-		return err
+	if s.failed == nil {
+		s.failed = s.spill()
+	}
+	if s.failed != nil {
+		return s.failed
 	}
 	s.batch = nil
 	memory := min(int64(mergeBytes+runBytes*len(s.starts)), mergeBudget)

@@ -72,4 +72,8 @@ func TestAFullDiskFailsAListingForNow(t *testing.T) {
 		err = sorter.Add(randomBlob(index))
 	}
 	assert.Equal(t, fault.SourceUnavailable, fault.ReasonOf(err))
+	for _, blobs := range []listing.Blobs{sorter.Sorted(t.Context()), sorter.Unsorted()} {
+		_, err = listing.Collect(blobs)
+		assert.ErrorIs(t, err, spill.ErrFull, "it is never a shorter listing")
+	}
 }

@@ -74,13 +74,14 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 
 	counts := metrics.New(ctrlmetrics.Registry, cache.Stats)
 	broker := &brokerclient.Client{URL: options.BrokerURL, TokenFile: options.BrokerTokenFile, CABundle: caBundle(mgr.GetAPIReader())}
-	fetcher := &fetch.Fetcher{Broker: broker, Network: options.Network, Metrics: counts}
+	network := options.Network.WithLocator(brokerclient.NewLocator(broker))
+	fetcher := &fetch.Fetcher{Broker: broker, Network: network, Metrics: counts}
 	if options.PeerAddress != "" {
 		fetcher.Peers = peer.New(broker, cache, counts.SentToPeer)
 	}
 	entries.Requested = (&prefetch.Prefetcher{Lifetime: ctx, Store: cache, Broker: broker, Fill: fetcher.For}).Request
 	onDemand := &ondemand.Service{
-		Dir: options.KeeperDir, Store: cache, Broker: broker, Network: options.Network, Metrics: counts,
+		Dir: options.KeeperDir, Store: cache, Broker: broker, Network: network, Metrics: counts,
 		Log: log.FromContext(ctx).WithName("ondemand"), Patience: ondemand.DefaultPatience,
 	}
 	// The keeper must get the mounts that are made while the CSI server stops.

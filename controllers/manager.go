@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	clientgoscheme "k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/config"
 	"sigs.k8s.io/controller-runtime/pkg/healthz"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
@@ -21,6 +22,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/addresses"
 	"github.com/jobcache/jobcache/controllers/broker"
 	"github.com/jobcache/jobcache/controllers/census"
 	"github.com/jobcache/jobcache/controllers/certificate"
@@ -53,6 +55,8 @@ type Options struct {
 	MetricsAddress, ProbeAddress string
 
 	Network *source.Network
+	// SourceNamespaces are those whose pods and Services every tenant may reach.
+	SourceNamespaces []string
 	// BaseURI, Retention and StaleIfError apply to a JobCache that sets none.
 	BaseURI      string
 	Retention    time.Duration
@@ -125,9 +129,18 @@ func addParts(ctx context.Context, mgr manager.Manager, c kube.Client, keeper *c
 		return err
 	}
 
+	uncached, err := client.NewWithWatch(mgr.GetConfig(), client.Options{Scheme: mgr.GetScheme(), Mapper: mgr.GetRESTMapper()})
+	if err != nil {
+		return err
+	}
+	addressIndex, err := addresses.Watch(ctx, uncached, options.SourceNamespaces)
+	if err != nil {
+		return fmt.Errorf("listing the cluster's addresses: %w", err)
+	}
+
 	events := mgr.GetEventRecorder("jobcache")
 	resolver := &revision.Resolver{
-		Client: c, Network: options.Network, NoOnDemand: options.NoOnDemand,
+		Client: c, Network: options.Network, Addresses: addressIndex, NoOnDemand: options.NoOnDemand,
 		BaseURI: options.BaseURI, Retention: options.Retention, StaleIfError: options.StaleIfError,
 	}
 	access := revision.NewAccess(resolver)

@@ -76,7 +76,7 @@ func (f *Fetcher) fetchAlone(ctx context.Context, request brokerapi.AccessReques
 		return err
 	}
 	defer files.Close()
-	origin, err := schemes.Open(access.URI, access.Secret, access.Expected, f.Network)
+	origin, err := schemes.Open(access.URI, access.Secret, access.Expected, f.Network.For(access.Tenant))
 	if err != nil {
 		return err
 	}

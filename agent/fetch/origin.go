@@ -29,7 +29,7 @@ func (f *Fetcher) reach(ctx context.Context, request brokerapi.AccessRequest, st
 		defer close(o.answered)
 		var access brokerapi.Access
 		if access, o.listing, o.err = f.access(ctx, request, staging); o.err == nil {
-			o.source, o.err = schemes.Open(access.URI, access.Secret, access.Expected, f.Network)
+			o.source, o.err = schemes.Open(access.URI, access.Secret, access.Expected, f.Network.For(access.Tenant))
 		}
 	}()
 	return o

@@ -225,7 +225,7 @@ func (o *origin) login(holds []store.Hold) (*login, error) {
 		access, err := o.view.Broker.Access(ctx, brokerapi.AccessRequest{Claim: hold.Claim, Key: o.view.Key, Reading: true})
 		if err == nil {
 			var from source.Source
-			if from, err = schemes.Open(access.URI, access.Secret, o.expected(hold), o.view.Network); err == nil {
+			if from, err = schemes.Open(access.URI, access.Secret, o.expected(hold), o.view.Network.For(access.Tenant)); err == nil {
 				return &login{Source: from, revision: hold.Revision.ID, checked: time.Now()}, nil
 			}
 		}

@@ -28,6 +28,8 @@ func controllerCommand() *cobra.Command {
 		options.Launchers = append(options.Launchers, job.Launcher{})
 		return json.Unmarshal([]byte(text), &options.Launchers[len(options.Launchers)-1])
 	})
+	flags.StringArrayVar(&options.SourceNamespaces, "source-namespace", nil,
+		"a namespace whose pods and Services every tenant may reach, or * for all; repeatable")
 	network := networkFlags(flags)
 	command.RunE = func(command *cobra.Command, _ []string) error {
 		restConfig, err := config.GetConfig()

@@ -26,6 +26,7 @@ func (b *Broker) Handlers(agentUser string) map[string]http.Handler {
 		brokerapi.PathReadFailed: serve(auth, b.readFailed),
 		brokerapi.PathAccess:     serve(auth, b.accessOrListing),
 		brokerapi.PathListing:    serve(auth, b.listing),
+		brokerapi.PathLocate:     serve(auth, b.locate),
 		brokerapi.PathPrefetch:   serve(auth, b.prefetch),
 		brokerapi.PathIdentity:   serve(auth, b.identity),
 		brokerapi.PathPeers:      serve(auth, b.peers),

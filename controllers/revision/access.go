@@ -33,9 +33,13 @@ func NewAccess(resolver *Resolver) *Access {
 
 // Credentials returns an item's URI, and its Secret as it is now.
 func (a *Access) Credentials(ctx context.Context, record *Record, item *Item) (brokerapi.Access, error) {
+	item, err := a.resolver.withURI(ctx, record, item)
+	if err != nil {
+		return brokerapi.Access{}, err
+	}
 	secret, version, err := a.resolver.secret(ctx, record.Namespace, item.Location.Secret)
 	if err == nil && secret != nil && item.Namespace == "" {
-		err = a.vouch(ctx, item, secret, version)
+		err = a.vouch(ctx, record, item, secret, version)
 	}
 	if err == nil {
 		err = a.noteReader(ctx, item, secret)
@@ -43,7 +47,8 @@ func (a *Access) Credentials(ctx context.Context, record *Record, item *Item) (b
 	if err != nil {
 		return brokerapi.Access{}, err
 	}
-	return brokerapi.Access{URI: item.Location.URI, Secret: secret}, nil
+	tenant := a.resolver.tenant(record.Namespace, item.Namespace == "")
+	return brokerapi.Access{URI: item.Location.URI, Secret: secret, Tenant: tenant}, nil
 }
 
 // To returns an item's credentials, and its pinned blobs or the digest of a long listing.
@@ -63,13 +68,13 @@ func (a *Access) To(ctx context.Context, record *Record, item *Item) (brokerapi.
 
 // vouch makes sure that a Secret still leads to the pinned origin. A Secret can name the endpoint,
 // so its owner could otherwise have a server of their own fill an entry that other namespaces share.
-func (a *Access) vouch(ctx context.Context, item *Item, secret source.Secret, version string) error {
+func (a *Access) vouch(ctx context.Context, record *Record, item *Item, secret source.Secret, version string) error {
 	key := string(content.KeyOf(string(item.Origin), item.Location.URI, version))
 	if _, ok := a.vouched.Get(key); ok {
 		return nil
 	}
 	_, err := kube.Await(ctx, &a.asking, key, func(ctx context.Context) (source.Resolution, error) {
-		found, err := a.askAgain(ctx, item, secret)
+		found, err := a.askAgain(ctx, record, item, secret)
 		found.Listing.Close()
 		if err == nil {
 			a.vouched.Add(key, nil)
@@ -79,12 +84,18 @@ func (a *Access) vouch(ctx context.Context, item *Item, secret source.Secret, ve
 	return err
 }
 
-func (a *Access) askAgain(ctx context.Context, item *Item, secret source.Secret) (source.Resolution, error) {
+func (a *Access) askAgain(ctx context.Context, record *Record, item *Item, secret source.Secret) (source.Resolution, error) {
+	item, err := a.resolver.withURI(ctx, record, item)
+	if err != nil {
+		return source.Resolution{}, err
+	}
 	uri, _, err := source.ParseURI(item.Location.URI, "")
 	if err != nil {
 		return source.Resolution{}, err
 	}
-	found, err := a.resolver.ask(ctx, item.Location, source.Config{URI: uri, Secret: secret, Pinned: item.Version})
+	found, err := a.resolver.ask(ctx, item.Location, source.Config{
+		URI: uri, Secret: secret, Pinned: item.Version, Network: a.resolver.network(record.Namespace, item.Namespace == ""),
+	})
 	if err == nil && content.KeyOf(found.Origin) != item.Origin {
 		err = source.Changed("the Secret %q now leads to another server", item.Location.Secret)
 	}

@@ -20,15 +20,13 @@ func TestASecretMustStillLeadToThePinnedServer(t *testing.T) {
 		server.Put("bucket/a", []byte("one"))
 		return source.Secret{"AWS_ENDPOINT_URL": []byte(server.URL(""))}
 	}
-	network, err := source.NewNetwork(source.Policy{})
-	require.NoError(t, err)
-	access, pinned := NewAccess(&Resolver{Network: network}), secretFor()
+	access, pinned := NewAccess(loopbackResolver(t)), secretFor()
 	item := &Item{Location: Location{URI: "s3://bucket/a", Secret: "login"}}
-	found, _ := access.askAgain(t.Context(), item, pinned) // it has no origin to agree with yet
+	found, _ := access.askAgain(t.Context(), &Record{}, item, pinned) // it has no origin to agree with yet
 	item.Origin = content.KeyOf(found.Origin)
 
-	require.NoError(t, access.vouch(t.Context(), item, pinned, "1"))
-	err = access.vouch(t.Context(), item, secretFor(), "2")
+	require.NoError(t, access.vouch(t.Context(), &Record{}, item, pinned, "1"))
+	err := access.vouch(t.Context(), &Record{}, item, secretFor(), "2")
 	assert.Equal(t, fault.SourceChanged, fault.ReasonOf(err))
 	assert.ErrorContains(t, err, `"login" now leads to another server`)
 }

@@ -30,6 +30,9 @@ func (c *Checker) fallBack(ctx context.Context, found finding, outcome *Outcome)
 		return nil
 	}
 	last, err := c.Store.Load(ctx, key, jc.Status.Revision)
+	if err == nil {
+		last, err = c.Resolver.withURIs(ctx, last)
+	}
 	if err != nil {
 		return nil
 	}

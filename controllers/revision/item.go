@@ -27,18 +27,20 @@ const (
 // resolveItem asks one item's source what it holds. For a directory it also returns the packed listing,
 // if that is short enough for the API server.
 func (r *Resolver) resolveItem(ctx context.Context, namespace string, request Request, secret source.Secret) (Item, []byte, error) {
+	network := r.network(namespace, false)
 	resolution, err := r.ask(ctx, request.location, source.Config{
-		URI: request.uri, Secret: secret, Expected: request.expected(),
+		URI: request.uri, Secret: secret, Network: network, Expected: request.expected(),
 	})
 	if err != nil {
 		return Item{}, nil, err
 	}
 	defer resolution.Listing.Close()
 	if request.onDemand {
-		if err := r.checkOnDemand(ctx, request, secret, blobsOf(resolution)); err != nil {
+		if err := r.checkOnDemand(ctx, network, request, secret, blobsOf(resolution)); err != nil {
 			return Item{}, nil, err
 		}
 	}
+	resolution.Private = resolution.Private || network.Local()
 	item, packed, err := request.pin(namespace, resolution)
 	if err == nil && item.Directory != nil {
 		if err = r.admit(ctx, &item, secret, resolution.Listing); err == nil {
@@ -67,7 +69,7 @@ func (r *Resolver) ask(ctx context.Context, location Location, config source.Con
 	if err != nil {
 		return source.Resolution{}, err
 	}
-	config.Network, config.Excluded = r.Network, location.excluded()
+	config.Excluded = location.excluded()
 	if r.listings != nil {
 		config.Spill = r.listings.dir
 	}

@@ -17,7 +17,7 @@ import (
 const rangeTimeout = 15 * time.Second
 
 // checkOnDemand refuses an item whose pages could not be fetched apart and be known to belong together.
-func (r *Resolver) checkOnDemand(ctx context.Context, request Request, secret source.Secret, blobs listing.Blobs) error {
+func (r *Resolver) checkOnDemand(ctx context.Context, network *source.Network, request Request, secret source.Secret, blobs listing.Blobs) error {
 	if r.NoOnDemand {
 		return fault.New(fault.InvalidSpec, "fetchPolicy OnDemand is turned off in this cluster; use Eager, or set the chart's onDemand.enabled")
 	}
@@ -39,7 +39,7 @@ func (r *Resolver) checkOnDemand(ctx context.Context, request Request, secret so
 	if largest.Size < 2 {
 		return nil
 	}
-	err := r.readSecondByte(ctx, request, secret, largest)
+	err := readSecondByte(ctx, network, request, secret, largest)
 	switch reason := fault.ReasonOf(err); {
 	case errors.Is(err, source.ErrNoRanges):
 		return notOnDemand(source.ErrNoRanges.Error())
@@ -62,11 +62,11 @@ func notOnDemand(cause string) error {
 	return fault.New(fault.InvalidSpec, "fetchPolicy OnDemand cannot be used: %s; use Eager", cause)
 }
 
-func (r *Resolver) readSecondByte(ctx context.Context, request Request, secret source.Secret, blob content.Blob) (err error) {
+func readSecondByte(ctx context.Context, network *source.Network, request Request, secret source.Secret, blob content.Blob) (err error) {
 	defer survive(ctx, request.uri, &err)
 	ctx, cancel := context.WithTimeout(ctx, rangeTimeout)
 	defer cancel()
-	from, err := schemes.New(source.Config{URI: request.uri, Secret: secret, Network: r.Network})
+	from, err := schemes.New(source.Config{URI: request.uri, Secret: secret, Network: network})
 	if err != nil {
 		return err
 	}

@@ -111,8 +111,12 @@ func (a *Access) proveLate(ctx context.Context, record *Record, item *Item, know
 		return err
 	}
 	_, err = kube.Await(ctx, &a.asking, string(proofKey(credential, item)), func(ctx context.Context) (*readers, error) {
+		item, err := a.resolver.withURI(ctx, record, item)
+		if err != nil {
+			return nil, err
+		}
 		// The Secret may have been changed to name a server that allows anything.
-		if err := a.vouch(ctx, item, secret, version); err != nil {
+		if err := a.vouch(ctx, record, item, secret, version); err != nil {
 			return nil, err
 		}
 		files, err := a.Listing(ctx, record, item)
@@ -130,14 +134,14 @@ func (a *Access) proveLate(ctx context.Context, record *Record, item *Item, know
 	return err
 }
 
-// open returns an item's source, which the caller closes.
+// open returns a private item's source, which the caller closes.
 func (r *Resolver) open(ctx context.Context, item *Item, secret source.Secret) (_ source.Source, err error) {
 	defer survive(ctx, &url.URL{}, &err)
 	uri, _, err := source.ParseURI(item.Location.URI, "")
 	if err != nil {
 		return nil, err
 	}
-	return schemes.New(source.Config{URI: uri, Secret: secret, Network: r.Network})
+	return schemes.New(source.Config{URI: uri, Secret: secret, Network: r.network(item.Namespace, false)})
 }
 
 // noteReader records a credential that an agent is about to get. A Secret can change after its job's check.

@@ -42,8 +42,11 @@ type Item struct {
 
 // Location is where an item is, and which part of it to take.
 type Location struct {
-	// URI may hold a signature or a password.
-	URI     string   `json:"uri"`
+	// URI may hold a signature or a password, unless Redacted is set.
+	URI string `json:"uri"`
+	// Redacted is set where URI is stored without its user info and query. It is a digest of the query.
+	Redacted content.Key `json:"redacted,omitempty"`
+
 	Secret  string   `json:"secret,omitempty"`
 	Include []string `json:"include,omitempty"`
 	Exclude []string `json:"exclude,omitempty"`

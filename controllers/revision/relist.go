@@ -28,7 +28,7 @@ func (a *Access) Listing(ctx context.Context, record *Record, item *Item) (*list
 			if err != nil {
 				return nil, err
 			}
-			return a.relist(ctx, item, access.Secret)
+			return a.relist(ctx, record, item, access.Secret)
 		})
 	}
 	if err != nil {
@@ -44,8 +44,8 @@ func (a *Access) Listing(ctx context.Context, record *Record, item *Item) (*list
 }
 
 // relist recovers a listing that this replica never had, or has forgotten. It returns a short one, and caches a long one.
-func (a *Access) relist(ctx context.Context, item *Item, secret source.Secret) ([]byte, error) {
-	found, err := a.askAgain(ctx, item, secret)
+func (a *Access) relist(ctx context.Context, record *Record, item *Item, secret source.Secret) ([]byte, error) {
+	found, err := a.askAgain(ctx, record, item, secret)
 	defer found.Listing.Close()
 	if err != nil {
 		return nil, err

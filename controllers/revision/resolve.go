@@ -13,6 +13,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/addresses"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
@@ -23,8 +24,10 @@ const itemsAtOnce = 32
 
 // Resolver asks sources what they hold.
 type Resolver struct {
-	Client  kube.Client
-	Network *source.Network
+	Client kube.Client
+	// Network is used only through network, which confines it to a tenant by Addresses.
+	Network   *source.Network
+	Addresses *addresses.Index
 	// BaseURI, Retention and StaleIfError are the chart's defaults.
 	BaseURI      string
 	Retention    time.Duration

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/addresses"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/test/hub"
@@ -18,13 +19,16 @@ import (
 func loopbackResolver(t *testing.T) *Resolver {
 	network, err := source.NewNetwork(source.Policy{Allow: []string{"127.0.0.1"}})
 	require.NoError(t, err)
-	return &Resolver{Network: network}
+	everywhere, err := addresses.Snapshot(t.Context(), nil, []string{addresses.AllNamespaces})
+	require.NoError(t, err)
+	return &Resolver{Network: network, Addresses: everywhere}
 }
 
 func pinItem(t *testing.T, uri string, archive bool, secret source.Secret) (Item, []byte, error) {
 	request := Request{Archive: archive}
 	require.NoError(t, request.parse(v1alpha1.Item{URI: uri}, ""))
-	found, err := loopbackResolver(t).ask(t.Context(), request.location, source.Config{URI: request.uri, Secret: secret})
+	resolver := loopbackResolver(t)
+	found, err := resolver.ask(t.Context(), request.location, source.Config{URI: request.uri, Secret: secret, Network: resolver.Network})
 	require.NoError(t, err)
 	return request.pin("team", found)
 }
@@ -71,7 +75,7 @@ func TestAForgottenListingIsThatOfThePinnedCommitOrDigest(t *testing.T) {
 		item, packed, err := pinItem(t, c.publish("old"), false, c.secret)
 		require.NoError(t, err)
 		c.publish("new")
-		again, err := NewAccess(loopbackResolver(t)).relist(t.Context(), &item, c.secret)
+		again, err := NewAccess(loopbackResolver(t)).relist(t.Context(), &Record{}, &item, c.secret)
 		require.NoError(t, err, item.URI)
 		assert.Equal(t, packed, again)
 	}

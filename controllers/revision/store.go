@@ -100,19 +100,22 @@ func decodeData(object *appsv1.ControllerRevision, into any, found *int) error {
 
 // save makes sure that the record exists, and is not about to be collected.
 func (s *Store) save(ctx context.Context, record *Record, secrets string) (*appsv1.ControllerRevision, error) {
-	data, err := record.seal()
+	stored, uris := record.redacted()
+	data, err := stored.seal()
 	if err != nil {
 		return nil, err
 	}
-	if len(data) > maxRecord {
-		return nil, fault.New(fault.InvalidSpec, "the items' URIs, patterns and versions come to %d bytes, and the limit is %d; split the JobCache", len(data), maxRecord)
+	record.ID = stored.ID
+	size := len(data)
+	for _, uri := range uris {
+		size += len(uri)
+	}
+	if size > maxRecord {
+		return nil, fault.New(fault.InvalidSpec, "the items' URIs, patterns and versions come to %d bytes, and the limit is %d; split the JobCache", size, maxRecord)
 	}
 	key := s.client.Own(ObjectName(record.Owner(), record.ID))
 	var object *appsv1.ControllerRevision
 	var reader client.Reader = s.client
-	raced := func(err error) bool {
-		return apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err)
-	}
 	err = retry.OnError(retry.DefaultRetry, raced, func() error {
 		object = &appsv1.ControllerRevision{}
 		err := reader.Get(ctx, key, object)
@@ -132,7 +135,15 @@ func (s *Store) save(ctx context.Context, record *Record, secrets string) (*apps
 		metav1.SetMetaDataAnnotation(&object.ObjectMeta, annotationSecrets, secrets)
 		return s.client.Update(ctx, object)
 	})
-	return object, err
+	if err != nil {
+		return nil, err
+	}
+	return object, s.saveURIs(ctx, object, uris)
+}
+
+// raced reports whether another writer came first.
+func raced(err error) bool {
+	return apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err)
 }
 
 // foundWith reports whether a record was last found with exactly these Secrets.

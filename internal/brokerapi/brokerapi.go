@@ -115,6 +115,8 @@ type Prefetch struct {
 type Access struct {
 	URI    string            `json:"uri"`
 	Secret map[string][]byte `json:"secret"`
+	// Tenant says how names are resolved and which addresses may be dialled.
+	Tenant *source.Tenant `json:"tenant,omitempty"`
 	// Expected is what the item's spec says of its file. It is not set for Reading.
 	Expected source.Expected `json:"expected,omitzero"`
 	// Listing is the entry's blobs, as package listing packs them.

@@ -30,6 +30,9 @@ spec:
           args:
             - controller
             {{- include "jobcache.commonArgs" . | nindent 12 }}
+            {{- range .Values.sources.namespaces }}
+            - --source-namespace={{ . }}
+            {{- end }}
             {{- if not .Values.onDemand.enabled }}
             - --no-on-demand
             {{- end }}

@@ -39,7 +39,7 @@ func (r *Readers) sweep(ctx context.Context) error {
 		return err
 	}
 	var revisions appsv1.ControllerRevisionList
-	if err := r.Client.List(ctx, &revisions, client.UnsafeDisableDeepCopy); err != nil {
+	if err := r.Client.List(ctx, &revisions, client.MatchingLabels{kube.LabelKind: revision.Kind}, client.UnsafeDisableDeepCopy); err != nil {
 		return err
 	}
 	used := map[string]bool{}

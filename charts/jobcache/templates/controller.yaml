@@ -61,7 +61,10 @@ spec:
           resources: {{ toJson .Values.controller.resources }}
           volumeMounts:
             - {name: sources, mountPath: /etc/jobcache, readOnly: true}
+            - {name: listings, mountPath: /tmp}
       volumes:
+        # The listings of large directories. The controller keeps them within 4Gi.
+        - {name: listings, emptyDir: {sizeLimit: 5Gi}}
         {{- include "jobcache.sourcesVolume" . | nindent 8 }}
 ---
 apiVersion: v1

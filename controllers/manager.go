@@ -42,9 +42,6 @@ import (
 // Lease is the name of the leader's lease.
 const Lease = "jobcache-controller"
 
-// readersGrace outlasts the longest check of a JobCache.
-const readersGrace = time.Hour
-
 // Options configure the controller.
 type Options struct {
 	// Namespace is the controller's own, and the agents'.
@@ -165,7 +162,7 @@ func addParts(ctx context.Context, mgr manager.Manager, c kube.Client, keeper *c
 		(&placement.Placer{Client: c, Pinner: pinner, Revisions: revisions, Access: access, Events: events}).Setup(mgr),
 		(&prefetch.Reconciler{Client: c, Revisions: revisions}).Setup(mgr),
 		(&collect.Pins{Client: c, Revisions: revisions}).Setup(mgr),
-		mgr.Add(&collect.Readers{Client: c, Revisions: revisions, Grace: readersGrace}),
+		(&collect.Readers{Client: c, Revisions: revisions}).Setup(ctx, mgr),
 		(&collect.Revisions{Client: c, Revisions: revisions, Grace: options.RevisionGrace}).Setup(mgr),
 	)
 }

@@ -11,7 +11,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/revision"
@@ -54,6 +56,13 @@ func (g *guarded) spec(accessKey string, policy v1alpha1.FetchPolicy) v1alpha1.J
 
 // reads returns the requests for objects since the last call.
 func (g *guarded) reads() int { return int(g.Reads.Swap(0)) }
+
+// readers names the record of the directory's readers.
+func (g *guarded) readers() *corev1.ConfigMap {
+	item := &revision.Item{Directory: &revision.Directory{}, Origin: content.KeyOf(g.endpoint + strings.TrimPrefix(g.dir.URI(), "s3:/"))}
+	item.Namespace = g.tn.namespace
+	return &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: ownNamespace, Name: revision.ReadersName(item)}}
+}
 
 // fewReads is more than a few checks make, at one each.
 const fewReads = 10
@@ -110,6 +119,17 @@ func TestPagesAreKeptFromPodsThatProvedNothing(t *testing.T) {
 	assert.NotEqual(t, running.Revision.Items[0].Key, other.Revision.Items[0].Key)
 }
 
+func TestProofsGoWithTheLastRevisionOfTheirDirectory(t *testing.T) {
+	tn := newTenant(t)
+	g := tn.guarded(3)
+	jc, record := tn.resolved("data", g.spec("full", v1alpha1.Eager)), g.readers()
+	require.NoError(t, cluster.api.Get(t.Context(), client.ObjectKeyFromObject(record), record))
+	require.NoError(t, cluster.api.Delete(t.Context(), jc))
+	require.Eventually(t, func() bool {
+		return apierrors.IsNotFound(cluster.api.Get(t.Context(), client.ObjectKeyFromObject(record), record))
+	}, patience, 50*time.Millisecond)
+}
+
 // As after an upgrade, or a restore of the cluster.
 func TestALargeDirectoryThatIsCachedFromNobodyKnowsWhomNeedsAProof(t *testing.T) {
 	tn := newTenant(t)
@@ -123,11 +143,7 @@ func TestALargeDirectoryThatIsCachedFromNobodyKnowsWhomNeedsAProof(t *testing.T)
 	tn.resolved("later", withSecret("full", files(g.dir.URI()))) // by when the controller has seen the entry
 	require.NoError(t, cluster.api.Delete(t.Context(), full))
 
-	name := revision.ReadersName(&revision.Item{
-		Item: grant.Revision.Items[0], Directory: &revision.Directory{},
-		Origin: content.KeyOf(g.endpoint + strings.TrimPrefix(g.dir.URI(), "s3:/")),
-	})
-	require.NoError(t, cluster.api.Delete(t.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: ownNamespace, Name: name}}))
+	require.NoError(t, cluster.api.Delete(t.Context(), g.readers()))
 
 	tn.awaitReady(tn.jobCache("restricted", g.spec("restricted", v1alpha1.Eager)), string(fault.AccessDenied))
 }

@@ -97,7 +97,9 @@ func TestALostPinIsRecoveredFromANodesReference(t *testing.T) {
 	jc := tn.resolved("data", noRetention(files(tn.serve("a", "one"))))
 	pod, old := first.start("cut-off", using("data"), inJob("j"))
 	entry := first.hold(old)
-	tn.awaitStatus(jc, func(c *assert.CollectT, status v1alpha1.JobCacheStatus) { assert.EqualValues(c, 1, status.NodeCounts.Ready) })
+	tn.awaitStatus(jc, func(c *assert.CollectT, status v1alpha1.JobCacheStatus) {
+		assert.EqualValues(c, 1, status.NodeCounts.Ready)
+	})
 	tn.remove(pod)
 	tn.awaitPins(map[string]bool{"j": false})
 	tn.losePins(jc, 0)

@@ -53,7 +53,8 @@ func TestAPodReadsOnDemandUntilItEnds(t *testing.T) {
 	var access brokerapi.Access
 	request := brokerapi.AccessRequest{Claim: claimOf(pod), Key: paged.Key, Reading: true}
 	require.NoError(t, a.call(brokerapi.PathAccess, request, &access), "it is terminating")
-	assert.Equal(t, brokerapi.Access{URI: spec.Files[0].URI}, access)
+	assert.Equal(t, brokerapi.Access{URI: spec.Files[0].URI, Tenant: access.Tenant}, access)
+	assert.Equal(t, tn.namespace, access.Tenant.Namespace)
 	assert.Equal(t, brokerapi.ClaimEnded, fault.ReasonOf(other.call(brokerapi.PathAccess, request, &access)), "it is another node's")
 	request.Key = eager.Key
 	assert.Equal(t, brokerapi.Superseded, fault.ReasonOf(a.call(brokerapi.PathAccess, request, &access)))

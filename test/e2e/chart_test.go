@@ -111,6 +111,7 @@ func TestChartUninstallStrandsNothing(t *testing.T) {
 	w.jobCache("table", files(uri))
 	pod := w.start("user", "table", sandbox.At("n1"))
 	installed.usual = false
+	w.deleteTLSSecret(func() {}) // Helm must remove the one that the controller makes, too.
 
 	_, err := sandbox.Run("helm", "uninstall", sandbox.Release, "--namespace", sandbox.Release)
 	require.Error(t, err)

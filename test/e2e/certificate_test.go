@@ -37,7 +37,7 @@ func TestTLSSecretIsDeletedWithTheControllers(t *testing.T) {
 	w.run("warm", "table", "true", sandbox.At("n1"))
 	w.waitRefs("n1", uri, 0)
 	other.webServer("minio", "hers", 80)
-	other.service("minio", corev1.ServiceSpec{})
+	other.minioService("minio", corev1.ServiceSpec{})
 
 	installed.usual = false
 	w.deleteTLSSecret(func() {

@@ -28,8 +28,8 @@ func (w *world) webServer(name, text string, port int, options ...sandbox.Option
 	return pod
 }
 
-// service makes a Service, which unless it is an ExternalName leads from port 80 to the pod "minio".
-func (w *world) service(name string, spec corev1.ServiceSpec) *corev1.Service {
+// minioService makes a Service, which unless it is an ExternalName leads from port 80 to the pod "minio".
+func (w *world) minioService(name string, spec corev1.ServiceSpec) *corev1.Service {
 	w.t.Helper()
 	if spec.Type != corev1.ServiceTypeExternalName {
 		spec.Selector = map[string]string{"app": "minio"}
@@ -44,12 +44,12 @@ func TestTenantReachesOnlyItsOwnPodsAndServices(t *testing.T) {
 	t.Parallel()
 	w, other := newWorld(t), newWorld(t)
 	w.webServer("minio", "mine", 80)
-	w.service("minio", corev1.ServiceSpec{})
+	w.minioService("minio", corev1.ServiceSpec{})
 	theirPod := other.webServer("minio", "hers", 80)
-	theirService := other.service("minio", corev1.ServiceSpec{})
-	other.service("headless", corev1.ServiceSpec{ClusterIP: corev1.ClusterIPNone})
+	theirService := other.minioService("minio", corev1.ServiceSpec{})
+	other.minioService("headless", corev1.ServiceSpec{ClusterIP: corev1.ClusterIPNone})
 	theirName := "minio." + other.ns + ".svc.cluster.local"
-	w.service("alias", corev1.ServiceSpec{Type: corev1.ServiceTypeExternalName, ExternalName: theirName})
+	w.minioService("alias", corev1.ServiceSpec{Type: corev1.ServiceTypeExternalName, ExternalName: theirName})
 	theirs := "http://" + theirPod.Status.PodIP + "/x"
 	redirector := unstartedServer(t, http.RedirectHandler(theirs, http.StatusFound))
 	redirector.Start()

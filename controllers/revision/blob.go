@@ -22,6 +22,7 @@ func (r *Request) pinBlob(item *Item, namespace string, found source.Resolution)
 	item.Blob, item.Size = &blob, blob.Size
 	item.Key = keyOf(&item.Entry, "blob", found.Origin, blob.Version, blob.Digest, strconv.FormatInt(blob.Size, 10), r.sha256)
 	item.setDigestKey(namespace, found)
+	r.keepPrevious(item)
 	return nil
 }
 

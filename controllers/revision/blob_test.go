@@ -48,3 +48,13 @@ func TestADigestKeyCrossesNamespacesOnlyWithoutCredentials(t *testing.T) {
 	found.WebPage = true
 	assert.Empty(t, pinFile(t, checksummed(t, "https://mirror/table", ""), "team", found).DigestKey, "a sign-in page proves no access")
 }
+
+func TestAChecksummedHTTPItemKeepsItsVersionWhileItsSizeStays(t *testing.T) {
+	for uri, keeps := range map[string]bool{"https://host/table": true, "s3://bucket/table": false} {
+		request := checksummed(t, uri, "")
+		first := pinFile(t, request, "team", fileAt("replica 1", 1))
+		request.findPrevious([]Item{first})
+		assert.Equal(t, keeps, assert.ObjectsAreEqual(first, pinFile(t, request, "team", fileAt("replica 2", 1))), uri)
+		assert.NotEqual(t, first.Key, pinFile(t, request, "team", fileAt("replica 1", 2)).Key, uri)
+	}
+}

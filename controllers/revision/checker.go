@@ -61,7 +61,7 @@ func (c *Checker) Current(ctx context.Context, key client.ObjectKey) Outcome {
 	var jc v1alpha1.JobCache
 	if c.Resolver.Client.Find(ctx, key, &jc) == nil && jc.Spec.MaxAge != nil && jc.Spec.MaxAge.Duration > 0 {
 		jc = v1alpha1.JobCache{}
-		if c.Resolver.Client.Live.Get(ctx, key, &jc) == nil && fresh(&jc) {
+		if c.Resolver.Client.Live.Get(ctx, key, &jc) == nil && fresh(&jc) && c.Store.hasNoPages(ctx, key, jc.Status.Revision) {
 			if record, err := c.Store.Load(ctx, key, jc.Status.Revision); err == nil {
 				return Outcome{Record: record}
 			}
@@ -158,7 +158,7 @@ func (c *Checker) run(ctx context.Context, key client.ObjectKey) Outcome {
 		return Outcome{Started: started, Err: err}
 	}
 	outcome := Outcome{JobCache: jc, Started: started}
-	found, err := c.Resolver.resolve(ctx, jc)
+	found, err := c.Resolver.resolve(ctx, jc, c.previousItems(ctx, jc))
 	if err != nil {
 		outcome.Err = err
 		return outcome

@@ -29,7 +29,7 @@ const (
 func (r *Resolver) resolveItem(ctx context.Context, namespace string, request Request, secret source.Secret) (Item, []byte, error) {
 	network := r.network(namespace, false)
 	resolution, err := r.ask(ctx, request.location, source.Config{
-		URI: request.uri, Secret: secret, Network: network, Expected: request.expected(),
+		URI: request.uri, Secret: secret, Network: network, Expected: request.expected(), Previous: request.previousBlob(),
 	})
 	if err != nil {
 		return Item{}, nil, err

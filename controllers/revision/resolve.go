@@ -53,7 +53,7 @@ type finding struct {
 }
 
 // resolve asks every item's source. Its own error is about the spec or a Secret.
-func (r *Resolver) resolve(ctx context.Context, jc *v1alpha1.JobCache) (finding, error) {
+func (r *Resolver) resolve(ctx context.Context, jc *v1alpha1.JobCache, previous []Item) (finding, error) {
 	requests, err := Parse(&jc.Spec, r.BaseURI)
 	if err != nil {
 		return finding{}, err
@@ -76,6 +76,7 @@ func (r *Resolver) resolve(ctx context.Context, jc *v1alpha1.JobCache) (finding,
 	var group errgroup.Group
 	group.SetLimit(itemsAtOnce)
 	for i, request := range requests {
+		request.findPrevious(previous)
 		group.Go(func() error {
 			var err error
 			record.Items[i], packed[i], err = r.resolveItem(ctx, jc.Namespace, request, secrets[request.location.Secret])

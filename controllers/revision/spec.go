@@ -29,6 +29,8 @@ type Request struct {
 	stripComponents int
 	classpath       bool
 	onDemand        bool
+	// previous is what the last check found for an HTTP item, or nil.
+	previous *Item
 }
 
 // Parse reads a spec's items, files first. On fault.InvalidSpec it still returns those that made sense.

@@ -26,6 +26,8 @@ const (
 
 	// annotationSecrets holds the fingerprint of the Secrets with which the record was last found.
 	annotationSecrets = "jobcache.dev/secrets"
+	// annotationNoPages marks a record whose check looked for web pages. One without it may name a sign-in page.
+	annotationNoPages = "jobcache.dev/no-web-pages"
 	decodedRecords    = 512
 	// maxRecord stays clear of the most that etcd takes.
 	maxRecord = 1 << 20
@@ -123,16 +125,20 @@ func (s *Store) save(ctx context.Context, record *Record, secrets string) (*apps
 		if apierrors.IsNotFound(err) {
 			object.ObjectMeta = metav1.ObjectMeta{
 				Namespace: key.Namespace, Name: key.Name,
-				Labels: map[string]string{kube.LabelKind: Kind}, Annotations: map[string]string{annotationSecrets: secrets},
+				Labels:      map[string]string{kube.LabelKind: Kind},
+				Annotations: map[string]string{annotationSecrets: secrets, annotationNoPages: "true"},
 			}
 			object.Data = runtime.RawExtension{Raw: data}
 			return s.client.Create(ctx, object)
 		}
-		if _, marked := object.Annotations[kube.AnnotationUnusedSince]; err != nil || !marked && object.Annotations[annotationSecrets] == secrets {
+		_, marked := object.Annotations[kube.AnnotationUnusedSince]
+		upToDate := object.Annotations[annotationSecrets] == secrets && object.Annotations[annotationNoPages] != ""
+		if err != nil || !marked && upToDate {
 			return err
 		}
 		delete(object.Annotations, kube.AnnotationUnusedSince)
 		metav1.SetMetaDataAnnotation(&object.ObjectMeta, annotationSecrets, secrets)
+		metav1.SetMetaDataAnnotation(&object.ObjectMeta, annotationNoPages, "true")
 		return s.client.Update(ctx, object)
 	})
 	if err != nil {
@@ -151,4 +157,11 @@ func (s *Store) foundWith(ctx context.Context, owner client.ObjectKey, id, secre
 	var object appsv1.ControllerRevision
 	err := s.client.Live.Get(ctx, s.client.Own(ObjectName(owner, id)), &object)
 	return err == nil && object.Annotations[annotationSecrets] == secrets
+}
+
+// hasNoPages reports whether a record exists, and was found by a check that refuses web pages.
+func (s *Store) hasNoPages(ctx context.Context, owner client.ObjectKey, id string) bool {
+	var object appsv1.ControllerRevision
+	err := s.client.Find(ctx, s.client.Own(ObjectName(owner, id)), &object)
+	return err == nil && object.Annotations[annotationNoPages] != ""
 }

@@ -121,7 +121,7 @@ func eachChild(ctx context.Context, root *os.Root, dir string, visit func(name s
 	defer file.Close()
 	for {
 		children, err := file.ReadDir(childrenAtOnce)
-		if err == io.EOF { //nolint:errorlint // ReadDir does not wrap it.
+		if err == io.EOF {
 			return nil
 		} else if err != nil {
 			return err

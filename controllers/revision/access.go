@@ -97,7 +97,8 @@ func (a *Access) askAgain(ctx context.Context, record *Record, item *Item, secre
 		URI: uri, Secret: secret, Pinned: item.Version, Network: a.resolver.network(record.Namespace, item.Namespace == ""),
 	})
 	if err == nil && content.KeyOf(found.Origin) != item.Origin {
-		err = source.Changed("the Secret %q now leads to another server", item.Location.Secret)
+		found.Listing.Close()
+		found.Listing, err = nil, source.Changed("the Secret %q now leads to another server", item.Location.Secret)
 	}
 	return found, source.GoneIsChanged(err)
 }

@@ -77,7 +77,7 @@ func loadReaders(ctx context.Context, c kube.Client, item *Item, object *corev1.
 	}
 	var found readers
 	if json.Unmarshal([]byte(object.Data[readersKey]), &found) != nil || found.Format != format {
-		return &readers{Format: format}, nil // Then nothing is proved, and no credential is the sole one.
+		return &readers{Format: format}, nil //nolint:nilerr // Then nothing is proved, and no credential is the sole one.
 	}
 	return &found, nil
 }

@@ -46,10 +46,10 @@ func (a *Access) Listing(ctx context.Context, record *Record, item *Item) (*list
 // relist recovers a listing that this replica never had, or has forgotten. It returns a short one, and caches a long one.
 func (a *Access) relist(ctx context.Context, record *Record, item *Item, secret source.Secret) ([]byte, error) {
 	found, err := a.askAgain(ctx, record, item, secret)
-	defer found.Listing.Close()
 	if err != nil {
 		return nil, err
 	}
+	defer found.Listing.Close()
 	pinned := found.Listing
 	if pinned == nil || pinned.Digest != item.Directory.Digest {
 		if pinned, err = listing.Write(a.Spill(), notAfter(item.Directory.NewestModTime, blobsOf(found))); err != nil {

@@ -47,7 +47,7 @@ type runReader struct {
 func (r *runReader) advance() (more bool, err error) {
 	if len(r.unread) == 0 {
 		var length [4]byte
-		if _, err := io.ReadFull(r.blocks, length[:]); err == io.EOF { //nolint:errorlint // ReadFull does not wrap it.
+		if _, err := io.ReadFull(r.blocks, length[:]); err == io.EOF {
 			return false, nil
 		} else if err != nil {
 			return false, err

@@ -1,11 +1,15 @@
 package controllers_test
 
 import (
+	"cmp"
 	"fmt"
+	"os"
+	"strconv"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -97,17 +101,26 @@ func TestAPinLastsWhileItsOwnerCanMakeAPod(t *testing.T) {
 	tn.awaitPins(map[string]bool{"unreadable": false})
 }
 
+// FINISHED_JOBS sets how many.
 func TestFinishedJobsLeaveNoPinThoughTheirPodsStay(t *testing.T) {
 	tn := newTenant(t)
 	a := tn.agent()
 	spec := files(tn.serve("a", "one"))
 	spec.MaxAge = &metav1.Duration{Duration: time.Hour}
 	tn.resolved("data", spec)
-	for i := range 20 {
-		job := tn.batchJob(fmt.Sprint("job-", i))
-		pod, _ := a.start(job.Name, using("data"), controlledBy(job))
-		tn.setPhase(pod, corev1.PodSucceeded)
-		tn.complete(job)
+	jobs, err := strconv.Atoi(cmp.Or(os.Getenv("FINISHED_JOBS"), "20"))
+	require.NoError(t, err)
+	var group errgroup.Group
+	group.SetLimit(8)
+	for i := range jobs {
+		group.Go(func() error {
+			job := tn.batchJob(fmt.Sprint("job-", i))
+			pod, _ := a.start(job.Name, using("data"), controlledBy(job))
+			tn.setPhase(pod, corev1.PodSucceeded)
+			tn.complete(job)
+			return nil
+		})
 	}
+	require.NoError(t, group.Wait())
 	tn.awaitPins(map[string]bool{})
 }

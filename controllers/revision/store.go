@@ -10,7 +10,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/util/retry"
-	"k8s.io/utils/lru"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/controllers/kube"
@@ -28,7 +27,6 @@ const (
 	annotationSecrets = "jobcache.dev/secrets"
 	// annotationNoPages marks a record whose check looked for web pages. One without it may name a sign-in page.
 	annotationNoPages = "jobcache.dev/no-web-pages"
-	decodedRecords    = 512
 	// maxRecord stays clear of the most that etcd takes.
 	maxRecord = 1 << 20
 )
@@ -36,7 +34,7 @@ const (
 // Store keeps records as ControllerRevisions in the controller's namespace, where no tenant can forge one.
 type Store struct {
 	client  kube.Client
-	decoded *lru.Cache
+	decoded *decodedCache
 }
 
 // NewStore returns a Store, and adds ByKey to the cache.
@@ -55,7 +53,7 @@ func NewStore(ctx context.Context, c kube.Client, indexer client.FieldIndexer) (
 		}
 		return keys
 	})
-	return &Store{client: c, decoded: lru.New(decodedRecords)}, err
+	return &Store{client: c, decoded: newDecodedCache(decodedBytes)}, err
 }
 
 // ObjectName is the name of the object that holds one of a JobCache's records.
@@ -74,12 +72,12 @@ func (s *Store) Load(ctx context.Context, owner client.ObjectKey, id string) (*R
 
 // Read returns the record in an object, which the caller must not change.
 func (s *Store) Read(object *appsv1.ControllerRevision) (*Record, error) {
-	if record, ok := s.decoded.Get(object.Name); ok {
-		return record.(*Record), nil
+	if record := s.decoded.get(object.Name); record != nil {
+		return record, nil
 	}
 	record, err := decode(object)
 	if err == nil {
-		s.decoded.Add(object.Name, record)
+		s.decoded.add(object.Name, record, len(object.Data.Raw))
 	}
 	return record, err
 }

@@ -66,7 +66,8 @@ func (s Sample) Unwanted(name string) bool {
 	case !sameFile && signInName.MatchString(path.Base(s.Reached)):
 		return true
 	}
-	return slices.Contains(fragmentTags, tag) && !(sameFile && hasExtension(name, mayHoldHTML))
+	textFile := sameFile && hasExtension(name, mayHoldHTML)
+	return slices.Contains(fragmentTags, tag) && !textFile
 }
 
 // Named reports whether a name is a page's, as index.html and index.html.gz are.

@@ -2,13 +2,16 @@ package web
 
 import (
 	"context"
+	"io"
 	"math/rand/v2"
 	"net"
 	"net/http"
 	"net/http/httptrace"
 	"sync"
+	"sync/atomic"
 
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
 )
 
 // Servers behind one address may each give the same bytes their own ETag and Last-Modified. Nothing tells that from
@@ -28,29 +31,62 @@ type search struct {
 	mu     sync.Mutex
 	misses int
 	others map[validators]bool
+	// reading counts the open responses of the pinned version.
+	reading int
 	// replicated is set once the pinned version has come after another.
-	replicated bool
+	replicated atomic.Bool
 }
 
-func (s *search) hit() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.replicated = s.replicated || s.misses > 0
-	s.misses, s.others = 0, nil
-}
+// errOtherReplica makes the caller wait, and use fewer connections: in the end only one.
+var errOtherReplica = fault.New(fault.SourceUnavailable,
+	"new requests reach a server that has another version than the pinned one: if the bytes are the same, set the item's sha256")
 
-// miss reports whether to ask again, and whether the address is known to have replicas that differ.
-func (s *search) miss(other validators) (again, replicated bool) {
+// hit notes a response of the pinned version, and returns the body to use.
+func (s *search) hit(body io.ReadCloser) io.ReadCloser {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.misses++; s.misses >= maxTries {
-		return false, s.replicated
+	if len(s.others) > 0 {
+		s.replicated.Store(true)
 	}
+	s.misses, s.others = 0, nil
+	s.reading++
+	return &notifyingBody{ReadCloser: body, closed: sync.OnceFunc(func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.misses = 0
+		s.reading--
+	})}
+}
+
+// miss notes a response of another version. It returns nil to ask again, and changed once the pinned one must be gone.
+func (s *search) miss(other validators, changed error) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	if s.others == nil {
 		s.others = map[validators]bool{}
 	}
-	s.others[other] = true
-	return s.replicated || s.misses < triesPerVersion*len(s.others), s.replicated
+	if len(s.others) < maxTries {
+		s.others[other] = true
+	}
+	s.misses++
+	switch {
+	case s.reading > 0 && s.misses >= triesPerVersion:
+		// A balancer may be avoiding the pinned replica just because we keep it busy.
+		return errOtherReplica
+	case s.misses >= maxTries, !s.replicated.Load() && s.misses >= triesPerVersion*len(s.others):
+		return changed
+	}
+	return nil
+}
+
+type notifyingBody struct {
+	io.ReadCloser
+	closed func()
+}
+
+func (b *notifyingBody) Close() error {
+	defer b.closed()
+	return b.ReadCloser.Close()
 }
 
 // connection notes where the last response of a request's redirects came from.

@@ -151,3 +151,24 @@ func TestAnETagThatIsNewInEachResponseIsNoVersion(t *testing.T) {
 		assert.Empty(t, blob.Version)
 	}
 }
+
+// A balancer that picks the replica with the fewest requests sends each new one away from the pinned replica,
+// for as long as a range is read from that.
+func TestAReplicaThatIsReachedOnlyWhileIdle(t *testing.T) {
+	data, balancer := noise(1, 12<<20), origin.NewBalancer(2, origin.PerRequest)
+	balancer.Put("f", data)
+	pinned, other := balancer.Replicas[0], balancer.Replicas[1]
+	pinned.SetRate(8 << 20)
+	var busy sync.Mutex
+	url := serve(t, func(w http.ResponseWriter, r *http.Request) {
+		if !busy.TryLock() {
+			other.ServeHTTP(w, r)
+			return
+		}
+		defer busy.Unlock()
+		pinned.ServeHTTP(w, r)
+	}) + "/f"
+	got, err := downloadAnew(t, url, weights, check(t, url, nil))
+	require.NoError(t, err)
+	assert.True(t, bytes.Equal(data, got))
+}

@@ -133,34 +133,32 @@ func (f *file) openAt(ctx context.Context, to target, blob content.Blob, want so
 	byteRange, ifMatch := want.Header(), ""
 	for {
 		var used connection
-		resp, err := f.get(used.watch(ctx), to, byteRange, ifMatch) //nolint:bodyclose // accept takes it over.
+		resp, err := f.get(used.watch(ctx), to, byteRange, ifMatch)
 		if err != nil {
 			return nil, err
 		}
 		body, err := f.accept(ctx, resp, blob, want)
 		if err == nil {
-			f.search.hit()
 			if reached := targetOf(resp); reached.url != f.origin.url {
 				f.redirected.Store(&reached)
 			}
-			return body, nil
+			return f.search.hit(body), nil
 		}
 		gone := resp.StatusCode == http.StatusNotFound || resp.StatusCode == http.StatusGone
 		if fault.ReasonOf(err) != fault.SourceChanged || gone {
 			return nil, err
 		}
-		again, replicated := f.search.miss(validatorsOf(resp.Header))
-		if !again {
+		used.drop()
+		if err := f.search.miss(validatorsOf(resp.Header), err); err != nil {
 			return nil, err
 		}
-		used.drop()
 		to, ifMatch = f.nextTarget(targetOf(resp)), ""
 		// The pin came from a ranged response, and some servers label a whole one differently.
 		if byteRange == "" && blob.Size > 0 {
 			byteRange = "bytes=0-"
 		}
 		// This spares the other replicas sending a body. Some tries go without, in case the right one misjudges it.
-		if replicated && !f.expected.Checksummed && strings.HasPrefix(blob.Version, `"`) && rand.N(4) != 0 {
+		if f.search.replicated.Load() && !f.expected.Checksummed && strings.HasPrefix(blob.Version, `"`) && rand.N(4) != 0 {
 			ifMatch = blob.Version
 		}
 	}

@@ -71,7 +71,7 @@ var faults = []fault{
 		s.StopNode(s.t, at.node)
 		return func() { s.StartNode(s.t, at.node) }
 	}},
-	{"link lost", false, mayBeStale | mayFailReads, func(s *soak, at target) func() {
+	{"link lost", false, mayFailReads, func(s *soak, at target) func() {
 		s.SetLink(s.t, at.node, false)
 		return func() { s.SetLink(s.t, at.node, true) }
 	}},
@@ -85,7 +85,7 @@ var faults = []fault{
 		return func() { s.apply(at.cache) }
 	}},
 	{"source stalled", false, 0, func(_ *soak, at target) func() { return at.item.server.Hold(at.item.Name, mib).Release }},
-	{"source down", false, mayBeStale, func(s *soak, at target) func() {
+	{"source down", false, 0, func(s *soak, at target) func() {
 		at.item.server.Down()
 		return func() { require.NoError(s.t, at.item.server.Up()) }
 	}},
@@ -175,6 +175,10 @@ func (s *soak) kill(component, node string) (mend func()) {
 
 // fillDisk has another program take all of a cache's filesystem, and whatever the agent frees in the next second.
 func (s *soak) fillDisk(node string) (mend func()) {
+	s.space.filledUntil[node] = time.Now().Add(time.Hour) // until it is mended
 	s.OnNode(s.t, node, `for try in 1 2 3; do cat /dev/zero >>"$1/other" || sleep 0.4; done 2>/dev/null`, disk)
-	return func() { s.OnNode(s.t, node, `rm "$1/other"`, disk) }
+	return func() {
+		s.OnNode(s.t, node, `rm "$1/other"`, disk)
+		s.space.filledUntil[node] = time.Now()
+	}
 }

@@ -3,16 +3,20 @@
 package soak
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"net/http"
 	"net/http/httptest"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	corev1 "k8s.io/api/core/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/test/sandbox"
 )
@@ -24,31 +28,52 @@ const unreadable = "unreadable"
 type excuse int
 
 const (
-	// mayBeStale: a source that cannot be reached leaves its last revision serving.
-	mayBeStale excuse = 1 << iota
 	// mayFailReads: an on-demand page needs its source, credentials from the controller, and the agent or its keeper.
-	mayFailReads
+	mayFailReads excuse = 1 << iota
 	// mayKillPods: pods do not outlive their node.
 	mayKillPods
 )
 
-// judge hears what each pod has read. It is safe for concurrent use.
-type judge struct {
-	t   *testing.T
-	url string
+// run is the pods that must see one version: a Job's, or those of one ReplicaSet of a Deployment.
+type run struct {
+	*job
+	name       string
+	began      time.Time
+	rolledBack atomic.Bool
 
-	mu   sync.Mutex
-	jobs map[string]*job
-	// excusedUntil has the end of the last fault that gave each excuse.
-	excusedUntil map[excuse]time.Time
-	// first has the first digest of each item, by job. A service's pods may differ, so each has its own.
-	first                   map[[2]string]string
-	reports                 map[string]int
-	right, fresh, excusable int
+	// These belong to judge.mu. digests has the run's version of each item.
+	digests map[*item]string
+	pods    map[string]bool
+	reports int
 }
 
-func startJudge(t *testing.T) *judge {
-	j := &judge{t: t, jobs: map[string]*job{}, excusedUntil: map[excuse]time.Time{}, first: map[[2]string]string{}, reports: map[string]int{}}
+// versions returns those of an item that the run may have been pinned to.
+func (r *run) versions(it *item) []string { return it.since(r.began.Add(-r.cache.maxAge)) }
+
+// itemOfRevision names one item in one revision of a JobCache.
+type itemOfRevision struct {
+	cache    *cache
+	revision string
+	item     *item
+}
+
+// judge hears what each pod has read. It is safe for concurrent use.
+type judge struct {
+	t      *testing.T
+	client client.Reader
+	url    string
+
+	mu   sync.Mutex
+	runs map[string]*run
+	// excusedUntil has the end of the last fault that gave each excuse.
+	excusedUntil map[excuse]time.Time
+	// ofRevision has the first digest that any pod reported.
+	ofRevision               map[itemOfRevision]string
+	right, excusable, labels int
+}
+
+func startJudge(t *testing.T, c *sandbox.Cluster) *judge {
+	j := &judge{t: t, client: c.Client, runs: map[string]*run{}, excusedUntil: map[excuse]time.Time{}, ofRevision: map[itemOfRevision]string{}}
 	listener, err := net.Listen("tcp", sandbox.Address+":0")
 	require.NoError(t, err)
 	server := &httptest.Server{Listener: listener, Config: &http.Server{Handler: j}}
@@ -58,16 +83,26 @@ func startJudge(t *testing.T) *judge {
 	return j
 }
 
-func (j *judge) expect(job *job) {
+// expect returns a job's run of that name, which begins now if it is new.
+func (j *judge) expect(job *job, name string) *run {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.jobs[job.GetName()] = job
+	if j.runs[name] == nil {
+		j.runs[name] = &run{job: job, name: name, began: time.Now(), digests: map[*item]string{}, pods: map[string]bool{}}
+	}
+	return j.runs[name]
+}
+
+func (j *judge) run(name string) *run {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.runs[name]
 }
 
 func (j *judge) excuse(what excuse, until time.Time) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	for _, one := range []excuse{mayBeStale, mayFailReads, mayKillPods} {
+	for _, one := range []excuse{mayFailReads, mayKillPods} {
 		if what&one != 0 && until.After(j.excusedUntil[one]) {
 			j.excusedUntil[one] = until
 		}
@@ -80,42 +115,53 @@ func (j *judge) excused(job *job, what excuse) bool {
 	return j.excusedUntil[what].After(job.created)
 }
 
-// versions returns those of an item that a job may have been pinned to.
-func (j *judge) versions(job *job, it *item) []string {
-	if j.excused(job, mayBeStale) {
-		return it.since(time.Time{})
-	}
-	return it.since(job.created.Add(-job.cache.maxAge))
-}
-
-// ServeHTTP takes one report: the job, the pod, and each item's digest under its name.
+// ServeHTTP takes one report: the pod, its run, the revision that its volume names, and each item's digest under its name.
 func (j *judge) ServeHTTP(_ http.ResponseWriter, request *http.Request) {
-	j.mu.Lock()
-	job := j.jobs[request.FormValue("job")]
-	j.mu.Unlock()
-	if job == nil {
+	r := j.run(request.FormValue("run"))
+	if r == nil {
 		return // The request was cut short.
 	}
-	pod := request.FormValue("pod")
-	for _, it := range job.cache.items {
-		if problem := j.weigh(job, pod, it, request.FormValue(it.Name)); problem != "" {
-			j.t.Errorf("pod %s of %s: item %s: %s", pod, job, it.Name, problem)
+	pod, revision := request.FormValue("pod"), request.FormValue("revision")
+	if problem := j.checkLabel(request.Context(), r, pod, revision); problem != "" {
+		j.t.Errorf("pod %s of %s: %s", pod, r.job, problem)
+	}
+	for _, it := range r.cache.items {
+		if problem := j.checkItem(r, pod, revision, it, request.FormValue(it.Name)); problem != "" {
+			j.t.Errorf("pod %s of %s: item %s: %s", pod, r.job, it.Name, problem)
 		}
 	}
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.reports[job.GetName()]++
+	r.pods[pod] = true
+	r.reports++
 }
 
-func (j *judge) weigh(job *job, pod string, it *item, digest string) (problem string) {
-	allowed, stale, failing := j.versions(job, it), j.excused(job, mayBeStale), j.excused(job, mayFailReads)
-	reader := [2]string{job.GetName(), it.Name}
-	if job.isService() {
-		reader[0] = pod
+// checkLabel compares a pod's label with its volume. checkItem then holds each revision to one set of bytes.
+func (j *judge) checkLabel(ctx context.Context, r *run, name, revision string) (problem string) {
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	defer cancel()
+	var pod corev1.Pod
+	if j.client.Get(ctx, client.ObjectKey{Namespace: r.cache.Namespace, Name: name}, &pod) != nil {
+		return "" // The pod has just gone, or the API server is down.
+	}
+	if label := pod.Labels["jobcache.dev/revision"]; label == "" || label != revision {
+		return fmt.Sprintf("its label names the revision %q, and its volume has %q", label, revision)
 	}
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	switch first := j.first[reader]; {
+	j.labels++
+	return ""
+}
+
+func (j *judge) checkItem(r *run, pod, revision string, it *item, digest string) (problem string) {
+	allowed, failing := r.versions(it), j.excused(r.job, mayFailReads)
+	// A service may move on once all of its pods have died. If one has not, its next report differs, and fails.
+	mayMove := r.isService() && !r.rolledBack.Load() && j.excused(r.job, mayKillPods)
+	inRevision := itemOfRevision{r.cache, revision, it}
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	differs := func(earlier string) bool { return earlier != "" && earlier != digest }
+	switch {
 	case digest == unreadable && it.onDemand && (len(allowed) > 1 || failing):
 		j.excusable++
 		return ""
@@ -125,24 +171,30 @@ func (j *judge) weigh(job *job, pod string, it *item, digest string) (problem st
 		return "WRONG BYTES: no version has the digest " + digest
 	case !slices.Contains(allowed, digest):
 		return "the job got a version that had been replaced before it began"
-	case first != "" && first != digest:
-		return "the job has seen two versions"
+	case differs(r.digests[it]) && (!mayMove || r.pods[pod]):
+		return fmt.Sprintf("the job has seen two versions (rolled back: %t)", r.rolledBack.Load())
+	case differs(j.ofRevision[inRevision]) && !it.unversioned:
+		return "another pod with the revision " + revision + " had other bytes"
 	}
-	j.first[reader] = digest
-	if j.right++; !stale {
-		j.fresh++
-	}
+	r.digests[it], j.ofRevision[inRevision] = digest, digest
+	j.right++
 	return ""
 }
 
-func (j *judge) reportsOf(job *job) int {
+func (j *judge) reportsOf(r *run) int {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	return j.reports[job.GetName()]
+	return r.reports
+}
+
+func (j *judge) podsHeardOf(r *run) int {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return len(r.pods)
 }
 
 func (j *judge) summary() string {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	return fmt.Sprintf("%d reads of an item were right, %d of them also checked for freshness; %d on-demand reads failed with an excuse", j.right, j.fresh, j.excusable)
+	return fmt.Sprintf("%d reads of an item and %d labels were right; %d on-demand reads failed with an excuse", j.right, j.labels, j.excusable)
 }

@@ -24,6 +24,10 @@ const (
 	// patience is how long jobs get to end once all is mended. kubelet may rest 2 minutes after a failed mount, and wait 2 more for its pod.
 	patience = 6 * time.Minute
 
+	// The caches' settings.
+	capacity  = 64 * mib
+	retention = 15 * time.Second
+
 	disk  = "/mnt/soak"
 	store = disk + "/cache/store-v1"
 )
@@ -38,8 +42,11 @@ type soak struct {
 	sources *sources
 	caches  []*cache
 	judge   *judge
+	space   *spaceWatch
 	jobs    []*job
-	faults  []activeFault
+	// plans are those that the next jobs get.
+	plans  []plan
+	faults []activeFault
 	// counts is what happened, for the summary.
 	counts map[string]int
 }
@@ -57,19 +64,21 @@ func TestSoak(t *testing.T) {
 	s := &soak{Cluster: c, t: t, counts: map[string]int{}}
 	s.install()
 	s.sources = startSources(t, c, stream(1))
-	s.judge = startJudge(t)
+	s.judge, s.space = startJudge(t, c), newSpaceWatch(s.nodes)
 	s.createCaches(stream(2))
 	fresh := s.usage()
 
 	s.churn(length, stream(3), stream(4))
 	sandbox.EventuallyWithin(t, patience, "every job to end", func(ctx context.Context) error {
-		if s.reap(ctx); len(s.jobs) > 0 {
-			return fmt.Errorf("%d are stuck, such as %s", len(s.jobs), s.jobs[0])
+		time.Sleep(tick)
+		if s.tend(ctx); len(s.jobs) > 0 {
+			return fmt.Errorf("%d are stuck, such as %s, with %d steps left", len(s.jobs), s.jobs[0], len(s.jobs[0].steps))
 		}
 		return nil
 	})
 	t.Logf("%v; %s", s.counts, s.judge.summary())
 	require.Positive(t, s.counts["jobs completed"])
+	require.Positive(t, s.counts["pins deleted"])
 	s.requireNoLeak(fresh)
 }
 
@@ -84,18 +93,23 @@ func (s *soak) install() {
 	// New pods, so that their goroutines are this run's.
 	fresh := sandbox.Values{"podAnnotations": sandbox.Values{"soak": time.Now().String()}}
 	s.Install(s.t, sandbox.Values{"agent": fresh, "controller": fresh, "cache": sandbox.Values{
-		"minFree": "8Mi", "retention": "15s", "disks": []sandbox.Values{{"path": disk + "/cache", "capacity": "64Mi"}},
+		"minFree": "8Mi", "retention": retention.String(), "disks": []sandbox.Values{{"path": disk + "/cache", "capacity": fmt.Sprint(capacity/mib, "Mi")}},
 	}})
 	s.installed = time.Now()
 }
 
-// churn starts jobs and faults until the time is up and each kind of fault has had its turn, and then mends all.
+// churn starts jobs and faults until the time is up and each kind of job and of fault has had its turn, and then mends all.
 func (s *soak) churn(length time.Duration, forJobs, forFaults *rand.Rand) {
 	started := time.Now()
 	var deck []fault
-	for dealt := 0; (time.Since(started) < length || dealt < len(faults)) && !s.t.Failed(); time.Sleep(tick) {
+	s.plans = shuffledPlans(forJobs)
+	kindsOfJob := len(s.plans)
+	for dealt := 0; !s.t.Failed(); time.Sleep(tick) {
+		if time.Since(started) >= length && dealt >= len(faults) && s.counts["jobs"] >= kindsOfJob {
+			break
+		}
 		ctx, cancel := context.WithTimeout(s.t.Context(), time.Minute)
-		s.reap(ctx)
+		s.tend(ctx)
 		s.submit(ctx, forJobs)
 		cancel()
 		s.mend(time.Now())

@@ -36,6 +36,8 @@ const mib = 1 << 20
 type item struct {
 	v1alpha1.Item
 	archive, onDemand bool
+	// unversioned items are fetched for each job, so a revision does not fix their bytes.
+	unversioned bool
 	// files has the one name "" if it is a file.
 	files map[string][]byte
 	// publish shows a change to one of the files in one step, and may edit the Item.
@@ -100,7 +102,7 @@ func (s *sources) addHTTP(server, unversioned *origin.Server) {
 	serve(server, "large", 0, 13*mib, plain)
 	serve(server, "signed", 0, mib, plain).URI += "?signature=private"
 	serve(server, "paged", 0, 12*mib, plain).onDemand = true
-	serve(unversioned, "unversioned", 0, 5*mib, plain)
+	serve(unversioned, "unversioned", 0, 5*mib, plain).unversioned = true
 	serve(server, "summed", 0, 9*mib, func(it *item) []byte {
 		it.SHA256 = fmt.Sprintf("%x", sha256.Sum256(plain(it)))
 		return plain(it)

@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [isal, e2e, bench, examples, soak]
+  build-tags: [isal, e2e, bench, examples, soak, upgrade]
 linters:
   default: standard
   disable: [govet] # `make lint` runs go vet itself

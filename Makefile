@@ -40,7 +40,7 @@ test: ## Run the unit, envtest and e2e tests. Without root, run what it can.
 test-unit: ## Run the unit and envtest tests. RUN=PATTERN selects tests.
 	hack/test unit
 
-test-e2e: ## Run the e2e tests and one round of the soak in the sandbox, as root. RUN=PATTERN selects tests; KEEP=1 leaves it up.
+test-e2e: ## Run the upgrade test, the e2e tests and one round of the soak in the sandbox, as root. RUN=PATTERN selects tests; KEEP=1 leaves it up.
 	hack/test e2e
 
 test-examples: ## Run the examples, and Prometheus, in the sandbox, as root. RUN and KEEP work as for test-e2e.

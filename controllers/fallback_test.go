@@ -12,6 +12,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
@@ -93,4 +94,21 @@ func TestStaleIfErrorCountsFromWhenTheVersionWasSeen(t *testing.T) {
 
 	tn.edit(jc, func() { jc.Spec.StaleIfError.Duration = time.Millisecond })
 	assert.Equal(t, fault.SourceUnavailable, a.refusal("too-late"))
+}
+
+func TestAPodThatHasLongWaitedReusesAFailedCheckUntilAnEdit(t *testing.T) {
+	tn := newTenant(t)
+	a := tn.agent()
+	jc := tn.jobCache("data", files(tn.origin.URL("a")))
+	tn.awaitReady(jc, string(fault.NotFound))
+	request := brokerapi.GrantRequest{Claim: claimOf(tn.pod("pod", using("data"), on(a))), Waited: time.Hour}
+	tn.origin.ResetCounts()
+	const calls = 20
+	for range calls {
+		require.Equal(t, fault.NotFound, fault.ReasonOf(a.call(brokerapi.PathGrant, request, &brokerapi.Grant{})))
+	}
+	assert.Less(t, tn.origin.Sent("a").Requests, int64(calls/2), "the controller's own retries are all that is left")
+
+	tn.edit(jc, func() { jc.Spec = files(tn.serve("b", "one") + "#a") })
+	eventually(t, func(c *assert.CollectT) { assert.NoError(c, a.call(brokerapi.PathGrant, request, &brokerapi.Grant{})) })
 }

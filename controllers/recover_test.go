@@ -142,3 +142,43 @@ func TestAnOwnerThatAdoptsPodsKeepsTheirBytes(t *testing.T) {
 	_, grant := a.start("db-1", using("data"), controlledBy(adopter))
 	assert.Equal(t, old.Revision, grant.Revision)
 }
+
+func TestARunningPodGetsItsRevisionFromItsNode(t *testing.T) {
+	tn := newTenant(t)
+	a := tn.agent()
+	jc := tn.resolved("data", files(tn.serve("a", "one")))
+	pod, grant := a.start("stripped", using("data"), inJob("j"))
+	tn.edit(pod, func() {
+		delete(pod.Annotations, v1alpha1.AnnotationPinPrefix+"data")
+		delete(pod.Labels, v1alpha1.LabelRevision)
+	})
+	tn.setPhase(pod, corev1.PodRunning)
+	a.hold(grant)
+	tn.losePins(jc, 1)
+	eventually(t, func(c *assert.CollectT) {
+		tn.reload(pod)
+		assert.Equal(c, grant.Revision.ID, pod.Labels[v1alpha1.LabelRevision])
+	})
+}
+
+func TestARunKeepsThePinThatItsOwnerHadBeforeItsLauncherWasKnown(t *testing.T) {
+	tn := newTenant(t)
+	a := tn.agent()
+	tn.resolved("data", files(tn.serve("a", "one")))
+	job := tn.batchJob("workers")
+	pod, old := a.start("before", using("data"), controlledBy(job))
+	tn.remove(pod)
+	tn.awaitPins(map[string]bool{"workers": false})
+	tn.serve("a", "second")
+	_, resumed := a.start("resumed", using("data"), controlledBy(job), inJobSet("uid"))
+	assert.Equal(t, old.Revision, resumed.Revision)
+}
+
+func TestARollbackWithNoPinIsToldThatItGetsTheCurrentBytes(t *testing.T) {
+	tn := newTenant(t)
+	tn.resolved("data", files(tn.serve("a", "one")))
+	set := tn.replicaSet("web")
+	tn.edit(set, func() { set.Annotations = map[string]string{"deployment.kubernetes.io/revision-history": "1"} })
+	pod, grant := tn.agent().start("undone", using("data"), controlledBy(set))
+	assert.Contains(t, tn.awaitEvent(pod, string(fault.SourceChanged)).Note, "gets the current one, "+grant.Revision.ID)
+}

@@ -150,7 +150,8 @@ func (w *wait) consult(ctx context.Context) error {
 		err = w.Broker.Wanted(ctx, w.Claim)
 	} else {
 		var grant brokerapi.Grant
-		if grant, err = w.Broker.Grant(ctx, brokerapi.GrantRequest{Claim: w.Claim, Failure: w.failure}); err == nil {
+		request := brokerapi.GrantRequest{Claim: w.Claim, Failure: w.failure, Waited: time.Since(w.began)}
+		if grant, err = w.Broker.Grant(ctx, request); err == nil {
 			if w.grant == nil || w.grant.Serial != grant.Serial {
 				w.failure = nil
 			}

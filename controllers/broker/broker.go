@@ -50,7 +50,7 @@ func (b *Broker) grant(ctx context.Context, node string, request brokerapi.Grant
 	if err != nil {
 		return brokerapi.Grant{}, err
 	}
-	use := pin.Use{Pod: pod.DeepCopy(), Job: podsJob, JobCache: claim.JobCache}
+	use := pin.Use{Pod: pod.DeepCopy(), Job: podsJob, JobCache: claim.JobCache, Waited: request.Waited}
 	pinned, err := b.pinFor(ctx, use, request.Failure)
 	if err != nil {
 		return brokerapi.Grant{}, err

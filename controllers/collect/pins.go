@@ -93,8 +93,8 @@ func (p *Pins) Reconcile(ctx context.Context, request reconcile.Request) (reconc
 		return askAgain(object), nil
 	case podsKeepIt && len(pods.Items) > 0:
 		return reconcile.Result{}, kube.IgnoreStale(p.Client.Keep(ctx, object))
-	case podsKeepIt || !slices.ContainsFunc(owners, func(owner job.Owner) bool { return owner.Kind == pinned.Job.Kind }):
-		// The job is not one object that has ended, so another owner may yet bring a pod.
+	case podsKeepIt || !slices.ContainsFunc(owners, func(owner job.Owner) bool { return owner.Kind == pinned.Job.Kind && owner.UID != "" }):
+		// The job is not known to be one object that has ended, so another owner may yet bring a pod.
 		if due, result, err := p.expired(ctx, object, pinned, state); !due {
 			return result, err
 		}
@@ -127,7 +127,7 @@ func (p *Pins) expired(ctx context.Context, object *corev1.ConfigMap, pinned *pi
 	if due, result, err := overdue(ctx, p.Client, object, grace); !due {
 		return false, result, err
 	}
-	held, err := pin.HeldRevision(ctx, p.Client, pinned.Job, pinned.JobCache)
+	held, err := pin.HeldRevision(ctx, p.Client, pinned.Job, pinned.JobCache, "")
 	if held != "" {
 		return false, askAgain(object), nil
 	}

@@ -67,6 +67,11 @@ func (l Launchers) direct(pod *corev1.Pod) (content.Job, bool) {
 	if run, launched := l.runOf(pod); launched {
 		return run, true
 	}
+	return ByController(pod)
+}
+
+// ByController returns the job that a pod's controlling owner puts it in, if no label decides.
+func ByController(pod *corev1.Pod) (content.Job, bool) {
 	if owner := metav1.GetControllerOf(pod); owner != nil {
 		return named(pod, owner.Kind, owner.Name, string(owner.UID), pod.Labels[appsv1.ControllerRevisionHashLabelKey]), true
 	}

@@ -35,7 +35,7 @@ func (p *Pinner) Reconsider(ctx context.Context, u Use, pinned Pinned, failure b
 
 func (p *Pinner) moveUnsettled(ctx context.Context, u Use, pinned Pinned, reason fault.Reason) (Pinned, error) {
 	return kube.Await(ctx, &p.flights, pinned.Serial, func(ctx context.Context) (Pinned, error) {
-		current := p.Checker.Check(ctx, u.owner())
+		current := p.Checker.Recent(ctx, u.owner(), u.Waited)
 		switch {
 		case current.Err != nil && isTransient(reason):
 			return pinned, nil // there is nowhere to move to, and the pinned bytes may yet be had
@@ -68,7 +68,7 @@ func (p *Pinner) moveService(ctx context.Context, u Use, pinned Pinned) (Pinned,
 		return pinned, err // The cache has spared the source a check.
 	}
 	return kube.Await(ctx, &p.flights, pinned.Serial+" service", func(ctx context.Context) (Pinned, error) {
-		current := p.Checker.Check(ctx, u.owner())
+		current := p.Checker.Recent(ctx, u.owner(), u.Waited)
 		if current.Err != nil || !pinned.differsFrom(current.Record, fault.SourceChanged) || p.onNodes(ctx, pinned, current.Record) {
 			return pinned, nil
 		}
@@ -157,7 +157,7 @@ func (p *Pinner) MarkUnreadable(ctx context.Context, u Use, serial string, key c
 
 // Recheck is for a new pod of a service whose pin has an unreadable item. It fails while that stays so.
 func (p *Pinner) Recheck(ctx context.Context, u Use, pinned Pinned) (Pinned, error) {
-	if current := p.Checker.Check(ctx, u.owner()); current.Err != nil {
+	if current := p.Checker.Recent(ctx, u.owner(), u.Waited); current.Err != nil {
 		return pinned, nil // Nothing is known, and the node may have the pages.
 	} else if hasKey(current.Record, pinned.Unreadable) {
 		return pinned, p.MarkUnreadable(ctx, u, pinned.Serial, "")

@@ -44,6 +44,8 @@ type Use struct {
 	Pod      *corev1.Pod
 	Job      content.Job
 	JobCache string
+	// Waited is how long the pod's node has been asking for the volume.
+	Waited time.Duration
 }
 
 func (u Use) owner() client.ObjectKey {
@@ -123,7 +125,7 @@ func (p *Pinner) pin(ctx context.Context, u Use, owner *job.Owner) (Pinned, erro
 		return Pinned{}, err
 	} else if again {
 		pin.Owners = []job.Owner{*owner}
-		return p.point(ctx, pin, p.Checker.Current(ctx, u.owner()))
+		return p.point(ctx, pin, p.Checker.Current(ctx, u.owner(), u.Waited))
 	}
 	if pin.addOwner(owner) {
 		err = pin.write(ctx, p.Client)
@@ -145,13 +147,26 @@ func (p *Pinner) create(ctx context.Context, u Use, owner *job.Owner) (Pinned, e
 		return Pinned{}, err
 	}
 	if found == nil {
-		return p.point(ctx, pin, p.Checker.Current(ctx, u.owner()))
+		pinned, err := p.point(ctx, pin, p.Checker.Current(ctx, u.owner(), u.Waited))
+		if err == nil && owner != nil {
+			p.warnOfRollback(ctx, u, *owner, pinned.Revision)
+		}
+		return pinned, err
 	}
 	pin.Revision, pin.Serial, pin.Digests, pin.Settled = found.Revision, found.Serial, found.Digests, true
 	if err := pin.write(ctx, p.Client); err != nil {
 		return Pinned{}, err
 	}
 	return p.withRecord(ctx, pin)
+}
+
+// warnOfRollback tells a rolled-back service that has no pin of its bytes. It does not wait, as it may never have had one.
+func (p *Pinner) warnOfRollback(ctx context.Context, u Use, owner job.Owner, revision string) {
+	if rollback, _ := owner.IsRollback(ctx, p.Client.Live, u.Job.Namespace); rollback {
+		p.Events.Eventf(u.Pod, nil, corev1.EventTypeWarning, string(fault.SourceChanged), "Pin",
+			"SourceChanged: %s %s has an earlier template, but no pin says which revision of JobCache %q it had, so it gets the current one, %s",
+			u.Job.Kind, u.Job.Name, u.JobCache, revision)
+	}
 }
 
 // createdAgain reports whether a launcher's workload was deleted and created again with the same labels, which is a new run.
@@ -175,7 +190,7 @@ func (p *Pinner) createdAgain(ctx context.Context, u Use, pin *Pin, owner *job.O
 
 // withoutRecord is Pin for a job whose revision was deleted.
 func (p *Pinner) withoutRecord(ctx context.Context, u Use, pin *Pin) (Pinned, error) {
-	record, err := p.record(ctx, u.owner(), pin.Revision)
+	record, err := p.record(ctx, u, pin.Revision)
 	if !apierrors.IsNotFound(err) {
 		return Pinned{pin, record}, err
 	}

@@ -35,6 +35,12 @@ func (p *Pinner) recoverFrom(ctx context.Context, u Use) (*job.PinCopy, error) {
 			unknown = pod
 		}
 	}
+	// The run may have been pinned before the table had its launcher. That holds only where an owner is part of one run.
+	if part, ok := job.ByController(u.Pod); ok && p.Launchers.Of(u.Job).OwnerKind != "" {
+		if earlier, err := p.readPin(ctx, p.Client, part, u.JobCache); err == nil && earlier.Settled {
+			return earlier.copy(), nil
+		}
+	}
 	found, err := p.recoverFromNodes(ctx, u)
 	if found == nil && err == nil && unknown != nil {
 		err = p.lost(u, "this job's pin was deleted, and its running pod %s does not say which revision it has", unknown.Name)
@@ -98,11 +104,11 @@ func (p *Pinner) copyFor(ctx context.Context, pod *corev1.Pod, u Use) (*job.PinC
 }
 
 func (p *Pinner) recoverFromNodes(ctx context.Context, u Use) (*job.PinCopy, error) {
-	id, err := HeldRevision(ctx, p.Client, u.Job, u.JobCache)
+	id, err := HeldRevision(ctx, p.Client, u.Job, u.JobCache, "")
 	if id == "" {
 		return nil, err
 	}
-	record, err := p.record(ctx, u.owner(), id)
+	record, err := p.record(ctx, u, id)
 	if apierrors.IsNotFound(err) || err == nil && slices.ContainsFunc(record.Items, func(item revision.Item) bool { return item.Unversioned() }) {
 		return nil, p.lost(u, "this job's pin was deleted, and what a node holds for it, of revision %s, is not enough to make it again", id)
 	} else if err != nil {
@@ -111,13 +117,16 @@ func (p *Pinner) recoverFromNodes(ctx context.Context, u Use) (*job.PinCopy, err
 	return &job.PinCopy{Revision: id, Serial: rand.Text()}, nil
 }
 
-// HeldRevision returns the revision of a JobCache that some node holds for a job, or "" if none does.
-func HeldRevision(ctx context.Context, cache client.Reader, j content.Job, jobCache string) (string, error) {
+// HeldRevision returns the revision of a JobCache that a node holds for a job, or "" if it holds none. An empty node is any.
+func HeldRevision(ctx context.Context, cache client.Reader, j content.Job, jobCache, node string) (string, error) {
 	var entries v1alpha1.CacheEntryList
 	if err := cache.List(ctx, &entries, client.MatchingFields{entriesByJob: j.ID}, client.UnsafeDisableDeepCopy); err != nil {
 		return "", err
 	}
 	for i := range entries.Items {
+		if node != "" && entries.Items[i].Spec.NodeName != node {
+			continue
+		}
 		for _, ref := range entries.Items[i].Status.Jobs {
 			if id := ref.Revisions[jobCache]; ref.ID == j.ID && job.IsRevisionID(id) {
 				return id, nil
@@ -128,10 +137,10 @@ func HeldRevision(ctx context.Context, cache client.Reader, j content.Job, jobCa
 }
 
 // record loads a revision. A check makes a deleted one again, if the spec and the sources are still as they were.
-func (p *Pinner) record(ctx context.Context, owner client.ObjectKey, id string) (*revision.Record, error) {
-	record, err := p.Revisions.Load(ctx, owner, id)
+func (p *Pinner) record(ctx context.Context, u Use, id string) (*revision.Record, error) {
+	record, err := p.Revisions.Load(ctx, u.owner(), id)
 	if apierrors.IsNotFound(err) {
-		if current := p.Checker.Check(ctx, owner).Record; current != nil && current.ID == id {
+		if current := p.Checker.Recent(ctx, u.owner(), u.Waited).Record; current != nil && current.ID == id {
 			return current, nil
 		}
 	}

@@ -3,6 +3,7 @@ package pin
 import (
 	"context"
 	"slices"
+	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -26,6 +27,9 @@ import (
 // Restorer puts back the deleted pins and revisions of running pods at once.
 // If it waited for the job's next pod, the revision would be collected, or its source could change.
 type Restorer struct{ Pinner *Pinner }
+
+// awaitNode is how often a pod without a copy of its pin is looked at again. That reads only the cache.
+const awaitNode = 5 * time.Second
 
 type queue = workqueue.TypedRateLimitingInterface[reconcile.Request]
 
@@ -77,26 +81,48 @@ func (r *Restorer) revisionDeleted(ctx context.Context, deletion event.DeleteEve
 	}
 }
 
-// Reconcile restores the missing pins of one pod that has its volumes.
-func (r *Restorer) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
+// Reconcile restores the missing pins of one pod that has its volumes, and its missing copies of them.
+func (r *Restorer) Reconcile(ctx context.Context, request reconcile.Request) (result reconcile.Result, err error) {
 	pod := &corev1.Pod{}
 	if err := r.Pinner.Client.Get(ctx, request.NamespacedName, pod); err != nil {
-		return reconcile.Result{}, client.IgnoreNotFound(err)
+		return result, client.IgnoreNotFound(err)
 	}
 	podsJob, stamped := job.Stamped(pod)
 	for _, jobCache := range job.Caches(pod) {
 		if !stamped || !hasVolume(pod, jobCache) {
 			continue
 		}
-		if _, err := r.Pinner.readPin(ctx, r.Pinner.Client, podsJob, jobCache); !apierrors.IsNotFound(err) {
-			continue
-		}
-		// Any other failure is for the job's next pod to report.
-		if _, err := r.Pinner.Pin(ctx, Use{Pod: pod, Job: podsJob, JobCache: jobCache}); fault.ReasonOf(err) == fault.Internal {
+		done, err := r.restore(ctx, Use{Pod: pod, Job: podsJob, JobCache: jobCache})
+		if err != nil {
 			return reconcile.Result{}, err
+		} else if !done {
+			result.RequeueAfter = awaitNode
 		}
 	}
-	return reconcile.Result{}, nil
+	return result, nil
+}
+
+// restore is not done while a running pod has no copy, and its node has not reported which revision it holds.
+func (r *Restorer) restore(ctx context.Context, u Use) (done bool, err error) {
+	p, hasCopy := r.Pinner, job.PinCopyOf(u.Pod, u.JobCache) != nil
+	pin, err := p.readPin(ctx, p.Client, u.Job, u.JobCache)
+	if apierrors.IsNotFound(err) {
+		// Any other failure is for the job's next pod to report.
+		if _, err := p.Pin(ctx, u); fault.ReasonOf(err) == fault.Internal {
+			return false, err
+		}
+		return hasCopy, nil
+	}
+	if err != nil || hasCopy {
+		return true, err
+	}
+	held, err := HeldRevision(ctx, p.Client, u.Job, u.JobCache, u.Pod.Spec.NodeName)
+	if held == "" {
+		return false, err
+	}
+	pinCopy := pin.copy()
+	pinCopy.Revision = held
+	return true, p.writeCopy(ctx, u, pinCopy)
 }
 
 // hasVolume reports whether a pod was given a JobCache's items, and has not finished.

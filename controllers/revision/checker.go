@@ -15,8 +15,12 @@ import (
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
-// checkInterval is the least time between the starts of two checks of one JobCache.
-const checkInterval = time.Second
+const (
+	// checkInterval is the least time between the starts of two checks of one JobCache.
+	checkInterval = time.Second
+	// maxReuse is the longest that a waiting pod goes without a new check.
+	maxReuse = 2 * time.Minute
+)
 
 // Outcome is the result of one check.
 type Outcome struct {
@@ -55,8 +59,8 @@ type check struct {
 	outcome Outcome
 }
 
-// Current returns the outcome for a new job: that of a check within the JobCache's maxAge.
-func (c *Checker) Current(ctx context.Context, key client.ObjectKey) Outcome {
+// Current returns the outcome for a new job: that of a check within the JobCache's maxAge, or else Recent's.
+func (c *Checker) Current(ctx context.Context, key client.ObjectKey, waited time.Duration) Outcome {
 	// The cache only says whether a live read is worth making, for it may not have seen an edit.
 	var jc v1alpha1.JobCache
 	if c.Resolver.Client.Find(ctx, key, &jc) == nil && jc.Spec.MaxAge != nil && jc.Spec.MaxAge.Duration > 0 {
@@ -65,6 +69,27 @@ func (c *Checker) Current(ctx context.Context, key client.ObjectKey) Outcome {
 			if record, err := c.Store.Load(ctx, key, jc.Status.Revision); err == nil {
 				return Outcome{Record: record}
 			}
+		}
+	}
+	return c.Recent(ctx, key, waited)
+}
+
+// Recent is Check for a pod that asks again and again. The longer it has waited, the older a check of the present spec will do.
+func (c *Checker) Recent(ctx context.Context, key client.ObjectKey, waited time.Duration) Outcome {
+	var jc v1alpha1.JobCache
+	if c.Resolver.Client.Get(ctx, key, &jc) != nil || jc.Status.ObservedGeneration != jc.Generation ||
+		jc.Status.LastCheckTime == nil || time.Since(jc.Status.LastCheckTime.Time) > min(waited/8, maxReuse) {
+		return c.Check(ctx, key)
+	}
+	resolved := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionResolved)
+	unchecked := slices.ContainsFunc(jc.Status.Items, func(item v1alpha1.ItemStatus) bool { return item.LastSeenTime != nil })
+	switch {
+	case resolved == nil || resolved.Reason == string(fault.SecretNotFound): // Asking again costs no source anything.
+	case !Resolved(&jc):
+		return Outcome{Err: fault.New(fault.Reason(resolved.Reason), "%s", resolved.Message)}
+	case !unchecked: // The status does not say why an item was not checked, and a new pin needs that.
+		if record, err := c.Store.Load(ctx, key, jc.Status.Revision); err == nil {
+			return Outcome{Record: record}
 		}
 	}
 	return c.Check(ctx, key)

@@ -26,14 +26,17 @@ func (r *Resolver) StaleLimit(jc *v1alpha1.JobCache) time.Duration {
 // It returns the last revision, or nil if there is none that was found with the present Secrets.
 func (c *Checker) fallBack(ctx context.Context, found finding, outcome *Outcome) *Record {
 	jc, key := outcome.JobCache, found.record.Owner()
-	if jc.Status.Revision == "" || !c.Store.foundWith(ctx, key, jc.Status.Revision, found.secrets) {
+	if jc.Status.Revision == "" {
 		return nil
 	}
-	last, err := c.Store.Load(ctx, key, jc.Status.Revision)
-	if err == nil {
+	last, err := c.Store.foundWith(ctx, key, jc.Status.Revision, found.secrets)
+	if last != nil {
 		last, err = c.Resolver.withURIs(ctx, last)
 	}
-	if err != nil {
+	if err != nil { // This is not reported, so the status keeps the revision for the next check.
+		outcome.Err = err
+	}
+	if last == nil {
 		return nil
 	}
 	limit := c.Resolver.StaleLimit(jc)

@@ -150,11 +150,18 @@ func raced(err error) bool {
 	return apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err)
 }
 
-// foundWith reports whether a record was last found with exactly these Secrets.
-func (s *Store) foundWith(ctx context.Context, owner client.ObjectKey, id, secrets string) bool {
+// foundWith returns a record if it exists and was last found with exactly these Secrets, and else nil.
+func (s *Store) foundWith(ctx context.Context, owner client.ObjectKey, id, secrets string) (*Record, error) {
 	var object appsv1.ControllerRevision
 	err := s.client.Live.Get(ctx, s.client.Own(ObjectName(owner, id)), &object)
-	return err == nil && object.Annotations[annotationSecrets] == secrets
+	if err != nil || object.Annotations[annotationSecrets] != secrets {
+		return nil, client.IgnoreNotFound(err)
+	}
+	record, err := s.Read(&object)
+	if err != nil {
+		return nil, err
+	}
+	return record, nil
 }
 
 // hasNoPages reports whether a record exists, and was found by a check that refuses web pages.

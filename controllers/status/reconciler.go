@@ -30,8 +30,8 @@ const (
 	// A JobCache that is not ready is checked again at intervals that double, within these bounds.
 	minRetry = 2 * time.Second
 	maxRetry = time.Hour
-	// maxSecretRetry is the bound while a Secret is missing, as such a check asks no source.
-	maxSecretRetry = time.Minute
+	// maxLocalRetry is the bound while the fault is in the cluster, as with a missing Secret.
+	maxLocalRetry = time.Minute
 	// minPeriod is the least time between the regular checks that prefetch and staleIfError ask for.
 	minPeriod = 5 * time.Minute
 	// coalesce lets many nodes' and jobs' news share one write.
@@ -116,8 +116,8 @@ func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (
 			return reconcile.Result{}, err
 		}
 	}
-	if jc.Status.ObservedGeneration != jc.Generation {
-		return r.checkEvery(jc, minRetry), nil
+	if jc.Status.ObservedGeneration != jc.Generation { // It stays so while the checks' results cannot be stored.
+		return r.checkEvery(jc, min(max(time.Since(r.edited(jc))/2, minRetry), maxLocalRetry)), nil
 	}
 	if err := r.Writer.write(ctx, jc, jc.Status.DeepCopy(), record); err != nil {
 		return reconcile.Result{}, kube.IgnoreStale(err)
@@ -150,14 +150,21 @@ func (r *Reconciler) interval(jc *v1alpha1.JobCache) time.Duration {
 // backOff is as long as the JobCache had been failing at its last check, counted from its last edit.
 func (r *Reconciler) backOff(jc *v1alpha1.JobCache, ready *metav1.Condition) time.Duration {
 	since := ready.LastTransitionTime.Time
-	if value, ok := r.asked.Load(client.ObjectKeyFromObject(jc)); ok && value.(attempt).edited.After(since) {
-		since = value.(attempt).edited
+	if edited := r.edited(jc); edited.After(since) {
+		since = edited
 	}
 	limit := maxRetry
 	if ready.Reason == string(fault.SecretNotFound) {
-		limit = maxSecretRetry
+		limit = maxLocalRetry
 	}
 	return min(max(ptr.Deref(jc.Status.LastCheckTime, metav1.Time{}).Sub(since), minRetry), limit)
+}
+
+// edited returns when this process first saw a spec that had not been checked, or zero if it never did.
+func (r *Reconciler) edited(jc *v1alpha1.JobCache) time.Time {
+	value, _ := r.asked.Load(client.ObjectKeyFromObject(jc))
+	last, _ := value.(attempt)
+	return last.edited
 }
 
 // checkEvery starts a check, unless one of this spec began within interval or is still going.

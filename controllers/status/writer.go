@@ -57,9 +57,10 @@ func (w *Writer) Report(ctx context.Context, outcome revision.Outcome) {
 		setChecked(jc, outcome)
 		record := outcome.Record
 		if record == nil && jc.Status.Revision != "" {
-			record, _ = w.Revisions.Load(ctx, client.ObjectKeyFromObject(jc), jc.Status.Revision)
-			if record == nil { // it is lost, so nothing can fall back on it
-				jc.Status.Revision, jc.Status.Items = "", nil
+			var err error
+			record, err = w.Revisions.Load(ctx, client.ObjectKeyFromObject(jc), jc.Status.Revision)
+			if err != nil {
+				return err
 			}
 		}
 		return w.write(ctx, jc, before, record)

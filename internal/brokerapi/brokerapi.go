@@ -64,6 +64,8 @@ type GrantRequest struct {
 	Claim Claim `json:"claim"`
 	// Failure is set if the node could not get an earlier grant's items.
 	Failure *Failure `json:"failure,omitempty"`
+	// Waited is how long the node has been asking for the volume.
+	Waited time.Duration `json:"waited,omitempty"`
 }
 
 // Failure says why a grant could not be served.

@@ -137,3 +137,6 @@ func (o offered) Fetched(bytes int64) {
 	o.counted.Fetched(bytes)
 	o.offer.Progressed()
 }
+
+// MustPause is false while another node follows the fill, since a pod there may be waiting for it.
+func (o offered) MustPause() bool { return o.counted.MustPause() && !o.offer.Followed() }

@@ -93,6 +93,13 @@ func (o *Offer) KeepListing(files *listing.Listing) error {
 // Progressed tells those who wait that the fill is advancing.
 func (o *Offer) Progressed() { o.progress.Add(1) }
 
+// Followed reports whether another node is downloading the entry from this one.
+func (o *Offer) Followed() bool {
+	o.node.mu.Lock()
+	defer o.node.mu.Unlock()
+	return o.node.borrowers[o.key] > 0
+}
+
 // End says how the fill ended. The offer of one that went well serves on through the commit.
 func (o *Offer) End(err error) {
 	o.Shelf.Seal()

@@ -183,7 +183,7 @@ func (s *Store) startFillsLocked(ctx context.Context, a *acquisition, missing []
 	}
 	if doubled {
 		if victims, _, ok = s.findRoomLocked(requests, a.started, p); !ok {
-			return s.settled.next(), nil // There is room, so this is no NoSpace. The rival's end fires it.
+			return s.settled.next(), nil // There is room, so this is no NoSpace. The rival's end fires it, or rivalPatience.
 		}
 	}
 	for _, e := range victims {

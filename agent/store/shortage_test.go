@@ -87,3 +87,19 @@ func TestNoSpaceStatesWhatCouldBeHad(t *testing.T) {
 	assert.ErrorContains(t, err, "no room for 3.0 MiB")
 	assert.ErrorContains(t, err, "has 3.0 MiB in use of a capacity of 7.0 MiB, and its filesystem 5.0 MiB free with a minFree of 2.0 MiB")
 }
+
+func TestEntryWaitsOnlyBrieflyForARivalThatTrickles(t *testing.T) {
+	n, g := newNode(t, mib), newGate()
+	var tries atomic.Int64
+	n.begin(holdOf("rival", itemOf(content.Archive, "rival", kib)), g.after(n.unpacking(100*kib, &tries)))
+	<-g.arrived
+	n.get(holdOf("brief", file("brief", 300*kib)))
+	loser := holdOf("loser", itemOf(content.Archive, "loser", kib))
+	_ = n.fails(loser, n.unpacking(700*kib, &tries), fault.NoSpace)
+	require.NoError(t, n.Release("brief"))
+	n.begin(loser, n.unpacking(700*kib, &tries))
+
+	n.pass(30 * time.Second)
+	_, err := n.try(loser, n.unpacking(700*kib, &tries))
+	require.NoError(t, err)
+}

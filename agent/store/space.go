@@ -13,6 +13,8 @@ const (
 	overhead = 32 << 10
 	// demandMemory is how long the size of an unfinished entry is remembered.
 	demandMemory = time.Hour
+	// rivalPatience is how long an entry that ran out of room leaves that room to the fills that it lost to.
+	rivalPatience = 30 * time.Second
 	// maxPlacements bounds the search for a way to fit a revision on several disks.
 	maxPlacements = 10_000
 )
@@ -24,6 +26,8 @@ type demand struct {
 	// rivals were growing on the same filesystem when the last fill ran out of room, and avoid is the disk where it did.
 	rivals []*fill
 	avoid  *disk
+	// yieldUntil is when the rivals stop counting.
+	yieldUntil time.Time
 }
 
 func (s *Store) demandLocked(key content.Key) *demand {

@@ -146,6 +146,7 @@ func (s *Store) outgrowLocked(f *fill, total space) error {
 	d, sl, p := f.entry.disk, f.slot, f.slot.priority()
 	n := s.demandLocked(f.describes.Key)
 	n.size, n.avoid, n.rivals = n.size.atLeast(total), d, nil
+	n.yieldUntil = s.config.Now().Add(rivalPatience)
 	for other := range s.fills {
 		if other != f && other.entry.disk.device == d.device && other.mayGrow() {
 			n.rivals = append(n.rivals, other)

@@ -117,6 +117,12 @@ func (s *Store) expireLocked() {
 		}
 		s.forgetFailuresLocked(sl, now)
 	}
+	for _, n := range s.demands {
+		if n.rivals != nil && !now.Before(n.yieldUntil) {
+			n.rivals = nil
+			s.settled.fire()
+		}
+	}
 	maps.DeleteFunc(s.demands, func(_ content.Key, n *demand) bool { return now.After(n.until) })
 }
 

@@ -64,7 +64,7 @@ func Start(options Options) (*Agent, error) {
 func (a *Agent) Get(ctx context.Context, entry content.Entry) (string, error) {
 	hold := store.Hold{ID: string(entry.Key), Revision: content.Revision{Items: []content.Item{{Entry: entry, Name: "item"}}, Retention: time.Hour}}
 	lease, err := a.Store.Acquire(ctx, hold, a.fetcher.For(brokerapi.Claim{}))
-	if errors.Is(err, store.ErrClosed) { // The dead report nothing.
+	if errors.Is(err, store.ErrClosed) || errors.Is(err, store.ErrReleased) { // It has died, or is still fetching.
 		return "", err
 	}
 	_, reportErr := a.controller.Report(ctx, Status{Key: entry.Key, Ready: err == nil})

@@ -70,7 +70,8 @@ func TestAKeyGetsOnlyTheCachedFilesThatItMayRead(t *testing.T) {
 		t.Run(string(policy), func(t *testing.T) {
 			t.Parallel()
 			w, prefix, onNode := newWorld(t), string(policy)+"/", sandbox.At("n1")
-			for _, name := range []string{"agenda", "payroll", "rota"} {
+			// The denied file is neither the first nor the largest, which a check reads anyway.
+			for _, name := range []string{"agenda-for-today", "payroll", "rota"} {
 				server.Put(t, "team", prefix+name, []byte(name+"\n"))
 			}
 			jobCache := func(name string, keys map[string][]byte, exclude ...string) *v1alpha1.JobCache {
@@ -80,7 +81,7 @@ func TestAKeyGetsOnlyTheCachedFilesThatItMayRead(t *testing.T) {
 			}
 			const read = "cat /jobcache/dir/*"
 			jobCache("all", server.Secret())
-			assert.Equal(t, "agenda\npayroll\nrota\n", w.run("all", "all", read, onNode))
+			assert.Equal(t, "agenda-for-today\npayroll\nrota\n", w.run("all", "all", read, onNode))
 
 			restricted := server.ReaderExcept(t, "team", prefix+"payroll")
 			refused := jobCache("some", restricted)
@@ -88,7 +89,7 @@ func TestAKeyGetsOnlyTheCachedFilesThatItMayRead(t *testing.T) {
 			w.waiting("AccessDenied", "some", "some", read, onNode)
 
 			jobCache("narrowed", restricted, "payroll")
-			assert.Equal(t, "agenda\nrota\n", w.run("narrowed", "narrowed", read, onNode))
+			assert.Equal(t, "agenda-for-today\nrota\n", w.run("narrowed", "narrowed", read, onNode))
 		})
 	}
 }

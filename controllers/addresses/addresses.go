@@ -65,7 +65,7 @@ func (x *Index) Ranges() []netip.Prefix {
 	if x.allOpen() {
 		return nil
 	}
-	ranges := slices.Concat(x.pods.ranges(), x.services.ranges(), x.nodes.ranges())
+	ranges := slices.Concat(x.pods.ranges(), x.services.ranges())
 	slices.SortFunc(ranges, netip.Prefix.Compare)
 	return slices.Compact(ranges)
 }
@@ -94,7 +94,7 @@ func (x *Index) current() bool {
 
 func (x *Index) place(tenant string, addr netip.Addr) source.Place {
 	owners := append(x.pods.owners(addr), x.services.owners(addr)...)
-	if len(owners) == 0 && (x.pods.justReleased(addr) || len(x.nodes.owners(addr)) > 0) {
+	if len(owners) == 0 && x.forPods(addr) {
 		return source.PlaceUnassigned
 	}
 	place := source.PlaceOpen
@@ -108,6 +108,20 @@ func (x *Index) place(tenant string, addr netip.Addr) source.Place {
 		}
 	}
 	return place
+}
+
+// forPods reports whether a pod may be using an address that none has reported.
+func (x *Index) forPods(addr netip.Addr) bool {
+	if len(x.nodes.owners(addr)) > 0 {
+		return false
+	}
+	if x.pods.justReleased(addr) {
+		return true
+	}
+	// A range's first two addresses are the node's own: its tunnel's and its bridge's. And some network
+	// plugins ignore podCIDR, which may then overlap real hosts.
+	cidr, node := x.nodes.podCIDR(addr)
+	return node != "" && cidr.Addr().Next().Less(addr) && x.pods.hasPodIn(node, cidr)
 }
 
 // behind judges a Service by its endpoints too: whoever may write an EndpointSlice can point it at any pod.

@@ -90,17 +90,23 @@ func TestPlaces(t *testing.T) {
 	c.pod(open, asIs, "10.1.0.3")
 	c.pod(other, func(pod *corev1.Pod) { pod.Spec.HostNetwork = true }, "10.2.0.1")
 	c.pod(other, func(pod *corev1.Pod) { pod.Status.Phase = corev1.PodSucceeded }, "10.1.0.1")
-	require.NoError(t, c.api.Create(t.Context(), &corev1.Node{
-		ObjectMeta: metav1.ObjectMeta{Name: "n"}, Spec: corev1.NodeSpec{PodCIDR: "10.3.0.0/24", PodCIDRs: []string{"10.3.0.0/24"}},
-	}))
-	c.pod(own, asIs, "10.3.0.1")
-	c.await(index, own, "10.3.0.1", source.PlaceOwn) // By now the index has seen every pod.
+	// The network plugin of the node "ignored" takes no notice of podCIDR.
+	for _, node := range [][2]string{{"ignored", "10.4.0.0/24"}, {"n", "10.3.0.0/24"}} {
+		require.NoError(t, c.api.Create(t.Context(), &corev1.Node{
+			ObjectMeta: metav1.ObjectMeta{Name: node[0]}, Spec: corev1.NodeSpec{PodCIDR: node[1], PodCIDRs: node[1:]},
+			Status: corev1.NodeStatus{Addresses: []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: "10.3.0.77"}}},
+		}))
+	}
+	onNode := func(pod *corev1.Pod) { pod.Spec.NodeName = "n" }
+	c.pod(own, onNode, "10.4.0.9")
+	c.pod(own, onNode, "10.3.0.9")
+	c.await(index, own, "10.3.0.2", source.PlaceUnassigned) // By now the index has seen every pod and node.
 
 	for address, want := range map[string]source.Place{
 		"10.1.0.1": source.PlaceOwn, "fd00:1::1": source.PlaceOwn,
 		"10.1.0.2": source.PlaceForeign, "fd00:1::2": source.PlaceForeign,
 		"10.1.0.3": source.PlaceOpen, "10.2.0.1": source.PlaceOpen, "192.0.2.9": source.PlaceOpen,
-		"10.3.0.2":                   source.PlaceUnassigned,
+		"10.3.0.1": source.PlaceOpen, "10.3.0.77": source.PlaceOpen, "10.4.0.2": source.PlaceOpen,
 		c.service(own, "10.1.0.1"):   source.PlaceOwn,
 		c.service(own, "192.0.2.1"):  source.PlaceOwn,
 		c.service(own, "10.1.0.2"):   source.PlaceForeign,

@@ -21,10 +21,16 @@ const releasedFor = 5 * time.Minute
 type owner struct {
 	namespace unique.Handle[string]
 	name      string
+	// node is set for a pod.
+	node unique.Handle[string]
 }
 
 func ownerOf(object client.Object) owner {
-	return owner{namespace: unique.Make(object.GetNamespace()), name: object.GetName()}
+	who := owner{namespace: unique.Make(object.GetNamespace()), name: object.GetName()}
+	if pod, ok := object.(*corev1.Pod); ok {
+		who.node = unique.Make(pod.Spec.NodeName)
+	}
+	return who
 }
 
 // table holds the addresses of all objects of one kind, and nothing else of them.
@@ -93,21 +99,37 @@ func rangeOf(prefix netip.Prefix) netip.Prefix {
 	return netip.PrefixFrom(prefix.Addr(), min(bits, prefix.Bits())).Masked()
 }
 
-// owners returns the objects that have addr, or a range with it.
-func (t *table) owners(addr netip.Addr) (found []owner) {
+// owners returns the objects that have this very address.
+func (t *table) owners(addr netip.Addr) []owner {
+	return slices.Clone(t.byPrefix[netip.PrefixFrom(addr, addr.BitLen())])
+}
+
+// podCIDR returns the range that addr lies in, and its node's name, which is empty if there is none.
+func (t *table) podCIDR(addr netip.Addr) (cidr netip.Prefix, node string) {
 	for bits := range t.lengths {
-		if prefix, err := addr.Prefix(bits); err == nil {
-			found = append(found, t.byPrefix[prefix]...)
+		if prefix, err := addr.Prefix(bits); err == nil && !prefix.IsSingleIP() && len(t.byPrefix[prefix]) > 0 {
+			return prefix, t.byPrefix[prefix][0].name
 		}
 	}
-	return found
+	return netip.Prefix{}, ""
+}
+
+// hasPodIn reports whether a pod of node has an address in cidr.
+func (t *table) hasPodIn(node string, cidr netip.Prefix) bool {
+	handle := unique.Make(node)
+	for who, prefixes := range t.byOwner {
+		if who.node == handle && slices.ContainsFunc(prefixes, cidr.Overlaps) {
+			return true
+		}
+	}
+	return false
 }
 
 func (t *table) justReleased(addr netip.Addr, now time.Time) bool {
 	return now.Sub(t.released[netip.PrefixFrom(addr, addr.BitLen())]) < releasedFor
 }
 
-// prefixesOf returns a pod's or a Service's addresses, or the ranges from which a Node's pods get theirs.
+// prefixesOf returns an object's addresses, and for a Node also the ranges from which its pods may get theirs.
 func prefixesOf(object client.Object) (prefixes []netip.Prefix) {
 	var texts []string
 	switch object := object.(type) {
@@ -122,7 +144,10 @@ func prefixesOf(object client.Object) (prefixes []netip.Prefix) {
 		// Not its external addresses, which a tenant may set to anybody's.
 		texts = object.Spec.ClusterIPs
 	case *corev1.Node:
-		texts = object.Spec.PodCIDRs
+		texts = slices.Clone(object.Spec.PodCIDRs)
+		for _, address := range object.Status.Addresses {
+			texts = append(texts, address.Address)
+		}
 	}
 	for _, text := range texts {
 		if addr, err := netip.ParseAddr(text); err == nil {

@@ -134,6 +134,18 @@ func (w *watcher) owners(addr netip.Addr) []owner {
 	return w.table.owners(addr)
 }
 
+func (w *watcher) podCIDR(addr netip.Addr) (cidr netip.Prefix, node string) {
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	return w.table.podCIDR(addr)
+}
+
+func (w *watcher) hasPodIn(node string, cidr netip.Prefix) bool {
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	return w.table.hasPodIn(node, cidr)
+}
+
 func (w *watcher) justReleased(addr netip.Addr) bool {
 	w.mu.RLock()
 	defer w.mu.RUnlock()

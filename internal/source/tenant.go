@@ -98,8 +98,8 @@ func (n *Network) admit(ctx context.Context, name dnsName, addr netip.Addr) erro
 			"all namespaces, so they share its bytes: name that pod or Service in the URI, or ask the cluster's "+
 			"administrator to add this namespace to the chart's sources.namespaces", shownHost(name.host, addr))
 	case place == PlaceUnassigned:
-		return fault.New(fault.SourceUnavailable, "%s is an address for pods, but no pod has it now: check the address, "+
-			"or wait for the pod to start", shownHost(name.host, addr))
+		return fault.New(fault.SourceUnavailable, "%s is an address for pods, but no pod has it now: wait for the "+
+			"pod to start, or if it is another kind of host, have it named in the chart's sources.allow", shownHost(name.host, addr))
 	}
 	return otherNamespace(shownHost(name.host, addr))
 }

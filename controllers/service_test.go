@@ -126,3 +126,23 @@ func TestAMountAndAMoveNeverBothSucceed(t *testing.T) {
 		assert.False(t, refusals[i] == nil && after[i].Serial != grants[i].Serial, "service %d has two versions", i)
 	}
 }
+
+func TestAServiceWaitsAWhileForBytesThatAPeerHas(t *testing.T) {
+	tn := newTenant(t)
+	f := tn.fleet(files(tn.serve("a", "one")), "zone", "zone")
+	holder, cold := f.nodes[0], f.nodes[1]
+	first, old := holder.start("first", using("model"), ownedBy("ReplicaSet", "web"))
+	holder.report(f.entry, v1alpha1.ReasonCached, "")
+	next := tn.pod("next", using("model"), ownedBy("ReplicaSet", "web"), on(cold.agent))
+	tn.remove(first)
+	f.awaitParents(cold, nil, holder)
+
+	tn.serve("a", "second")
+	require.Equal(t, old.Serial, cold.grantAfter(next, failed(old, fault.SourceChanged)).Serial)
+	eventually(t, func(c *assert.CollectT) {
+		var moved brokerapi.Grant
+		request := brokerapi.GrantRequest{Claim: claimOf(next), Failure: failed(old, fault.SourceChanged), Waited: 2 * time.Minute}
+		require.NoError(c, cold.call(brokerapi.PathGrant, request, &moved))
+		assert.NotEqual(c, old.Serial, moved.Serial)
+	})
+}

@@ -17,7 +17,7 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-// AllNamespaces, among the open namespaces, turns the guard off.
+// AllNamespaces turns the guard off if it is among the open namespaces.
 const AllNamespaces = "*"
 
 var errOutOfDate = errors.New("the controller's watch of pods and Services is broken")

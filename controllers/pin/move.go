@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -18,6 +19,10 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
+
+// peerPatience is how long a service waits for bytes that another node reports, and its own cannot get.
+// That copy may be damaged, or the network may keep the nodes apart.
+const peerPatience = 2 * time.Minute
 
 // Reconsider is for a pod whose node has failed to get the pinned items. The job moves to the current revision
 // if no pod of it has seen any bytes yet, or if it is a service whose bytes are gone and which may move.
@@ -69,7 +74,10 @@ func (p *Pinner) moveService(ctx context.Context, u Use, pinned Pinned) (Pinned,
 	}
 	return kube.Await(ctx, &p.flights, pinned.Serial+" service", func(ctx context.Context) (Pinned, error) {
 		current := p.Checker.Recent(ctx, u.owner(), u.Waited)
-		if current.Err != nil || !pinned.differsFrom(current.Record, fault.SourceChanged) || p.onNodes(ctx, pinned, current.Record) {
+		if current.Record == nil || !pinned.differsFrom(current.Record, fault.SourceChanged) {
+			return pinned, nil
+		}
+		if u.Waited < peerPatience && p.onNodes(ctx, pinned, current.Record) {
 			return pinned, nil
 		}
 		return p.move(ctx, u, pinned.Serial, current, func(now *Pin) (bool, error) { return p.serviceMayMove(ctx, u, now) })
@@ -157,7 +165,7 @@ func (p *Pinner) MarkUnreadable(ctx context.Context, u Use, serial string, key c
 
 // Recheck is for a new pod of a service whose pin has an unreadable item. It fails while that stays so.
 func (p *Pinner) Recheck(ctx context.Context, u Use, pinned Pinned) (Pinned, error) {
-	if current := p.Checker.Recent(ctx, u.owner(), u.Waited); current.Err != nil {
+	if current := p.Checker.Recent(ctx, u.owner(), u.Waited); current.Record == nil {
 		return pinned, nil // Nothing is known, and the node may have the pages.
 	} else if hasKey(current.Record, pinned.Unreadable) {
 		return pinned, p.MarkUnreadable(ctx, u, pinned.Serial, "")

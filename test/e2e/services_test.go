@@ -56,9 +56,11 @@ func TestRolloutUndoBringsTheOldBytesBack(t *testing.T) {
 
 			// Now neither the source nor a node has the old bytes, and no pod runs on them.
 			w.origin.Delete("v1")
-			entry := w.waitRefs("n1", v1, 1)
-			w.OnNode(t, "n1", `rm "$1/entries/$2"*/data`, storeDir, entry.Spec.Key)
-			w.Delete(t, undone)
+			w.Kubectl(t, "rollout", "undo", kind+"/web", "--namespace", w.ns)
+			w.WaitGone(t, undone)
+			w.waitPod("version", "2", corev1.PodRunning)
+			w.purge(v1, "n1")
+			w.Kubectl(t, "rollout", "undo", kind+"/web", "--namespace", w.ns)
 			w.WaitEvent(t, w.waitPod("version", "1", corev1.PodPending), "kubectl rollout restart "+kind+"/web")
 
 			w.Delete(t, object)
@@ -106,6 +108,7 @@ func TestServiceMovesOnOnlyWhenNoPodOfItRuns(t *testing.T) {
 	assert.Equal(t, "one", w.Exec(t, first, catTable))
 
 	w.Kubectl(t, "label", "node", "n1", w.ns+"=no", "--overwrite")
+	w.purge(w.origin.URL("table"), "n1")
 	assert.Equal(t, corev1.EventTypeWarning, w.WaitEvent(t, second, "moves on").Type)
 	w.WaitPhase(t, second, corev1.PodRunning)
 	assert.Equal(t, "two", w.Exec(t, second, catTable))

@@ -22,6 +22,8 @@ import (
 // Broker stands in for the controller. It chooses and signs with the controller's code, but keeps the lines in memory.
 type Broker struct {
 	Authority *peercert.Authority
+	// signing is held beside mu to change Authority, and either suffices to read it.
+	signing sync.RWMutex
 
 	mu      sync.Mutex
 	items   map[content.Key]*item
@@ -34,6 +36,15 @@ type item struct {
 	refusal error
 	pinned  brokerapi.Peers
 	members map[string]pipeline.Member
+}
+
+// SetAuthority replaces the authority while agents run.
+func (b *Broker) SetAuthority(authority *peercert.Authority) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.signing.Lock()
+	defer b.signing.Unlock()
+	b.Authority = authority
 }
 
 // NewBroker returns a broker whose authority depends on seed.
@@ -138,6 +149,8 @@ func (v *view) Listing(ctx context.Context, request brokerapi.AccessRequest) (io
 }
 
 func (v *view) Identity(_ context.Context, request brokerapi.IdentityRequest) (brokerapi.Identity, error) {
+	v.signing.RLock()
+	defer v.signing.RUnlock()
 	certificate, err := v.Authority.Identity(v.node.Node, request.PublicKey)
 	return brokerapi.Identity{Certificate: certificate, Authority: v.Authority.Certificate.Raw}, err
 }

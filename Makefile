@@ -8,7 +8,7 @@ export RUN KEEP RELEASED
 # $(call with,GROUPS) COMMAND runs a command with those groups of programs, installing any that are missing.
 with = PATH=$$(hack/tools $(1)) &&
 
-.PHONY: help build image plugin dist generate check-generated lint test test-unit test-e2e test-examples soak fuzz demo down bench bench-scale
+.PHONY: help build image plugin dist generate check-generated lint test test-unit test-e2e test-examples soak fuzz demo down bench bench-listings bench-scale
 
 help: ## List the targets.
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
@@ -65,6 +65,9 @@ bench: ## Run the benchmarks in the sandbox, as root. RUN and KEEP work as for t
 	  BENCH_DATA=$$data hack/with-sandbox hack/test-in-sandbox bench -bench "$${RUN:-.}" -benchtime 1x -timeout 2h
 	go test -tags $(TAGS) -vet=off -run '^$$' -bench "$${RUN:-.}" ./agent/store
 	$(call with,cluster) go test -tags $(TAGS),bench -vet=off -run '^$$' -bench "$${RUN:-.}" -benchtime 1x -timeout 1h ./test/swarm ./internal/pipeline
+
+bench-listings: ## Measure memory with twenty directories of a million files, in the sandbox, as root.
+	RUN='^$$' BENCH_LISTINGS=1 hack/with-sandbox hack/test-in-sandbox bench -bench Listings -benchtime 1x -timeout 2h
 
 bench-scale: ## Measure placement at 100 and 1,000 simulated nodes. SCALE_NODES=200 is quicker.
 	$(call with,build cluster) go test -vet=off -tags $(TAGS),bench -run '^$$' -bench Scale -benchtime 1x -timeout 2h ./test/scale

@@ -114,9 +114,17 @@ func TestPagesAreKeptFromPodsThatProvedNothing(t *testing.T) {
 	tn.resolved("restricted", g.spec("restricted", v1alpha1.OnDemand))
 	_, running := node.start("running", using("restricted"))
 
+	// A copy of the Secret can be given another key while its pods run.
+	tn.secret("copy", g.keys("restricted"))
+	spec := withSecret("copy", files(g.dir.URI()))
+	spec.Files[0].FetchPolicy = v1alpha1.OnDemand
+	tn.resolved("copy", spec)
+	_, copied := node.start("copy", using("copy"))
+	assert.NotEqual(t, running.Revision.Items[0].Key, copied.Revision.Items[0].Key)
+
 	tn.resolved("full", g.spec("full", v1alpha1.OnDemand))
 	_, other := node.start("full", using("full"))
-	assert.NotEqual(t, running.Revision.Items[0].Key, other.Revision.Items[0].Key)
+	assert.NotContains(t, []content.Key{running.Revision.Items[0].Key, copied.Revision.Items[0].Key}, other.Revision.Items[0].Key)
 }
 
 func TestProofsGoWithTheLastRevisionOfTheirDirectory(t *testing.T) {

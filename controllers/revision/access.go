@@ -27,7 +27,7 @@ type Access struct {
 // NewAccess returns an Access that reaches sources through resolver. The two share the listings in the temporary directory.
 func NewAccess(resolver *Resolver) *Access {
 	resolver.listings = newListingCache(os.TempDir(), listingDisk)
-	resolver.proofs = &proofs{unfinished: lru.New(unfinishedProofs)}
+	resolver.proofs = &proofs{progress: lru.New(rememberedProofs)}
 	return &Access{resolver: resolver, vouched: lru.New(vouchedSecrets)}
 }
 

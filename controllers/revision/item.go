@@ -43,9 +43,8 @@ func (r *Resolver) resolveItem(ctx context.Context, namespace string, request Re
 	resolution.Private = resolution.Private || network.Local()
 	item, packed, err := request.pin(namespace, resolution)
 	if err == nil && item.Directory != nil {
-		if err = r.admit(ctx, &item, secret, resolution.Listing); err == nil {
-			r.listings.add(resolution.Listing)
-		}
+		r.listings.add(resolution.Listing) // even if its proof fails, as the next goes on from it
+		err = r.admit(ctx, &item, secret, resolution.Listing)
 	}
 	if err != nil {
 		return Item{}, nil, err

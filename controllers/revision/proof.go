@@ -31,22 +31,15 @@ const (
 	proofBatch, checksAtOnce, checkTries = 1000, 32, 4
 	// A file is tried again after a multiple of checkPause, unless the source asks for more than maxCheckPause.
 	checkPause, maxCheckPause = 200 * time.Millisecond, 10 * time.Second
-	// unfinishedProofs each take up to about 4 KiB.
-	unfinishedProofs = 1024
+	// rememberedProofs each take up to about 16 KiB.
+	rememberedProofs = 1024
 )
 
 // proofs are those that this replica has begun.
 type proofs struct {
-	running    singleflight.Group
-	unfinished *lru.Cache
-}
-
-// proofProgress lets the next try go on where one failed.
-type proofProgress struct {
-	// done counts the listing's first files, which were read.
-	done int
-	// failed is tried first, so that a refused credential costs one request for each check.
-	failed content.Blob
+	running singleflight.Group
+	// progress has a proofProgress for each credential and directory.
+	progress *lru.Cache
 }
 
 // admit makes sure that a new job's credentials get no cached file that they may not read. It may change the item's key.
@@ -77,10 +70,11 @@ func (r *Resolver) admit(ctx context.Context, item *Item, secret source.Secret, 
 		if known, err = r.prove(ctx, item, credential, checker, files); err != nil {
 			return err
 		}
+	} else if !putOff && item.ManyFiles { // It may be the other replica's proof, from which this one can go on.
+		r.proofs.progress.Add(progressKey(credential, item), proofProgress{spans: []provedSpan{{files.Digest, wholeListing}}})
 	}
-	// Running pods that proved nothing would read the pages that this credential fetches.
-	if item.OnDemand && len(known.Unproved) > 0 && !slices.Contains(known.Unproved, name) {
-		item.Key = content.KeyOf(string(item.Key), "proved")
+	if item.OnDemand {
+		item.Key = known.pagesKey(item.Key, name)
 	}
 	return nil
 }
@@ -157,17 +151,26 @@ func (a *Access) noteReader(ctx context.Context, item *Item, secret source.Secre
 	return err
 }
 
+func progressKey(credential content.Key, item *Item) content.Key {
+	return content.KeyOf(string(credential), ReadersName(item))
+}
+
 // prove reads from each file, and records that it could.
 func (r *Resolver) prove(ctx context.Context, item *Item, credential content.Key, from source.FileChecker, files *listing.Listing) (*readers, error) {
 	key, proofs := proofKey(credential, item), r.proofs
 	known, err, _ := proofs.running.Do(string(key), func() (any, error) {
-		remembered, _ := proofs.unfinished.Get(key)
+		remembered, _ := proofs.progress.Get(progressKey(credential, item))
 		progress, _ := remembered.(proofProgress)
-		if err := progress.checkFiles(ctx, from, files.Blobs()); err != nil {
-			proofs.unfinished.Add(key, progress)
+		err := progress.checkFiles(ctx, from, files, func(digest string) *listing.Listing {
+			if !item.ManyFiles { // A whole proof is quick, and notices a changed policy.
+				return nil
+			}
+			return r.listings.get(digest)
+		})
+		proofs.progress.Add(progressKey(credential, item), progress)
+		if err != nil {
 			return (*readers)(nil), err
 		}
-		proofs.unfinished.Remove(key)
 		return updateReaders(ctx, r.Client, item, credential, func(known *readers) {
 			known.usedBy(credential)
 			if !slices.Contains(known.Proofs, key) {
@@ -178,51 +181,53 @@ func (r *Resolver) prove(ctx context.Context, item *Item, credential content.Key
 	return known.(*readers), err
 }
 
-func (p *proofProgress) checkFiles(ctx context.Context, from source.FileChecker, files listing.Blobs) error {
+func (p *proofProgress) checkFiles(ctx context.Context, from source.FileChecker, files *listing.Listing, cached func(string) *listing.Listing) error {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
-	if p.failed.Path != "" {
-		if err := checkFile(ctx, from, p.failed); err != nil {
+	if p.deniedIn == files.Digest {
+		if err := checkFile(ctx, from, p.denied); err != nil {
 			return err
 		}
 	}
 	var batch []content.Blob
-	skip := p.done
-	for file, err := range files {
+	checkUpTo := func(path string) error {
+		failed, err := checkBatch(ctx, from, batch)
+		if batch = batch[:0]; err == nil {
+			p.add(provedSpan{files.Digest, path})
+		} else if fault.ReasonOf(err) == fault.AccessDenied {
+			p.denied, p.deniedIn = failed, files.Digest
+		}
+		return err
+	}
+	for file, err := range p.unproved(files, cached) {
 		if err != nil {
 			return err
 		}
-		if skip--; skip >= 0 {
-			continue
-		}
 		if batch = append(batch, file); len(batch) == proofBatch {
-			if err := p.checkBatch(ctx, from, batch); err != nil {
+			if err := checkUpTo(file.Path); err != nil {
 				return err
 			}
-			batch = batch[:0]
 		}
 	}
-	return p.checkBatch(ctx, from, batch)
+	return checkUpTo(wholeListing)
 }
 
-func (p *proofProgress) checkBatch(ctx context.Context, from source.FileChecker, batch []content.Blob) error {
+// checkBatch returns the first failure, with its file.
+func checkBatch(ctx context.Context, from source.FileChecker, batch []content.Blob) (failed content.Blob, failure error) {
 	group, running := errgroup.WithContext(ctx)
 	group.SetLimit(checksAtOnce)
 	var first sync.Once
-	var failure error
 	for _, file := range batch {
 		group.Go(func() error {
 			err := checkFile(running, from, file)
 			if err != nil {
-				first.Do(func() { p.failed, failure = file, err })
+				first.Do(func() { failed, failure = file, err })
 			}
 			return err
 		})
 	}
-	if group.Wait() == nil {
-		p.done += len(batch)
-	}
-	return failure
+	_ = group.Wait() // Its error is failure, or the cancellation that followed.
+	return failed, failure
 }
 
 func checkFile(ctx context.Context, from source.FileChecker, file content.Blob) (err error) {

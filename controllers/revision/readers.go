@@ -62,6 +62,18 @@ func (r *readers) usedBy(credential content.Key) {
 	}
 }
 
+// pagesKey is the key of an on-demand entry for the Secret with a name. Running pods that proved nothing
+// must read only pages that their own Secret fetched, as any other may hold more rights, now or later.
+func (r *readers) pagesKey(key content.Key, secret string) content.Key {
+	switch place := slices.Index(r.Unproved, secret); {
+	case place == 0 || len(r.Unproved) == 0:
+		return key
+	case place > 0:
+		return content.KeyOf(string(key), "unproved", secret)
+	}
+	return content.KeyOf(string(key), "proved")
+}
+
 // ReadersName is the name of the ConfigMap with an item's readers. It is empty unless the item is a private directory.
 func ReadersName(item *Item) string {
 	if item.Directory == nil || item.Namespace == "" {

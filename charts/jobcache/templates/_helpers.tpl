@@ -97,6 +97,10 @@ annotations:
   {{- end }}
   {{- $checksum := toJson $inSecret | sha256sum }}
   {{- $ours := eq (last .) "keeper" | ternary (dict) (dict "jobcache.dev/sources-checksum" $checksum) }}
+  {{- if eq (last .) "controller" }}
+  {{- /* Its emptyDir is only a cache, and must not keep a node from being scaled down. */}}
+  {{- $_ := set $ours "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes" "listings" }}
+  {{- end }}
   {{- merge $ours ($component.podAnnotations | default dict) | toYaml | nindent 2 }}
 {{- end }}
 

@@ -28,8 +28,8 @@ type proofProgress struct {
 type provedSpan struct{ digest, upTo string }
 
 func (p *proofProgress) add(span provedSpan) {
-	spans := slices.DeleteFunc(slices.Clone(p.spans), func(old provedSpan) bool { return old.upTo <= span.upTo })
-	p.spans = append(spans[:min(len(spans), maxSpans-1)], span)
+	p.spans = slices.DeleteFunc(slices.Clone(p.spans), func(old provedSpan) bool { return old.upTo <= span.upTo })
+	p.spans = append(p.spans[:min(len(p.spans), maxSpans-1)], span)
 }
 
 // unproved yields the files that no span has in the same version. A span of another listing counts only while that is cached.

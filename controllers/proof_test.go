@@ -58,10 +58,10 @@ func (g *guarded) spec(accessKey string, policy v1alpha1.FetchPolicy) v1alpha1.J
 func (g *guarded) reads() int { return int(g.Reads.Swap(0)) }
 
 // readers names the record of the directory's readers.
-func (g *guarded) readers() *corev1.ConfigMap {
+func (g *guarded) readers() *corev1.Secret {
 	item := &revision.Item{Directory: &revision.Directory{}, Origin: content.KeyOf(g.endpoint + strings.TrimPrefix(g.dir.URI(), "s3:/"))}
 	item.Namespace = g.tn.namespace
-	return &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: ownNamespace, Name: revision.ReadersName(item)}}
+	return &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: ownNamespace, Name: revision.ReadersName(item)}}
 }
 
 // fewReads is more than a few checks make, at one each.

@@ -24,7 +24,7 @@ package controllers
 // +kubebuilder:rbac:namespace=jobcache,groups=apps,resources=controllerrevisions,verbs=get;list;watch;create;update;delete
 // +kubebuilder:rbac:namespace=jobcache,groups="",resources=configmaps,verbs=get;list;watch;create;update;patch;delete
 // +kubebuilder:rbac:namespace=jobcache,groups=discovery.k8s.io,resources=endpointslices,verbs=list;watch
-// +kubebuilder:rbac:namespace=jobcache,groups="",resources=secrets,verbs=create;update;delete
+// +kubebuilder:rbac:namespace=jobcache,groups="",resources=secrets,verbs=list;create;update;delete
 // +kubebuilder:rbac:namespace=jobcache,groups=coordination.k8s.io,resources=leases,verbs=create
 // +kubebuilder:rbac:namespace=jobcache,groups=coordination.k8s.io,resources=leases,resourceNames=jobcache-controller,verbs=get;update
 // +kubebuilder:rbac:namespace=jobcache,groups="",resources=events,verbs=create;patch

@@ -52,6 +52,7 @@ func TestUninstallDeletesOnlyOurRecords(t *testing.T) {
 	record := metav1.ObjectMeta{Name: "record", Labels: map[string]string{kube.LabelKind: "any"}}
 	ours := []client.Object{
 		&corev1.ConfigMap{ObjectMeta: record},
+		&corev1.Secret{ObjectMeta: record},
 		&appsv1.ControllerRevision{ObjectMeta: record, Data: runtime.RawExtension{Raw: []byte("{}")}},
 		&coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: controllers.Lease}},
 	}

@@ -70,7 +70,7 @@ func (r *Readers) namesIn(object client.Object) (names []string) {
 
 // enqueueOld finds the records of checks that failed later, and so never had a revision.
 func (r *Readers) enqueueOld(ctx context.Context, q queue) {
-	records := &metav1.PartialObjectMetadataList{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "ConfigMapList"}}
+	records := &metav1.PartialObjectMetadataList{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "SecretList"}}
 	err := r.Client.Live.List(ctx, records, client.InNamespace(r.Client.Namespace), client.MatchingLabels{kube.LabelKind: revision.ReadersKind})
 	if err != nil && ctx.Err() == nil {
 		log.FromContext(ctx).Error(err, "Could not list the records of readers")
@@ -87,7 +87,7 @@ func (r *Readers) Reconcile(ctx context.Context, request reconcile.Request) (rec
 	var users appsv1.ControllerRevisionList
 	err := r.Client.List(ctx, &users, client.MatchingFields{byReaders: request.Name}, client.UnsafeDisableDeepCopy)
 	if err == nil && len(users.Items) == 0 {
-		err = r.Client.Delete(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: request.Namespace, Name: request.Name}})
+		err = r.Client.Delete(ctx, &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: request.Namespace, Name: request.Name}})
 	}
 	return reconcile.Result{}, client.IgnoreNotFound(err)
 }

@@ -87,7 +87,7 @@ func (a *Access) Authorize(ctx context.Context, record *Record) error {
 		if ReadersName(item) == "" || !item.ManyFiles || item.OnDemand {
 			continue
 		}
-		known, err := loadReaders(ctx, a.resolver.Client, item, &corev1.ConfigMap{})
+		known, err := loadReaders(ctx, a.resolver.Client, item, &corev1.Secret{})
 		if err == nil && known != nil {
 			err = a.proveLate(ctx, record, item, known)
 		}
@@ -144,7 +144,7 @@ func (a *Access) noteReader(ctx context.Context, item *Item, secret source.Secre
 		return nil
 	}
 	credential := credentialOf(secret)
-	known, err := loadReaders(ctx, a.resolver.Client, item, &corev1.ConfigMap{})
+	known, err := loadReaders(ctx, a.resolver.Client, item, &corev1.Secret{})
 	if err == nil && known != nil && known.Sole != "" && known.Sole != credential {
 		_, err = updateReaders(ctx, a.resolver.Client, item, credential, func(known *readers) { known.usedBy(credential) })
 	}

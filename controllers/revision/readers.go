@@ -23,15 +23,15 @@ import (
 )
 
 const (
-	// ReadersKind is the value of kube.LabelKind on the ConfigMap that holds a directory's readers.
+	// ReadersKind is the value of kube.LabelKind on the Secret that holds a directory's readers.
 	ReadersKind = "readers"
 	readersKey  = "readers.json"
-	// maxProofs and maxUnproved bound that ConfigMap.
+	// maxProofs and maxUnproved bound that Secret.
 	maxProofs, maxUnproved = 512, 64
 )
 
 // readers says which credentials a namespace has used for a directory, in any version.
-// To lose it is safe: it costs the proofs.
+// It is kept in a Secret, since a weak password could be guessed from its digests. To lose it is safe: it costs the proofs.
 type readers struct {
 	Format int `json:"format"`
 	// Sole is the only credential that has fetched any of the cached files. It is empty if others may have.
@@ -74,7 +74,7 @@ func (r *readers) pagesKey(key content.Key, secret string) content.Key {
 	return content.KeyOf(string(key), "proved")
 }
 
-// ReadersName is the name of the ConfigMap with an item's readers. It is empty unless the item is a private directory.
+// ReadersName is the name of the Secret with an item's readers. It is empty unless the item is a private directory.
 func ReadersName(item *Item) string {
 	if item.Directory == nil || item.Namespace == "" {
 		return ""
@@ -83,12 +83,12 @@ func ReadersName(item *Item) string {
 }
 
 // loadReaders returns nil if there is no record. It fills object, unless that is not found.
-func loadReaders(ctx context.Context, c kube.Client, item *Item, object *corev1.ConfigMap) (*readers, error) {
+func loadReaders(ctx context.Context, c kube.Client, item *Item, object *corev1.Secret) (*readers, error) {
 	if err := c.Live.Get(ctx, c.Own(ReadersName(item)), object); err != nil {
 		return nil, client.IgnoreNotFound(err)
 	}
 	var found readers
-	if json.Unmarshal([]byte(object.Data[readersKey]), &found) != nil || found.Format != format {
+	if json.Unmarshal(object.Data[readersKey], &found) != nil || found.Format != format {
 		return &readers{Format: format}, nil //nolint:nilerr // Then nothing is proved, and no credential is the sole one.
 	}
 	return &found, nil
@@ -103,7 +103,7 @@ func updateReaders(ctx context.Context, c kube.Client, item *Item, credential co
 		return apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err)
 	}
 	err = retry.OnError(readersBackoff, raced, func() (err error) {
-		var object corev1.ConfigMap
+		var object corev1.Secret
 		if found, err = loadReaders(ctx, c, item, &object); err == nil && found == nil {
 			found, err = firstReaders(ctx, c, item, credential)
 		}
@@ -116,7 +116,7 @@ func updateReaders(ctx context.Context, c kube.Client, item *Item, credential co
 		if string(before) == string(after) {
 			return nil
 		}
-		object.Data = map[string]string{readersKey: string(after)}
+		object.Data = map[string][]byte{readersKey: after}
 		if object.Name != "" {
 			return c.Update(ctx, &object)
 		}

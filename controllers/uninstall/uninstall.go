@@ -87,6 +87,7 @@ func Clean(ctx context.Context, c client.Writer, namespace, lease string) error 
 	ours := []client.DeleteAllOfOption{client.InNamespace(namespace), client.HasLabels{kube.LabelKind}}
 	return errors.Join(
 		c.DeleteAllOf(ctx, &corev1.ConfigMap{}, ours...),
+		c.DeleteAllOf(ctx, &corev1.Secret{}, ours...),
 		c.DeleteAllOf(ctx, &appsv1.ControllerRevision{}, ours...),
 		client.IgnoreNotFound(c.Delete(ctx, &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: lease}})),
 	)

@@ -153,6 +153,7 @@ rules:
   verbs:
   - create
   - delete
+  - list
   - update
 - apiGroups:
   - apps

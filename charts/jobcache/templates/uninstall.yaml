@@ -3,7 +3,7 @@
   (dict "apiGroups" (list "") "resources" (list "pods") "verbs" (list "list"))
   (dict "apiGroups" (list "jobcache.dev") "resources" (list "cacheentries") "verbs" (list "list")) }}
 {{- $clean := list
-  (dict "apiGroups" (list "") "resources" (list "configmaps") "verbs" (list "deletecollection"))
+  (dict "apiGroups" (list "") "resources" (list "configmaps" "secrets") "verbs" (list "deletecollection"))
   (dict "apiGroups" (list "apps") "resources" (list "controllerrevisions") "verbs" (list "deletecollection"))
   (dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "resourceNames" (list "jobcache-controller") "verbs" (list "delete")) }}
 {{- /* A system class may need the chart's quota, which is gone when the last hook runs. */}}

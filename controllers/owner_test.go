@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 	appsv1 "k8s.io/api/apps/v1"
@@ -107,7 +108,7 @@ func TestFinishedJobsLeaveNoPinThoughTheirPodsStay(t *testing.T) {
 	a := tn.agent()
 	spec := files(tn.serve("a", "one"))
 	spec.MaxAge = &metav1.Duration{Duration: time.Hour}
-	tn.resolved("data", spec)
+	jc := tn.resolved("data", spec)
 	jobs, err := strconv.Atoi(cmp.Or(os.Getenv("FINISHED_JOBS"), "20"))
 	require.NoError(t, err)
 	var group errgroup.Group
@@ -123,4 +124,9 @@ func TestFinishedJobsLeaveNoPinThoughTheirPodsStay(t *testing.T) {
 	}
 	require.NoError(t, group.Wait())
 	tn.awaitPins(map[string]bool{})
+	tn.remove(&corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: tn.namespace, Name: "job-0"}})
+	tn.awaitStatus(jc, func(c *assert.CollectT, status v1alpha1.JobCacheStatus) {
+		assert.EqualValues(c, jobs-1, status.JobCount, "a job is shown for as long as it has a pod")
+		assert.Empty(c, status.Revisions)
+	})
 }

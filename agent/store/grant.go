@@ -55,6 +55,9 @@ func (s *Store) grant(h *hold, entries []*entry) (*Lease, <-chan struct{}, error
 	s.mu.Lock()
 	defer s.unlock()
 	h.record = next
+	for _, w := range h.wants { // Revisions has more to say now.
+		s.reportLocked(w.slot)
+	}
 	return lease, nil, nil
 }
 

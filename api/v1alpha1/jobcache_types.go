@@ -213,7 +213,7 @@ type JobCacheStatus struct {
 	// +optional
 	Items []ItemStatus `json:"items,omitempty"`
 
-	// jobCount is the number of jobs that are pinned to some revision and have a pod. Finished Jobs do not count.
+	// jobCount is the number of jobs that were pinned to some revision and still have a pod.
 	// +optional
 	JobCount int32 `json:"jobCount"`
 
@@ -223,7 +223,7 @@ type JobCacheStatus struct {
 	// +optional
 	Jobs []JobStatus `json:"jobs,omitempty"`
 
-	// revisions are those that the jobs are pinned to, newest first, and at most 64.
+	// revisions are those that jobs with a pod are still pinned to, newest first, and at most 64.
 	// +kubebuilder:validation:MaxItems=64
 	// +listType=atomic
 	// +optional

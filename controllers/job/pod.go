@@ -14,12 +14,14 @@ import (
 	"github.com/jobcache/jobcache/api/v1alpha1"
 )
 
-// Indexes of pods. Both take a job's id.
+// Indexes of pods.
 const (
-	// ByJob finds the pods that are stamped with the job.
+	// ByJob takes a job's id, and finds the pods that are stamped with it.
 	ByJob = "job"
 	// ByRun also finds those that would join it now, as after an owner has adopted them or the launchers have changed.
 	ByRun = "run"
+	// ByGivenCache takes a JobCache's "namespace/name", and finds the pods that were given its items.
+	ByGivenCache = "givenCache"
 )
 
 // Index adds the indexes of pods to the cache.
@@ -27,6 +29,14 @@ func (l Launchers) Index(ctx context.Context, indexer client.FieldIndexer) error
 	stamped := func(pod client.Object) []string { return []string{pod.GetLabels()[v1alpha1.LabelJobID]} }
 	return errors.Join(
 		indexer.IndexField(ctx, &corev1.Pod{}, ByJob, stamped),
+		indexer.IndexField(ctx, &corev1.Pod{}, ByGivenCache, func(pod client.Object) (keys []string) {
+			for _, name := range Caches(pod.(*corev1.Pod)) {
+				if pod.GetAnnotations()[v1alpha1.AnnotationPinPrefix+name] != "" {
+					keys = append(keys, pod.GetNamespace()+"/"+name)
+				}
+			}
+			return keys
+		}),
 		indexer.IndexField(ctx, &corev1.Pod{}, ByRun, func(pod client.Object) []string {
 			if direct, ok := l.direct(pod.(*corev1.Pod)); ok {
 				return append(stamped(pod), direct.ID)

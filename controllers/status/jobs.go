@@ -10,8 +10,10 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/pin"
+	"github.com/jobcache/jobcache/internal/content"
 )
 
 // These keep a status far below the size that etcd takes.
@@ -21,40 +23,81 @@ const (
 	shownItemBytes = 256 << 10
 )
 
-// setJobs lists the jobs that have pods, and their revisions. It returns the serial of the newest pin to the
+// pinnedJob is a job that has a pod, with the revision that it was given.
+type pinnedJob struct {
+	v1alpha1.JobStatus
+	serial string
+	since  metav1.Time
+	// inUse is false once only finished pods say which revision the job had.
+	inUse bool
+}
+
+// setJobs lists the jobs that have pods, and the revisions in use. It returns the serial of the newest pin to the
 // current revision, under which its unversioned items were last fetched.
 func (w *Writer) setJobs(ctx context.Context, jc *v1alpha1.JobCache) (serial string, err error) {
-	objects, err := pin.List(ctx, w.Client, pin.ByJobCache, client.ObjectKeyFromObject(jc).String())
+	jobs, err := w.jobsOf(ctx, jc)
 	if err != nil {
 		return "", err
 	}
-	objects = slices.DeleteFunc(objects, func(object corev1.ConfigMap) bool {
-		return metav1.HasAnnotation(object.ObjectMeta, kube.AnnotationUnusedSince)
-	})
-	slices.SortFunc(objects, func(a, b corev1.ConfigMap) int {
-		return cmp.Or(b.CreationTimestamp.Compare(a.CreationTimestamp.Time), cmp.Compare(a.Name, b.Name))
-	})
 	status := &jc.Status
-	status.JobCount, status.Jobs, status.Revisions = int32(len(objects)), nil, nil
-	for i := range objects {
-		pinned, err := pin.Decode(&objects[i])
-		if err != nil {
-			return "", err
-		}
+	status.JobCount, status.Jobs, status.Revisions = int32(len(jobs)), nil, nil
+	for i, found := range jobs {
 		if i < shownJobs {
-			job := pinned.Job
-			status.Jobs = append(status.Jobs, v1alpha1.JobStatus{ID: job.ID, Kind: job.Kind, Name: job.Name, Revision: pinned.Revision})
+			status.Jobs = append(status.Jobs, found.JobStatus)
 		}
-		if serial == "" && pinned.Revision == status.Revision {
-			serial = pinned.Serial
+		if serial == "" && found.Revision == status.Revision {
+			serial = found.serial
 		}
-		if at := slices.IndexFunc(status.Revisions, func(r v1alpha1.RevisionStatus) bool { return r.ID == pinned.Revision }); at >= 0 {
+		if !found.inUse {
+			continue
+		}
+		if at := slices.IndexFunc(status.Revisions, func(r v1alpha1.RevisionStatus) bool { return r.ID == found.Revision }); at >= 0 {
 			status.Revisions[at].JobCount++
 		} else if len(status.Revisions) < shownRevisions {
-			status.Revisions = append(status.Revisions, v1alpha1.RevisionStatus{ID: pinned.Revision, JobCount: 1})
+			status.Revisions = append(status.Revisions, v1alpha1.RevisionStatus{ID: found.Revision, JobCount: 1})
 		}
 	}
 	return serial, w.setVersions(ctx, jc)
+}
+
+// jobsOf returns a JobCache's jobs, newest first: those whose pins are in use, and those whose pods have outlasted them.
+func (w *Writer) jobsOf(ctx context.Context, jc *v1alpha1.JobCache) (jobs []pinnedJob, err error) {
+	key := client.ObjectKeyFromObject(jc).String()
+	objects, err := pin.List(ctx, w.Client, pin.ByJobCache, key)
+	if err != nil {
+		return nil, err
+	}
+	var pods corev1.PodList
+	if err := w.Client.List(ctx, &pods, client.MatchingFields{job.ByGivenCache: key}, client.UnsafeDisableDeepCopy); err != nil {
+		return nil, err
+	}
+	known := map[string]bool{}
+	add := func(j content.Job, revision, serial string, since metav1.Time, inUse bool) {
+		known[j.ID] = true
+		jobs = append(jobs, pinnedJob{v1alpha1.JobStatus{ID: j.ID, Kind: j.Kind, Name: j.Name, Revision: revision}, serial, since, inUse})
+	}
+	for i := range objects {
+		if metav1.HasAnnotation(objects[i].ObjectMeta, kube.AnnotationUnusedSince) {
+			continue
+		}
+		pinned, err := pin.Decode(&objects[i])
+		if err != nil {
+			return nil, err
+		}
+		add(pinned.Job, pinned.Revision, pinned.Serial, objects[i].CreationTimestamp, true)
+	}
+	// The cache's order varies, and the same pods must give the same status.
+	slices.SortFunc(pods.Items, func(a, b corev1.Pod) int { return cmp.Compare(a.Name, b.Name) })
+	for i := range pods.Items {
+		pod := &pods.Items[i]
+		if podsJob, stamped := job.Stamped(pod); stamped && !known[podsJob.ID] && job.Finished(pod) {
+			if pinCopy := job.PinCopyOf(pod, jc.Name); pinCopy != nil {
+				add(podsJob, pinCopy.Revision, pinCopy.Serial, pod.CreationTimestamp, false)
+			}
+		}
+	}
+	slices.SortFunc(jobs, func(a, b pinnedJob) int { return cmp.Or(b.since.Compare(a.since.Time), cmp.Compare(a.ID, b.ID)) })
+	return jobs, nil
 }
 
 // setVersions gives each revision in the status its items.

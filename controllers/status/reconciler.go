@@ -15,11 +15,14 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/builder"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/event"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/predicate"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/census"
+	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/pin"
 	"github.com/jobcache/jobcache/controllers/revision"
@@ -62,9 +65,24 @@ func (r *Reconciler) Setup(mgr manager.Manager) error {
 		WithOptions(controller.Options{MaxConcurrentReconciles: workers}).
 		For(&v1alpha1.JobCache{}).
 		Watches(&corev1.ConfigMap{}, kube.EnqueueAfter(coalesce, ownerOfPin)).
+		Watches(&corev1.Pod{}, kube.EnqueueAfter(coalesce, cachesOf), builder.WithPredicates(finishedPodGone)).
 		Watches(&appsv1.ControllerRevision{}, kube.EnqueueAfter(coalesce, r.ownerOfRevision)).
 		Watches(&v1alpha1.CacheEntry{}, kube.EnqueueAfter(coalesce, r.usersOf), builder.WithPredicates(census.StateChanged)).
 		Complete(r)
+}
+
+// finishedPodGone passes the one change to a job's pods that may not show on its pin, which can end before they do.
+var finishedPodGone = predicate.Funcs{
+	CreateFunc: func(event.CreateEvent) bool { return false },
+	UpdateFunc: func(event.UpdateEvent) bool { return false },
+	DeleteFunc: func(e event.DeleteEvent) bool { return job.Finished(e.Object.(*corev1.Pod)) },
+}
+
+func cachesOf(_ context.Context, pod client.Object) (requests []reconcile.Request) {
+	for _, name := range job.Caches(pod.(*corev1.Pod)) {
+		requests = append(requests, reconcile.Request{NamespacedName: client.ObjectKey{Namespace: pod.GetNamespace(), Name: name}})
+	}
+	return requests
 }
 
 func ownerOfPin(_ context.Context, object client.Object) []reconcile.Request {

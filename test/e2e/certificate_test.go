@@ -46,7 +46,15 @@ func TestTLSSecretIsDeletedWithTheControllers(t *testing.T) {
 	w.WaitReady(t)
 	w.waitAdmitting("table")
 	assert.Equal(t, w.ns, w.run("cold", "table", "cat /jobcache/table", sandbox.At("n2")))
-	assert.Equal(t, v1alpha1.FetchedFromPeer, w.waitRefs("n2", uri, 0).Status.FetchedFrom)
+	// A node that has yet to reach a new controller still has its old certificate, and the origin stands in for it.
+	sandbox.Eventually(t, "peers to trust each other again", func(context.Context) error {
+		if w.waitRefs("n2", uri, 0).Status.FetchedFrom == v1alpha1.FetchedFromPeer {
+			return nil
+		}
+		w.purge(uri, "n2")
+		w.Delete(t, w.start("again", "table", sandbox.At("n2")))
+		return errors.New("it came from the origin")
+	})
 
 	// The upgrade is also the test of this value.
 	w.reinstall(sandbox.Values{"sources": sandbox.Values{"namespaces": []string{other.ns}}})

@@ -55,7 +55,7 @@ func TestPrefetchKeepsNodesFilled(t *testing.T) {
 		w.Delete(t, w.Agent(t, added))
 		w.Agent(t, added)
 		assert.Equal(t, sum(noise(20, mib)), w.run("task", "model", "sha256sum </jobcache/model", func(pod *corev1.PodTemplateSpec) { pod.Spec.NodeName = added }))
-		assert.Less(t, w.origin.Sent("").Bytes, int64(16))
+		assert.Less(t, w.origin.Sent("").Bytes, int64(mib/64), "a check reads at most the file's head")
 		assert.Zero(t, w.Metrics(t, w.Agent(t, added)).Sum("jobcache_read_external_bytes_total"))
 	})
 

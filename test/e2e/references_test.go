@@ -3,6 +3,8 @@
 package e2e
 
 import (
+	"fmt"
+	"slices"
 	"testing"
 	"time"
 
@@ -27,9 +29,19 @@ func TestReferencesCountJobsAndTheEntryThenExpires(t *testing.T) {
 	a1, a2 := w.start("a1", "table", here, inJob("a")), w.start("a2", "table", here, inJob("a"))
 	lone := w.StartPod(t, w.pod("lone", "table", "until [ -e /tmp/end ]; do sleep 0.2; done", here))
 	entry := w.waitRefs("n1", uri, 2)
-	assert.ElementsMatch(t, []v1alpha1.JobReference{
-		{Namespace: w.ns, Kind: "Label", Name: "a"}, {Namespace: w.ns, Kind: "Pod", Name: "lone"},
-	}, entry.Status.Jobs)
+	reference := func(kind, name string, pod *corev1.Pod) v1alpha1.JobReference {
+		return v1alpha1.JobReference{
+			Namespace: w.ns, Kind: kind, Name: name, ID: pod.Labels[v1alpha1.LabelJobID],
+			Revisions: map[string]string{"table": pod.Labels[v1alpha1.LabelRevision]},
+		}
+	}
+	w.WaitFor(t, entry, "to name its jobs' revisions", func() error {
+		if slices.ContainsFunc(entry.Status.Jobs, func(ref v1alpha1.JobReference) bool { return ref.Revisions == nil }) {
+			return fmt.Errorf("its jobs are %+v", entry.Status.Jobs)
+		}
+		return nil
+	})
+	assert.ElementsMatch(t, []v1alpha1.JobReference{reference("Label", "a", a1), reference("Pod", "lone", lone)}, entry.Status.Jobs)
 	assert.EqualValues(t, mib, entry.Status.FetchedBytes)
 	assert.GreaterOrEqual(t, entry.Status.DiskBytes, int64(mib))
 	assert.Equal(t, "/var/lib/jobcache", entry.Status.Disk)

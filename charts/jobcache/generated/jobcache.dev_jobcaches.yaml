@@ -538,8 +538,8 @@ spec:
                 type: array
                 x-kubernetes-list-type: atomic
               jobCount:
-                description: jobCount is the number of jobs that are pinned to some
-                  revision and have a pod. Finished Jobs do not count.
+                description: jobCount is the number of jobs that were pinned to some
+                  revision and still have a pod.
                 format: int32
                 type: integer
               jobs:
@@ -604,8 +604,8 @@ spec:
                   While a source is unreachable, it stays the last one that was found.
                 type: string
               revisions:
-                description: revisions are those that the jobs are pinned to, newest
-                  first, and at most 64.
+                description: revisions are those that jobs with a pod are still pinned
+                  to, newest first, and at most 64.
                 items:
                   description: RevisionStatus is a revision that jobs use.
                   properties:

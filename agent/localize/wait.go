@@ -13,6 +13,7 @@ import (
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/source"
 )
 
 // Reasons for waiting that are no failure.
@@ -136,9 +137,20 @@ func (w *wait) try(ctx context.Context) error {
 		if first { // the broker may have a cure, and then the pod need never hear of it
 			return w.try(ctx)
 		}
-		if reason.SourceLost() && w.grant.Remedy != "" {
-			return fmt.Errorf("%w. %s", err, w.grant.Remedy)
-		}
+		return explain(err, w.grant)
+	}
+	return err
+}
+
+// explain words a failure to get a grant's items for the pod's own job.
+func explain(err error, grant *brokerapi.Grant) error {
+	failed, ofItem := errors.AsType[*store.EntryError](err)
+	if ofItem && grant.Settled && fault.ReasonOf(err) == fault.ChecksumMismatch {
+		// The digest once matched, and to edit it would not reach a pinned job.
+		err = fmt.Errorf("%s: %w", failed.Item.Name, source.Changed("its bytes no longer have the pinned digest"))
+	}
+	if fault.ReasonOf(err).SourceLost() && grant.Remedy != "" {
+		return fmt.Errorf("%w. %s", err, grant.Remedy)
 	}
 	return err
 }

@@ -56,7 +56,8 @@ func (b *Broker) grant(ctx context.Context, node string, request brokerapi.Grant
 		return brokerapi.Grant{}, err
 	}
 	grant := brokerapi.Grant{
-		Serial: pinned.Serial, Job: pinned.Job, Revision: pinned.Record.Revision(pinned.Serial), Remedy: b.Pinner.Remedy(use),
+		Serial: pinned.Serial, Job: pinned.Job, Revision: pinned.Record.Revision(pinned.Serial),
+		Settled: pinned.Settled, Remedy: b.Pinner.Remedy(use),
 		// A service can move until the moment that a pod of it is mounted.
 		MustSettle: !pinned.Settled || len(pinned.Digests) > 0 || b.Pinner.Launchers.IsService(podsJob),
 	}

@@ -82,6 +82,8 @@ type Grant struct {
 	Revision content.Revision `json:"revision"`
 	// MustSettle says that the agent may not mount before a Settle call has succeeded.
 	MustSettle bool `json:"mustSettle,omitempty"`
+	// Settled says that a pod of the job has had these bytes.
+	Settled bool `json:"settled,omitempty"`
 	// Remedy is what to add to the message if the revision's bytes turn out to be gone.
 	Remedy string `json:"remedy,omitempty"`
 	// Delay is how long the mount must wait for kubelet to pick up the pod's corrected environment.

@@ -175,3 +175,16 @@ func TestDeletedPinIsRecoveredFromANodesReference(t *testing.T) {
 	w.deletePins()
 	assert.Equal(t, "one", w.run("old-2", "table", catTable, inJob("old"), sandbox.At("n1")))
 }
+
+func TestPinnedJobIsToldThatAnItemWithADigestHasChanged(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	uri := w.origin.Put("table", []byte(w.ns))
+	spec := files(uri)
+	spec.Files[0].SHA256 = sha256Of([]byte(w.ns))
+	w.jobCache("table", spec)
+	require.Equal(t, w.ns, w.run("old-1", "table", catTable, inJob("old"), sandbox.At("n1")))
+	w.origin.Put("table", []byte(strings.ToUpper(w.ns)))
+	w.purge(uri, "n1")
+	w.waiting("SourceChanged", "old-2", "table", catTable, inJob("old"), sandbox.At("n1"))
+}

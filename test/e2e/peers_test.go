@@ -52,13 +52,13 @@ func TestPeers(t *testing.T) {
 		env, table := w.origin.Put("env", archive), w.origin.Put("data", data)
 		w.jobCache("both", withArchives(files(table), env+"?signature=secret"))
 		const script = read + "; cd /jobcache/env; " + treeDigest
-		w.run("warm", "both", script, sandbox.At("n1"))
+		w.run("warm", "both", script, inJob("both"), sandbox.At("n1"))
 		held := w.waitRefs("n1", env, 0).Status
 		assert.Equal(t, v1alpha1.FetchedFromOrigin, held.FetchedFrom)
 		assert.GreaterOrEqual(t, held.PackedBytes, int64(len(archive)))
 
 		w.origin.Down()
-		assert.Equal(t, sum(data)+digest, w.run("cold", "both", script, there))
+		assert.Equal(t, sum(data)+digest, w.run("cold", "both", script, inJob("both"), there))
 		require.NoError(t, w.origin.Up())
 		assert.Equal(t, v1alpha1.FetchedFromPeer, w.waitRefs(node, env, 0).Status.FetchedFrom)
 		metrics := w.Metrics(t, w.Agent(t, node))

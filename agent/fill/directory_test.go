@@ -132,6 +132,7 @@ func TestARetryKeepsTheFilesThatAreWhole(t *testing.T) {
 	require.NoError(t, os.WriteFile(damaged, []byte("\x00\x00"), content.FileMode))
 	require.NoError(t, os.Chtimes(damaged, info.ModTime(), info.ModTime()))
 	require.NoError(t, os.Remove(filepath.Join(s.DataPath(), "d")))
+	require.NoError(t, os.Chmod(filepath.Join(s.DataPath(), "a"), 0o555)) // as an earlier release left it
 	dir.requireFills(s, want, "sub/b", "d")
 
 	require.NoError(t, os.Truncate(filepath.Join(s.MetaDir(), receiptsName), 10))

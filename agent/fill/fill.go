@@ -117,9 +117,6 @@ func (f *filler) file(ctx context.Context, blob content.Blob, wanted checksums) 
 // fetchFile makes name in root the finished file of blob.
 func (f *filler) fetchFile(ctx context.Context, root *os.Root, name string, blob content.Blob, wanted checksums, journal string) (download.Result, error) {
 	file, err := root.OpenFile(name, os.O_RDWR|os.O_CREATE, 0o600)
-	if errors.Is(err, fs.ErrPermission) && root.Chmod(name, 0o600) == nil {
-		file, err = root.OpenFile(name, os.O_RDWR, 0) // An earlier try got as far as making it read-only.
-	}
 	if err != nil {
 		return download.Result{}, err
 	}

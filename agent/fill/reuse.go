@@ -52,11 +52,12 @@ func (t *tree) reuse(ctx context.Context, receipts string, take func(receipt) bo
 func (t *tree) keepFinished(ctx context.Context, receipts string) error {
 	err := t.reuse(ctx, receipts, func(old receipt) bool {
 		info, err := t.root.Lstat(old.Path)
-		if err != nil || !unshared(info) || info.Mode() != content.FileMode || old.ModTime != 0 && info.ModTime().Unix() != old.ModTime {
+		if err != nil || !unshared(info) || old.ModTime != 0 && info.ModTime().Unix() != old.ModTime {
 			return false
 		}
 		pieces, err := hashFile(ctx, t.root, old.Path)
-		return err == nil && slices.Equal(pieces, old.Pieces)
+		// A crash, or an earlier release, may have left the file with another mode.
+		return err == nil && slices.Equal(pieces, old.Pieces) && t.root.Chmod(old.Path, content.FileMode) == nil
 	})
 	return errors.Join(err, remove(receipts))
 }

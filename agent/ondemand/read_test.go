@@ -69,7 +69,7 @@ func TestADirectoryIsListedWithNoSourceAndNoController(t *testing.T) {
 	require.NoError(t, filepath.Walk(root, func(path string, info fs.FileInfo, err error) error {
 		if err == nil && !info.IsDir() {
 			found[path[len(root)+1:]], inodes[info.Sys().(*syscall.Stat_t).Ino] = info.Size(), true
-			assert.Equal(t, "-r-xr-xr-x 1000000000", fmt.Sprint(info.Mode(), " ", info.ModTime().Unix()))
+			assert.Equal(t, "-rwxr-xr-x 1000000000", fmt.Sprint(info.Mode(), " ", info.ModTime().Unix()))
 		}
 		return err
 	}))

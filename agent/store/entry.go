@@ -226,6 +226,11 @@ func (s *Store) verifyLocked(e *entry) <-chan struct{} {
 			s.setAside(e, err)
 			return
 		}
+		if found.hasOldModes {
+			if err := upgradeFileModes(s.ctx, e.readyPath(dataName)); err != nil {
+				s.config.Log.Error(err, "Entry keeps its old file modes until the next start", "entry", e.name)
+			}
+		}
 		s.mu.Lock()
 		defer s.unlock()
 		e.verified = true

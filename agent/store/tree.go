@@ -25,6 +25,8 @@ type tree struct {
 	fingerprint string
 	// flushable lists the files and directories relative to the entry's, up to one more than fewFiles.
 	flushable []string
+	// hasOldModes is whether a file has oldFileMode.
+	hasOldModes bool
 }
 
 // survey walks dir. It goes on past an error and returns the first, so that a tree in flux still gets a size.
@@ -49,6 +51,7 @@ func survey(ctx context.Context, dir string) (tree, error) {
 		if kind == unix.S_IFREG && strings.HasPrefix(relative, "/"+dataName) {
 			found.fileBytes += length
 		}
+		found.hasOldModes = found.hasOldModes || stat.Mode == oldFileMode
 		if (kind == unix.S_IFREG || kind == unix.S_IFDIR) && len(found.flushable) <= fewFiles {
 			found.flushable = append(found.flushable, "."+relative)
 		}

@@ -13,9 +13,10 @@ const FewFiles = 5000
 // UnknownSize is the size of a blob whose source does not state one.
 const UnknownSize = -1
 
-// These modes let any user read and run what is cached, as in Hadoop.
+// These modes let any user read and run what is cached, and let the owner of a copy edit it.
+// The mount is what makes a volume read-only.
 const (
-	FileMode      = 0o555
+	FileMode      = 0o755
 	DirectoryMode = 0o755
 )
 

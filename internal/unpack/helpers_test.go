@@ -85,7 +85,7 @@ func readLayout(t testing.TB, dir string) layout {
 func requireTree(t testing.TB, want layout, dir string) {
 	t.Helper()
 	require.Equal(t, want.summary(), readLayout(t, dir).summary())
-	modes := []fs.FileMode{0o555, fs.ModeDir | 0o755, fs.ModeSymlink | 0o777}
+	modes := []fs.FileMode{0o755, fs.ModeDir | 0o755, fs.ModeSymlink | 0o777}
 	walk(t, dir, func(name string, info fs.FileInfo) { require.Contains(t, modes, info.Mode(), name) })
 }
 

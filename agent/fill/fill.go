@@ -3,6 +3,7 @@ package fill
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -186,6 +187,10 @@ func (f *filler) journalPath(blob content.Blob) string {
 func blobKey(blob content.Blob) string {
 	if !blob.Unpack {
 		return string(content.KeyOf(blob.Path))
+	}
+	if blob.Selection != nil {
+		selection, _ := json.Marshal(blob.Selection) // Strings and a bool always encode.
+		return string(content.KeyOf(blob.Path, blob.Version, blob.Digest, string(selection)))
 	}
 	return string(content.KeyOf(blob.Path, blob.Version, blob.Digest))
 }

@@ -10,6 +10,7 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
@@ -54,20 +55,52 @@ func (t *tree) addLayers(ctx context.Context, layers []content.Blob) error {
 	if err := group.Wait(); err != nil {
 		return err
 	}
-	for _, layer := range layers {
+	image := &overlay{tree: t.root, removedBy: map[string]int{}}
+	for index, layer := range layers {
 		from, err := os.OpenRoot(t.layerPath(layer))
 		if err != nil {
 			return err
 		}
-		if err := errors.Join(t.merge(ctx, from, "."), from.Close()); err != nil {
+		if layer.Selection != nil && layer.Selection.Overlay {
+			err = image.makeWay(ctx, from, index, ".", true)
+		}
+		if err == nil {
+			err = t.merge(ctx, from, ".")
+		}
+		if err = errors.Join(err, from.Close()); err != nil {
 			return fmt.Errorf("layer %.300q: %w", layer.Path, err)
 		}
 	}
-	return nil
+	if err := image.dropStaleLists(t.staging.MetaDir(), layers); err != nil {
+		return err
+	}
+	return t.checkNotEmpty(layers)
+}
+
+// checkNotEmpty refuses a tree of which the layers' selections left nothing. The controller cannot see that.
+func (t *tree) checkNotEmpty(layers []content.Blob) error {
+	at := slices.IndexFunc(layers, func(layer content.Blob) bool { return layer.Selection != nil })
+	if at < 0 {
+		return nil
+	}
+	top, err := t.root.Open(".")
+	if err != nil {
+		return err
+	}
+	defer top.Close()
+	if _, err := top.ReadDir(1); !errors.Is(err, io.EOF) {
+		return err
+	}
+	selection := layers[at].Selection
+	if len(selection.Include)+len(selection.Exclude) > 0 {
+		return fault.New(fault.BadArchive, "include and exclude leave none of the files in its layers: correct the patterns")
+	}
+	return fault.New(fault.BadArchive,
+		"the image has no files in /%s: put them there, or mount it with a Kubernetes image volume", selection.Root)
 }
 
 func (t *tree) buildLayer(ctx context.Context, layer content.Blob) (members int64, err error) {
-	wanted, err := checksumsOf("", layer)
+	wanted, err := checksumsOf("", content.Blob{Digest: strings.TrimPrefix(layer.Digest, content.SelectionDigestPrefix)})
 	if err != nil {
 		return 0, err
 	}
@@ -85,6 +118,11 @@ func (t *tree) buildLayer(ctx context.Context, layer content.Blob) (members int6
 		}
 		if err := t.settleSpool(layer, result); err != nil {
 			return 0, err
+		}
+		if layer.Selection != nil {
+			if err := t.selectMembers(ctx, layer.Selection, dir); err != nil {
+				return 0, err
+			}
 		}
 	}
 	return t.listMembers(ctx, layer, dir)

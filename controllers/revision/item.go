@@ -30,6 +30,7 @@ func (r *Resolver) resolveItem(ctx context.Context, namespace string, request Re
 	network := r.network(namespace, false)
 	resolution, err := r.ask(ctx, request.location, source.Config{
 		URI: request.uri, Secret: secret, Network: network, Expected: request.expected(), Previous: request.previousBlob(),
+		PreviousVersion: request.sameURI.Version,
 	})
 	if err != nil {
 		return Item{}, nil, err
@@ -64,11 +65,11 @@ func (r *Resolver) ask(ctx context.Context, location Location, config source.Con
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
 	defer survive(ctx, config.URI, &err)
-	keep, err := location.filter()
+	filter, err := location.filter()
 	if err != nil {
 		return source.Resolution{}, err
 	}
-	config.Excluded = location.excluded()
+	config.Filter, config.Excluded = filter, filter.Excludes
 	if r.listings != nil {
 		config.Spill = r.listings.dir
 	}
@@ -77,7 +78,7 @@ func (r *Resolver) ask(ctx context.Context, location Location, config source.Con
 		return source.Resolution{}, err
 	}
 	defer from.Close()
-	resolution, err = from.Resolve(ctx, keep)
+	resolution, err = from.Resolve(ctx, filter.Keeps)
 	if fault.ReasonOf(err) == fault.Internal {
 		err = fault.New(fault.SourceUnavailable, "%w", err)
 	}
@@ -116,6 +117,7 @@ func (r *Request) pin(namespace string, found source.Resolution) (item Item, pac
 		packed, err = r.pinDirectory(&item, found)
 	} else {
 		err = r.pinBlob(&item, namespace, found)
+		r.shareAcrossCommits(&item)
 	}
 	return item, packed, err
 }

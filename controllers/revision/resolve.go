@@ -77,6 +77,7 @@ func (r *Resolver) resolve(ctx context.Context, jc *v1alpha1.JobCache, previous 
 	group.SetLimit(itemsAtOnce)
 	for i, request := range requests {
 		request.findPrevious(previous)
+		request.findSameURI(previous)
 		group.Go(func() error {
 			var err error
 			record.Items[i], packed[i], err = r.resolveItem(ctx, jc.Namespace, request, secrets[request.location.Secret])

@@ -31,6 +31,8 @@ type Request struct {
 	onDemand        bool
 	// previous is what the last check found for an HTTP item, or nil.
 	previous *Item
+	// sameURI is what the last check found under this name and URI, at any source. It is zero if there was nothing.
+	sameURI Item
 }
 
 // Parse reads a spec's items, files first. On fault.InvalidSpec it still returns those that made sense.

@@ -51,13 +51,15 @@ type Blob struct {
 	// Unpack marks a directory's blob that is a tar archive, whose members are served in its stead.
 	// Their names start at the directory's root, and Path is only a label, which need not be unique.
 	Unpack bool `json:"unpack,omitempty"`
+	// Selection, if set, serves only some members of a blob that is unpacked.
+	Selection *Selection `json:"selection,omitempty"`
 }
 
 // Entry describes one thing in a node's cache. Items of any name, in any JobCache, may share it.
 type Entry struct {
 	// Key hashes all that decides the entry's bytes, and who may see them.
 	Key Key `json:"key"`
-	// DigestKey is a second key, under which the entry is found once SHA256 has been verified. Empty without SHA256.
+	// DigestKey is a second key, under which the entry is found once SHA256, or the Hub's digest of a file, has been verified.
 	DigestKey Key `json:"digestKey,omitempty"`
 	// DigestScope is set for a public HDFS entry with a DigestKey: the namespace whose items have that key, or AnyNamespace.
 	DigestScope string `json:"digestScope,omitempty"`

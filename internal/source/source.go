@@ -10,6 +10,7 @@ import (
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/listing"
+	"github.com/jobcache/jobcache/internal/pathfilter"
 	"github.com/jobcache/jobcache/internal/spill"
 )
 
@@ -71,10 +72,15 @@ type Config struct {
 	Network *Network
 	// Spill is where a long listing goes. If it is nil, the listing stays in memory.
 	Spill *spill.Dir
+	// Filter is the item's include and exclude, from which Resolve's keep is made. A source passes it on with a packed blob.
+	Filter pathfilter.Filter
 	// Excluded, if set, reports a directory of which no file is wanted, so that a source that walks need not enter it.
 	Excluded func(dir string) bool
 	// Pinned, if set, is an earlier Resolution's Version. A source that keeps its history resolves that, in place of the URI's branch or tag.
 	Pinned string
+	// PreviousVersion, if set, is the Version that the last check found. A source that keeps its history resolves that
+	// again if it is still there and the item's files are the same in it, so that they are not fetched again.
+	PreviousVersion string
 	// Expected is what the item's spec says of its file.
 	Expected Expected
 	// Previous, if set, is what the last check found. HTTP resolves that again while a server behind the address has it.

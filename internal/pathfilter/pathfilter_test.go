@@ -1,4 +1,4 @@
-package revision
+package pathfilter
 
 import (
 	"math/rand/v2"
@@ -39,18 +39,49 @@ func TestPatternsChooseAsGitignoreDoes(t *testing.T) {
 		"exclude wins":             {include: []string{"*.json"}, exclude: []string{"docs/"}, want: []string{"a.json"}},
 		"a later line takes back":  {exclude: []string{"*", "!*.md"}, want: []string{"docs/deep/docs/x.md"}},
 	} {
-		keep, err := Location{Include: c.include, Exclude: c.exclude}.filter()
+		filter, err := New(c.include, c.exclude)
 		require.NoError(t, err, name)
-		assert.ElementsMatch(t, c.want, slices.DeleteFunc(slices.Clone(all), func(path string) bool { return !keep(path) }), name)
+		assert.ElementsMatch(t, c.want, slices.DeleteFunc(slices.Clone(all), func(path string) bool { return !filter.Keeps(path) }), name)
 	}
 }
 
 func TestADirectoryIsSkippedOnlyIfNothingInItCanBeKept(t *testing.T) {
-	excluded := Location{Exclude: []string{"_temporary/", ".hive-staging*", "/top/", "*.crc"}}.excluded()
+	filter, err := New(nil, []string{"_temporary/", ".hive-staging*", "/top/", "*.crc"})
+	require.NoError(t, err)
 	for dir, want := range map[string]bool{"_temporary": true, "a/_temporary": true, "a/.hive-staging_1": true, "top": true, "a/top": false, "a": false} {
-		assert.Equal(t, want, excluded(dir), dir)
+		assert.Equal(t, want, filter.Excludes(dir), dir)
 	}
-	assert.Nil(t, Location{Exclude: []string{"_temporary/", "!*.md"}}.excluded())
+	filter, err = New(nil, []string{"_temporary/", "!*.md"})
+	require.NoError(t, err)
+	assert.False(t, filter.Excludes("_temporary"))
+}
+
+func TestBelowAgreesWithKeeps(t *testing.T) {
+	random := rand.New(rand.NewPCG(3, 4))
+	pick := func(elements ...string) string { return elements[random.IntN(len(elements))] }
+	lines := func() (chosen []string) {
+		for range random.IntN(3) {
+			chosen = append(chosen, pick("", "", "!")+pick("", "/", "/a/", "*/", "**/")+pick("a", "b", "*", "a/**")+pick("", "/"))
+		}
+		return chosen
+	}
+	var sawAll, sawNone int
+	for range 3000 {
+		filter, err := New(lines(), lines())
+		require.NoError(t, err)
+		dir := pick(".", "a", "b", "a/b", "b/a")
+		all, none := filter.Below(dir)
+		for _, name := range []string{"a", "b", "c", "a/a", "a/c", "b/a/b", "c/b"} {
+			kept := filter.Keeps(filepath.Join(dir, name))
+			require.False(t, all && !kept || none && kept, "%q and %q, on %s in %s", filter.Include, filter.Exclude, name, dir)
+		}
+		if all && !filter.Empty() {
+			sawAll++
+		} else if none {
+			sawNone++
+		}
+	}
+	assert.Greater(t, min(sawAll, sawNone), 100)
 }
 
 func TestRandomPatternsAgreeWithGit(t *testing.T) {
@@ -74,17 +105,17 @@ func TestRandomPatternsAgreeWithGit(t *testing.T) {
 		ignored, err := command.Output()
 		require.Contains(t, []int{0, 1}, command.ProcessState.ExitCode(), err) // 1 is for none
 
-		keep, err := Location{Include: []string{line}}.filter()
+		filter, err := New([]string{line}, nil)
 		require.NoError(t, err, line)
 		for _, file := range files {
-			require.Equal(t, strings.Contains("\n"+string(ignored), "\n"+file+"\n"), keep(file), "%s against %s", line, file)
+			require.Equal(t, strings.Contains("\n"+string(ignored), "\n"+file+"\n"), filter.Keeps(file), "%s against %s", line, file)
 		}
 	}
 }
 
 func TestAMalformedPatternIsRefused(t *testing.T) {
 	for _, pattern := range []string{"", " ", "[a", `a\`} {
-		_, err := Location{Exclude: []string{"fine", pattern}}.filter()
+		_, err := New(nil, []string{"fine", pattern})
 		assert.Equal(t, fault.InvalidSpec, fault.ReasonOf(err), pattern)
 		assert.ErrorContains(t, err, "exclude[1]", pattern)
 	}

@@ -39,7 +39,7 @@ func (f *Fetcher) fetchShared(ctx context.Context, request brokerapi.AccessReque
 	defer func() { s.peerListing.Close() }()
 	defer s.origin.close()
 	err := s.offering(func() error { return s.borrow(ctx, request.Claim) })
-	if ctx.Err() != nil || !fault.ReasonOf(err).BadContent() && !errors.Is(err, download.ErrPeersDisagree) {
+	if ctx.Err() != nil || !fault.ReasonOf(err).Is(fault.BadContent) && !errors.Is(err, download.ErrPeersDisagree) {
 		return err
 	}
 	if _, missing := os.Stat(filepath.Join(staging.ScratchDir(), borrowedMark)); missing != nil {

@@ -149,7 +149,7 @@ func explain(err error, grant *brokerapi.Grant) error {
 		// The digest once matched, and to edit it would not reach a pinned job.
 		err = fmt.Errorf("%s: %w", failed.Item.Name, source.Changed("its bytes no longer have the pinned digest"))
 	}
-	if fault.ReasonOf(err).SourceLost() && grant.Remedy != "" {
+	if fault.ReasonOf(err).Is(fault.MovesJob) && grant.Remedy != "" {
 		return fmt.Errorf("%w. %s", err, grant.Remedy)
 	}
 	return err

@@ -278,7 +278,7 @@ func TestBackOff(t *testing.T) {
 			require.Equal(t, &EntryError{Item: bad, Err: cause}, err)
 			n.pass(wait*time.Second - 1)
 			other := holdOf("other", bad)
-			if reason.BadContent() {
+			if reason.Is(fault.BadContent) {
 				other = inNamespace("other", other)
 			}
 			require.ErrorIs(t, n.fails(other, n.write, reason), cause)

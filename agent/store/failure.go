@@ -34,7 +34,7 @@ func (h *hold) scope() string {
 func (s *Store) rememberLocked(sl *slot, scope string, err error) {
 	reason := fault.ReasonOf(err)
 	backOff, last := firstBackOff, lastBackOff
-	if reason.BadContent() { // any other failure may come of one tenant's Secret
+	if reason.Is(fault.BadContent) { // any other failure may come of one tenant's Secret
 		scope, backOff, last = everyone, firstContentBackOff, lastContentBackOff
 	}
 	if before := sl.failures[scope]; before != nil {

@@ -106,7 +106,7 @@ func Take(ctx context.Context, cache client.Reader, items []content.Item) (Censu
 			}
 			good = good || state == Ready
 			// The first by name, so that the same entries always give the same message.
-			if fault.Reason(condition(entry).Reason).BadContent() && (complaint == nil || entry.Name < complaint.Name) {
+			if fault.Reason(condition(entry).Reason).Is(fault.BadContent) && (complaint == nil || entry.Name < complaint.Name) {
 				complaint = entry
 			}
 		}

@@ -32,7 +32,7 @@ func (p *Pinner) Reconsider(ctx context.Context, u Use, pinned Pinned, failure b
 		return pinned, nil
 	case !pinned.Settled:
 		return p.moveUnsettled(ctx, u, pinned, failure.Reason)
-	case p.Launchers.IsService(u.Job) && failure.Reason.SourceLost():
+	case p.Launchers.IsService(u.Job) && failure.Reason.Is(fault.MovesJob):
 		return p.moveService(ctx, u, pinned)
 	}
 	return pinned, nil
@@ -42,7 +42,7 @@ func (p *Pinner) moveUnsettled(ctx context.Context, u Use, pinned Pinned, reason
 	return kube.Await(ctx, &p.flights, pinned.Serial, func(ctx context.Context) (Pinned, error) {
 		current := p.Checker.Recent(ctx, u.owner(), u.Waited)
 		switch {
-		case current.Err != nil && isTransient(reason):
+		case current.Err != nil && reason.Is(fault.NodeOnly):
 			return pinned, nil // there is nowhere to move to, and the pinned bytes may yet be had
 		case current.Err != nil:
 			return Pinned{}, current.Err
@@ -51,11 +51,6 @@ func (p *Pinner) moveUnsettled(ctx context.Context, u Use, pinned Pinned, reason
 		}
 		return p.move(ctx, u, pinned.Serial, current, func(now *Pin) (bool, error) { return !now.Settled, nil })
 	})
-}
-
-// isTransient reports whether a failure says nothing against the pinned revision.
-func isTransient(reason fault.Reason) bool {
-	return reason == fault.SourceUnavailable || reason == fault.NoSpace || reason == fault.Internal
 }
 
 // differsFrom reports whether pinning to current would give other bytes. An unversioned source changes within a revision.

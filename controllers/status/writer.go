@@ -161,7 +161,7 @@ func setReady(jc *v1alpha1.JobCache, before *v1alpha1.JobCacheStatus, bad *censu
 		set(jc, v1alpha1.ConditionReady, false, resolved.Reason, resolved.Message)
 	case bad != nil:
 		set(jc, v1alpha1.ConditionReady, false, bad.Reason, fmt.Sprintf("item %q: %s", bad.Item, bad.Message))
-	case was != nil && fault.Reason(was.Reason).BadContent() && before.Revision == jc.Status.Revision && jc.Status.NodeCounts.Ready == 0:
+	case was != nil && fault.Reason(was.Reason).Is(fault.BadContent) && before.Revision == jc.Status.Revision && jc.Status.NodeCounts.Ready == 0:
 		// The node that complained is trying again, or has let go. The bytes are still the same.
 		set(jc, v1alpha1.ConditionReady, false, was.Reason, was.Message)
 	default:

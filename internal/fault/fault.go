@@ -1,4 +1,4 @@
-// Package fault gives an error the reason that users see in conditions and events.
+// Package fault gives an error the reason that users see in conditions and events, and says what follows from each reason.
 package fault
 
 import (
@@ -27,14 +27,20 @@ const (
 	Internal Reason = "Internal"
 )
 
-// BadContent reports whether the bytes themselves are at fault, so that every node would fail alike.
-func (r Reason) BadContent() bool {
-	return r == ChecksumMismatch || r == BadArchive || r == TooLarge
-}
+// These reasons arise only inside the agent. Users see both as Internal.
+const (
+	// ControllerUnavailable means that the controller gave the agent no answer.
+	ControllerUnavailable Reason = "ControllerUnavailable"
+	// Abandoned means that the pod or prefetch whose credentials a download needs is gone. Another may continue it.
+	Abandoned Reason = "Abandoned"
+)
 
-// SourceLost reports whether the source may no longer give the pinned bytes to any node.
-func (r Reason) SourceLost() bool {
-	return r == SourceChanged || r == ChecksumMismatch || r == NotFound || r == AccessDenied || r == SecretNotFound
+// Public returns the reason as users see it in events, conditions and metrics.
+func (r Reason) Public() Reason {
+	if r == ControllerUnavailable || r == Abandoned {
+		return Internal
+	}
+	return r
 }
 
 // Error is a failure that a user can act on. Its text reaches statuses, events
@@ -64,4 +70,12 @@ func ReasonOf(err error) Reason {
 		return known.Reason
 	}
 	return Internal
+}
+
+// RetryAfterOf returns how long the source asked us to wait, or 0.
+func RetryAfterOf(err error) time.Duration {
+	if known, ok := errors.AsType[*Error](err); ok {
+		return known.RetryAfter
+	}
+	return 0
 }

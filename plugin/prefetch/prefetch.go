@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"strings"
 	"time"
 
@@ -88,10 +87,9 @@ func (o Options) apply(spec *v1alpha1.Prefetch) (_ *v1alpha1.Prefetch, err error
 	return spec, nil
 }
 
-// hopeless are the reasons that no amount of waiting mends.
-var hopeless = []fault.Reason{
-	fault.InvalidSpec, fault.SecretNotFound, fault.NotFound, fault.AccessDenied, fault.AddressDenied,
-	fault.ChecksumMismatch, fault.BadArchive, fault.TooLarge, v1alpha1.ReasonUnversioned,
+// needsUser reports whether a condition's reason is one that no amount of waiting mends.
+func needsUser(reason string) bool {
+	return fault.Reason(reason).Is(fault.NeedsUser) || reason == v1alpha1.ReasonUnversioned
 }
 
 func (o Options) wait(ctx context.Context, s *session.Session) error {
@@ -102,7 +100,7 @@ func (o Options) wait(ctx context.Context, s *session.Session) error {
 			return true, nil
 		}
 		for _, condition := range []*metav1.Condition{r.Condition(v1alpha1.ConditionReady), prefetched} {
-			if condition != nil && slices.Contains(hopeless, fault.Reason(condition.Reason)) {
+			if condition != nil && needsUser(condition.Reason) {
 				return false, errors.New(condition.Reason + ": " + condition.Message)
 			}
 		}

@@ -22,6 +22,9 @@ func login(secret source.Secret, ref registry.Reference) (auth.Credential, error
 	if config := secret.Text(".dockerconfigjson", "config.json"); config != "" {
 		return loginFromConfig(config, ref)
 	}
+	if auths := secret.Text(".dockercfg"); auths != "" { // This older kind of pull secret has only the entries.
+		return loginFromConfig(`{"auths":`+auths+`}`, ref)
+	}
 	username, password, token := secret.Text("username"), secret.Text("password", "token"), secret.Text("token")
 	switch {
 	case username != "" && password != "":
@@ -37,7 +40,7 @@ func login(secret source.Secret, ref registry.Reference) (auth.Credential, error
 // loginFromConfig picks the most specific entry, as kubelet does with a pull secret.
 func loginFromConfig(text string, ref registry.Reference) (auth.Credential, error) {
 	// The decoders' own errors may quote the password.
-	malformed := fault.New(fault.InvalidSpec, "the Secret's .dockerconfigjson is malformed: make it with kubectl create secret docker-registry")
+	malformed := fault.New(fault.InvalidSpec, "the Secret's .dockerconfigjson or .dockercfg is malformed: make it with kubectl create secret docker-registry")
 	var config struct{ Auths map[string]json.RawMessage }
 	if json.Unmarshal([]byte(text), &config) != nil {
 		return auth.EmptyCredential, malformed
@@ -56,11 +59,12 @@ func loginFromConfig(text string, ref registry.Reference) (auth.Credential, erro
 		return auth.EmptyCredential, malformed
 	}
 	credential, err := store.Get(context.Background(), "chosen")
-	credential.Password = strings.TrimRight(credential.Password, "\r\n") // Left by echo user:password | base64.
+	credential.Password = strings.TrimRight(credential.Password, "\r\n") // `echo user:password | base64` adds one.
 	return credential, err
 }
 
-// specificity is negative if key, such as https://host/v1/, host/team or *.host, is not for ref.
+// specificity is higher for a longer path, and then for an exact host. It is negative if key,
+// such as https://host/v1/, host/team or *.host, is not for ref.
 func specificity(key string, ref registry.Reference) int {
 	if _, rest, found := strings.Cut(key, "://"); found {
 		key = rest
@@ -73,7 +77,7 @@ func specificity(key string, ref registry.Reference) int {
 	if host = canonicalRegistry(host); host == ref.Registry {
 		return 2*len(prefix) + 1
 	}
-	// With slashes for dots, a * stays within one label.
+	// path.Match's * stops at a slash, so with slashes for dots it matches only one label of the host.
 	labels := strings.NewReplacer(".", "/", ":", "/:")
 	if matched, _ := path.Match(labels.Replace(host), labels.Replace(ref.Registry)); matched {
 		return 2 * len(prefix)

@@ -3,11 +3,11 @@ package oci
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"io"
+	"net"
 	"net/http"
 	"slices"
-	"strings"
-	"time"
 
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
@@ -17,17 +17,15 @@ import (
 )
 
 const (
-	answerTimeout = 15 * time.Second
-	// maxManifestBytes is what registries and their clients agree on.
+	// maxManifestBytes is the limit that registries and their clients agree on.
 	maxManifestBytes = 4 << 20
 	maxIndexDepth    = 4
 
 	manifestTypes = ocispec.MediaTypeImageManifest + ", " + ocispec.MediaTypeImageIndex +
 		", application/vnd.docker.distribution.manifest.v2+json, application/vnd.docker.distribution.manifest.list.v2+json"
-	dockerImageConfig = "application/vnd.docker.container.image.v1+json"
 )
 
-// manifest is an artifact's manifest, or an index of Manifests.
+// manifest is the manifest of an artifact or an image, or else an index of Manifests.
 type manifest struct {
 	SchemaVersion int
 	Config        ocispec.Descriptor
@@ -37,51 +35,63 @@ type manifest struct {
 	digest digest.Digest
 }
 
-// findManifest follows any index that leaves no choice.
-func (a *artifact) findManifest(ctx context.Context) (manifest, error) {
-	reference := a.ref.Reference
-	var choices []string
+// findManifest returns the manifest that a tag or digest leads to, through any indexes.
+func (r *repository) findManifest(ctx context.Context, reference string) (manifest, error) {
+	found, err := r.checkManifest(ctx, reference)
 	for range maxIndexDepth {
-		found, err := a.fetchManifest(ctx, reference)
-		if err != nil {
-			return manifest{}, err
-		}
 		children := slices.DeleteFunc(found.Manifests, func(child ocispec.Descriptor) bool {
 			return child.Annotations["vnd.docker.reference.type"] == "attestation-manifest" || child.Digest.Validate() != nil
 		})
 		switch {
-		case isImage(found):
-			return manifest{}, fault.New(fault.InvalidSpec, "%s is a container image, not an artifact: mount it with a Kubernetes image volume (volumes[].image), or push its files with oras or modctl", a.ref)
-		case len(children) == 0 && len(choices) > 1:
-			return manifest{}, fault.New(fault.InvalidSpec, "%s is an index of %d artifacts: name one by its digest, such as @%s", a.ref, len(choices), strings.Join(choices[:2], " or @"))
-		case len(children) == 0:
-			return found, nil
+		case err != nil || len(children) == 0:
+			return found, err
+		case len(children) > 1:
+			return r.choosePlatform(ctx, children)
 		}
-		// Even where there is a choice, the first child tells whether this is an image.
-		reference = children[0].Digest.String()
-		if len(choices) <= 1 {
-			choices = choices[:0]
-			for _, child := range children {
-				choices = append(choices, child.Digest.String())
-			}
-		}
+		found, err = r.childManifest(ctx, children[0].Digest)
 	}
-	return manifest{}, fault.New(fault.InvalidSpec, "%s is indexes within indexes, %d deep: name the artifact by its digest", a.ref, maxIndexDepth)
+	return manifest{}, fault.New(fault.InvalidSpec, "%s is indexes within indexes, %d deep: name the artifact by its digest", r.ref, maxIndexDepth)
 }
 
-// isImage allows for artifacts that pose as images, for the sake of registries that take nothing else.
-func isImage(m manifest) bool {
-	return (m.Config.MediaType == ocispec.MediaTypeImageConfig || m.Config.MediaType == dockerImageConfig) &&
-		!slices.ContainsFunc(m.Layers, func(layer ocispec.Descriptor) bool { return layerName(layer) != "" })
-}
-
-func (a *artifact) fetchManifest(ctx context.Context, reference string) (manifest, error) {
-	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+// checkManifest asks the registry what a reference names now, which also proves access. It asks with HEAD, because
+// Docker Hub counts each GET of a manifest as a pull. If HEAD does not lead to a cached manifest, GET decides.
+func (r *repository) checkManifest(ctx context.Context, reference string) (manifest, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	resp, err := a.get(ctx, "/manifests/"+reference, http.Header{"Accept": {manifestTypes}})
-	if fault.ReasonOf(err) == fault.NotFound {
-		return manifest{}, fault.New(fault.NotFound, "%s has no %s in %s: check the repository, and the tag or digest", a.ref.Registry, reference, a.ref.Repository)
+	resp, err := r.request(ctx, http.MethodHead, "/manifests/"+reference, http.Header{"Accept": {manifestTypes}})
+	if failed, ok := errors.AsType[*net.OpError](err); ok && failed.Op == "dial" { // A GET would only wait as long again.
+		return manifest{}, err
 	}
+	if err == nil {
+		_ = resp.Body.Close()
+		current := resp.Header.Get("Docker-Content-Digest")
+		if isDigest(reference) {
+			current = reference
+		}
+		if body, ok := r.cache.Get(manifestKey(current)); ok {
+			return r.parseManifest(body)
+		}
+	}
+	return r.fetchManifest(ctx, reference)
+}
+
+// childManifest returns a manifest that an index lists. Access has been proved with the index.
+func (r *repository) childManifest(ctx context.Context, child digest.Digest) (manifest, error) {
+	if body, ok := r.cache.Get(manifestKey(child.String())); ok {
+		return r.parseManifest(body)
+	}
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	found, err := r.fetchManifest(ctx, child.String())
+	if fault.ReasonOf(err) == fault.NotFound {
+		return manifest{}, fault.New(fault.NotFound, "%s is an index that lists %s, which the registry lacks: push it again", r.ref, child)
+	}
+	return found, err
+}
+
+// fetchManifest gets a manifest, and caches it under the digest of its bytes.
+func (r *repository) fetchManifest(ctx context.Context, reference string) (manifest, error) {
+	resp, err := r.request(ctx, http.MethodGet, "/manifests/"+reference, http.Header{"Accept": {manifestTypes}})
 	if err != nil {
 		return manifest{}, err
 	}
@@ -93,12 +103,34 @@ func (a *artifact) fetchManifest(ctx context.Context, reference string) (manifes
 	if len(body) > maxManifestBytes {
 		return manifest{}, fault.New(fault.TooLarge, "the manifest is over the limit of 4 MiB: push the files as a directory, which is one layer")
 	}
-	found := manifest{digest: digest.FromBytes(body)}
-	if asked, err := digest.Parse(reference); err == nil && asked.Algorithm().FromBytes(body) != asked {
-		return manifest{}, fault.New(fault.SourceUnavailable, "%s served a manifest that does not hash to %s: check the registry, and any proxy before it", a.ref.Registry, asked)
+	actual := digest.FromBytes(body)
+	if isDigest(reference) {
+		actual = digest.Digest(reference).Algorithm().FromBytes(body)
+		if actual.String() != reference {
+			return manifest{}, fault.New(fault.SourceUnavailable,
+				"%s served a manifest that does not hash to %s: check the registry, and any proxy before it", r.ref.Registry, reference)
+		}
 	}
-	if json.Unmarshal(body, &found) != nil || found.SchemaVersion != 2 {
-		return manifest{}, fault.New(fault.InvalidSpec, "%s answered with no OCI manifest: check that the URI names a registry, and not its web site", a.ref.Registry)
+	found, err := r.parseManifest(body)
+	if err == nil {
+		r.cache.Put(manifestKey(actual.String()), body)
+	}
+	return found, err
+}
+
+func (r *repository) parseManifest(body []byte) (manifest, error) {
+	found := manifest{digest: digest.FromBytes(body)}
+	err := json.Unmarshal(body, &found)
+	switch {
+	case found.SchemaVersion == 1:
+		return manifest{}, fault.New(fault.InvalidSpec, "%s has a manifest in Docker's obsolete schema 1: push it again with a current tool", r.ref)
+	case err != nil || found.SchemaVersion != 2:
+		return manifest{}, fault.New(fault.InvalidSpec,
+			"%s answered with no OCI manifest: check that the URI names a registry, and not its web site", r.ref.Registry)
 	}
 	return found, nil
 }
+
+func manifestKey(manifestDigest string) string { return "manifest " + manifestDigest }
+
+func isDigest(reference string) bool { return digest.Digest(reference).Validate() == nil }

@@ -1,7 +1,6 @@
 package oci
 
 import (
-	"encoding/json"
 	"fmt"
 	"maps"
 	"net/http/httptest"
@@ -17,7 +16,6 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"oras.land/oras-go/v2"
 
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
@@ -86,15 +84,7 @@ func (r realRegistry) file(t *testing.T, repo, name string, data []byte) ocispec
 
 func (r realRegistry) tag(t *testing.T, repo, tag, mediaType string, fields map[string]any) ocispec.Descriptor {
 	fields["schemaVersion"], fields["mediaType"] = 2, mediaType
-	text, err := json.Marshal(fields)
-	require.NoError(t, err)
-	pushed, err := oras.TagBytes(t.Context(), r.Repository(t, repo), mediaType, text, tag)
-	require.NoError(t, err)
-	return pushed
-}
-
-func (r realRegistry) index(t *testing.T, repo, tag string, children ...ocispec.Descriptor) {
-	r.tag(t, repo, tag, ocispec.MediaTypeImageIndex, map[string]any{"manifests": children})
+	return r.PushJSON(t, repo, tag, mediaType, fields)
 }
 
 func TestRegistry(t *testing.T) {
@@ -198,9 +188,9 @@ func (r realRegistry) indexesAndImages(t *testing.T) {
 	}
 	attestation := images[0]
 	attestation.Annotations = map[string]string{"vnd.docker.reference.type": "attestation-manifest"}
-	r.index(t, "mixed", "one", attestation, artifacts[0])
-	r.index(t, "mixed", "two", artifacts...)
-	r.index(t, "mixed", "platforms", images...)
+	r.PushIndex(t, "mixed", "one", attestation, artifacts[0])
+	r.PushIndex(t, "mixed", "two", artifacts...)
+	r.PushIndex(t, "mixed", "platforms", images...)
 
 	assert.EqualValues(t, artifacts[0].Digest, resolve(t, r.uri("mixed:one"), r.Secret()).Version)
 	requireRefusal(t, r.uri("mixed:two"), r.Secret(), fault.InvalidSpec, artifacts[1].Digest.String())

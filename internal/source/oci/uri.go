@@ -17,7 +17,8 @@ const dockerHub = "registry-1.docker.io"
 
 var (
 	dockerHubNames = []string{"docker.io", "index.docker.io", "registry.hub.docker.com", dockerHub}
-	// pathShape splits a URI's path into repository, tag, digest and a path within the artifact, which only a tag or a digest can set apart.
+	// pathShape splits a URI's path into repository, tag, digest and a path within the artifact.
+	// A repository's name may have slashes, so only a tag or a digest can show where that path begins.
 	pathShape = regexp.MustCompile(`(?s)^/([^:@]*[^:@/])(?::([^/@]+))?(?:@([^/]+))?(?:/(.*))?$`)
 )
 
@@ -38,20 +39,21 @@ func parse(uri *url.URL) (location, error) {
 	if parts == nil || uri.Hostname() == "" || strings.ContainsAny(parts[4], ":@") && parts[2]+parts[3] == "" {
 		return location{}, fault.New(fault.InvalidSpec, "the URI names no registry and repository: write it like oci://registry.example.org/team/model:v1")
 	}
+	name, tag, digest, path := parts[1], parts[2], strings.ToLower(parts[3]), parts[4]
 	at := location{
-		ref:  registry.Reference{Registry: canonicalRegistry(uri.Host), Repository: parts[1], Reference: cmp.Or(strings.ToLower(parts[3]), parts[2], "latest")},
-		path: strings.TrimRight(parts[4], "/"),
+		ref:  registry.Reference{Registry: canonicalRegistry(uri.Host), Repository: name, Reference: cmp.Or(digest, tag, "latest")},
+		path: strings.TrimRight(path, "/"),
 	}
-	at.directory = at.path == "" || at.path != parts[4]
+	at.directory = at.path == "" || at.path != path
 	if at.ref.Registry == dockerHub && !strings.Contains(at.ref.Repository, "/") {
 		at.ref.Repository = "library/" + at.ref.Repository
 	}
 	switch {
 	case at.ref.ValidateRepository() != nil:
 		return location{}, fault.New(fault.InvalidSpec, "%.300q is not a repository's name: use lower-case letters and digits, joined by . _ - or /", at.ref.Repository)
-	case parts[3] != "" && at.ref.ValidateReferenceAsDigest() != nil:
+	case digest != "" && at.ref.ValidateReferenceAsDigest() != nil:
 		return location{}, fault.New(fault.InvalidSpec, "what follows the @ is not a digest: write sha256: and 64 hex digits, or put a : before a tag")
-	case parts[3] == "" && at.ref.ValidateReferenceAsTag() != nil:
+	case digest == "" && at.ref.ValidateReferenceAsTag() != nil:
 		return location{}, fault.New(fault.InvalidSpec, "%.200q is not a tag: use up to 128 letters, digits and . _ -, or put an @ before a digest", at.ref.Reference)
 	}
 	return at, nil
@@ -62,6 +64,12 @@ func canonicalRegistry(host string) string {
 		return dockerHub
 	}
 	return host
+}
+
+// Immutable reports whether a URI names a digest, and not only a tag.
+func Immutable(uri *url.URL) bool {
+	at, err := parse(uri)
+	return err == nil && isDigest(at.ref.Reference)
 }
 
 // Name is an item's default name: the last element of its path, else of its repository, without the tag or digest.

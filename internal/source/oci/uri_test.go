@@ -46,7 +46,7 @@ func TestPullSecretEntries(t *testing.T) {
 		entries = append(entries, fmt.Sprintf(`%q:{"auth":%q}`, key, base64.StdEncoding.EncodeToString([]byte("me:"+key+"\n"))))
 	}
 	secret := with(nil, ".dockerconfigjson", `{"credsStore":"never-run","auths":{`+strings.Join(entries, ",")+`}}`)
-	for repository, want := range map[string]string{
+	for name, want := range map[string]string{
 		"docker.io/model":              "https://index.docker.io/v1/",
 		"registry-1.docker.io/a/model": "https://index.docker.io/v1/",
 		"registry.test/team/model":     "registry.test/team",
@@ -56,7 +56,9 @@ func TestPullSecretEntries(t *testing.T) {
 		"a.eu.registry.test/model":     "",
 		"registry.test.other/model":    "",
 	} {
-		assert.Equal(t, want, open(t, "oci://"+repository, secret).(*artifact).credential.Password, repository)
+		assert.Equal(t, want, open(t, "oci://"+name, secret).(*repository).credential.Password, name)
 	}
-	assert.Equal(t, "https://registry-1.docker.io/v2/library/model", open(t, "oci://docker.io/model", nil).(*artifact).base)
+	legacy := with(nil, ".dockercfg", "{"+entries[1]+"}")
+	assert.Equal(t, "registry.test", open(t, "oci://registry.test/model", legacy).(*repository).credential.Password)
+	assert.Equal(t, "https://registry-1.docker.io/v2/library/model", open(t, "oci://docker.io/model", nil).(*repository).baseURL)
 }

@@ -136,6 +136,15 @@ func (h *Hub) Commit(id, branch string, files map[string][]byte, remove ...strin
 	return commit
 }
 
+// Squash replaces a repository's history by one commit with a branch's files, and returns that commit.
+func (h *Hub) Squash(id, branch string) string {
+	commit := h.Commit(id, branch, nil)
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.repo(id).refs = map[string]string{branch: commit, commit: commit}
+	return commit
+}
+
 // CommitDir commits a local directory's files to main, following links to files. It holds them in memory.
 func (h *Hub) CommitDir(t testing.TB, id, dir string) string {
 	t.Helper()

@@ -136,7 +136,9 @@ func (h *Hub) serveFile(w http.ResponseWriter, r *http.Request, req *request) {
 	case f.large():
 		w.Header().Set("X-Linked-Etag", strconv.Quote(f.hash))
 		w.Header().Set("X-Linked-Size", strconv.Itoa(len(f.data)))
-		http.Redirect(w, r, fmt.Sprintf("%s/%s?Commit=%s&Signature=%d", h.cdnURL, f.hash, req.commit, req.epoch), http.StatusFound)
+		// A link that was asked for with a Range is signed for that range alone.
+		signed := url.Values{"Commit": {req.commit}, "Signature": {strconv.Itoa(req.epoch)}, "Range": {r.Header.Get("Range")}}
+		http.Redirect(w, r, h.cdnURL+"/"+f.hash+"?"+signed.Encode(), http.StatusFound)
 	default:
 		w.Header().Set("ETag", strconv.Quote(f.hash))
 		http.ServeContent(w, r, "", time.Time{}, bytes.NewReader(f.data))
@@ -151,7 +153,8 @@ func (h *Hub) serveCDN(w http.ResponseWriter, r *http.Request) {
 	}
 	data, signature := h.lfs[path.Base(r.URL.Path)], strconv.Itoa(h.epoch)
 	h.mu.Unlock()
-	if data == nil || r.URL.Query().Get("Signature") != signature {
+	signedRange := r.URL.Query().Get("Range")
+	if data == nil || r.URL.Query().Get("Signature") != signature || signedRange != "" && signedRange != r.Header.Get("Range") {
 		w.WriteHeader(http.StatusForbidden)
 		return
 	}

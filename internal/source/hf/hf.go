@@ -8,22 +8,33 @@ import (
 	"net/url"
 	"path"
 	"strings"
+	"time"
 
 	"golang.org/x/net/http/httpguts"
+	"k8s.io/utils/lru"
 
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/pathfilter"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/internal/spill"
 )
 
+// requestTimeout bounds each request of a check.
+const requestTimeout = 15 * time.Second
+
+// repository is the source of one URI.
 type repository struct {
 	location
-	client   *http.Client
-	endpoint *url.URL
-	token    string
-	private  bool
-	links    links
-	spill    *spill.Dir
+	client    *http.Client
+	endpoint  *url.URL
+	token     string
+	hasSecret bool
+
+	filter         pathfilter.Filter
+	previousCommit string
+	cache          source.Cache
+	spill          *spill.Dir
+	links          links
 }
 
 // New returns the source of hf://[models/|datasets/|spaces/]owner/repo[@revision|:revision][/path].
@@ -34,25 +45,38 @@ func New(config source.Config) (source.Source, error) {
 		return nil, err
 	}
 	at.revision = cmp.Or(config.Pinned, at.revision)
-	repo := &repository{location: at, private: config.Secret != nil, token: config.Secret.Text("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "token")}
-	repo.spill = config.Spill
-	if !httpguts.ValidHeaderFieldValue(repo.token) {
+	token := config.Secret.Text("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "token")
+	if !httpguts.ValidHeaderFieldValue(token) {
 		return nil, fault.New(fault.InvalidSpec, "the Secret's HF_TOKEN holds a line break or another control character: write it on one line")
 	}
-	if repo.endpoint, err = Endpoint(config.Secret); err != nil {
+	endpoint, err := Endpoint(config.Secret)
+	if err != nil {
 		return nil, err
 	}
-	if repo.client, err = config.Network.Client(config.Secret["ca.crt"]); err != nil {
+	client, err := config.Network.Client(config.Secret["ca.crt"])
+	if err != nil {
 		return nil, err
 	}
-	follow := repo.client.CheckRedirect
-	repo.client.CheckRedirect = func(next *http.Request, via []*http.Request) error {
-		// A redirect to the CDN says all that HEAD is for, and the CDN's own ETag is no digest.
+	follow := client.CheckRedirect
+	client.CheckRedirect = func(next *http.Request, via []*http.Request) error {
+		// The redirect to the CDN has all that a HEAD is sent for: the size, the digest and the link.
 		if next.Method == http.MethodHead && next.Response.Header.Get("X-Linked-Size") != "" {
 			return http.ErrUseLastResponse
 		}
 		return follow(next, via)
 	}
+	repo := &repository{
+		location:       at,
+		client:         client,
+		endpoint:       endpoint,
+		token:          token,
+		hasSecret:      config.Secret != nil,
+		filter:         config.Filter,
+		previousCommit: config.PreviousVersion,
+		spill:          config.Spill,
+		links:          links{byFile: lru.New(maxLinks)},
+	}
+	repo.cache = source.NewCache(config, repo.origin())
 	return repo, nil
 }
 
@@ -63,7 +87,8 @@ func Endpoint(secret source.Secret) (*url.URL, error) {
 		raw = "https://" + raw
 	}
 	endpoint, err := url.Parse(strings.TrimRight(raw, "/"))
-	if err != nil || endpoint.Hostname() == "" || endpoint.User != nil || endpoint.RawQuery != "" || endpoint.Scheme != "http" && endpoint.Scheme != "https" {
+	if err != nil || endpoint.Hostname() == "" || endpoint.User != nil || endpoint.RawQuery != "" ||
+		endpoint.Scheme != "http" && endpoint.Scheme != "https" {
 		return nil, fault.New(fault.InvalidSpec, "the Secret's HF_ENDPOINT is not a server's address: write it like https://hub.example.org")
 	}
 	return &url.URL{Scheme: endpoint.Scheme, Host: strings.ToLower(endpoint.Host), Path: endpoint.Path, RawPath: endpoint.RawPath}, nil
@@ -72,6 +97,9 @@ func Endpoint(secret source.Secret) (*url.URL, error) {
 func (r *repository) apiURL(call string) string {
 	return r.endpoint.String() + "/api/" + r.kind + "/" + r.repo + "/" + call
 }
+
+// origin names the file or directory at this endpoint, without a revision. Entries' keys are made from it.
+func (r *repository) origin() string { return r.apiURL(escapePath(r.path)) }
 
 // fileURL is the address of a blob, whose path is relative to the URI's.
 func (r *repository) fileURL(revision, blobPath string) string {
@@ -82,7 +110,7 @@ func (r *repository) fileURL(revision, blobPath string) string {
 	return r.endpoint.String() + "/" + repo + "/resolve/" + url.PathEscape(revision) + "/" + escapePath(path.Join(r.path, blobPath))
 }
 
-// send gives the token to the endpoint alone.
+// send makes one request. Only the endpoint gets the token, and never the CDN.
 func (r *repository) send(ctx context.Context, method, address, byteRange string) (*http.Response, error) {
 	req, err := http.NewRequestWithContext(ctx, method, address, nil)
 	if err != nil {

@@ -56,6 +56,15 @@ func parse(uri *url.URL) (location, error) {
 	return at, nil
 }
 
+// namesCommit reports whether the revision is a commit, and not a branch or a tag.
+func (l location) namesCommit() bool { return sha1Hex.MatchString(strings.ToLower(l.revision)) }
+
+// Immutable reports whether a URI names a commit.
+func Immutable(uri *url.URL) bool {
+	at, err := parse(uri)
+	return err == nil && at.namesCommit()
+}
+
 // Name is an item's default name: the last element of its path, else its repository's name, without the revision.
 func Name(uri *url.URL) string {
 	at, err := parse(uri)

@@ -21,12 +21,7 @@ func checkAfter(t *testing.T, file v1alpha1.File, secret source.Secret, previous
 	requests[0].findSameURI(previous)
 	resolver := loopbackResolver(t)
 	NewAccess(resolver)
-	resolution, err := resolver.ask(t.Context(), requests[0].location, source.Config{
-		URI: requests[0].uri, Secret: secret, Network: resolver.Network, PreviousVersion: requests[0].sameURI.Version,
-	})
-	require.NoError(t, err)
-	defer resolution.Listing.Close()
-	item, _, err := requests[0].pin("team", resolution)
+	item, _, err := resolver.resolveItem(t.Context(), "team", requests[0], secret)
 	require.NoError(t, err)
 	return item
 }

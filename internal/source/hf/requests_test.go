@@ -42,6 +42,21 @@ func TestWhatACheckCosts(t *testing.T) {
 	assert.False(t, resolve(t, open(t, "hf://org/repo/onnx", h.Secret(""))).Directory)
 }
 
+func TestWhatACheckCostsThatKeepsAnEarlierCommit(t *testing.T) {
+	h := hub.Start(t, hub.Options{})
+	earlier := h.Commit("org/repo", "main", model())
+	h.Commit("org/repo", "main", map[string][]byte{"README.md": nil})
+	for _, uri := range []string{"hf://org/repo/config.json", "hf://org/repo/onnx/"} {
+		check := func() {
+			src := open(t, uri, h.Secret(""))
+			src.(*repository).previousCommit = earlier
+			assert.Equal(t, earlier, resolve(t, src).Version)
+		}
+		check()
+		assert.Equal(t, [2]int{0, 2}, cost(h, check), uri)
+	}
+}
+
 func TestACachedListingProvesNoAccess(t *testing.T) {
 	h := hub.Start(t, hub.Options{})
 	commit := h.Commit("org/repo", "main", model())

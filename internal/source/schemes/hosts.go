@@ -2,6 +2,7 @@ package schemes
 
 import (
 	"net"
+	"net/url"
 
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/internal/source/hadoop"
@@ -9,31 +10,45 @@ import (
 	"github.com/jobcache/jobcache/internal/source/s3"
 )
 
-// Hosts returns the servers that a URI and its Secret name, without dialling any. base completes the URI.
-// It leaves out what is malformed, and where those servers may send a client next.
-func Hosts(raw, base string, secret source.Secret) (hosts []string) {
+// Hosts returns the servers that a URI and its Secret name, without dialling any. base completes a URI with no scheme.
+// It returns none if the URI or the Secret is malformed, and cannot know where a server will redirect a client.
+func Hosts(raw, base string, secret source.Secret) []string {
 	uri, _, err := source.ParseURI(raw, base)
 	if err != nil {
 		return nil
 	}
-	switch uri.Scheme {
-	case "s3", "s3a":
-		if account, err := s3.AccountOf(secret); err == nil && account.Endpoint != nil {
-			hosts = append(hosts, account.Endpoint.Hostname())
-		}
-	case "hf":
-		if endpoint, err := hf.Endpoint(secret); err == nil {
-			hosts = append(hosts, endpoint.Hostname())
-		}
-	case "hdfs", "webhdfs", "swebhdfs":
-		if cluster, err := hadoop.NewCluster(source.Config{URI: uri, Secret: secret}); err == nil {
-			for _, address := range cluster.NameNodes() {
-				host, _, _ := net.SplitHostPort(address)
-				hosts = append(hosts, host)
-			}
-		}
-	default:
-		hosts = append(hosts, uri.Hostname())
+	if hosts := known[uri.Scheme].hosts; hosts != nil {
+		return hosts(uri, secret)
+	}
+	return []string{uri.Hostname()}
+}
+
+// s3Hosts returns none for AWS itself, whose host depends on the bucket's region.
+func s3Hosts(_ *url.URL, secret source.Secret) []string {
+	account, err := s3.AccountOf(secret)
+	if err != nil || account.Endpoint == nil {
+		return nil
+	}
+	return []string{account.Endpoint.Hostname()}
+}
+
+func hubHosts(_ *url.URL, secret source.Secret) []string {
+	endpoint, err := hf.Endpoint(secret)
+	if err != nil {
+		return nil
+	}
+	return []string{endpoint.Hostname()}
+}
+
+func nameNodeHosts(uri *url.URL, secret source.Secret) []string {
+	cluster, err := hadoop.NewCluster(source.Config{URI: uri, Secret: secret})
+	if err != nil {
+		return nil
+	}
+	var hosts []string
+	for _, address := range cluster.NameNodes() {
+		host, _, _ := net.SplitHostPort(address)
+		hosts = append(hosts, host)
 	}
 	return hosts
 }

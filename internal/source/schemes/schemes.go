@@ -17,24 +17,31 @@ import (
 	"github.com/jobcache/jobcache/internal/source/webhdfs"
 )
 
+// scheme is what the rest of jobcache needs to know of one kind of source. Only open is required.
 type scheme struct {
 	open func(source.Config) (source.Source, error)
+	// name gives an item its default name. Without it, that is the last element of the URI's path.
 	name func(*url.URL) string
+	// immutable reports whether a URI names one version for ever. Without it, no URI does.
+	immutable func(*url.URL) bool
+	// hosts returns the servers that a URI and its Secret name. Without it, that is the URI's host.
+	hosts func(*url.URL, source.Secret) []string
 }
 
+// known has a row for each scheme. A new source is a package beside this one, and a row here.
 var known = map[string]scheme{
-	"http":     {web.New, source.DefaultName},
-	"https":    {web.New, source.DefaultName},
-	"hdfs":     {hdfs.New, source.DefaultName},
-	"webhdfs":  {webhdfs.New, source.DefaultName},
-	"swebhdfs": {webhdfs.New, source.DefaultName},
-	"s3":       {s3.New, source.DefaultName},
-	"s3a":      {s3.New, source.DefaultName},
-	"hf":       {hf.New, hf.Name},
-	"oci":      {oci.New, oci.Name},
+	"http":     {open: web.New},
+	"https":    {open: web.New},
+	"hdfs":     {open: hdfs.New, hosts: nameNodeHosts},
+	"webhdfs":  {open: webhdfs.New, hosts: nameNodeHosts},
+	"swebhdfs": {open: webhdfs.New, hosts: nameNodeHosts},
+	"s3":       {open: s3.New, immutable: s3.Immutable, hosts: s3Hosts},
+	"s3a":      {open: s3.New, immutable: s3.Immutable, hosts: s3Hosts},
+	"hf":       {open: hf.New, name: hf.Name, immutable: hf.Immutable, hosts: hubHosts},
+	"oci":      {open: oci.New, name: oci.Name, immutable: oci.Immutable},
 }
 
-// New returns the source for config.URI.
+// New returns the source for config.URI. It dials nothing, so it can also be used to validate a URI.
 func New(config source.Config) (source.Source, error) {
 	found, ok := known[config.URI.Scheme]
 	if !ok {
@@ -44,7 +51,7 @@ func New(config source.Config) (source.Source, error) {
 	return found.open(config)
 }
 
-// Open is New for an absolute URI that is still text.
+// Open parses an absolute URI, and returns its source.
 func Open(uri string, secret source.Secret, expected source.Expected, network *source.Network) (source.Source, error) {
 	parsed, _, err := source.ParseURI(uri, "")
 	if err != nil {
@@ -55,21 +62,14 @@ func Open(uri string, secret source.Secret, expected source.Expected, network *s
 
 // Immutable reports whether a URI names one version for ever: by a commit, a digest or a version id.
 func Immutable(uri *url.URL) bool {
-	switch uri.Scheme {
-	case "hf":
-		return hf.Immutable(uri)
-	case "oci":
-		return oci.Immutable(uri)
-	case "s3", "s3a":
-		return s3.Immutable(uri)
-	}
-	return false
+	immutable := known[uri.Scheme].immutable
+	return immutable != nil && immutable(uri)
 }
 
 // DefaultName is the name that an item gets from its URI alone.
 func DefaultName(uri *url.URL) string {
-	if found, ok := known[uri.Scheme]; ok {
-		return found.name(uri)
+	if name := known[uri.Scheme].name; name != nil {
+		return name(uri)
 	}
 	return source.DefaultName(uri)
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-// Resolve is src.Resolve, but it gives a directory's files in Blobs too.
+// Resolve calls src.Resolve, and also puts a directory's files in Blobs, where a test can index them.
 func Resolve(ctx context.Context, src source.Source, keep func(string) bool) (source.Resolution, error) {
 	resolved, err := src.Resolve(ctx, keep)
 	if err == nil && resolved.Directory {
@@ -24,6 +24,7 @@ func Resolve(ctx context.Context, src source.Source, keep func(string) bool) (so
 	return resolved, err
 }
 
+// list returns a directory's files by path. It also tries CheckRead, if the source has that.
 func (f Fixture) list(t *testing.T, path string, keep func(string) bool) map[string]content.Blob {
 	t.Helper()
 	src := f.open(t, path)
@@ -46,7 +47,7 @@ func (f Fixture) list(t *testing.T, path string, keep func(string) bool) map[str
 
 func (f Fixture) listing(t *testing.T) {
 	files := map[string][]byte{"top.bin": Bytes(11, 70_000), "sub/deep/er.bin": Bytes(12, 10), "sub/empty": nil}
-	for _, name := range awkward {
+	for _, name := range namesToEscape {
 		files["odd dir/"+name] = []byte(name)
 	}
 	for path, data := range files {
@@ -66,7 +67,7 @@ func (f Fixture) listing(t *testing.T) {
 	requireRange(t, files["top.bin"][100:300], src, blobs["top.bin"], 100, 200)
 }
 
-func (f Fixture) listingWithKeep(t *testing.T) {
+func (f Fixture) filteredListing(t *testing.T) {
 	for _, path := range []string{"a.json", "a.bin", "sub/b.json", "sub/b.bin"} {
 		f.Put(t, "keep/"+path, []byte(path))
 	}
@@ -90,7 +91,8 @@ func (f Fixture) listingAfterChange(t *testing.T) {
 	require.Len(t, after, 3)
 	assert.NotEqual(t, before["edited"], after["edited"])
 	sameDigest := before["same"].Digest != "" && before["same"].Digest == after["same"].Digest
-	assert.True(t, sameDigest || before["same"].Version == after["same"].Version, "an unchanged file keeps its version or digest, or it would be fetched again")
+	assert.True(t, sameDigest || before["same"].Version == after["same"].Version,
+		"an unchanged file keeps its version or digest, or it would be fetched again")
 }
 
 func (f Fixture) directoryNotFound(t *testing.T) {

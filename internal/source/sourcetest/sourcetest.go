@@ -1,4 +1,4 @@
-// Package sourcetest is the contract that every kind of source passes.
+// Package sourcetest has the conformance tests that every kind of source must pass, and helpers for sources' own tests.
 package sourcetest
 
 import (
@@ -18,16 +18,16 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-// Fixture is an origin that the contract can write to. Paths are relative, slash-separated and not
+// Fixture is a server that the tests can write to. Paths are relative, slash-separated and not
 // escaped. Each case works below a top-level directory of its own, and cases run one at a time.
 type Fixture struct {
 	// Put creates or overwrites a file, and its parents.
 	Put func(t *testing.T, path string, data []byte)
 	// Delete removes a file.
 	Delete func(t *testing.T, path string)
-	// Source returns a new Source for a file, or for a directory if path ends in a slash. The contract closes it.
+	// Source returns a new Source for a file, or for a directory if path ends in a slash. The tests close it.
 	Source func(t *testing.T, path string) source.Source
-	// Directories is true if the scheme has them.
+	// Directories is true if a URI of this scheme can name a directory.
 	Directories bool
 	// Immutable is true if a pinned version stays readable after it is overwritten or deleted.
 	Immutable bool
@@ -38,7 +38,7 @@ func Run(t *testing.T, fixture Fixture) {
 	t.Run("resolve", fixture.resolve)
 	t.Run("ranges", fixture.ranges)
 	t.Run("empty file", fixture.emptyFile)
-	t.Run("awkward names", fixture.awkwardNames)
+	t.Run("names that need escaping", fixture.escapedNames)
 	t.Run("concurrent reads", fixture.concurrentReads)
 	t.Run("overwritten", fixture.overwritten)
 	t.Run("overwritten while read", fixture.overwrittenWhileRead)
@@ -47,7 +47,7 @@ func Run(t *testing.T, fixture Fixture) {
 	t.Run("cancel", fixture.cancel)
 	if fixture.Directories {
 		t.Run("listing", fixture.listing)
-		t.Run("listing with keep", fixture.listingWithKeep)
+		t.Run("filtered listing", fixture.filteredListing)
 		t.Run("listing after a change", fixture.listingAfterChange)
 		t.Run("directory not found", fixture.directoryNotFound)
 	}
@@ -70,10 +70,11 @@ func Read(ctx context.Context, from source.Opener, blob content.Blob, offset, le
 	return io.ReadAll(body)
 }
 
-// KeepAll is the keep of an item with no include or exclude.
+// KeepAll is the filter to give Resolve for an item with no include or exclude.
 func KeepAll(string) bool { return true }
 
-var awkward = []string{"a b.txt", "a+b=c&d.txt", "100%.txt", "a%20b.txt", "données-模型.bin", "what?#.txt", "UPPER.Txt", ".hidden"}
+// namesToEscape each need escaping in a URL, or are easily changed on the way.
+var namesToEscape = []string{"a b.txt", "a+b=c&d.txt", "100%.txt", "a%20b.txt", "données-模型.bin", "what?#.txt", "UPPER.Txt", ".hidden"}
 
 func (f Fixture) open(t *testing.T, path string) source.Source {
 	t.Helper()
@@ -96,7 +97,8 @@ func requireRange(t *testing.T, want []byte, from source.Opener, blob content.Bl
 	t.Helper()
 	got, err := Read(t.Context(), from, blob, offset, length)
 	require.NoError(t, err, "%q at %d, length %d", blob.Path, offset, length)
-	require.True(t, bytes.Equal(want, got), "%q at %d, length %d: got %d bytes that are not the %d wanted", blob.Path, offset, length, len(got), len(want))
+	require.True(t, bytes.Equal(want, got),
+		"%q at %d, length %d: got %d bytes that are not the %d wanted", blob.Path, offset, length, len(got), len(want))
 }
 
 func (f Fixture) resolve(t *testing.T) {
@@ -123,8 +125,10 @@ func (f Fixture) ranges(t *testing.T) {
 	data := Bytes(3, size)
 	f.Put(t, "ranges/file.bin", data)
 	src, blob := f.pin(t, "ranges/file.bin")
-	for _, r := range [][2]int64{{0, size}, {0, 1}, {0, 1 << 20}, {1, 1}, {1<<20 - 1, 1<<20 + 2}, {2 << 20, size - 2<<20}, {size - 1, 1}} {
-		requireRange(t, data[r[0]:r[0]+r[1]], src, blob, r[0], r[1])
+	for _, r := range []struct{ offset, length int64 }{
+		{0, size}, {0, 1}, {0, 1 << 20}, {1, 1}, {1<<20 - 1, 1<<20 + 2}, {2 << 20, size - 2<<20}, {size - 1, 1},
+	} {
+		requireRange(t, data[r.offset:r.offset+r.length], src, blob, r.offset, r.length)
 	}
 	for _, offset := range []int64{0, 12345, size - 1} {
 		requireRange(t, data[offset:], src, blob, offset, -1)
@@ -139,11 +143,11 @@ func (f Fixture) emptyFile(t *testing.T) {
 	requireRange(t, nil, src, blob, 0, 0)
 }
 
-func (f Fixture) awkwardNames(t *testing.T) {
-	for _, name := range awkward {
+func (f Fixture) escapedNames(t *testing.T) {
+	for _, name := range namesToEscape {
 		f.Put(t, "names/"+name, []byte(name))
 	}
-	for _, name := range awkward {
+	for _, name := range namesToEscape {
 		src, blob := f.pin(t, "names/"+name)
 		requireRange(t, []byte(name), src, blob, 0, -1)
 	}
@@ -167,7 +171,7 @@ func (f Fixture) concurrentReads(t *testing.T) {
 	require.NoError(t, group.Wait())
 }
 
-// requireOldOrChanged accepts the two honest answers for a version that has been replaced.
+// requireOldOrChanged checks a read of a version that has been replaced. It must give the old bytes, or SourceChanged.
 func (f Fixture) requireOldOrChanged(t *testing.T, old, got []byte, err error) {
 	t.Helper()
 	if err != nil && !f.Immutable {
@@ -175,7 +179,7 @@ func (f Fixture) requireOldOrChanged(t *testing.T, old, got []byte, err error) {
 		return
 	}
 	require.NoError(t, err)
-	require.True(t, bytes.Equal(old, got), "the read ended well, but not with the pinned bytes")
+	require.True(t, bytes.Equal(old, got), "the read succeeded, but did not give the pinned bytes")
 }
 
 func (f Fixture) overwritten(t *testing.T) {
@@ -210,7 +214,8 @@ func (f Fixture) overwrittenWhileRead(t *testing.T) {
 	f.Put(t, "midway/file.bin", Bytes(8, len(old)))
 	rest, err := io.ReadAll(body)
 	if fault.ReasonOf(err) == fault.SourceUnavailable {
-		rest, err = Read(t.Context(), src, blob, int64(len(head)), -1) // A server may drop the readers of what it replaces.
+		// A server may close the connections that read a file when it replaces that file.
+		rest, err = Read(t.Context(), src, blob, int64(len(head)), -1)
 	}
 	f.requireOldOrChanged(t, old, append(head, rest...), err)
 }
@@ -238,7 +243,7 @@ func (f Fixture) notFound(t *testing.T) {
 }
 
 func (f Fixture) cancel(t *testing.T) {
-	// More than a client reads ahead, so that the cancelled read has bytes still to come.
+	// The file is larger than a client's buffers, so that the cancelled read has bytes still to come.
 	f.Put(t, "cancel/file.bin", Bytes(10, 8<<20))
 	src, blob := f.pin(t, "cancel/file.bin")
 	ctx, cancel := context.WithCancel(t.Context())

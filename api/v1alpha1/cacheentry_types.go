@@ -59,7 +59,8 @@ type CacheEntrySpec struct {
 	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	Key string `json:"key"`
 
-	// digestKey is set if the item has a sha256. Once ready, the entry serves every item with the same digestKey.
+	// digestKey is set if the item has a sha256, and may be for a file from the Hugging Face Hub.
+	// Once ready, the entry serves every item with the same digestKey.
 	// +kubebuilder:validation:MaxLength=32
 	// +optional
 	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"

@@ -78,8 +78,9 @@ spec:
             description: spec says what the entry is, and what should become of it.
             properties:
               digestKey:
-                description: digestKey is set if the item has a sha256. Once ready,
-                  the entry serves every item with the same digestKey.
+                description: |-
+                  digestKey is set if the item has a sha256, and may be for a file from the Hugging Face Hub.
+                  Once ready, the entry serves every item with the same digestKey.
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:

@@ -36,7 +36,7 @@ func TestTheFilesOfImagesAndArtifactsInARegistry(t *testing.T) {
 		r.PushImage(t, "m", "olot", "amd64", base, config, weights, card))
 	r.PushImage(t, "m", "titles", "amd64", base, titleOnly(card), titleOnly(config), titleOnly(weights))
 	r.PushImage(t, "m", "flat", "amd64", titleOnly(registry.ImageLayer{Files: files{"config.json": "c"}, Annotations: config.Annotations}))
-	r.PushImage(t, "m", "containerfile", "amd64", base, copied,
+	r.PushImage(t, "m", "containerfile", "amd64", base, step("WORKDIR /", nil), copied,
 		step("RUN ./convert", files{"models/.wh.tmp": "", "models/config.json": "new", "var/log/convert": "done"}))
 	r.PushImage(t, "m", "extended", "amd64", base, copied, config)
 	r.PushImage(t, "m", "repeated", "amd64", config, copied, config)

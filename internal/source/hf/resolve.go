@@ -57,15 +57,23 @@ func (r *repository) mayKeepPrevious(commit string) bool {
 
 func (r *repository) resolveFile(ctx context.Context) (content.Blob, error) {
 	current, err := r.stat(ctx, r.revision, "")
-	if err != nil || current.Digest == "" || !r.mayKeepPrevious(current.Version) {
-		return current, err
+	if err != nil {
+		return content.Blob{}, err
 	}
-	// The earlier commit is asked for each time, because squashing a history deletes it.
+	return r.preferPreviousFile(ctx, current), nil
+}
+
+// preferPreviousFile returns the file at the last check's commit if it is the same there, and otherwise current.
+// It asks for that commit each time, because squashing a history deletes it.
+func (r *repository) preferPreviousFile(ctx context.Context, current content.Blob) content.Blob {
+	if current.Digest == "" || !r.mayKeepPrevious(current.Version) {
+		return current
+	}
 	previous, err := r.stat(ctx, r.previousCommit, "")
-	if err == nil && previous.Digest == current.Digest && previous.Size == current.Size {
-		return previous, nil
+	if err != nil || previous.Digest != current.Digest || previous.Size != current.Size {
+		return current
 	}
-	return current, nil
+	return previous
 }
 
 // statLastProbe asks for the file with which the directory's last check proved access. That gives the current commit
@@ -106,19 +114,24 @@ func (r *repository) resolveDirectory(ctx context.Context, head content.Blob, ke
 		}
 		r.cache.Put(r.probeKey(), []byte(current.probe.Path))
 	}
-	if current.contentDigest == "" || !r.mayKeepPrevious(commit) {
-		return current, nil
+	return r.preferPreviousDirectory(ctx, current, keep), nil
+}
+
+// preferPreviousDirectory is preferPreviousFile for a directory. It closes the listing that it does not return.
+func (r *repository) preferPreviousDirectory(ctx context.Context, current directory, keep func(string) bool) directory {
+	if current.contentDigest == "" || !r.mayKeepPrevious(current.commit) {
+		return current
 	}
 	previous, err := r.list(ctx, r.previousCommit, keep)
 	if err == nil && previous.contentDigest == current.contentDigest {
-		// Its listing may come from the cache, and squashing a history deletes a commit.
+		// The listing may have come from the cache, so it does not show that the commit is still there.
 		if _, err := r.stat(ctx, previous.commit, previous.probe.Path); err == nil {
 			current.files.Close()
-			return previous, nil
+			return previous
 		}
 	}
 	previous.files.Close()
-	return current, nil
+	return current
 }
 
 func (r *repository) currentCommit(ctx context.Context) (string, error) {

@@ -41,6 +41,9 @@ func (r *Resolver) resolveItem(ctx context.Context, namespace string, request Re
 			return Item{}, nil, err
 		}
 	}
+	if err := r.ignoreReupload(ctx, &request, &resolution); err != nil {
+		return Item{}, nil, err
+	}
 	resolution.Private = resolution.Private || network.Local()
 	item, packed, err := request.pin(namespace, resolution)
 	if err == nil && item.Directory != nil {

@@ -78,6 +78,7 @@ func (r *Resolver) resolve(ctx context.Context, jc *v1alpha1.JobCache, previous 
 	for i, request := range requests {
 		request.findPrevious(previous)
 		request.findSameURI(previous)
+		request.lastRevision = ObjectName(record.Owner(), jc.Status.Revision)
 		group.Go(func() error {
 			var err error
 			record.Items[i], packed[i], err = r.resolveItem(ctx, jc.Namespace, request, secrets[request.location.Secret])
@@ -132,8 +133,5 @@ func (r *Resolver) secret(ctx context.Context, namespace, name string) (data sou
 	} else if err != nil {
 		return nil, "", err
 	}
-	if secret.Data == nil {
-		secret.Data = source.Secret{}
-	}
-	return secret.Data, string(secret.UID) + "/" + secret.ResourceVersion, nil
+	return source.NewSecret(secret.Data, secret.Annotations), string(secret.UID) + "/" + secret.ResourceVersion, nil
 }

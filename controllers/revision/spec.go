@@ -33,6 +33,8 @@ type Request struct {
 	previous *Item
 	// sameURI is what the last check found under this name and URI, at any source. It is zero if there was nothing.
 	sameURI Item
+	// lastRevision names the object of the revision that sameURI is from.
+	lastRevision string
 }
 
 // Parse reads a spec's items, files first. On fault.InvalidSpec it still returns those that made sense.

@@ -2,7 +2,6 @@ package source
 
 import (
 	"context"
-	"crypto/tls"
 	"errors"
 	"io"
 	"net/http"
@@ -85,8 +84,8 @@ func TransportFault(err error) error {
 	if errors.Is(err, io.EOF) {
 		err = errors.New("the connection was closed") // No caller may take this for the end of the data.
 	}
-	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-		return fault.New(fault.SourceUnavailable, "the certificate of %s is not trusted (%w): if a private CA signed it, put the CA in the Secret's ca.crt or the chart's sources.caBundle", server, scrubbed{err})
+	if failed := tlsFault(server, err); failed != nil {
+		return failed
 	}
 	return fault.New(fault.SourceUnavailable, "cannot read from %s (%w): check the address, and that the server is up", server, scrubbed{err})
 }

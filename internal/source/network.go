@@ -66,7 +66,7 @@ func NewNetwork(policy Policy) (*Network, error) {
 	if err != nil {
 		return nil, fmt.Errorf("reading the system's certificates: %w", err)
 	}
-	if bundle := trimSaved(policy.CABundle); bundle != "" && !roots.AppendCertsFromPEM([]byte(bundle)) {
+	if bundle := pemText(policy.CABundle); bundle != "" && !roots.AppendCertsFromPEM([]byte(bundle)) {
 		return nil, errors.New("sources.caBundle holds no PEM certificate")
 	}
 	named := allow.specific()
@@ -113,7 +113,7 @@ func (n *Network) DialContext(ctx context.Context, network, address string) (net
 // It never decompresses, and speaks HTTP/1.1, so that each range has a connection's bandwidth to itself.
 func (n *Network) Transport(extraCA []byte) (*http.Transport, error) {
 	roots := n.roots
-	if extra := trimSaved(extraCA); extra != "" {
+	if extra := pemText(extraCA); extra != "" {
 		roots = roots.Clone()
 		if !roots.AppendCertsFromPEM([]byte(extra)) {
 			return nil, fault.New(fault.InvalidSpec, "the Secret's ca.crt holds no PEM certificate: it should start with -----BEGIN CERTIFICATE-----")

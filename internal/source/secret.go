@@ -1,36 +1,75 @@
 package source
 
 import (
-	"cmp"
-	"strconv"
+	"maps"
+	"regexp"
+	"slices"
 	"strings"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
-// Secret is the data of a Kubernetes Secret.
+// Secret is the data of a Kubernetes Secret. Read it with its methods, which allow for how users spell and save things.
 type Secret map[string][]byte
 
-// Text returns the first of keys that has a value, without what editors and echo leave around it.
-func (s Secret) Text(keys ...string) string {
+// Bytes returns the first of keys that has a value, as it is stored. If none has, a key that differs only in letter
+// case or punctuation will do: aws-region for AWS_REGION.
+func (s Secret) Bytes(keys ...string) []byte {
 	for _, key := range keys {
-		if value := trimSaved(s[key]); value != "" {
-			return value
+		if trimSaved(s[key]) != "" {
+			return s[key]
 		}
 	}
-	return ""
+	present := slices.Sorted(maps.Keys(s))
+	for _, key := range keys {
+		for _, other := range present {
+			if SameKey(key, other) && trimSaved(s[other]) != "" {
+				return s[other]
+			}
+		}
+	}
+	return nil
 }
+
+// Text is Bytes as text, without what editors and shells leave around it.
+func (s Secret) Text(keys ...string) string { return trimSaved(s.Bytes(keys...)) }
 
 // Flag returns a key's truth value, or unset if it has none.
 func (s Secret) Flag(key string, unset bool) (bool, error) {
-	value, err := strconv.ParseBool(cmp.Or(s.Text(key), strconv.FormatBool(unset)))
-	if err != nil {
-		return false, fault.New(fault.InvalidSpec, "the Secret's %s is neither true nor false: correct it", key)
+	switch strings.ToLower(s.Text(key)) {
+	case "":
+		return unset, nil
+	case "true", "t", "1", "yes", "on":
+		return true, nil
+	case "false", "f", "0", "no", "off":
+		return false, nil
 	}
-	return value, nil
+	return false, fault.New(fault.InvalidSpec, "the Secret's %s is neither true nor false: correct it", key)
 }
 
-// trimSaved drops white space, and the byte order mark that Windows puts first.
-func trimSaved(text []byte) string {
-	return strings.TrimSpace(strings.TrimPrefix(string(text), "\ufeff"))
+var keyPunctuation = strings.NewReplacer("_", "", "-", "", ".", "")
+
+// SameKey reports whether two keys of a Secret differ only in letter case or punctuation.
+func SameKey(a, b string) bool {
+	return strings.EqualFold(keyPunctuation.Replace(a), keyPunctuation.Replace(b))
+}
+
+var lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")
+
+// trimSaved decodes what a byte order mark announces, and drops the white space around it. Bytes with no mark stay
+// as they are, because a server compares a password's bytes.
+func trimSaved(saved []byte) string {
+	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), saved) // Bad UTF-16 is replaced, not refused.
+	return strings.TrimSpace(lineEnds.Replace(string(text)))
+}
+
+var pemBoundary = regexp.MustCompile(`-----(BEGIN|END) [A-Z0-9 ]+-----`)
+
+// pemText gives each BEGIN and END of a CA bundle a line of its own. Go would silently skip a certificate
+// that was indented, or joined to another with no line break or with its own byte order mark.
+func pemText(saved []byte) string {
+	return pemBoundary.ReplaceAllString(trimSaved(saved), "\n$0\n")
 }

@@ -125,7 +125,7 @@ func (g *namespaceGuard) refusedHosts(ctx context.Context, jc *v1alpha1.JobCache
 		if _, read := secrets[name]; !read && name != "" {
 			var secret corev1.Secret
 			_ = g.api.Get(ctx, client.ObjectKey{Namespace: jc.Namespace, Name: name}, &secret) // The URI alone may tell.
-			secrets[name] = secret.Data
+			secrets[name] = source.NewSecret(secret.Data, secret.Annotations)
 		}
 		hosts = append(hosts, schemes.Hosts(item.URI, base, secrets[name])...)
 	}

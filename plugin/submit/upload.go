@@ -78,13 +78,15 @@ func (p *plan) upload(ctx context.Context, s *session.Session, o Options) error 
 
 // stagingSecret is that of the staged items, or nil if they have none.
 func (p *plan) stagingSecret(ctx context.Context, s *session.Session) (source.Secret, error) {
-	var secret corev1.Secret
-	if name := p.secrets.of(p.area.URI.Scheme); name != "" {
-		if err := s.Client.Get(ctx, client.ObjectKey{Namespace: s.Namespace, Name: name}, &secret); err != nil {
-			return nil, fmt.Errorf("reading --secret for the upload: %w", err)
-		}
+	name := p.secrets.of(p.area.URI.Scheme)
+	if name == "" {
+		return nil, nil
 	}
-	return secret.Data, nil
+	var secret corev1.Secret
+	if err := s.Client.Get(ctx, client.ObjectKey{Namespace: s.Namespace, Name: name}, &secret); err != nil {
+		return nil, fmt.Errorf("reading --secret for the upload: %w", err)
+	}
+	return source.NewSecret(secret.Data, secret.Annotations), nil
 }
 
 // logIn gives the area the items' Secret. What that leaves open about HDFS comes from this machine, as for `hadoop fs`.
@@ -106,7 +108,7 @@ func (p *plan) logIn(secret source.Secret, o Options) error {
 		data["HADOOP_USER_NAME"] = []byte(cmp.Or(o.Getenv("HADOOP_USER_NAME"), o.Getenv("USER")))
 	}
 	for _, name := range []string{"core-site.xml", "hdfs-site.xml"} {
-		if dir := o.Getenv("HADOOP_CONF_DIR"); dir != "" && data[name] == nil {
+		if dir := o.Getenv("HADOOP_CONF_DIR"); dir != "" && data.Bytes(name) == nil {
 			var err error
 			if data[name], err = os.ReadFile(filepath.Join(dir, name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 				return err

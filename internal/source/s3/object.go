@@ -13,9 +13,6 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-// A blob's Version is its ETag, followed by this and its version id if that is known.
-const versionSeparator = " "
-
 // stat reads an object's first byte. Unlike HEAD, that proves that it can be decrypted and is
 // not archived, and a refusal comes with its cause.
 func (s *bucketSource) stat(ctx context.Context, key string) (content.Blob, error) {

@@ -80,9 +80,6 @@ func hasStatus(err error, status int) bool {
 	return ok && answer.status == status
 }
 
-// etagOf spells an ETag the same whether it came in a header or in a listing.
-func etagOf(text string) string { return strings.Trim(strings.TrimPrefix(text, "W/"), `"`) }
-
 func versionQuery(versionID string) url.Values {
 	if versionID == "" {
 		return nil

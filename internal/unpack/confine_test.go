@@ -99,8 +99,8 @@ func TestDiskRefusesWhatTreeWouldHaveCaught(t *testing.T) {
 		assert.Error(t, d.mkdir(dir+"/new"))
 		assert.Error(t, d.symlink(dir+"/new", "x", packedAt))
 		assert.Error(t, d.link("new", dir+"/f"))
-		assert.Error(t, d.sealDir(dir, packedAt))
-		assert.Error(t, d.remove(dir+"/f"))
+		assert.Error(t, d.finishDir(dir, packedAt))
+		assert.Error(t, d.root.RemoveAll(dir+"/f"))
 	}
 	assert.Equal(t, before, y.surroundings(t))
 }

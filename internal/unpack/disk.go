@@ -2,7 +2,6 @@ package unpack
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"path"
 	"sync/atomic"
@@ -11,7 +10,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/jobcache/jobcache/internal/content"
-	"github.com/jobcache/jobcache/internal/fault"
 )
 
 // disk is the only way to the filesystem. Its paths are clean and relative, and the kernel refuses
@@ -23,8 +21,8 @@ type disk struct {
 	root *os.Root
 	top  *os.File
 	fd   int
-	// modeSurvives is set once a new file is seen to get content.FileMode, whatever the umask and default ACL are.
-	modeSurvives atomic.Bool
+	// skipChmod is set once a new file is seen to get content.FileMode, whatever the umask and default ACL are.
+	skipChmod atomic.Bool
 }
 
 func openDisk(dir string) (*disk, error) {
@@ -45,7 +43,8 @@ func (d *disk) close() {
 }
 
 func (d *disk) open(name string, flags int, mode uint64) (fd int, err error) {
-	how := unix.OpenHow{Flags: uint64(flags | unix.O_CLOEXEC), Mode: mode, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS}
+	const confined = unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS
+	how := unix.OpenHow{Flags: uint64(flags | unix.O_CLOEXEC), Mode: mode, Resolve: confined}
 	err = uninterrupted(func() error {
 		fd, err = unix.Openat2(d.fd, name, &how)
 		return err
@@ -69,29 +68,22 @@ func (d *disk) replacing(name string, create func() error) error {
 	if err := create(); !errors.Is(err, unix.EEXIST) {
 		return err
 	}
-	if err := d.remove(name); err != nil {
+	if err := d.root.RemoveAll(name); err != nil {
 		return err
 	}
 	return create()
 }
 
-func (d *disk) remove(name string) error {
-	return d.root.RemoveAll(name)
-}
-
-func (d *disk) lstat(name string) (stat unix.Stat_t, err error) {
-	err = d.at(name, func(dir int, base string) error { return unix.Fstatat(dir, base, &stat, unix.AT_SYMLINK_NOFOLLOW) })
-	return stat, err
-}
-
-func (d *disk) readlink(name string) (text string, err error) {
-	err = d.at(name, func(dir int, base string) error {
-		var buf [unix.PathMax]byte
-		n, err := unix.Readlinkat(dir, base, buf[:])
-		text = string(buf[:max(n, 0)])
-		return err
-	})
-	return text, err
+// lstat returns the S_IFMT kind and the mtime of what is at name.
+func (d *disk) lstat(name string) (kind uint32, mtime time.Time, err error) {
+	fd, err := d.open(name, unix.O_PATH|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return 0, mtime, err
+	}
+	defer unix.Close(fd)
+	var stat unix.Stat_t
+	err = unix.Fstat(fd, &stat)
+	return stat.Mode & unix.S_IFMT, time.Unix(stat.Mtim.Unix()), err
 }
 
 func (d *disk) mkdir(name string) error {
@@ -100,17 +92,14 @@ func (d *disk) mkdir(name string) error {
 	})
 }
 
-// sealDir gives a directory its mode, and its mtime unless that is zero.
-func (d *disk) sealDir(name string, mtime time.Time) error {
+// finishDir gives a directory its mode, and its mtime unless that is zero.
+func (d *disk) finishDir(name string, mtime time.Time) error {
 	fd, err := d.open(name, unix.O_RDONLY|unix.O_DIRECTORY, 0)
 	if err != nil {
 		return err
 	}
 	defer unix.Close(fd)
-	if err := unix.Fchmod(fd, content.DirectoryMode); err != nil {
-		return err
-	}
-	return setMtime(fd, "", mtime, unix.AT_EMPTY_PATH)
+	return errors.Join(unix.Fchmod(fd, content.DirectoryMode), setMtime(fd, "", mtime, unix.AT_EMPTY_PATH))
 }
 
 func (d *disk) symlink(name, text string, mtime time.Time) error {
@@ -147,19 +136,17 @@ func (d *disk) writeFile(name string, mtime time.Time, fill func(*output) error)
 		return err
 	}
 	out.startWriteBack(minWriteBack)
-	return diskError(name, errors.Join(d.ensureMode(out.fd), setMtime(out.fd, "", mtime, unix.AT_EMPTY_PATH), unix.Close(out.fd)))
+	err = errors.Join(d.ensureMode(out.fd), setMtime(out.fd, "", mtime, unix.AT_EMPTY_PATH), unix.Close(out.fd))
+	return diskError(name, err)
 }
 
 func (d *disk) ensureMode(fd int) error {
-	if d.modeSurvives.Load() {
+	if d.skipChmod.Load() {
 		return nil
 	}
 	var stat unix.Stat_t
-	if err := unix.Fstat(fd, &stat); err != nil {
-		return err
-	}
-	if stat.Mode&^unix.S_IFMT == content.FileMode {
-		d.modeSurvives.Store(true)
+	if unix.Fstat(fd, &stat) == nil && stat.Mode&^unix.S_IFMT == content.FileMode {
+		d.skipChmod.Store(true)
 		return nil
 	}
 	return unix.Fchmod(fd, content.FileMode)
@@ -179,23 +166,4 @@ func uninterrupted(call func() error) error {
 			return err
 		}
 	}
-}
-
-// diskError blames the archive only for what no node could store.
-func diskError(name string, err error) error {
-	switch {
-	case err == nil:
-		return nil
-	case errors.Is(err, unix.ENAMETOOLONG):
-		return nameTooLong(name)
-	case errors.Is(err, unix.EFBIG):
-		return tooManyBytes(name)
-	case errors.Is(err, unix.EMLINK):
-		return fault.New(fault.TooLarge, "entry %s has more hard links than the node's filesystem allows; pack it with tar --hard-dereference", quote(name))
-	}
-	return fmt.Errorf("unpacking %s: %w", quote(name), err)
-}
-
-func nameTooLong(name string) error {
-	return bad("entry %s has a name or link that is too long (the limits are 255 bytes an element and 4095 in all); shorten it", quote(name))
 }

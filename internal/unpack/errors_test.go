@@ -44,6 +44,7 @@ func TestBadArchivesNameTheirCause(t *testing.T) {
 		"LFS pointer":      {[]byte("version https://git-lfs.github.com/spec/v1\noid sha256:00\n"), "Git LFS pointer"},
 		"text":             {[]byte("a,b\n1,2\n"), "list it under files"},
 		"7z":               {packedBy(t, "7z a -t7z $OUT .", plain), "a 7z archive"},
+		"lzma":             {piped(t, bare, "xz", "-0", "--format=lzma"), "compressed with lzma"},
 		"lone gzip":        {gzipOf(t, []byte("a,b\n")), "gzip but holds no tar; to serve it as it is, list it under files"},
 		"gzip of nothing":  {gzipOf(t, nil), "holds no tar"},
 		"lone zstd":        {piped(t, []byte(noise(1, 999)), "zstd"), "zstd but holds no tar"},
@@ -58,7 +59,9 @@ func TestBadArchivesNameTheirCause(t *testing.T) {
 		"cut in a program": {slices.Concat([]byte(launcher), nested[:innerEnd+99]), "truncated"},
 		"tar header":       {flipped(bare, 2*tarBlockSize), "the tar is damaged"},
 		"first tar header": {flipped(bare, 0), "first header"},
-		"cut at an entry":  {bare[:2*tarBlockSize], "the tar is truncated"},
+		"cut in padding":   {bare[:2*tarBlockSize-1], "the tar is truncated"},
+		"cut in a header":  {bare[:2*tarBlockSize+1], "the tar is truncated"},
+		"cut after a name": {tarOf(t, regular(strings.Repeat("n", 200), ""))[:2*tarBlockSize], "the tar is truncated"},
 		"gzip CRC":         {flipped(gzipOf(t, append(bare, make([]byte, 4<<20)...)), -5), "checksum does not match"},
 		"gzip length":      {flipped(gzipOf(t, bare), -1), "checksum does not match"},
 		"zstd checksum":    {flipped(piped(t, bare, "zstd"), -1), "zstd stream is damaged"},
@@ -80,7 +83,7 @@ func everyFormat(t *testing.T) map[string][]byte {
 	list := []member{regular("a", noise(1, 700)), regular("d/"+strings.Repeat("n", 200), strings.Repeat("text ", 300))}
 	bare := tarOf(t, list...)
 	return map[string][]byte{
-		"tar": bare[:len(bare)-tarBlockSize], "gzip": gzipOf(t, bare), "zip": zipOf(t, list...),
+		"tar": withoutEndBlocks(bare), "gzip": gzipOf(t, bare), "zip": zipOf(t, list...),
 		"zstd": piped(t, bare, "zstd"), "long zstd": piped(t, bare, "zstd", "--long=30"),
 		"xz": piped(t, bare, "xz", "-0"), "bzip2": piped(t, bare, "bzip2", "-1"),
 	}
@@ -100,10 +103,19 @@ func TestEveryTruncationIsRefused(t *testing.T) {
 	for name, archive := range everyFormat(t) {
 		dir := unpacked(t, archive, Options{})
 		for _, n := range cuts(len(archive)) {
+			if name == "tar" && n == 3*tarBlockSize {
+				continue // The first entry ends here, so this is a whole tar without its end blocks.
+			}
 			err := Into(t.Context(), dir, inputOf(archive[:n]), Options{})
 			require.Equal(t, fault.BadArchive, fault.ReasonOf(err), "%s cut to %d of %d: %v", name, n, len(archive), err)
 		}
 	}
+}
+
+func TestZerosInAStrippedFileAreNotTheEnd(t *testing.T) {
+	archive := tarOf(t, regular("top/a", "1"), regular("zeros", strings.Repeat("\x00", tarBlockSize)), regular("top/b", "2"))
+	requireTree(t, layout{"a": "1", "b": "2"}, unpacked(t, archive, Options{StripComponents: 1}))
+	requireFault(t, refusal(t, archive[:4*tarBlockSize-1], Options{StripComponents: 1}), fault.BadArchive, "truncated")
 }
 
 func TestInputErrorsKeepTheirIdentity(t *testing.T) {
@@ -256,8 +268,8 @@ func TestTheLimitOnEntriesIsExact(t *testing.T) {
 }
 
 func TestTarWithTooManyEntriesIsRefusedBeforeItIsWritten(t *testing.T) {
-	limitEntries(t, censusAfter+2)
-	start := bytes.Repeat(tarOf(t, directory("d"))[:tarBlockSize], censusAfter+1)
+	limitEntries(t, countAfter+2)
+	start := bytes.Repeat(tarOf(t, directory("d"))[:tarBlockSize], countAfter+1)
 	requireTree(t, layout{"d": aDir, "late": aDir}, unpacked(t, slices.Concat(start, tarOf(t, directory("late"))), Options{}))
 
 	dir := t.TempDir()

@@ -1,10 +1,6 @@
 package unpack
 
 import (
-	"archive/zip"
-	"hash/crc32"
-	"os"
-	"os/exec"
 	"path/filepath"
 	"runtime"
 	"slices"
@@ -14,8 +10,6 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-
-	"github.com/jobcache/jobcache/test/need"
 )
 
 var (
@@ -149,35 +143,4 @@ func TestZstdMatchFromFarBack(t *testing.T) {
 	archive := piped(t, tarOf(t, list...), "zstd", "-1", "--long=31")
 	require.Less(t, len(archive), smallWindow+5<<19, "the packer should have found the repeat")
 	assert.True(t, repeated == string(readFile(t, filepath.Join(unpacked(t, archive, Options{}), "c"))))
-}
-
-func TestZipNamesThatAreNotUTF8(t *testing.T) {
-	const raw = "caf\x82"
-	for name, adjust := range map[string]func(*zip.FileHeader){
-		"from Unix":    func(*zip.FileHeader) {},
-		"from Windows": fromWindows,
-	} {
-		t.Run(name, func(t *testing.T) {
-			archive, file, theirs := zipWith(t, adjust, regular(raw, "x")), filepath.Join(t.TempDir(), "a.zip"), t.TempDir()
-			require.NoError(t, os.WriteFile(file, archive, 0o644))
-			unzip := exec.Command(need.Program(t, "unzip"), "-q", file, "-d", theirs)
-			unzip.Env = []string{"LC_ALL=C.UTF-8"}
-			said, err := unzip.CombinedOutput()
-			require.NoError(t, err, "%s", said)
-			requireTree(t, readLayout(t, theirs), unpacked(t, archive, Options{}))
-		})
-	}
-}
-
-func TestZipNamesInUTF8WithoutTheFlag(t *testing.T) {
-	const raw = "caf\x82"
-	withUnicodePath := zipWith(t, func(header *zip.FileHeader) {
-		header.Extra = append(le.AppendUint32([]byte("\x75\x70\x0a\x00\x01"), crc32.ChecksumIEEE([]byte(raw))), "café"...)
-	}, regular(raw, "x"))
-	unflagged := zipWith(t, func(header *zip.FileHeader) {
-		fromWindows(header)
-		header.NonUTF8 = true
-	}, regular("café", "x"))
-	requireTree(t, layout{"café": "x"}, unpacked(t, withUnicodePath, Options{}))
-	requireTree(t, layout{"café": "x"}, unpacked(t, unflagged, Options{}))
 }

@@ -230,7 +230,7 @@ func packedBy(t testing.TB, script string, files layout) []byte {
 	t.Helper()
 	for word := range strings.FieldsSeq(script) {
 		switch word {
-		case "tar", "zip", "7z", "zstd", "xz", "bzip2", "git":
+		case "tar", "bsdtar", "zip", "7z", "zstd", "xz", "bzip2", "git":
 			need.Program(t, word)
 		}
 	}

@@ -1,8 +1,6 @@
 package unpack
 
 import (
-	"bufio"
-	"bytes"
 	"context"
 	"io"
 	"sync/atomic"
@@ -16,9 +14,9 @@ type watchedInput struct {
 	failure atomic.Pointer[error]
 }
 
-func (w *watchedInput) note(err error) {
+func (w *watchedInput) record(err error) {
 	if err != nil && err != io.EOF { //nolint:errorlint // A wrapped EOF is a failure, not the end.
-		failure := err
+		failure := err // A copy keeps err off the heap in the usual case.
 		w.failure.CompareAndSwap(nil, &failure)
 	}
 }
@@ -28,13 +26,13 @@ func (w *watchedInput) Read(p []byte) (int, error) {
 		return 0, *failure
 	}
 	n, err := w.in.Read(p)
-	w.note(err)
+	w.record(err)
 	return n, err
 }
 
 func (w *watchedInput) Whole(ctx context.Context) (io.ReaderAt, int64, error) {
 	whole, size, err := w.in.Whole(ctx)
-	w.note(err)
+	w.record(err)
 	return watchedReaderAt{whole, w}, size, err
 }
 
@@ -45,24 +43,6 @@ type watchedReaderAt struct {
 
 func (w watchedReaderAt) ReadAt(p []byte, offset int64) (int, error) {
 	n, err := w.whole.ReadAt(p, offset)
-	w.input.note(err)
+	w.input.record(err)
 	return n, err
-}
-
-// peekHead returns the stream's first tar block, or all of a shorter stream. It gives up when ctx ends.
-func peekHead(ctx context.Context, stream *bufio.Reader) ([]byte, error) {
-	peeked := make(chan chunk, 1)
-	go func() {
-		head, err := stream.Peek(tarBlockSize)
-		peeked <- chunk{data: bytes.Clone(head), err: err}
-	}()
-	select {
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	case head := <-peeked:
-		if head.err == io.EOF { //nolint:errorlint // A wrapped EOF is a failure, not the end.
-			return head.data, nil
-		}
-		return head.data, head.err
-	}
 }

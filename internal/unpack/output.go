@@ -1,11 +1,13 @@
 package unpack
 
 import (
+	"cmp"
 	"errors"
 	"io"
 
-	"github.com/jobcache/jobcache/internal/content"
 	"golang.org/x/sys/unix"
+
+	"github.com/jobcache/jobcache/internal/content"
 )
 
 const (
@@ -17,22 +19,21 @@ const (
 
 // output is a file being written from start to end.
 type output struct {
-	name    string
-	fd      int
-	offset  int64
-	started int64 // write-back has been started up to here
+	name   string
+	fd     int
+	offset int64
+	// started is the offset up to which write-back has been started.
+	started int64
 }
 
 func (o *output) write(data []byte) error {
 	for len(data) > 0 {
 		n, err := unix.Pwrite(o.fd, data, o.offset)
-		switch {
-		case errors.Is(err, unix.EINTR):
+		if errors.Is(err, unix.EINTR) {
 			continue
-		case err != nil:
-			return diskError(o.name, err)
-		case n == 0:
-			return diskError(o.name, io.ErrShortWrite)
+		}
+		if n <= 0 {
+			return diskError(o.name, cmp.Or(err, io.ErrShortWrite))
 		}
 		data = data[n:]
 		o.offset += int64(n)
@@ -41,9 +42,9 @@ func (o *output) write(data []byte) error {
 	return nil
 }
 
-// writeSparse leaves holes for blocks of zeros, and calls pay before it writes the others.
+// writeSparse leaves holes for blocks of zeros, and calls reserve before it writes the others.
 // The file has its full size already, and data starts at a block boundary.
-func (o *output) writeSparse(data []byte, pay func(bytes int64) error) error {
+func (o *output) writeSparse(data []byte, reserve func(bytes int64) error) error {
 	for len(data) > 0 {
 		n := min(content.BlockSize, len(data))
 		hole := allZero(data[:n])
@@ -56,7 +57,7 @@ func (o *output) writeSparse(data []byte, pay func(bytes int64) error) error {
 		}
 		if hole {
 			o.offset += int64(n)
-		} else if err := pay(int64(n)); err != nil {
+		} else if err := reserve(int64(n)); err != nil {
 			return err
 		} else if err := o.write(data[:n]); err != nil {
 			return err
@@ -73,7 +74,7 @@ func (o *output) setSize(size int64) error {
 // startWriteBack lets the disk work while we decode, which shortens the caller's flush.
 func (o *output) startWriteBack(atLeast int64) {
 	if n := o.offset - o.started; n >= atLeast {
-		// Only a hint: the flush reports what failed.
+		// This is only a hint: the flush reports what failed.
 		_ = unix.SyncFileRange(o.fd, o.started, n, unix.SYNC_FILE_RANGE_WRITE)
 		o.started = o.offset
 	}

@@ -7,37 +7,41 @@ import (
 	"strings"
 	"time"
 
-	"github.com/jobcache/jobcache/internal/content"
 	"golang.org/x/sys/unix"
+
+	"github.com/jobcache/jobcache/internal/content"
 )
 
 // maxLinkHops is the kernel's own limit.
 const maxLinkHops = 40
 
-// relative turns an entry's name into a clean path below the top, which is ".".
-// It is empty if stripping leaves nothing. As in tar, a leading "./" counts as a component.
-func relative(name string, strip int) (string, error) {
+// splitName splits an entry's name into the prefix that is stripped and a clean path below the top, which is ".".
+// The path is empty if nothing is left. As in tar, a leading "./" counts as a component.
+func splitName(name string, strip int) (prefix, rest string, err error) {
 	if strings.ContainsRune(name, 0) {
-		return "", bad("entry %s has a NUL byte in its name; pack the archive again", quote(name))
+		return "", "", badArchive("entry %s has a NUL byte in its name; pack the archive again", quote(name))
 	}
 	if strings.Contains(name, "..") && slices.Contains(strings.Split(name, "/"), "..") {
-		return "", outside(name)
+		return "", "", outside(name)
 	}
-	rest := strings.TrimLeft(name, "/")
+	rest = strings.TrimLeft(name, "/")
 	for range strip {
-		_, rest, _ = strings.Cut(rest, "/")
-		if rest = strings.TrimLeft(rest, "/"); rest == "" {
-			return "", nil
+		element, after, _ := strings.Cut(rest, "/")
+		prefix, rest = prefix+element+"/", strings.TrimLeft(after, "/")
+		// macOS keeps metadata in __MACOSX, which mirrors the top folder. Stripping would mix it into the real files.
+		if rest == "" || element == "__MACOSX" {
+			return "", "", nil
 		}
 	}
-	if rest = path.Clean(rest); len(rest) >= unix.PathMax {
-		return "", nameTooLong(name)
+	rest = path.Clean(rest)
+	if len(rest) >= unix.PathMax {
+		return "", "", nameTooLong(name)
 	}
-	return rest, nil
+	return prefix, rest, nil
 }
 
 // resolve follows the links among a path's directories, and makes the directories that are missing.
-// No worker has the path that it returns still to write.
+// It waits until any file at the resulting path is written.
 func (t *tree) resolve(name string) (string, error) {
 	if _, known := t.dirs[path.Dir(name)]; !known {
 		dir, err := t.walk(name)
@@ -46,7 +50,7 @@ func (t *tree) resolve(name string) (string, error) {
 		}
 		name = path.Join(dir, path.Base(name))
 	}
-	return name, t.crew.settle(name)
+	return name, t.writers.waitFor(name)
 }
 
 // walk returns the real directory that holds name.
@@ -67,7 +71,7 @@ func (t *tree) walk(name string) (string, error) {
 		case unix.S_IFDIR:
 			dir = next
 		case unix.S_IFLNK:
-			text, err := t.disk.readlink(next)
+			text, err := t.disk.root.Readlink(next)
 			if err != nil {
 				return "", diskError(name, err)
 			}
@@ -75,11 +79,11 @@ func (t *tree) walk(name string) (string, error) {
 				return "", outside(name)
 			}
 			if hops++; hops > maxLinkHops {
-				return "", bad("entry %s lies behind a loop of symbolic links; pack the archive again", quote(name))
+				return "", badArchive("entry %s lies behind a loop of symbolic links; pack the archive again", quote(name))
 			}
 			rest = text + "/" + rest
 		default:
-			return "", bad("entry %s lies below %s, which is a file; pack the archive again", quote(name), quote(next))
+			return "", t.belowFile(name, next)
 		}
 	}
 	return dir, nil
@@ -90,35 +94,28 @@ func (t *tree) enter(name string) (uint32, error) {
 	if _, known := t.dirs[name]; known {
 		return unix.S_IFDIR, nil
 	}
-	if err := t.crew.settle(name); err != nil {
+	if err := t.writers.waitFor(name); err != nil {
 		return 0, err
 	}
-	stat, err := t.disk.lstat(name)
+	kind, mtime, err := t.disk.lstat(name)
 	if errors.Is(err, unix.ENOENT) {
 		return unix.S_IFDIR, t.makeDir(name)
 	}
-	if err != nil {
-		return 0, diskError(name, err)
-	}
-	kind := stat.Mode & unix.S_IFMT
 	if kind == unix.S_IFDIR {
-		t.remember(name, time.Unix(stat.Mtim.Unix()))
+		t.remember(name, mtime)
 	}
-	return kind, nil
+	return kind, diskError(name, err)
 }
 
 func (t *tree) makeDir(name string) error {
-	if err := t.budget.spendInode(name); err != nil {
-		return err
-	}
-	if err := t.budget.spend(content.BlockSize); err != nil {
+	if err := t.reserved.useInode(name, content.BlockSize); err != nil {
 		return err
 	}
 	if err := t.disk.mkdir(name); err != nil {
 		return diskError(name, err)
 	}
 	t.remember(name, time.Time{})
-	return nil
+	return t.origins.set(name, t.prefix+name)
 }
 
 func (t *tree) remember(dir string, mtime time.Time) {
@@ -126,14 +123,14 @@ func (t *tree) remember(dir string, mtime time.Time) {
 	t.dirsBytes += len(dir) + mapEntryBytes
 }
 
-// sealDirs gives the remembered directories their modes and mtimes, and forgets them.
+// finishDirs gives the remembered directories their modes and mtimes, and forgets them.
 // If one is entered again, its mtime is read back from the disk.
-func (t *tree) sealDirs() error {
-	if err := t.crew.drain(); err != nil {
+func (t *tree) finishDirs() error {
+	if err := t.writers.flush(); err != nil {
 		return err
 	}
 	for dir, mtime := range t.dirs {
-		if err := t.disk.sealDir(dir, mtime); err != nil {
+		if err := t.disk.finishDir(dir, mtime); err != nil {
 			return diskError(dir, err)
 		}
 	}

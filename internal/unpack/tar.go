@@ -2,202 +2,134 @@ package unpack
 
 import (
 	"archive/tar"
-	"bufio"
 	"context"
 	"errors"
 	"io"
 	"strings"
 )
 
-// GNU's entry types that archive/tar has no name for.
 const (
-	typeDumpDir     = 'D'
-	typeMultiVolume = 'M'
-	typeVolumeLabel = 'V'
+	// Making a million files only to refuse the next is slow. So once a tar has shown countAfter entries
+	// within countWithinBytes, which makes reading far cheaper than writing, all of its entries are counted.
+	countAfter       = 20_000
+	countWithinBytes = countAfter * 4 << 10
 )
 
-const (
-	// Making a million files only to refuse the next is slow. So once a tar has shown censusAfter entries
-	// within censusBytes, which makes reading far cheaper than writing, all of its entries are counted.
-	censusAfter = 20_000
-	censusBytes = censusAfter * 4 << 10
-)
-
-// tarStream watches what archive/tar reads, since that takes a missing end marker for a proper end.
-type tarStream struct {
-	*ahead
-	offset int64
-	// inHeader is set between entries, where a block of zeros is the marker.
-	inHeader, sawMarker bool
-}
-
-func (s *tarStream) Read(p []byte) (int, error) {
-	n, err := s.ahead.Read(p)
-	s.offset += int64(n)
-	if s.inHeader && n == tarBlockSize && allZero(p[:n]) {
-		s.sawMarker = true
-	}
-	return n, err
-}
-
-// next returns the next entry, or nil at the end.
-func (s *tarStream) next(form format, entries *tar.Reader) (*tar.Header, error) {
-	s.inHeader, s.sawMarker = true, false
-	header, err := entries.Next()
-	s.inHeader = false
-	switch {
-	case err == nil, errors.Is(err, tar.ErrInsecurePath):
-		return header, nil
-	case s.sawMarker && (errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF)):
-		return nil, nil
-	case errors.Is(err, io.EOF) && form != tarFormat:
-		// Some packers leave the marker out. The compressed stream's own end shows that nothing is lost.
-		return nil, nil
-	}
-	return nil, damaged("the tar", err)
-}
-
-func untar(ctx context.Context, t *tree, form format, packed *bufio.Reader, src Input) error {
-	var memory windowClaim
-	stream := &tarStream{ahead: decodeAhead(ctx, form, func() (io.ReadCloser, error) {
-		return decompress(ctx, form, packed, src, &memory)
-	})}
-	head, err := stream.peek()
-	if err != nil && !errors.Is(err, io.EOF) {
-		return err
-	}
-	if !startsTar(head) {
-		// A stream that breaks off within its first block is damaged, whatever it holds.
-		if _, err := stream.Read(make([]byte, tarBlockSize)); err != nil && !errors.Is(err, io.EOF) {
+func untar(ctx context.Context, t *tree, src Input) error {
+	stream := startDecoder(ctx, src, &windowMemory{src: src})
+	if head, _ := stream.peek(); startsTar(head) {
+		if err := addTarEntries(ctx, t, newTarReader(stream), src); err != nil {
 			return err
 		}
-		return noTarInside(form)
+		// Something other than an empty tar may start with zeros, as a disk image does.
+		if blank, err := stream.drain(); err != nil || blank || t.entries > 0 {
+			return err
+		}
+	} else if _, err := stream.Read(make([]byte, tarBlockSize)); err != nil && !errors.Is(err, io.EOF) {
+		return err // A stream that breaks off within its first block is damaged, whatever it holds.
 	}
+	if stream.format == tarFormat {
+		return errNotTar
+	}
+	return badArchive("the file is compressed with %s but holds no tar; "+listUnderFiles, stream.format)
+}
 
-	entries := tar.NewReader(stream)
+func addTarEntries(ctx context.Context, t *tree, r *tarReader, src Input) error {
 	runStart, counted := int64(0), false
-	for count := 0; ; count++ {
-		header, err := stream.next(form, entries)
-		if err != nil {
-			return err
-		}
+	for {
+		header, err := r.next()
 		if header == nil {
-			blank, err := stream.drain()
-			if err == nil && count == 0 && !blank {
-				return noTarInside(form) // a disk image, say, which starts with zeros
-			}
 			return err
 		}
-		if err := addTarEntry(t, header, entries); err != nil {
+		if err := addTarEntry(t, header, r); err != nil {
 			return err
 		}
-		if counted || (count+1)%censusAfter != 0 {
+		if counted || t.entries%countAfter != 0 {
 			continue
 		}
-		if counted = stream.offset-runStart <= censusBytes; counted {
-			inodes, err := census(ctx, form, src, t.strip)
-			if err != nil {
-				return err
-			}
-			if err := t.budget.askInodes(inodes); err != nil {
+		counted = r.stream.offset-runStart <= countWithinBytes
+		runStart = r.stream.offset
+		if counted {
+			if err := countTarEntries(ctx, t, src); err != nil {
 				return err
 			}
 		}
-		runStart = stream.offset
 	}
 }
 
-// census reads the tar apart from the unpacking, and refuses one with too many entries.
-// It returns how many need an inode. It gives up, and returns 0, rather than hold a second large window.
-func census(ctx context.Context, form format, src Input, strip int) (inodes int64, err error) {
+// countTarEntries reads the whole tar a second time. It refuses one with too many entries, and else reserves
+// their inodes. It gives up rather than hold a second large window.
+func countTarEntries(ctx context.Context, t *tree, src Input) error {
 	whole, size, err := src.Whole(ctx)
 	if err != nil {
-		return 0, err
+		return err
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	stream := &tarStream{ahead: decodeAhead(ctx, form, func() (io.ReadCloser, error) {
-		packed := bufio.NewReaderSize(io.NewSectionReader(whole, 0, size), inputBufferSize)
-		return decompress(ctx, form, packed, src, nil)
-	})}
-	entries := tar.NewReader(stream)
-	for count := 0; count <= maxEntries; {
-		header, err := stream.next(form, entries)
-		if errors.Is(err, errLargeWindow) {
-			return 0, nil
+	r := newTarReader(startDecoder(ctx, io.NewSectionReader(whole, 0, size), &windowMemory{src: src, smallOnly: true}))
+	var inodes int64
+	for range maxEntries + 1 {
+		header, err := r.next()
+		switch {
+		case errors.Is(err, errLargeWindow):
+			return nil
+		case err != nil:
+			return err
+		case header == nil:
+			return t.reserved.growInodesTo(inodes)
 		}
-		if header == nil {
-			return inodes, err
-		}
-		if isLabel(header) {
-			continue
-		}
-		count++
-		if name, _ := relative(header.Name, strip); name != "" && header.Typeflag != tar.TypeLink {
+		if _, name, _ := splitName(header.Name, t.strip); name != "" && header.Typeflag != tar.TypeLink {
 			inodes++
 		}
 	}
-	return 0, tooManyEntries()
-}
-
-func isLabel(header *tar.Header) bool {
-	return header.Typeflag == tar.TypeXGlobalHeader || header.Typeflag == typeVolumeLabel
+	return tooManyEntries()
 }
 
 func addTarEntry(t *tree, header *tar.Header, body io.Reader) error {
-	if isLabel(header) {
-		return nil
-	}
+	e := entry{name: header.Name, mtime: header.ModTime, target: header.Linkname, size: header.Size}
 	switch header.Typeflag {
 	case tar.TypeDir, typeDumpDir:
-		return t.addDir(header.Name, header.ModTime)
+		e.kind = kindDir
 	case tar.TypeSymlink:
-		return t.addSymlink(header.Name, header.Linkname, header.ModTime)
+		e.kind = kindSymlink
 	case tar.TypeLink:
-		return t.addHardLink(header.Name, header.Linkname)
+		e.kind = kindHardLink
 	case tar.TypeChar, tar.TypeBlock, tar.TypeFifo:
-		return t.drop(header.Name)
+		e.kind = kindDevice
 	case typeMultiVolume:
-		return bad("the file is one volume of a multi-volume tar; pack it as a single archive")
+		return badArchive("the file is one volume of a multi-volume tar; pack it as a single archive")
+	default: // As in GNU tar, an unknown type is a regular file, or a directory if its name says so.
+		if strings.HasSuffix(header.Name, "/") {
+			e.kind = kindDir
+		}
 	}
-	if strings.HasSuffix(header.Name, "/") {
-		return t.addDir(header.Name, header.ModTime)
+	if isSparse(header) {
+		e.size = 0 // Its blocks are reserved as they are written.
 	}
-	return addTarFile(t, header, body) // as in tar, an unknown type is a regular file
+	return t.add(e, func(name string) error { return writeTarFile(t, name, header, body) })
 }
 
-func addTarFile(t *tree, header *tar.Header, body io.Reader) error {
-	name, err := t.place(header.Name)
-	if err != nil || name == "" {
-		return err
-	}
-	if header.Size > maxBytes {
-		return tooManyBytes(header.Name)
-	}
-	if err := t.budget.spendInode(name); err != nil {
-		return err
-	}
+func writeTarFile(t *tree, name string, header *tar.Header, body io.Reader) error {
 	if isSparse(header) {
 		return t.disk.writeFile(name, header.ModTime, func(out *output) error {
 			if err := out.setSize(header.Size); err != nil {
 				return err
 			}
-			return copyEntry(t.ctx, name, body, header.Size, func(data []byte) error { return out.writeSparse(data, t.budget.spend) })
+			write := func(data []byte) error { return out.writeSparse(data, t.reserved.useBytes) }
+			return copyEntry(t.ctx, name, body, header.Size, write)
 		})
-	}
-	if err := t.budget.spend(header.Size); err != nil {
-		return err
 	}
 	if header.Size > bufferSize {
 		return t.disk.writeFile(name, header.ModTime, func(out *output) error {
 			return copyEntry(t.ctx, name, body, header.Size, out.write)
 		})
 	}
-	data := t.crew.hold(header.Size)
+	data := t.writers.allocate(header.Size)
 	if _, err := io.ReadFull(body, data); err != nil {
 		return damaged("entry "+quote(name), err)
 	}
-	return t.crew.add(file{name: name, mtime: header.ModTime, size: header.Size, fill: func(out *output) error { return out.write(data) }})
+	fill := func(out *output) error { return out.write(data) }
+	return t.writers.add(file{name: name, mtime: header.ModTime, size: header.Size, fill: fill})
 }
 
 func isSparse(header *tar.Header) bool {

@@ -18,169 +18,189 @@ const maxDirsBytes = 1 << 20
 // maxEntries is a variable so that tests can reach it in little time.
 var maxEntries = content.MaxFiles
 
-// tree applies an archive's entries in order: a later one replaces whatever an earlier one left at its path.
+var hashSeed = maphash.MakeSeed()
+
+type entryKind int
+
+const (
+	kindFile entryKind = iota
+	kindDir
+	kindSymlink
+	kindHardLink
+	// kindDevice is a device or a FIFO. It is not unpacked, but removes an earlier entry of its name.
+	kindDevice
+)
+
+// entry is a member of a tar or a zip.
+type entry struct {
+	kind entryKind
+	name string
+	// rawName is the name as a zip stores it, if that differs from name.
+	rawName string
+	// target is a symbolic link's text, or the name of the entry that a hard link refers to.
+	target string
+	size   int64
+	mtime  time.Time
+}
+
+// tree applies an archive's entries in order. A later entry replaces an earlier one of the same name.
 type tree struct {
-	ctx    context.Context
-	disk   *disk
-	crew   *crew
-	budget budget
-	strip  int
+	ctx      context.Context
+	disk     *disk
+	writers  *writerPool
+	reserved *reservation
+	origins  *origins
+	strip    int
 
 	// dirs holds real directories, each with all of its ancestors, and the mtime that each must end with.
 	dirs      map[string]time.Time
 	dirsBytes int
-	// dropped holds the hashed paths of devices and FIFOs, so that hard links to them are dropped too.
-	dropped map[uint64]bool
+	// devices holds the hashed paths of devices and FIFOs, so that hard links to them are dropped too.
+	devices map[uint64]bool
 
 	entries, stripped int
-	// onClose, if set, frees what the workers used.
-	onClose func()
+	// prefix is what was stripped from the current entry's name.
+	prefix string
 }
-
-var hashSeed = maphash.MakeSeed()
 
 func openTree(ctx context.Context, fail context.CancelCauseFunc, dir string, opts Options) (*tree, error) {
 	d, err := openDisk(dir)
 	if err != nil {
 		return nil, err
 	}
+	reserved := &reservation{grow: opts.Grow, growInodes: opts.GrowInodes, freeNameBytes: content.BlockSize}
 	return &tree{
-		ctx: ctx, disk: d, crew: startCrew(ctx, fail, d), strip: opts.StripComponents,
-		budget: budget{grow: opts.Grow, growInodes: opts.GrowInodes, nameCredit: content.BlockSize},
-		dirs:   map[string]time.Time{".": {}}, dropped: map[uint64]bool{},
+		ctx: ctx, disk: d, writers: newWriterPool(ctx, fail, d), reserved: reserved, origins: newOrigins(dir, reserved),
+		strip: opts.StripComponents, dirs: map[string]time.Time{".": {}}, devices: map[uint64]bool{},
 	}, nil
 }
 
 func (t *tree) close() {
-	t.crew.stop()
+	_ = t.writers.workers.Wait()
+	t.origins.names.Close()
 	t.disk.close()
-	if t.onClose != nil {
-		t.onClose()
-	}
 }
 
 func (t *tree) finish() error {
 	if t.entries > 0 && t.stripped == t.entries {
-		return bad("stripComponents: %d strips every entry of the archive; lower it", t.strip)
+		return badArchive("stripComponents: %d strips every entry of the archive; lower it", t.strip)
 	}
-	return t.sealDirs()
+	return t.finishDirs()
 }
 
-// admit counts an entry and returns its real path, which is empty if the entry is stripped.
-func (t *tree) admit(entry string) (string, error) {
-	if err := t.ctx.Err(); err != nil {
-		return "", err
-	}
-	name, err := relative(entry, t.strip)
-	if err != nil {
-		return "", err
-	}
-	if t.entries++; t.entries > maxEntries {
-		return "", tooManyEntries()
-	}
-	if name == "" {
-		t.stripped++
-		return "", nil
-	}
-	if t.dirsBytes > maxDirsBytes {
-		if err := t.sealDirs(); err != nil {
-			return "", err
-		}
-	}
-	return t.resolve(name)
-}
-
-// place is admit for an entry that is no directory, and so may do away with one.
-func (t *tree) place(entry string) (string, error) {
-	name, err := t.admit(entry)
-	if _, isDir := t.dirs[name]; err != nil || !isDir {
-		return name, err
-	}
-	if name == "." {
-		return "", bad("entry %s has no name of its own; pack the archive again", quote(entry))
-	}
-	if err := t.sealDirs(); err != nil {
-		return "", err
-	}
-	return t.resolve(name)
-}
-
-func (t *tree) addDir(entry string, mtime time.Time) error {
-	name, err := t.admit(entry)
+// add unpacks an entry. For a regular file it calls writeFile with the path that the file must get.
+func (t *tree) add(e entry, writeFile func(name string) error) error {
+	name, err := t.locate(e)
 	if err != nil || name == "" {
 		return err
 	}
+	if skip, err := t.checkCollision(name, e); skip || err != nil {
+		return err
+	}
+	switch e.kind {
+	case kindDir:
+		return t.addDir(name, e)
+	case kindSymlink:
+		return t.addSymlink(name, e)
+	case kindHardLink:
+		return t.addHardLink(name, e)
+	case kindDevice:
+		return t.addDevice(name)
+	}
+	if e.size > maxBytes {
+		return tooManyBytes(e.name)
+	}
+	if err := t.reserved.useInode(name, e.size); err != nil {
+		return err
+	}
+	return writeFile(name)
+}
+
+// locate counts an entry and returns its real path, which is empty if the entry is stripped.
+func (t *tree) locate(e entry) (name string, err error) {
+	if err := t.ctx.Err(); err != nil {
+		return "", err
+	}
+	t.entries++
+	if t.entries > maxEntries {
+		return "", tooManyEntries()
+	}
+	t.prefix, name, err = splitName(e.name, t.strip)
+	switch {
+	case err != nil:
+		return "", err
+	case name == "":
+		t.stripped++
+		return "", nil
+	case name == "." && e.kind != kindDir:
+		return "", badArchive("entry %s has no name of its own; pack the archive again", quote(e.name))
+	case t.entries == t.stripped+1:
+		t.origins.firstPrefix = t.prefix
+	}
+	resolved, err := t.resolve(name)
+	// A directory that is about to be replaced must not stay in dirs.
+	_, isDir := t.dirs[resolved]
+	if err != nil || t.dirsBytes <= maxDirsBytes && (!isDir || e.kind == kindDir) {
+		return resolved, err
+	}
+	if err := t.finishDirs(); err != nil {
+		return "", err
+	}
+	return t.resolve(resolved)
+}
+
+func (t *tree) addDir(name string, e entry) error {
 	kind, err := t.enter(name)
 	if err == nil && kind != unix.S_IFDIR {
 		err = t.makeDir(name)
 	}
-	if err != nil {
-		return err
-	}
-	t.dirs[name] = mtime
-	return nil
+	t.dirs[name] = e.mtime
+	return err
 }
 
-func (t *tree) addSymlink(entry, text string, mtime time.Time) error {
-	name, err := t.place(entry)
-	if err != nil || name == "" {
+func (t *tree) addSymlink(name string, e entry) error {
+	if e.target == "" || strings.ContainsRune(e.target, 0) {
+		return badArchive("entry %s is a symbolic link with no valid target; pack the archive again", quote(e.name))
+	}
+	if err := t.reserved.useInode(name, linkBytes(int64(len(e.target)))); err != nil {
 		return err
 	}
-	if text == "" || strings.ContainsRune(text, 0) {
-		return bad("entry %s is a symbolic link with no valid target; pack the archive again", quote(entry))
-	}
-	if err := t.budget.spendInode(name); err != nil {
-		return err
-	}
-	if err := t.budget.spend(linkBytes(int64(len(text)))); err != nil {
-		return err
-	}
-	return diskError(name, t.disk.symlink(name, text, mtime))
+	return diskError(name, t.disk.symlink(name, e.target, e.mtime))
 }
 
-func (t *tree) addHardLink(entry, targetEntry string) error {
-	name, err := t.place(entry)
-	if err != nil || name == "" {
-		return err
+func (t *tree) addHardLink(name string, e entry) error {
+	refuse := func(why string) error {
+		return badArchive("entry %s is a hard link to %s, which %s", quote(e.name), quote(e.target), why)
 	}
-	target, err := relative(targetEntry, t.strip)
+	_, target, err := splitName(e.target, t.strip)
 	if err != nil {
-		return bad("entry %s is a hard link to %s, which is outside the archive; pack it with tar --hard-dereference", quote(entry), quote(targetEntry))
+		return refuse("is outside the archive; pack it with tar --hard-dereference")
 	}
 	if target == "" {
-		return bad("entry %s is a hard link to %s, which stripComponents strips; lower it", quote(entry), quote(targetEntry))
+		return refuse("stripComponents strips; lower it")
 	}
 	if target, err = t.resolve(target); err != nil {
 		return err
 	}
-	// Finding the target may have led through the link's own place, which is about to be cleared.
+	// Finding the target may have led through the link's own path, which is about to be cleared.
 	_, isDir := t.dirs[name]
-	stat, err := t.disk.lstat(target)
+	kind, _, err := t.disk.lstat(target)
 	missing := errors.Is(err, unix.ENOENT)
 	switch {
-	case missing && !isDir && t.dropped[maphash.String(hashSeed, target)]:
-		return t.dropAt(name)
-	case missing || isDir || stat.Mode&unix.S_IFMT == unix.S_IFDIR:
-		return bad("entry %s is a hard link to %s, which is not an earlier file; pack it with tar --hard-dereference", quote(entry), quote(targetEntry))
+	case missing && !isDir && t.devices[maphash.String(hashSeed, target)]:
+		return t.addDevice(name)
+	case missing || isDir || kind == unix.S_IFDIR:
+		return refuse("is not an earlier file; pack it with tar --hard-dereference")
 	case err != nil || target == name:
 		return diskError(name, err)
 	}
-	if err := t.budget.spendName(name); err != nil {
+	if err := t.reserved.useName(name); err != nil {
 		return err
 	}
 	return diskError(name, t.disk.link(name, target))
 }
 
-// drop takes a device or a FIFO, which replaces an earlier entry with nothing.
-func (t *tree) drop(entry string) error {
-	name, err := t.place(entry)
-	if err != nil || name == "" {
-		return err
-	}
-	return t.dropAt(name)
-}
-
-func (t *tree) dropAt(name string) error {
-	t.dropped[maphash.String(hashSeed, name)] = true
-	return diskError(name, t.disk.remove(name))
+func (t *tree) addDevice(name string) error {
+	t.devices[maphash.String(hashSeed, name)] = true
+	return diskError(name, t.disk.root.RemoveAll(name))
 }

@@ -1,11 +1,10 @@
-// Package unpack turns a zip or tar archive, told by its content, into a tree that any user can read.
+// Package unpack turns a zip or tar archive into a tree that any user can read. The content decides the format.
 //
-// One goroutine takes the entries in order and decides where each one lands (tree). Workers
-// write the regular files (crew). Every path reaches the kernel through disk, which follows no link.
+// One goroutine takes the entries in order and decides where each one lands (tree). Workers write the regular
+// files (writerPool). Every path reaches the kernel through disk, which follows no link.
 package unpack
 
 import (
-	"bufio"
 	"context"
 	"errors"
 	"fmt"
@@ -29,7 +28,7 @@ type Options struct {
 	// StripComponents drops that many leading elements from each path, as in tar.
 	StripComponents int
 	// Grow is called before more disk is used, in whole 4 KiB blocks, and never concurrently. In all it is asked for
-	// at most 1 MiB too much. A zip asks once, for its declared total. Its error ends the unpacking and is
+	// at most 1 MiB too much. A zip asks for its declared total at the start. Its error ends the unpacking and is
 	// returned as it is. It may be nil.
 	Grow func(bytes int64) error
 	// GrowInodes is Grow for the number of files, directories and symbolic links. It is asked for a sixteenth too many
@@ -37,10 +36,11 @@ type Options struct {
 	GrowInodes func(count int64) error
 }
 
-// Into unpacks an archive into dir, which exists and is empty. Nothing else may change
-// dir meanwhile. It does not fsync: the caller flushes the filesystem, or on failure removes what was written.
+// Into unpacks an archive into dir, which exists and is empty. Nothing else may change dir meanwhile.
+// It does not fsync: the caller flushes the filesystem, or on failure removes what was written.
 //
-// An archive that is at fault gives fault.BadArchive or fault.TooLarge. Errors from in, Grow, ctx and the disk keep their identity.
+// An archive that is at fault gives fault.BadArchive or fault.TooLarge.
+// Errors from in, Grow, ctx and the disk keep their identity.
 func Into(ctx context.Context, dir string, in Input, opts Options) error {
 	src := &watchedInput{in: in}
 	err := unpack(ctx, dir, src, opts)
@@ -60,31 +60,21 @@ func Into(ctx context.Context, dir string, in Input, opts Options) error {
 func unpack(ctx context.Context, dir string, src Input, opts Options) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-
-	stream := bufio.NewReaderSize(src, inputBufferSize)
-	head, err := peekHead(ctx, stream)
-	if err != nil {
-		return err
-	}
-	form, err := identify(head)
-	if err != nil {
-		return err
-	}
 	t, err := openTree(ctx, cancel, dir, opts)
 	if err != nil {
 		return err
 	}
 	defer t.close()
 
-	if form == zipFormat {
-		err = unzip(ctx, t, src, head)
-	} else {
-		err = untar(ctx, t, form, stream, src)
+	// A zip is recognized by its end and can follow any program, so it is tried last.
+	err = untar(ctx, t, src)
+	if errors.Is(err, errNotTar) {
+		err = unzip(ctx, t, src)
 	}
 	if err == nil {
 		err = t.finish()
 	}
-	// The first failure wins: a worker's cancels ctx, and what the others report then is an echo.
+	// If a worker has failed, it has cancelled ctx with the real cause, and err only follows from that.
 	if err != nil {
 		cancel(err)
 	}

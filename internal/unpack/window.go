@@ -3,7 +3,6 @@ package unpack
 import (
 	"context"
 	"runtime/debug"
-	"sync/atomic"
 
 	"golang.org/x/sync/semaphore"
 )
@@ -13,44 +12,49 @@ const (
 	maxWindow = 2 << 30
 	// smallWindow is what zstd -19 and xz -6 use. Any number of unpackings may hold that much.
 	smallWindow = 8 << 20
-	// sharedWindows is what the larger windows of this process may add up to. One past it runs alone.
+	// sharedWindows is what the larger windows of this process may add up to. One that exceeds it runs alone.
 	sharedWindows = 128 << 20
 )
 
-var largeWindows = semaphore.NewWeighted(sharedWindows)
+var (
+	largeWindows   = semaphore.NewWeighted(sharedWindows)
+	errLargeWindow = badArchive("the stream needs a large window")
+)
 
-var errLargeWindow = bad("the stream needs a large window")
+// windowMemory is one decoder's share of largeWindows.
+type windowMemory struct {
+	src Input
+	// smallOnly makes acquire fail with errLargeWindow rather than wait.
+	smallOnly bool
+	held      int64
+}
 
-// windowClaim is one decoder's share of largeWindows. A nil one gives errLargeWindow rather than wait.
-type windowClaim struct{ held atomic.Int64 }
-
-// claim waits until the decoder of src may allocate a window of that size.
-func (c *windowClaim) claim(ctx context.Context, src Input, window int64) error {
+// acquire waits until the decoder may allocate a window of that size.
+func (m *windowMemory) acquire(ctx context.Context, window int64) error {
 	share := min(window, sharedWindows)
-	switch {
-	case window <= smallWindow:
-		return nil
-	case c == nil:
-		return errLargeWindow
-	case share <= c.held.Load():
+	if window <= smallWindow || share <= m.held {
 		return nil
 	}
-	// A slow source must not keep others waiting.
-	if _, _, err := src.Whole(ctx); err != nil {
+	if m.smallOnly {
+		return errLargeWindow
+	}
+	// The download finishes first, so that a slow source does not keep others waiting.
+	if _, _, err := m.src.Whole(ctx); err != nil {
 		return err
 	}
-	largeWindows.Release(c.held.Swap(0))
+	m.release()
 	if err := largeWindows.Acquire(ctx, share); err != nil {
 		return err
 	}
-	c.held.Store(share)
+	m.held = share
 	return nil
 }
 
-// release is called once the window is garbage.
-func (c *windowClaim) release() {
-	if c != nil && c.held.Load() > 0 {
+// release frees the memory of a window that is no longer used, and lets other decoders have it.
+func (m *windowMemory) release() {
+	if m.held > 0 {
 		debug.FreeOSMemory()
-		largeWindows.Release(c.held.Swap(0))
+		largeWindows.Release(m.held)
+		m.held = 0
 	}
 }

@@ -5,64 +5,63 @@ import (
 	"hash/maphash"
 	"path"
 
-	"github.com/jobcache/jobcache/internal/content"
 	"golang.org/x/sys/unix"
+
+	"github.com/jobcache/jobcache/internal/content"
 )
 
-// maxSurveyedDirs bounds the memory of the survey. Past it, a directory may be paid for twice.
-const maxSurveyedDirs = 1 << 17
+// maxMeasuredDirs bounds the memory of measureZip. Past it, a directory may be counted twice.
+const maxMeasuredDirs = 1 << 17
 
-func unzip(ctx context.Context, t *tree, src Input, head []byte) error {
+func unzip(ctx context.Context, t *tree, src Input) error {
 	archive, size, err := src.Whole(ctx)
 	if err != nil {
 		return err
 	}
-	dir, err := findZipDirectory(archive, size, head)
+	dir, err := findZipDirectory(archive, size)
 	if err != nil {
 		return err
 	}
-	total, inodes, err := survey(ctx, dir, t.strip)
+	total, inodes, err := measureZip(ctx, dir, t.strip)
 	if err != nil {
 		return err
 	}
-	if err := t.budget.ask(total); err != nil {
+	if err := t.reserved.growBy(total); err != nil {
 		return err
 	}
-	if err := t.budget.askInodes(inodes); err != nil {
+	if err := t.reserved.growInodesTo(inodes); err != nil {
 		return err
 	}
-	readers := newZipReaders(archive, dir.start)
-	t.onClose = readers.close
-	return dir.each(func(entry zipEntry) error { return addZipEntry(t, readers, entry) })
+	return dir.each(func(e zipEntry) error { return addZipEntry(t, dir, e) })
 }
 
-// survey refuses what the directory alone shows to be wrong, and returns the disk space and inodes that the zip declares.
-func survey(ctx context.Context, dir *zipDirectory, strip int) (total, inodes int64, err error) {
-	var packed, names int64
+// measureZip returns the disk space and inodes that a zip declares. It refuses what its directory shows to be wrong.
+func measureZip(ctx context.Context, dir *zipDirectory, strip int) (total, inodes int64, err error) {
+	var compressed, names int64
 	seenDirs := map[uint64]bool{}
-	err = dir.each(func(entry zipEntry) error {
-		name, err := relative(entry.name, strip)
+	err = dir.each(func(e zipEntry) error {
+		_, name, err := splitName(e.name, strip)
 		if err != nil || name == "" {
 			return err
 		}
-		if entry.kind != unix.S_IFDIR {
-			if err := checkReadable(entry); err != nil {
+		if e.kind != kindDir {
+			if err := checkReadable(e); err != nil {
 				return err
 			}
-			if packed += entry.packedSize; packed > dir.start {
+			if compressed += e.compressedSize; compressed > dir.start {
 				return zipDamaged("its entries overlap")
 			}
-			if entry.kind == unix.S_IFLNK {
-				entry.size = linkBytes(entry.size)
+			if e.kind == kindSymlink {
+				e.size = linkBytes(e.size)
 			}
-			if total += content.WholeBlocks(entry.size); total > maxBytes {
-				return tooManyBytes(entry.name)
+			if total += content.WholeBlocks(e.size); total > maxBytes {
+				return tooManyBytes(e.name)
 			}
 			inodes++
 			names += nameBytes(name)
 			name = path.Dir(name)
 		}
-		if len(seenDirs) > maxSurveyedDirs {
+		if len(seenDirs) > maxMeasuredDirs {
 			clear(seenDirs)
 		}
 		for ; name != "." && !seenDirs[maphash.String(hashSeed, name)]; name = path.Dir(name) {
@@ -77,35 +76,22 @@ func survey(ctx context.Context, dir *zipDirectory, strip int) (total, inodes in
 	return total + content.WholeBlocks(names-content.BlockSize), inodes, err
 }
 
-func addZipEntry(t *tree, readers *zipReaders, entry zipEntry) error {
-	switch entry.kind {
-	case unix.S_IFDIR:
-		return t.addDir(entry.name, entry.mtime)
-	case unix.S_IFLNK:
-		if entry.size >= unix.PathMax {
-			return nameTooLong(entry.name)
+func addZipEntry(t *tree, dir *zipDirectory, e zipEntry) error {
+	if e.kind == kindSymlink {
+		if e.size >= unix.PathMax {
+			return nameTooLong(e.name)
 		}
-		var text []byte
-		err := readers.copy(t.ctx, entry, func(data []byte) error {
-			text = append(text, data...)
+		// The text comes in one piece. It is decoded as names are, so that it still leads to its target.
+		err := dir.copyData(t.ctx, e, func(text []byte) error {
+			e.target = decodeZipText(string(text), e.isUTF8)
 			return nil
 		})
 		if err != nil {
 			return err
 		}
-		return t.addSymlink(entry.name, string(text), entry.mtime)
 	}
-	name, err := t.place(entry.name)
-	if err != nil || name == "" {
-		return err
-	}
-	if err := t.budget.spendInode(name); err != nil {
-		return err
-	}
-	if err := t.budget.spend(entry.size); err != nil {
-		return err
-	}
-	return t.crew.add(file{name: name, mtime: entry.mtime, size: entry.size, fill: func(out *output) error {
-		return readers.copy(t.ctx, entry, out.write)
-	}})
+	return t.add(e.entry, func(name string) error {
+		fill := func(out *output) error { return dir.copyData(t.ctx, e, out.write) }
+		return t.writers.add(file{name: name, mtime: e.mtime, size: e.size, fill: fill})
+	})
 }

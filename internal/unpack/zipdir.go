@@ -9,7 +9,7 @@ import (
 	"math"
 )
 
-// The records of a zip, from PKWARE's APPNOTE, with the sizes of their fixed parts.
+// These are the records of a zip, from PKWARE's APPNOTE, with the sizes of their fixed parts.
 const (
 	zipLocalMagic, zipLocalSize         = "PK\x03\x04", 30
 	zipCentralMagic, zipCentralSize     = "PK\x01\x02", 46
@@ -30,9 +30,7 @@ type zipDirectory struct {
 	count  uint64
 }
 
-func zipTruncated() error {
-	return bad("the zip is truncated: it has no directory at its end; upload the archive again")
-}
+var errZipTruncated = badArchive("the zip is truncated: it has no directory at its end; upload the archive again")
 
 func zipDamaged(cause string) error {
 	return damaged("the zip", errors.New(cause))
@@ -46,7 +44,11 @@ func readAt(archive io.ReaderAt, offset, length int64) ([]byte, error) {
 	return data, nil
 }
 
-func findZipDirectory(archive io.ReaderAt, size int64, head []byte) (*zipDirectory, error) {
+func findZipDirectory(archive io.ReaderAt, size int64) (*zipDirectory, error) {
+	head, err := readAt(archive, 0, min(size, tarBlockSize))
+	if err != nil {
+		return nil, err
+	}
 	tailStart := max(0, size-zipEndSize-math.MaxUint16-zip64LocatorSize)
 	tail, err := readAt(archive, tailStart, size-tailStart)
 	if err != nil {
@@ -69,11 +71,12 @@ func findZipDirectory(archive io.ReaderAt, size int64, head []byte) (*zipDirecto
 		if end < 0 || !hasMagic(record64, zip64EndMagic) {
 			return nil, zipDamaged("its zip64 record is missing")
 		}
-		volume, count, length, offset = le.Uint32(record64[16:]), le.Uint64(record64[32:]), le.Uint64(record64[40:]), le.Uint64(record64[48:])
+		volume, count = le.Uint32(record64[16:]), le.Uint64(record64[32:])
+		length, offset = le.Uint64(record64[40:]), le.Uint64(record64[48:])
 	}
 	switch {
 	case volume != 0:
-		return nil, bad("the file is one part of a split zip; join the parts with zip -s 0")
+		return nil, badArchive("the file is one part of a split zip; join the parts with zip -s 0")
 	case count > uint64(maxEntries):
 		return nil, tooManyEntries()
 	case length > uint64(end) || offset > uint64(end)-length:
@@ -85,7 +88,7 @@ func findZipDirectory(archive io.ReaderAt, size int64, head []byte) (*zipDirecto
 	// A jar that is cut short can end in a whole jar that it stores, which must not pass for the outer one.
 	after := record[zipEndSize+int(le.Uint16(record[20:])):]
 	if dir.prefix > 0 && (hasMagic(head, zipLocalMagic) || hasMagic(after, "PK")) {
-		return nil, zipTruncated()
+		return nil, errZipTruncated
 	}
 	return dir, nil
 }
@@ -102,10 +105,6 @@ func findZipEnd(tail []byte) int {
 	}
 }
 
-func hasMagic(data []byte, magic string) bool {
-	return len(data) >= len(magic) && string(data[:len(magic)]) == magic
-}
-
 // each visits the entries in order.
 func (d *zipDirectory) each(visit func(zipEntry) error) error {
 	records := bufio.NewReaderSize(io.NewSectionReader(d.archive, d.start, d.size), zipCentralSize+3*math.MaxUint16)
@@ -113,10 +112,11 @@ func (d *zipDirectory) each(visit func(zipEntry) error) error {
 	for left := d.size; left > 0; {
 		record, err := records.Peek(zipCentralSize)
 		if !hasMagic(record, zipCentralMagic) {
-			break // a signature may follow the entries, and the count tells that from damage
+			break // A signature may follow the entries, and the count tells that from damage.
 		}
 		if err == nil {
-			record, err = records.Peek(zipCentralSize + int(le.Uint16(record[28:])) + int(le.Uint16(record[30:])) + int(le.Uint16(record[32:])))
+			name, extra, comment := le.Uint16(record[28:]), le.Uint16(record[30:]), le.Uint16(record[32:])
+			record, err = records.Peek(zipCentralSize + int(name) + int(extra) + int(comment))
 		}
 		if err != nil {
 			return damaged("the zip's directory", err)
@@ -124,12 +124,12 @@ func (d *zipDirectory) each(visit func(zipEntry) error) error {
 		if count++; count > uint64(maxEntries) {
 			return tooManyEntries()
 		}
-		entry, err := parseZipEntry(record)
-		if err != nil {
-			return err
+		e, err := parseZipEntry(record)
+		if err == nil && !e.isVolumeLabel {
+			e.offset += d.prefix
+			err = visit(e)
 		}
-		entry.offset += d.prefix
-		if err := visit(entry); err != nil {
+		if err != nil {
 			return err
 		}
 		n, _ := records.Discard(len(record))

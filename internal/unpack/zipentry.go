@@ -1,26 +1,21 @@
 package unpack
 
 import (
-	"hash/crc32"
 	"math"
 	"strings"
 	"time"
-	"unicode/utf8"
 
 	"golang.org/x/sys/unix"
-	"golang.org/x/text/encoding/charmap"
-	"golang.org/x/text/transform"
 )
 
-// The systems that a zip entry can say it was made on.
+// These are the systems that a zip entry can say it was made on.
 const (
 	hostFAT   = 0
 	hostUnix  = 3
-	hostHPFS  = 6
 	hostMacOS = 19
 )
 
-// The extra fields that matter here.
+// These are the extra fields that matter here.
 const (
 	extraZip64       = 0x0001
 	extraNTFS        = 0x000a
@@ -36,49 +31,54 @@ const (
 
 // zipEntry is one record of the central directory.
 type zipEntry struct {
-	name                     string
-	kind                     uint32 // S_IFREG, S_IFDIR or S_IFLNK
-	mtime                    time.Time
-	encrypted                bool
-	method                   uint16
-	crc                      uint32
-	size, packedSize, offset int64
+	entry
+	isUTF8, encrypted, isVolumeLabel bool
+	method                           uint16
+	crc                              uint32
+	compressedSize, offset           int64
 }
 
 func parseZipEntry(record []byte) (zipEntry, error) {
-	host, flags := record[5], le.Uint16(record[8:])
-	name := record[zipCentralSize:][:le.Uint16(record[28:])]
+	const dosVolumeLabel = 1 << 3
+	host, flags, attributes := record[5], le.Uint16(record[8:]), le.Uint32(record[38:])
+	name := string(record[zipCentralSize:][:le.Uint16(record[28:])])
 	extra := record[zipCentralSize+len(name):][:le.Uint16(record[30:])]
-	entry := zipEntry{
-		name:      zipName(name, extra, host, flags),
-		kind:      unix.S_IFREG,
-		mtime:     zipMtime(le.Uint16(record[14:]), le.Uint16(record[12:]), extra),
-		encrypted: flags&flagEncrypted != 0,
-		method:    le.Uint16(record[10:]),
-		crc:       le.Uint32(record[16:]),
+	e := zipEntry{
+		isUTF8:        flags&flagUTF8 != 0,
+		encrypted:     flags&flagEncrypted != 0,
+		isVolumeLabel: host == hostFAT && attributes&dosVolumeLabel != 0,
+		method:        le.Uint16(record[10:]),
+		crc:           le.Uint32(record[16:]),
+	}
+	e.mtime = zipMtime(le.Uint16(record[14:]), le.Uint16(record[12:]), extra)
+	e.name = zipName(name, extraField(extra, extraUnicodePath), e.isUTF8, host == hostFAT)
+	if e.name != name {
+		e.rawName = name
 	}
 	wide := extraField(extra, extraZip64)
 	for _, field := range []struct {
 		value *int64
 		at    int
-	}{{&entry.size, 24}, {&entry.packedSize, 20}, {&entry.offset, 42}} {
+	}{{&e.size, 24}, {&e.compressedSize, 20}, {&e.offset, 42}} {
 		value := uint64(le.Uint32(record[field.at:]))
 		if value == math.MaxUint32 && len(wide) >= 8 {
 			value, wide = le.Uint64(wide), wide[8:]
 		}
 		if value > maxBytes {
-			return entry, tooManyBytes(entry.name)
+			return e, tooManyBytes(e.name)
 		}
 		*field.value = int64(value)
 	}
 	hasMode := host == hostUnix || host == hostMacOS
-	switch kind := le.Uint32(record[38:]) >> 16 & unix.S_IFMT; {
-	case strings.HasSuffix(entry.name, "/"), hasMode && kind == unix.S_IFDIR && entry.size == 0:
-		entry.kind = unix.S_IFDIR
-	case hasMode && kind == unix.S_IFLNK && entry.size > 0:
-		entry.kind = unix.S_IFLNK
+	// A file whose name ends in half a double-byte character must not be taken for a directory, and so lost.
+	endsInSlash := strings.HasSuffix(name, "/") || strings.HasSuffix(e.name, "/") && e.size == 0
+	switch kind := attributes >> 16 & unix.S_IFMT; {
+	case endsInSlash, hasMode && kind == unix.S_IFDIR && e.size == 0:
+		e.kind = kindDir
+	case hasMode && kind == unix.S_IFLNK && e.size > 0:
+		e.kind = kindSymlink
 	}
-	return entry, nil
+	return e, nil
 }
 
 // extraField returns the body of the field with that id, or nil.
@@ -94,32 +94,6 @@ func extraField(extra []byte, id uint16) []byte {
 		extra = extra[end:]
 	}
 	return nil
-}
-
-func zipName(raw, extra []byte, host byte, flags uint16) string {
-	name := string(raw)
-	if flags&flagUTF8 == 0 {
-		unicode := extraField(extra, extraUnicodePath)
-		if len(unicode) > 5 && unicode[0] == 1 && le.Uint32(unicode[1:]) == crc32.ChecksumIEEE(raw) {
-			name = string(unicode[5:])
-		} else if !utf8.Valid(raw) && (host == hostFAT || host == hostHPFS) {
-			name = fromDOS(name)
-		}
-	}
-	if host == hostFAT && !strings.Contains(name, "/") {
-		name = strings.ReplaceAll(name, `\`, "/")
-	}
-	return name
-}
-
-// fromDOS recodes a name from code page 850 to Latin-1, as unzip does. Where unzip
-// would put a look-alike, which can make two names one, the name keeps its bytes.
-func fromDOS(name string) string {
-	latin1, _, err := transform.String(transform.Chain(charmap.CodePage850.NewDecoder(), charmap.ISO8859_1.NewEncoder()), name)
-	if err != nil {
-		return name
-	}
-	return latin1
 }
 
 func zipMtime(date, clock uint16, extra []byte) time.Time {

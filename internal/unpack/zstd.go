@@ -2,10 +2,10 @@ package unpack
 
 import (
 	"bufio"
-	"bytes"
 	"context"
 	"io"
 	"math"
+	"sort"
 
 	"github.com/klauspost/compress/zstd"
 
@@ -25,57 +25,40 @@ func isSkippableFrame(head []byte) bool {
 	return len(head) >= 4 && head[0]&0xf0 == 0x50 && string(head[1:4]) == "\x2a\x4d\x18"
 }
 
-type zstdReader struct {
-	*zstd.Decoder
-	memory *windowClaim
-}
-
-func newZstdReader(ctx context.Context, packed *bufio.Reader, src Input, memory *windowClaim) (io.ReadCloser, error) {
-	frames := &zstdFrames{ctx: ctx, packed: packed, src: src, memory: memory}
-	decoder, err := zstd.NewReader(frames, zstd.WithDecoderConcurrency(1), zstd.WithDecoderLowmem(true), zstd.WithDecoderMaxWindow(maxWindow))
-	return &zstdReader{decoder, memory}, err
-}
-
-func (r *zstdReader) Close() error {
-	r.Decoder.Close()
-	r.Decoder = nil
-	r.memory.release()
-	return nil
+// newZstdReader decodes in the caller's goroutine, so the result needs no closing.
+func newZstdReader(ctx context.Context, file *bufio.Reader, window *windowMemory) (io.Reader, error) {
+	return zstd.NewReader(&zstdFrames{ctx: ctx, file: file, window: window},
+		zstd.WithDecoderConcurrency(1), zstd.WithDecoderLowmem(true), zstd.WithDecoderMaxWindow(maxWindow))
 }
 
 // zstdFrames passes a zstd stream on, with each large window cut down to what its frame can fill.
 // `tar c | zstd --long=31` states 2 GiB however small the tar is, and the decoder allocates what is stated.
 type zstdFrames struct {
 	ctx    context.Context
-	packed *bufio.Reader
-	src    Input
-	memory *windowClaim
+	file   *bufio.Reader
+	window *windowMemory
 
-	offset   int64  // in src, of what packed gives next
-	header   []byte // to pass on first
-	verbatim int64  // bytes of packed to pass on after that
-	inFrame  bool
-	checksum bool
+	// offset is the position in the file.
+	offset int64
+	// unread is what is left of the current header or block.
+	unread      int64
+	inFrame     bool
+	hasChecksum bool
 }
 
 func (f *zstdFrames) Read(p []byte) (int, error) {
-	if len(f.header) == 0 && f.verbatim == 0 {
-		next := f.nextFrame
-		if f.inFrame {
-			next = f.nextBlock
-		}
-		if err := next(); err != nil {
-			return 0, err
-		}
+	var err error
+	if f.unread == 0 && f.inFrame {
+		err = f.nextBlock()
+	} else if f.unread == 0 {
+		err = f.nextFrame()
 	}
-	if len(f.header) > 0 {
-		n := copy(p, f.header)
-		f.header = f.header[n:]
-		return n, nil
+	if err != nil {
+		return 0, err
 	}
-	n, err := f.packed.Read(p[:min(int64(len(p)), f.verbatim)])
+	n, err := f.file.Read(p[:min(int64(len(p)), f.unread)])
 	f.offset += int64(n)
-	f.verbatim -= int64(n)
+	f.unread -= int64(n)
 	if err != nil {
 		return n, damaged("the zstd stream", err)
 	}
@@ -83,66 +66,63 @@ func (f *zstdFrames) Read(p []byte) (int, error) {
 }
 
 func (f *zstdFrames) nextFrame() error {
-	raw, err := f.packed.Peek(zstd.HeaderMaxSize + len(zstdMagic))
-	if len(raw) == 0 {
-		return err
+	raw, _ := f.file.Peek(zstd.HeaderMaxSize + len(zstdMagic)) // Into reports a failed read.
+	if allZero(raw) {
+		return io.EOF // Zeros may follow the last frame, since bsdtar pads what it writes to a pipe.
 	}
 	var header zstd.Header
 	if err := header.Decode(raw); err != nil {
 		return damaged("the zstd stream", err)
 	}
 	if header.Skippable {
-		f.verbatim = int64(header.HeaderSize) + int64(header.SkippableSize)
+		f.unread = int64(header.HeaderSize) + int64(header.SkippableSize)
 		return nil
 	}
 	if header.DictionaryID != 0 {
-		return bad("the zstd stream needs a dictionary; compress it without one")
+		return badArchive("the zstd stream needs a dictionary; compress it without one")
 	}
 	window := header.WindowSize
 	if header.SingleSegment {
 		window = header.FrameContentSize
 	}
 	if window > maxWindow {
-		return fault.New(fault.TooLarge, "the zstd window is %d MiB, past the limit of 2 GiB; compress it with --long=31 or less", window>>20)
+		return fault.New(fault.TooLarge,
+			"the zstd window is %d MiB, past the limit of 2 GiB; compress it with --long=31 or less", window>>20)
 	}
-	f.header = bytes.Clone(raw[:header.HeaderSize])
-	f.inFrame, f.checksum = true, header.HasCheckSum
-	f.offset += int64(header.HeaderSize)
-	if _, err := f.packed.Discard(header.HeaderSize); err != nil {
+	f.unread, f.inFrame, f.hasChecksum = int64(header.HeaderSize), true, header.HasCheckSum
+	if window <= smallWindow || header.SingleSegment {
+		return f.window.acquire(f.ctx, int64(window))
+	}
+	needed, err := f.measureFrame(f.offset+int64(header.HeaderSize), int64(window))
+	if err != nil {
 		return err
 	}
-	needed := int64(window)
-	if needed > smallWindow && !header.SingleSegment {
-		if needed, err = f.measureFrame(needed); err != nil {
-			return err
-		}
-		f.header[zstdWindowByte] = min(f.header[zstdWindowByte], windowDescriptor(needed))
-	}
-	return f.memory.claim(f.ctx, f.src, needed)
+	raw[zstdWindowByte] = min(raw[zstdWindowByte], windowDescriptor(needed)) // This edits the buffer that Read uses.
+	return f.window.acquire(f.ctx, needed)
 }
 
 func (f *zstdFrames) nextBlock() error {
-	raw, err := f.packed.Peek(zstdBlockHeader)
+	raw, err := f.file.Peek(zstdBlockHeader)
 	if err != nil {
 		return damaged("the zstd stream", err)
 	}
 	length, last := zstdBlock(raw)
-	f.verbatim, f.inFrame = length, !last
-	if last && f.checksum {
-		f.verbatim += zstdChecksumSize
+	f.unread, f.inFrame = length, !last
+	if last && f.hasChecksum {
+		f.unread += zstdChecksumSize
 	}
 	return nil
 }
 
-// measureFrame returns the most that the frame which starts at offset can decode to, counting no further than limit.
-func (f *zstdFrames) measureFrame(limit int64) (int64, error) {
-	whole, _, err := f.src.Whole(f.ctx)
+// measureFrame returns the most that a frame's blocks, which start at offset, can decode to. It stops at limit.
+func (f *zstdFrames) measureFrame(offset, limit int64) (int64, error) {
+	whole, _, err := f.window.src.Whole(f.ctx)
 	if err != nil {
 		return 0, err
 	}
 	var most int64
 	raw := make([]byte, zstdBlockHeader)
-	for offset, last := f.offset, false; !last && most < limit; most += zstdMaxBlock {
+	for last := false; !last && most < limit; most += zstdMaxBlock {
 		if n, err := whole.ReadAt(raw, offset); n < len(raw) {
 			return 0, damaged("the zstd stream", err)
 		}
@@ -166,10 +146,8 @@ func zstdBlock(raw []byte) (length int64, last bool) {
 
 // windowDescriptor encodes the smallest window of at least that size (RFC 8878, 3.1.1.1.2).
 func windowDescriptor(size int64) byte {
-	for descriptor := range byte(math.MaxUint8) {
-		if base := int64(1) << (10 + descriptor>>3); base+base/8*int64(descriptor&7) >= size {
-			return descriptor
-		}
-	}
-	return math.MaxUint8
+	return byte(sort.Search(math.MaxUint8, func(descriptor int) bool {
+		base := int64(1) << (10 + descriptor>>3)
+		return base+base/8*int64(descriptor&7) >= size
+	}))
 }

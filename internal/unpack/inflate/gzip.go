@@ -10,7 +10,7 @@ import (
 	"io"
 )
 
-// The header's flags, from RFC 1952.
+// These are the header's flags, from RFC 1952.
 const (
 	flagHeaderCRC = 1 << 1
 	flagExtra     = 1 << 2
@@ -27,7 +27,7 @@ type GzipReader struct {
 	crc, size uint32
 }
 
-// NewGzipReader reads src, which starts with gzip's magic number. The caller closes the result.
+// NewGzipReader reads src, which starts with gzip's magic number.
 func NewGzipReader(src *bufio.Reader) *GzipReader {
 	return &GzipReader{src: src, member: NewReader()}
 }
@@ -56,12 +56,6 @@ func (g *GzipReader) Read(p []byte) (int, error) {
 		err = g.checkTrailer()
 	}
 	return n, err
-}
-
-// Close frees the decoder.
-func (g *GzipReader) Close() error {
-	g.member.Close()
-	return nil
 }
 
 func (g *GzipReader) skipHeader() error {

@@ -25,7 +25,6 @@ func sample(random *rand.Rand, size int) []byte {
 func TestReaderStopsAtTheEndOfItsStream(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	r := NewReader()
-	defer r.Close()
 	for _, level := range []int{flate.NoCompression, flate.HuffmanOnly, flate.BestSpeed} {
 		for _, size := range []int{0, 1, 2, 3, 7, 9, 300, 5000, 70_000} {
 			data := sample(random, size)
@@ -54,7 +53,6 @@ func TestReaderStopsAtTheEndOfItsStream(t *testing.T) {
 
 func gunzip(src io.Reader) ([]byte, error) {
 	r := NewGzipReader(bufio.NewReaderSize(src, 64))
-	defer r.Close()
 	return io.ReadAll(r)
 }
 

@@ -24,6 +24,7 @@ import (
 	"bufio"
 	"errors"
 	"io"
+	"runtime"
 	"unsafe"
 )
 
@@ -44,9 +45,12 @@ type Reader struct {
 	err error
 }
 
-// NewReader returns a Reader that must be Reset before it is read, and closed.
+// NewReader returns a Reader that must be Reset before it is read.
 func NewReader() *Reader {
-	return &Reader{state: (*C.struct_inflate_state)(C.malloc(C.sizeof_struct_inflate_state))}
+	state := C.malloc(C.sizeof_struct_inflate_state)
+	r := &Reader{state: (*C.struct_inflate_state)(state)}
+	runtime.AddCleanup(r, func(state unsafe.Pointer) { C.free(state) }, state)
+	return r
 }
 
 // Reset starts on the stream that src gives next. At its end, src is at the byte that follows it.
@@ -83,7 +87,7 @@ func (r *Reader) step(out []byte) (int, error) {
 		_, err := r.src.Peek(r.fed + 1)
 		return 0, unexpected(err)
 	case taken == 0:
-		return 0, errCorrupt // it has input and room, and would never move again
+		return 0, errCorrupt // It has input and room, and would never move again.
 	}
 	return 0, nil
 }
@@ -92,10 +96,4 @@ func (r *Reader) step(out []byte) (int, error) {
 func (r *Reader) keep(n int) {
 	dropped, _ := r.src.Discard(max(r.fed-n, 0))
 	r.fed -= dropped
-}
-
-// Close frees the decoder.
-func (r *Reader) Close() {
-	C.free(unsafe.Pointer(r.state))
-	r.state = nil
 }

@@ -15,6 +15,7 @@ import java.security.cert.CertificateFactory;
 import java.security.spec.PKCS8EncodedKeySpec;
 import java.util.ArrayList;
 import java.util.Arrays;
+import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Properties;
@@ -24,6 +25,7 @@ import java.util.concurrent.Executors;
 import java.util.concurrent.Future;
 import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.crypto.key.KeyProvider;
+import org.apache.hadoop.fs.FSDataOutputStream;
 import org.apache.hadoop.fs.FileContext;
 import org.apache.hadoop.fs.FileStatus;
 import org.apache.hadoop.fs.FileSystem;
@@ -54,6 +56,9 @@ public final class Launcher {
   private final File home = new File("").getAbsoluteFile();
   /** The client's core-site.xml and hdfs-site.xml. */
   private final Configuration core = new Configuration(false), site = new Configuration(false);
+
+  /** The files that are open for writing, by path. */
+  private final Map<String, OutputStream> writers = new HashMap<>();
 
   private MiniDFSCluster cluster;
   private Configuration clientConf;
@@ -95,6 +100,22 @@ public final class Launcher {
           out.write(words[2].getBytes(UTF_8));
         }
       }
+      case "start-writing" -> {
+        Path file = path(words[1]);
+        FSDataOutputStream out = fs.exists(file) ? fs.append(file) : fs.create(file);
+        // The NameNode hears of a block's first flush only, so the length that it states falls short.
+        byte[] text = words[2].getBytes(UTF_8);
+        out.write(text, 0, Math.max(text.length - 1, 0));
+        out.hflush();
+        out.write(text, Math.max(text.length - 1, 0), Math.min(text.length, 1));
+        out.hflush();
+        writers.put(words[1], out);
+      }
+      case "finish-writing" -> {
+        try (OutputStream out = writers.remove(words[1])) {
+          out.write(words[2].getBytes(UTF_8));
+        }
+      }
       case "touch" -> fs.setTimes(path(words[1]), Long.parseLong(words[2]), -1);
       case "mkdir" -> fs.mkdirs(path(words[1]));
       case "chmod" -> fs.setPermission(path(words[1]), new FsPermission(Short.parseShort(words[2], 8)));
@@ -107,6 +128,7 @@ public final class Launcher {
       }
       case "encrypt" -> encrypt(path(words[1]), words[2]);
       case "activate" -> activate(Integer.parseInt(words[1]));
+      case "observe" -> cluster.transitionToObserver(Integer.parseInt(words[1]));
       case "stop-namenode" -> cluster.shutdownNameNode(Integer.parseInt(words[1]));
       case "addresses" -> {
         NameNode node = cluster.getNameNode(Integer.parseInt(words[1]));
@@ -285,6 +307,9 @@ public final class Launcher {
     if (cluster.getNameNode(1 - index) != null) {
       cluster.transitionToStandby(1 - index);
     }
+    if (cluster.getNameNode(index).isObserverState()) {
+      cluster.transitionToStandby(index);
+    }
     cluster.transitionToActive(index);
     cluster.triggerHeartbeats();
   }
@@ -300,13 +325,13 @@ public final class Launcher {
         return null;
       });
     }
-    ExecutorService writers = Executors.newFixedThreadPool(16);
+    ExecutorService pool = Executors.newFixedThreadPool(16);
     try {
-      for (Future<Void> write : writers.invokeAll(writes)) {
+      for (Future<Void> write : pool.invokeAll(writes)) {
         write.get();
       }
     } finally {
-      writers.shutdown();
+      pool.shutdown();
     }
   }
 

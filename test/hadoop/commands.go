@@ -46,6 +46,13 @@ func (c *Cluster) Append(t testing.TB, path, text string) {
 	c.run(t, "append", path, text)
 }
 
+// StartWriting creates a file, or appends to it, and flushes text. The file stays open until finish adds the rest.
+func (c *Cluster) StartWriting(t testing.TB, path, text string) (finish func(rest string)) {
+	t.Helper()
+	c.run(t, "start-writing", path, text)
+	return func(rest string) { c.run(t, "finish-writing", path, rest) }
+}
+
 // Touch sets the modification time.
 func (c *Cluster) Touch(t testing.TB, path string, to time.Time) {
 	t.Helper()
@@ -115,6 +122,12 @@ func (c *Cluster) Encrypt(t testing.TB, dir, kms string) {
 func (c *Cluster) Failover(t testing.TB, to int) {
 	t.Helper()
 	c.run(t, "activate", strconv.Itoa(to))
+}
+
+// Observe makes a standby NameNode an observer, which answers reads from a state that may be a minute old.
+func (c *Cluster) Observe(t testing.TB, nameNode int) {
+	t.Helper()
+	c.run(t, "observe", strconv.Itoa(nameNode))
 }
 
 // StopNameNode shuts a NameNode down for good.

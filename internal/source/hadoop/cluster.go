@@ -2,6 +2,7 @@ package hadoop
 
 import (
 	"cmp"
+	"errors"
 	"net"
 	"net/url"
 	"path"
@@ -9,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/pathfilter"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/internal/spill"
 )
@@ -42,14 +44,18 @@ type Cluster struct {
 	// wantsDirectory is true if the URI ends in a slash.
 	wantsDirectory bool
 	excluded       func(dir string) bool
-	spill          *spill.Dir
+	// exclude has the item's exclude patterns alone.
+	exclude pathfilter.Filter
+	// pinned is true if a job has its version already, so that files written since do not concern it.
+	pinned bool
+	spill  *spill.Dir
 }
 
 // NewCluster reads config, and dials nothing.
 func NewCluster(config source.Config) (*Cluster, error) {
 	uri, secret := config.URI, config.Secret
 	if uri.User != nil || uri.RawQuery != "" {
-		return nil, fault.New(fault.InvalidSpec, "an HDFS URI takes no user and no query: put HADOOP_USER_NAME or token in the item's Secret, and write a ? in a name as %%3F")
+		return nil, fault.New(fault.InvalidSpec, "an HDFS URI takes no user and no query: put HADOOP_USER_NAME or token in the item's Secret, write a ? in a name as %%3F, and a wildcard under include")
 	}
 	site, err := parseSite(secret)
 	if err != nil {
@@ -63,10 +69,13 @@ func NewCluster(config source.Config) (*Cluster, error) {
 		Site: site, User: cmp.Or(secret.Text("HADOOP_USER_NAME"), anonymousUser),
 		scheme: uri.Scheme, nameNodes: nameNodes,
 		path: path.Clean("/" + uri.Path), wantsDirectory: strings.HasSuffix(uri.Path, "/"), excluded: config.Excluded,
-		spill: config.Spill,
+		spill: config.Spill, pinned: config.Pinned != "",
+	}
+	if cluster.exclude, err = pathfilter.New(nil, config.Filter.Exclude); err != nil {
+		return nil, err
 	}
 	switch {
-	case len(secret["keytab"]) > 0:
+	case secret.Bytes("keytab") != nil:
 		if cluster.Kerberos, err = newKerberos(secret, config.Network); err != nil {
 			return nil, err
 		}
@@ -84,9 +93,12 @@ func NeedsKerberos() error {
 	return fault.New(fault.AccessDenied, "the cluster demands Kerberos: put principal, keytab and krb5.conf in the item's Secret, or a delegation token as token with a webhdfs:// URI")
 }
 
+var errNoPermission = errors.New("no permission")
+
 // Denied is the fault of a path that the user may not read.
 func (c *Cluster) Denied(path string) error {
-	return fault.New(fault.AccessDenied, "%s has no permission to read %q: grant it there and on the directories above, or put another HADOOP_USER_NAME or keytab in the item's Secret", c.User, path)
+	return fault.New(fault.AccessDenied, "%s has %w to read %q: grant it there and on the directories above, "+
+		"or put another HADOOP_USER_NAME or keytab in the item's Secret", c.User, errNoPermission, path)
 }
 
 // NameNodes returns the addresses that the URI stands for.

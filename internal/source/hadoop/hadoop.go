@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"strings"
 
 	"github.com/jobcache/jobcache/internal/fault"
 )
@@ -15,6 +16,10 @@ import (
 // A NameNode that is dead or standby is fault.SourceUnavailable.
 type Protocol interface {
 	Stat(ctx context.Context, nameNode, path string) (Status, error)
+	// IsObserver reports whether a NameNode that answers reads says that it is not the active one.
+	IsObserver(ctx context.Context, nameNode string) (bool, error)
+	// IsOpen reports whether a writer has a file open, or has changed its size from the one given.
+	IsOpen(ctx context.Context, nameNode, path string, size int64) (bool, error)
 	// List calls visit for each child of dir, and holds only a batch of them at a time.
 	List(ctx context.Context, nameNode, dir string, visit func(Status) error) error
 	// CheckRead fails unless the user may read the file's bytes.
@@ -35,11 +40,25 @@ type Status struct {
 	// ModTime is in Unix milliseconds.
 	ModTime int64
 	FileID  uint64
+	// BlockSize is the length of each of the file's blocks but the last.
+	BlockSize int64
+	// Writer is WriterUnknown unless the answer tells, as a listing over hdfs:// does.
+	Writer Writer
 
 	HasACL, Encrypted bool
 	// Unsupported is why the protocol cannot read this file, if it cannot.
 	Unsupported error
 }
+
+// Writer says whether a file is open for writing. The length of one that is may be less than has been written.
+type Writer int
+
+// The states of a file's writer.
+const (
+	WriterUnknown Writer = iota
+	WriterOpen
+	WriterClosed
+)
 
 // version includes the file id, as a file can be replaced by one with the same time and length.
 func (s Status) version() string {
@@ -59,6 +78,18 @@ func Missing(path string) error {
 // Standby is the fault of a NameNode that is not the active one.
 func Standby(nameNode string) error {
 	return fault.New(fault.SourceUnavailable, "the NameNode %s is standby: name the name service in the URI, with its hdfs-site.xml in the Secret, or wait for a failover to end", nameNode)
+}
+
+// Observer is the fault of a NameNode that answers reads, but from a state that may be out of date.
+func Observer(nameNode string) error {
+	return fault.New(fault.SourceUnavailable, "the NameNode %s is an observer, whose answers may be out of date: "+
+		"wait for another to become active, and check that the Secret's hdfs-site.xml lists them all", nameNode)
+}
+
+// Quote makes a server's message fit to show: its first line, without the stack trace that follows.
+func Quote(message string) string {
+	first, _, _ := strings.Cut(strings.TrimSpace(message), "\n")
+	return fmt.Sprintf("%.300q", first)
 }
 
 // Recover is deferred around a library that trusts its input, to turn a panic into *err.

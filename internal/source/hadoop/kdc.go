@@ -1,6 +1,7 @@
 package hadoop
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -112,11 +113,22 @@ func (k *Kerberos) grant(ctx context.Context, realm string, granting ticket, ser
 	return ticket{reply.Ticket, reply.DecryptedEncPart.Key, reply.DecryptedEncPart.EndTime}, nil
 }
 
+var remedyByCode = map[int32]string{
+	errorcode.KRB_AP_ERR_SKEW:             "correct the clock of the node or of the KDC",
+	errorcode.KDC_ERR_C_PRINCIPAL_UNKNOWN: "check the Secret's principal and keytab, and that the kdc in its krb5.conf is that realm's",
+	errorcode.KDC_ERR_CLIENT_REVOKED:      "have the realm's administrator unlock the account",
+	errorcode.KDC_ERR_KEY_EXPIRED:         "renew the account's key, and put the new keytab in the Secret",
+}
+
 func (k *Kerberos) refused(err error) error {
 	if known, ok := errors.AsType[*fault.Error](err); ok {
 		return known
 	}
-	return fault.New(fault.AccessDenied, "Kerberos refused %s (%.300s): check that the Secret's keytab is current and works with kinit -kt, and that the clocks agree", k.principal(), err.Error())
+	remedy := "check that the Secret's keytab is current and works with kinit -kt, and that the clocks agree"
+	if refusal, ok := errors.AsType[messages.KRBError](err); ok {
+		remedy = cmp.Or(remedyByCode[refusal.ErrorCode], remedy)
+	}
+	return fault.New(fault.AccessDenied, "Kerberos refused %s (%.300s): %s", k.principal(), err.Error(), remedy)
 }
 
 // ask returns the answer of the realm's first KDC that gives one. A refusal is a messages.KRBError.

@@ -50,11 +50,11 @@ type ticket struct {
 }
 
 func newKerberos(secret source.Secret, network *source.Network) (*Kerberos, error) {
-	conf, err := parseKrb5Conf(decodeText(secret["krb5.conf"]))
+	conf, err := parseKrb5Conf(secret.Text("krb5.conf"))
 	if err != nil {
 		return nil, err
 	}
-	keys, err := parseKeytab(secret["keytab"])
+	keys, err := parseKeytab(secret.Bytes("keytab"))
 	if err != nil {
 		return nil, err
 	}

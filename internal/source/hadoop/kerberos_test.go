@@ -36,6 +36,7 @@ func TestKerberos(t *testing.T) {
 			t.Run("contract", v.contract)
 			t.Run("permissions", v.permissions)
 			t.Run("logins", v.logins)
+			t.Run("open files", v.openFiles)
 		})
 	}
 	t.Run("tokens", view{cluster, "webhdfs"}.tokens)

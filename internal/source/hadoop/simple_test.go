@@ -37,9 +37,14 @@ func TestNameService(t *testing.T) {
 			t.Run("guarded DataNodes", v.guardedDataNodes)
 			t.Run("corrupt block", v.corruptBlock)
 			t.Run("long listing", v.longListing)
+			t.Run("open files", v.openFiles)
+			t.Run("copies under way", v.copiesUnderWay)
+			t.Run("mistakes", v.mistakes)
 		})
 	}
 	t.Run("erasure coding", func(t *testing.T) { erasureCoding(t, cluster) })
+	t.Run("open file behind a gateway", views[1].openFileBehindAGateway)
+	t.Run("observer", func(t *testing.T) { observer(t, views) })
 	t.Run("failover", func(t *testing.T) { failover(t, views) })
 }
 

@@ -37,7 +37,7 @@ type siteFile struct {
 func parseSite(secret source.Secret) (Site, error) {
 	site, final := Site{}, map[string]bool{}
 	for _, key := range []string{"core-site.xml", "hdfs-site.xml"} {
-		if err := site.Read(secret[key], final); err != nil {
+		if err := site.Read(secret.Bytes(key), final); err != nil {
 			return nil, fault.New(fault.InvalidSpec, "the Secret's %s is not a Hadoop configuration (%w): store the whole file, with kubectl create secret generic --from-file", key, err)
 		}
 	}

@@ -29,7 +29,14 @@ type fileSystem struct {
 func NewSource(cluster *Cluster, protocol Protocol) source.Source {
 	lifetime, stop := context.WithCancel(context.Background())
 	probe := func(ctx context.Context, nameNode string) error {
-		_, err := protocol.Stat(ctx, nameNode, "/")
+		// A lone address is used even if it is an observer's, as there is no other to ask.
+		if _, err := protocol.Stat(ctx, nameNode, "/"); err != nil || len(cluster.nameNodes) == 1 {
+			return err
+		}
+		observer, err := protocol.IsObserver(ctx, nameNode)
+		if observer {
+			return Observer(nameNode)
+		}
 		return err
 	}
 	return &fileSystem{
@@ -47,7 +54,7 @@ func (f *fileSystem) Resolve(ctx context.Context, keep func(path string) bool) (
 	root := f.cluster.path
 	status, err := f.stat(ctx, root)
 	if err != nil {
-		return source.Resolution{}, err
+		return source.Resolution{}, f.diagnose(ctx, root, err)
 	}
 	resolved := source.Resolution{Origin: f.cluster.origin(), Directory: status.Mode.IsDir()}
 	switch {
@@ -59,6 +66,9 @@ func (f *fileSystem) Resolve(ctx context.Context, keep func(path string) bool) (
 		resolved.Version, resolved.Private = status.version(), !status.grantsOthers(othersRead)
 		resolved.Blobs = []content.Blob{blobOf("", status)}
 		if err = checkSupported(root, status); err == nil {
+			err = f.checkClosed(ctx, root, status.Size)
+		}
+		if err == nil {
 			err = f.checkRead(ctx, root, status)
 		}
 	}
@@ -70,6 +80,27 @@ func (f *fileSystem) Resolve(ctx context.Context, keep func(path string) bool) (
 		return source.Resolution{}, err
 	}
 	return resolved, nil
+}
+
+// diagnose looks for a more exact cause of a failure to stat name.
+func (f *fileSystem) diagnose(ctx context.Context, name string, failure error) error {
+	if fault.ReasonOf(failure) == fault.NotFound {
+		if _, err := f.stat(ctx, name+copySuffix); err == nil {
+			return beingCopied(name + copySuffix)
+		}
+		if advice := source.WildcardAdvice(name); advice != "" {
+			return fault.New(fault.NotFound, "%q does not exist on the cluster, and %s", name, advice)
+		}
+	}
+	// A NameNode refuses a path below a file as it does one below a directory that the user may not enter.
+	for above, err := name, failure; errors.Is(err, errNoPermission) && above != "/"; {
+		above = path.Dir(above)
+		var status Status
+		if status, err = f.stat(ctx, above); err == nil && status.Mode.IsRegular() {
+			return fault.New(fault.NotFound, "%q does not exist on the cluster, as %q is a file: check the URI", name, above)
+		}
+	}
+	return failure
 }
 
 func blobOf(path string, file Status) content.Blob {

@@ -15,7 +15,7 @@ import (
 // HTTPClient returns a guarded client for the cluster's web services. With a keytab it answers SPNEGO
 // challenges, and keeps the cookie that spares it the next one.
 func (c *Cluster) HTTPClient(config source.Config) (*http.Client, error) {
-	client, err := config.Network.Client(config.Secret["ca.crt"])
+	client, err := config.Network.Client(config.Secret.Bytes("ca.crt"))
 	if err != nil {
 		return nil, err
 	}

@@ -30,8 +30,10 @@ type walker struct {
 	keep func(path string) bool
 	// nextLevel has the directories to list next. samples has the files whose readability proves that of their like.
 	files, nextLevel, samples *listing.Sorter
-	dirs                      int
-	private                   bool
+	// perhapsOpen has the files of which the NameNode is still to be asked whether they are being written.
+	perhapsOpen *listing.Sorter
+	dirs        int
+	private     bool
 }
 
 // encryptedSample is the Version of a sample in an encryption zone.
@@ -48,7 +50,9 @@ type access struct {
 func (f *fileSystem) walk(ctx context.Context, root Status, keep func(string) bool) (files *listing.Listing, private bool, err error) {
 	dir := f.cluster.spill
 	w := &walker{fileSystem: f, keep: keep, files: listing.NewSorter(dir), nextLevel: listing.NewSorter(dir), samples: listing.NewSorter(dir)}
+	w.perhapsOpen = listing.NewSorter(dir)
 	defer func() {
+		w.perhapsOpen.Close()
 		w.files.Close()
 		w.nextLevel.Close()
 		w.samples.Close()
@@ -67,6 +71,9 @@ func (f *fileSystem) walk(ctx context.Context, root Status, keep func(string) bo
 		if err != nil {
 			return nil, false, err
 		}
+	}
+	if err := w.inParallel(ctx, w.perhapsOpen, w.checkListedClosed); err != nil {
+		return nil, false, err
 	}
 	if files, err = listing.Write(dir, source.CheckListing(w.files.Sorted(ctx))); err != nil {
 		return nil, false, err
@@ -107,8 +114,11 @@ func (w *walker) list(ctx context.Context, dir content.Blob) error {
 			if resumeAfter != "" && child.Name <= resumeAfter {
 				return nil
 			}
+			if err := w.add(sampled, dir.Path+child.Name, child); err != nil {
+				return err // A second try must not skip this child.
+			}
 			last = child.Name
-			return w.add(sampled, dir.Path+child.Name, child)
+			return nil
 		})
 	})
 	switch {
@@ -133,6 +143,9 @@ func (w *walker) add(sampled map[access]bool, name string, child Status) error {
 		}
 		return w.nextLevel.Add(content.Blob{Path: name + "/"})
 	}
+	if w.awaitsCopy(name) {
+		return beingCopied(path.Join(w.cluster.path, name))
+	}
 	if !w.keep(name) {
 		return nil
 	}
@@ -141,6 +154,9 @@ func (w *walker) add(sampled map[access]bool, name string, child Status) error {
 		return fault.New(fault.TooLarge, "the directory has more than the limit of %d files: narrow it with include or exclude", content.MaxFiles)
 	}
 	if err := checkSupported(name, child); err != nil {
+		return err
+	}
+	if err := w.noteWriter(name, child); err != nil {
 		return err
 	}
 	if class := (access{child.Owner, child.Group, child.Mode, child.Encrypted}); child.HasACL || !sampled[class] {

@@ -35,7 +35,7 @@ func (p *failingOver) CheckRead(context.Context, string, string, Status) error {
 }
 
 func (p *failingOver) List(_ context.Context, nameNode, dir string, visit func(Status) error) error {
-	count, child := walkedFiles, Status{Mode: 0o640, HasACL: true}
+	count, child := walkedFiles, Status{Mode: 0o640, HasACL: true, Writer: WriterClosed}
 	if dir == "/top" {
 		count, child = walkedDirs, Status{Mode: fs.ModeDir | 0o755}
 	}

@@ -43,7 +43,13 @@ func connect(ctx context.Context, cluster *hadoop.Cluster, network *source.Netwo
 	if client, err = hdfs.NewClient(options); err != nil {
 		return nil, err
 	}
-	if _, err := client.Stat("/"); err != nil { // a standby refuses this
+	if _, err = client.Stat("/"); err == nil { // A standby refuses this, but an observer does not.
+		var observer bool
+		if observer, err = isObserver(client); observer {
+			err = hadoop.Observer(nameNode)
+		}
+	}
+	if err != nil {
 		_ = client.Close()
 		return nil, err
 	}

@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"net/http"
 	"os"
+	"path"
 	"slices"
 	"strings"
 
@@ -19,8 +20,6 @@ import (
 )
 
 const (
-	// listingBatch is the default of dfs.ls.limit. The library throws away what it gets beyond a batch.
-	listingBatch       = 1000
 	principalProperty  = "dfs.namenode.kerberos.principal"
 	protectionProperty = "dfs.data.transfer.protection"
 )
@@ -84,25 +83,42 @@ func (p *protocol) Stat(ctx context.Context, nameNode, path string) (status hado
 	return status, err
 }
 
+func (p *protocol) IsObserver(ctx context.Context, nameNode string) (observer bool, err error) {
+	err = p.call(ctx, nameNode, "/", nil, func(client *hdfs.Client) error {
+		observer, err = isObserver(client)
+		return err
+	})
+	return observer, err
+}
+
+// IsOpen lists the file itself, which gives its status and its writer at one moment.
+func (p *protocol) IsOpen(ctx context.Context, nameNode, path string, size int64) (open bool, err error) {
+	err = p.List(ctx, nameNode, path, func(now hadoop.Status) error {
+		open = now.Writer == hadoop.WriterOpen || now.Size != size
+		return nil
+	})
+	return open, err
+}
+
 func (p *protocol) List(ctx context.Context, nameNode, dir string, visit func(hadoop.Status) error) error {
 	return p.call(ctx, nameNode, dir, nil, func(client *hdfs.Client) error {
-		listing, err := client.Open(dir)
-		if err != nil {
-			return err
-		}
-		for {
-			batch, err := listing.Readdir(listingBatch)
-			if err != nil && err != io.EOF { //nolint:errorlint // A wrapped EOF is a dropped connection, not the listing's end.
+		for after := ""; ; {
+			batch, more, err := listBatch(client, dir, after)
+			if err != nil {
 				return err
 			}
-			for _, info := range batch {
-				if err := visit(statusOf(info)); err != nil {
+			for _, child := range batch {
+				if err := visit(statusFrom(child, path.Join(dir, string(child.GetPath())))); err != nil {
 					return err
 				}
 			}
-			if len(batch) < listingBatch {
+			if !more {
 				return nil
 			}
+			if len(batch) == 0 || string(batch[len(batch)-1].GetPath()) == after {
+				return fault.New(fault.SourceUnavailable, "the NameNode %s does not get past %q in the listing of %q: check its log", nameNode, after, dir)
+			}
+			after = string(batch[len(batch)-1].GetPath())
 		}
 	})
 }
@@ -155,17 +171,30 @@ const (
 )
 
 func statusOf(info os.FileInfo) hadoop.Status {
-	raw := info.Sys().(*hdfs.FileStatus)
+	return statusFrom(info.Sys().(*hdfs.FileStatus), info.Name())
+}
+
+// fileTypes has the modes of Hadoop's IS_DIR and IS_SYMLINK.
+var fileTypes = map[int32]fs.FileMode{1: fs.ModeDir, 3: fs.ModeSymlink}
+
+// statusFrom takes the file's name for messages.
+func statusFrom(raw *hdfs.FileStatus, name string) hadoop.Status {
 	flags, bits := raw.GetFlags(), raw.GetPermission().GetPerm()
 	status := hadoop.Status{
-		Name: string(raw.GetPath()), Mode: info.Mode() & (fs.ModeType | fs.ModePerm),
+		Name: string(raw.GetPath()), Mode: fileTypes[int32(raw.GetFileType())] | fs.FileMode(bits).Perm(),
 		Owner: raw.GetOwner(), Group: raw.GetGroup(),
-		Size: info.Size(), ModTime: info.ModTime().UnixMilli(), FileID: raw.GetFileId(),
+		Size: int64(raw.GetLength()), ModTime: int64(raw.GetModificationTime()), FileID: raw.GetFileId(),
+		BlockSize: int64(raw.GetBlocksize()),
 		HasACL:    flags&aclFlag != 0 || bits&aclBit != 0,
 		Encrypted: flags&encryptedFlag != 0 || bits&encryptedBit != 0 || raw.GetFileEncryptionInfo() != nil,
 	}
+	if blocks := raw.GetLocations(); blocks.GetUnderConstruction() {
+		status.Writer = hadoop.WriterOpen
+	} else if blocks != nil {
+		status.Writer = hadoop.WriterClosed
+	}
 	if raw.GetEcPolicy() != nil && status.Size > 0 {
-		status.Unsupported = fault.New(fault.InvalidSpec, "%q is stored with erasure coding, which cannot be read over hdfs://: use a webhdfs:// URI", info.Name())
+		status.Unsupported = fault.New(fault.InvalidSpec, "%q is stored with erasure coding, which cannot be read over hdfs://: use a webhdfs:// URI", name)
 	}
 	return status
 }
@@ -187,18 +216,22 @@ func (p *protocol) explain(err error, nameNode, path string) error {
 		return hadoop.Missing(path)
 	case errors.Is(err, os.ErrPermission), is("AccessControlException"):
 		return p.cluster.Denied(path)
-	case errors.Is(err, os.ErrInvalid), is(".InvalidPathException"):
+	case errors.Is(err, os.ErrInvalid), is(".InvalidPathException"), is(".HadoopIllegalArgumentException"):
 		return fault.New(fault.InvalidSpec, "%q is not a valid HDFS path: correct the URI", path)
 	case says("StandbyException"):
 		return hadoop.Standby(nameNode)
+	case is(".ObserverRetryOnActiveException"):
+		return hadoop.Observer(nameNode)
 	case says("unexpected SASL state: SUCCESS"), says("kerberos authentication not supported"):
 		return fault.New(fault.AccessDenied, "the NameNode %s does not use Kerberos: remove keytab and principal from the item's Secret", nameNode)
 	case says("SASL handshake"), is(".AuthorizationException"):
 		return fault.New(fault.AccessDenied, "the NameNode %s refused %s (%w): check %s in the Secret's hdfs-site.xml, and the cluster's rules for that user", nameNode, p.cluster.User, err, principalProperty)
 	case says("kms: "), says("KMS address"):
 		return fault.New(fault.AccessDenied, "cannot get the key of the encrypted file %q (%.300s): let %s decrypt it in the KMS, or use a webhdfs:// URI", path, err.Error(), p.cluster.User)
+	case remote != nil:
+		return fault.New(fault.SourceUnavailable, "the NameNode %s answered %.100s for %q: %s", nameNode, remote.Exception(), path, hadoop.Quote(remote.Message()))
 	}
-	return fault.New(fault.SourceUnavailable, "the NameNode %s failed (%w): check its log, and whether it is in safe mode", nameNode, err)
+	return fault.New(fault.SourceUnavailable, "the call to the NameNode %s failed (%w): its log may say why", nameNode, err)
 }
 
 // remoteError is an exception that a NameNode sent.

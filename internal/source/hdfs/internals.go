@@ -9,7 +9,7 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 )
 
-// This file sets three private fields of the library, for which it has no options. If a new version
+// This file uses four private fields of the library, for which it has no options. If a new version
 // renames one, every call fails, so nothing slips past the address guard.
 
 // fork returns a client that shares only its NameNode connection with client. It has its own caches,
@@ -35,6 +35,14 @@ func cutBlocks(file *hdfs.FileReader, end uint64) {
 			block.Set(size, protoreflect.ValueOfUint64(end-start))
 		}
 	}
+}
+
+// execute makes a call that the library has no method for, on its connection to the NameNode.
+func execute(client *hdfs.Client, method string, request, response proto.Message) error {
+	type connection interface {
+		Execute(method string, request, response proto.Message) error
+	}
+	return field(client, "namenode").Interface().(connection).Execute(method, request, response)
 }
 
 func field(owner any, name string) reflect.Value {

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"regexp"
 	"strings"
 	"time"
 
@@ -61,19 +62,21 @@ func (p *protocol) send(ctx context.Context, method, nameNode, path string, quer
 		return nil, fault.New(fault.InvalidSpec, "%q is not a host and port: correct the URI, or the Secret's hdfs-site.xml", nameNode)
 	}
 	resp, err := p.client.Do(req)
+	if errors.Is(err, http.ErrSchemeMismatch) {
+		return nil, fault.New(fault.SourceUnavailable, "%s speaks plain HTTP: use a webhdfs:// URI, or name the HTTPS port, often 9871", nameNode)
+	}
 	if err != nil {
 		return nil, source.TransportFault(err)
 	}
 	if resp.StatusCode != http.StatusOK {
 		defer resp.Body.Close()
-		return nil, p.explain(resp, path, query.Has("delegation"))
+		return nil, p.explain(resp, path, query.Get("delegation"))
 	}
 	return resp, nil
 }
 
-// explain goes by the exception, since 403 is the status of most. It never repeats the server's
-// message, which can quote a token.
-func (p *protocol) explain(resp *http.Response, path string, sentToken bool) error {
+// explain goes by the exception, since 403 is the status of most. token is the one that was sent, if any.
+func (p *protocol) explain(resp *http.Response, path, token string) error {
 	server := resp.Request.URL.Host
 	body, _ := io.ReadAll(io.LimitReader(resp.Body, maxExceptionBytes)) // What came is enough to go by.
 	var answer struct {
@@ -91,7 +94,7 @@ func (p *protocol) explain(resp *http.Response, path string, sentToken bool) err
 		return hadoop.Missing(path)
 	case strings.HasSuffix(exception, "AccessControlException"), exception == "AuthorizationException":
 		return p.cluster.Denied(path)
-	case sentToken && (unauthenticated || exception == "InvalidToken"):
+	case token != "" && (unauthenticated || exception == "InvalidToken"):
 		return fault.New(fault.AccessDenied, "%s says that %w: put a new one in the Secret's token, or use a keytab", server, errBadToken)
 	case hadoop.DemandsKerberos(resp) && p.cluster.Kerberos == nil:
 		return hadoop.NeedsKerberos()
@@ -99,14 +102,28 @@ func (p *protocol) explain(resp *http.Response, path string, sentToken bool) err
 		return fault.New(fault.AccessDenied, "%s refused %s with status %d: check the credentials in the item's Secret, and the server's log", server, p.cluster.User, resp.StatusCode)
 	case strings.Contains(message, "Invalid path name"), exception == "InvalidPathException":
 		return fault.New(fault.InvalidSpec, "%q is not a valid HDFS path: correct the URI", path)
+	case resp.StatusCode == http.StatusBadRequest && exception == "":
+		return fault.New(fault.InvalidSpec, "%s answered %w, and no exception: check that this is WebHDFS's port, "+
+			"and use swebhdfs:// if it speaks TLS", server, errBadRequest)
 	case resp.StatusCode == http.StatusBadRequest:
-		return fault.New(fault.InvalidSpec, "%s answered %w: check the URI's scheme and path, and the Secret's HADOOP_USER_NAME or token", server, errBadRequest)
+		return fault.New(fault.InvalidSpec, "%s answered %w for %q: %s", server, errBadRequest, path, quote(message, token))
 	case exception != "":
-		return fault.New(fault.SourceUnavailable, "%s failed with %.60q: check its log, whether the cluster is in safe mode, and the file with hdfs fsck", server, exception)
+		return fault.New(fault.SourceUnavailable, "%s answered %.60q for %q: %s", server, exception, path, quote(message, token))
 	case resp.StatusCode == http.StatusNotFound:
 		return notWebHDFS(server)
 	}
 	return source.StatusFault(resp)
+}
+
+// tokenParameter matches a token in a URL that a message repeats. A NameNode may have issued it for a redirect.
+var tokenParameter = regexp.MustCompile(`(delegation|token)=[^&\s]+`)
+
+// quote makes a server's message fit to show.
+func quote(message, token string) string {
+	if token != "" {
+		message = strings.ReplaceAll(message, token, "...")
+	}
+	return hadoop.Quote(tokenParameter.ReplaceAllString(message, "$1=..."))
 }
 
 func notWebHDFS(server string) error {

@@ -2,6 +2,7 @@
 package webhdfs
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"io"
@@ -24,6 +25,8 @@ type protocol struct {
 	token   readToken
 	// noBatches is set once a server has turned out not to know LISTSTATUS_BATCH.
 	noBatches atomic.Bool
+	// noBlocks is the same for GET_BLOCK_LOCATIONS, which an older HttpFS lacks.
+	noBlocks atomic.Bool
 }
 
 // New returns the source of a webhdfs:// or swebhdfs:// URI. It dials nothing yet.
@@ -45,7 +48,7 @@ func New(config source.Config) (source.Source, error) {
 
 type fileStatus struct {
 	PathSuffix, Type, Permission, Owner, Group string
-	Length, ModificationTime                   int64
+	Length, ModificationTime, BlockSize        int64
 	FileID                                     uint64
 	ACLBit, EncBit                             bool
 }
@@ -61,6 +64,7 @@ func (s fileStatus) status(nameNode string) (hadoop.Status, error) {
 	return hadoop.Status{
 		Name: s.PathSuffix, Mode: kind | fs.FileMode(bits).Perm(), Owner: s.Owner, Group: s.Group,
 		Size: s.Length, ModTime: s.ModificationTime, FileID: s.FileID, HasACL: s.ACLBit, Encrypted: s.EncBit,
+		BlockSize: s.BlockSize,
 	}, nil
 }
 
@@ -70,6 +74,63 @@ func (p *protocol) Stat(ctx context.Context, nameNode, path string) (hadoop.Stat
 		return hadoop.Status{}, err
 	}
 	return answer.FileStatus.status(nameNode)
+}
+
+// IsObserver asks the page that NameNodes have for load balancers. One that lacks it is older than observers.
+func (p *protocol) IsObserver(ctx context.Context, nameNode string) (bool, error) {
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, p.scheme+"://"+nameNode+"/isActive", nil)
+	if err != nil {
+		return false, source.TransportFault(err)
+	}
+	resp, err := p.client.Do(req)
+	if err != nil {
+		return false, source.TransportFault(err)
+	}
+	defer resp.Body.Close()
+	page, _ := io.ReadAll(io.LimitReader(resp.Body, maxExceptionBytes)) // What came is enough to go by.
+	return resp.StatusCode == http.StatusMethodNotAllowed && bytes.Contains(page, []byte("not Active")), nil
+}
+
+// IsOpen asks for the file's blocks, as Hadoop's own client does. A status does not tell.
+func (p *protocol) IsOpen(ctx context.Context, nameNode, path string, size int64) (bool, error) {
+	if !p.noBlocks.Load() {
+		var answer struct {
+			LocatedBlocks *struct {
+				FileLength          int64
+				IsUnderConstruction bool
+			}
+		}
+		err := p.ask(ctx, nameNode, path, url.Values{"op": {"GET_BLOCK_LOCATIONS"}, "offset": {"0"}, "length": {"1"}}, &answer)
+		if blocks := answer.LocatedBlocks; err == nil && blocks != nil {
+			return blocks.IsUnderConstruction || blocks.FileLength != size, nil
+		}
+		if err != nil && !errors.Is(err, errBadRequest) {
+			return false, err
+		}
+		p.noBlocks.Store(true)
+	}
+	return p.goesOn(ctx, nameNode, path, size)
+}
+
+// goesOn reports whether a file has a byte past its stated length, which only a writer's unfinished block can hold.
+func (p *protocol) goesOn(ctx context.Context, nameNode, path string, size int64) (bool, error) {
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	last := max(size-1, 0) // Some servers refuse an offset at the end.
+	query := url.Values{"op": {"OPEN"}, "offset": {strconv.FormatInt(last, 10)}, "length": {"2"}}
+	resp, err := p.sendWithToken(ctx, nameNode, path, query)
+	if err != nil {
+		return false, err
+	}
+	defer resp.Body.Close()
+	read, err := io.Copy(io.Discard, io.LimitReader(resp.Body, 2))
+	if last+read > size {
+		return true, nil
+	}
+	if errors.Is(err, io.ErrUnexpectedEOF) && last+read == size {
+		return false, nil // The server announced the length that was asked for.
+	}
+	return false, source.TransportFault(err)
 }
 
 // CheckRead reads a byte where asking would not do: a key is guarded by the KMS, and an older HttpFS has no CHECKACCESS.

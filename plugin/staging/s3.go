@@ -26,11 +26,11 @@ type bucket struct {
 }
 
 func openS3(config source.Config) (store, error) {
-	account, err := s3.AccountOf(config.Secret)
+	account, err := s3.AccountOf(config.Secret, config.URI.Host)
 	if err != nil {
 		return nil, err
 	}
-	transport, err := config.Network.Transport(account.ExtraCA)
+	transport, err := account.Transport(config.Network)
 	if err != nil {
 		return nil, err
 	}

@@ -2,6 +2,7 @@ package s3
 
 import (
 	"cmp"
+	"net/http"
 	"net/url"
 	"regexp"
 	"strings"
@@ -22,6 +23,18 @@ var (
 	endpointKeys  = []string{"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_S3_ENDPOINT", "S3_ENDPOINT", "fs.s3a.endpoint"}
 )
 
+// The keys of the other settings.
+const (
+	caKey            = "ca.crt"
+	caBundleKey      = "AWS_CA_BUNDLE"
+	httpsKey         = "S3_USE_HTTPS"
+	verifyKey        = "S3_VERIFY_SSL"
+	virtualBucketKey = "S3_USE_VIRTUAL_BUCKET"
+	anonymousKey     = "awsAnonymousCredential"
+	payerKey         = "AWS_REQUEST_PAYER"
+	hadoopPayerKey   = "fs.s3a.requester.pays.enabled"
+)
+
 var (
 	regionName = regexp.MustCompile(`^[A-Za-z0-9_-]{1,64}$`)
 	// awsHost matches AWS's plain endpoints, which may be swapped for that of the bucket's region.
@@ -40,19 +53,30 @@ type Account struct {
 	// BucketInHost is true if a custom endpoint wants the bucket before its name, and not in the path.
 	BucketInHost bool
 	ExtraCA      []byte
+	// Unverified is true if the server's certificate is not to be checked.
+	Unverified bool
+	// RequesterPays is true if the caller accepts the charges of a Requester Pays bucket.
+	RequesterPays bool
 }
 
-// AccountOf reads a Secret.
-func AccountOf(secret source.Secret) (Account, error) {
+// AccountOf reads a Secret, which is nil if there is none, for use with a bucket.
+func AccountOf(secret source.Secret, bucket string) (Account, error) {
 	set := Account{
 		AccessKey: secret.Text(accessKeyKeys...),
 		SecretKey: secret.Text(secretKeyKeys...),
 		Token:     secret.Text(tokenKeys...),
 		Region:    secret.Text(regionKeys...),
-		ExtraCA:   secret["ca.crt"],
+		ExtraCA:   secret.Bytes(caKey),
+
+		Unverified:    isSetTo(secret, verifyKey, false),
+		RequesterPays: strings.EqualFold(secret.Text(payerKey), "requester") || isSetTo(secret, hadoopPayerKey, true),
+	}
+	anonymous := isSetTo(secret, anonymousKey, true)
+	if anonymous {
+		set.AccessKey, set.SecretKey, set.Token = "", "", ""
 	}
 	// AWS's tools take a path here, which means nothing in a Secret. Some operators put the certificates themselves.
-	if bundle := secret.Text("AWS_CA_BUNDLE"); secret.Text("ca.crt") == "" && strings.Contains(bundle, "-----BEGIN") {
+	if bundle := secret.Text(caBundleKey); set.ExtraCA == nil && strings.Contains(bundle, "-----BEGIN") {
 		set.ExtraCA = []byte(bundle)
 	}
 	switch {
@@ -63,19 +87,28 @@ func AccountOf(secret source.Secret) (Account, error) {
 	case set.Region != "" && !regionName.MatchString(set.Region):
 		return set, fault.New(fault.InvalidSpec, "the Secret's AWS_REGION is not a region's name: write it like eu-west-1, or leave it out")
 	}
-	if err := set.readEndpoint(secret); err != nil {
+	if err := checkMeantForAWS(secret, set.AccessKey != "" || anonymous); err != nil {
+		return set, err
+	}
+	if err := set.readEndpoint(secret, bucket); err != nil {
 		return set, err
 	}
 	set.Region = cmp.Or(set.Region, "us-east-1")
 	return set, nil
 }
 
-func (s *Account) readEndpoint(secret source.Secret) error {
+// isSetTo reports whether a key plainly has a truth value. Other tools also take a path or "auto" in these keys.
+func isSetTo(secret source.Secret, key string, want bool) bool {
+	value, err := secret.Flag(key, !want)
+	return err == nil && value == want
+}
+
+func (s *Account) readEndpoint(secret source.Secret, bucket string) error {
 	raw := secret.Text(endpointKeys...)
 	if raw == "" {
 		return nil
 	}
-	secure, err := secret.Flag("S3_USE_HTTPS", true)
+	secure, err := secret.Flag(httpsKey, true)
 	if err != nil {
 		return err
 	}
@@ -87,11 +120,27 @@ func (s *Account) readEndpoint(secret source.Secret) error {
 		return fault.New(fault.InvalidSpec, "the Secret's AWS_ENDPOINT_URL is not a server's address: write it like https://s3.example.org:9000")
 	}
 	endpoint := &url.URL{Scheme: parsed.Scheme, Host: strings.ToLower(parsed.Host), Path: strings.TrimRight(parsed.Path, "/")}
-	s.Region = cmp.Or(s3utils.GetRegionFromURL(*endpoint), s.Region)
-	if awsHost.MatchString(endpoint.Host) && endpoint.Scheme == "https" {
-		return nil
+	s.BucketInHost, err = secret.Flag(virtualBucketKey, s3utils.IsAliyunOSSEndpoint(*endpoint))
+	if err != nil && !awsHost.MatchString(endpoint.Host) {
+		return err
 	}
-	s.Endpoint = endpoint
-	s.BucketInHost, err = secret.Flag("S3_USE_VIRTUAL_BUCKET", s3utils.IsAliyunOSSEndpoint(*endpoint))
-	return err
+	// A console shows a bucket's own address. Elsewhere, a host that starts like the bucket may be a coincidence.
+	if host, found := strings.CutPrefix(endpoint.Host, bucket+"."); found && strings.Contains(host, ".") &&
+		(s.BucketInHost || awsHost.MatchString(host)) {
+		endpoint.Host = host
+	}
+	s.Region = cmp.Or(s3utils.GetRegionFromURL(*endpoint), s.Region)
+	if !awsHost.MatchString(endpoint.Host) || endpoint.Scheme != "https" {
+		s.Endpoint = endpoint
+	}
+	return nil
+}
+
+// Transport returns a guarded transport that trusts what the Secret says to.
+func (s *Account) Transport(network *source.Network) (*http.Transport, error) {
+	transport, err := network.Transport(s.ExtraCA)
+	if err == nil {
+		transport.TLSClientConfig.InsecureSkipVerify = s.Unverified // An item with a Secret is private to its namespace.
+	}
+	return transport, err
 }

@@ -30,19 +30,24 @@ const (
 type client struct {
 	Account
 	bucket string
+	// unread has the Secret's keys that mean nothing to S3, for messages.
+	unread []string
 	http   *http.Client
 	// region is the Secret's, until the server names another.
 	region atomic.Pointer[string]
 }
 
 func newClient(bucket string, config source.Config) (*client, error) {
-	set, err := AccountOf(config.Secret)
+	set, err := AccountOf(config.Secret, bucket)
 	if err != nil {
 		return nil, err
 	}
-	c := &client{Account: set, bucket: bucket}
+	c := &client{Account: set, bucket: bucket, unread: unreadKeys(config.Secret)}
 	c.region.Store(&set.Region)
-	c.http, err = config.Network.Client(set.ExtraCA)
+	if c.http, err = config.Network.Client(nil); err != nil {
+		return nil, err
+	}
+	c.http.Transport, err = set.Transport(config.Network)
 	return c, err
 }
 
@@ -83,9 +88,12 @@ func (c *client) get(ctx context.Context, key string, query url.Values, header h
 func (c *client) getIn(ctx context.Context, region, key string, query url.Values, header http.Header) (*http.Response, error) {
 	target := c.url(region, key)
 	target.RawQuery = s3utils.QueryEncode(query)
-	req := (&http.Request{Method: http.MethodGet, URL: target, Header: http.Header{"User-Agent": {"jobcache"}}}).WithContext(ctx)
+	req := (&http.Request{Method: http.MethodGet, URL: target}).WithContext(ctx)
+	req.Header = http.Header{"User-Agent": {"jobcache"}, "Accept-Encoding": {"identity"}}
 	maps.Copy(req.Header, header)
-	req.Header.Set("Accept-Encoding", "identity")
+	if c.RequesterPays {
+		req.Header.Set("X-Amz-Request-Payer", "requester")
+	}
 	if c.AccessKey != "" {
 		req.Header.Set("X-Amz-Content-Sha256", emptySHA256)
 		req = signer.SignV4(*req, c.AccessKey, c.SecretKey, c.Token, region)
@@ -101,7 +109,7 @@ func (c *client) getIn(ctx context.Context, region, key string, query url.Values
 		return resp, nil
 	}
 	defer resp.Body.Close()
-	return nil, c.explain(resp, key)
+	return nil, c.explain(resp, target, key)
 }
 
 // page decodes one page of a listing, whose keys are to be read with decodeKey.
@@ -129,7 +137,7 @@ func decodeKey(key, encodingType string) (string, error) {
 	}
 	decoded, err := url.QueryUnescape(key)
 	if err != nil {
-		return "", fault.New(fault.SourceUnavailable, "the server lists a malformed key, %.200q: check the server", key)
+		return "", fault.New(fault.SourceUnavailable, "the server lists a malformed key, %.200q: rename that object, or name a prefix without it", key)
 	}
 	return decoded, nil
 }

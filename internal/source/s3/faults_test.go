@@ -57,7 +57,7 @@ func TestKeysThatMinIOCannotHold(t *testing.T) {
 	resolved := resolve(t, "s3://bucket/data/", only("data/a", "data/a-b", "data/a/b", "data-old/c"))
 	assert.Equal(t, []string{"a-b", "a/b"}, paths(resolved.Blobs))
 
-	for _, key := range []string{"data/../escape", "data//twice"} {
+	for _, key := range []string{"data/../escape", "data/a//../b"} {
 		_, err := open(t, "s3://bucket/data/", only(key)).Resolve(t.Context(), sourcetest.KeepAll)
 		requireFault(t, err, fault.InvalidSpec, "exclude")
 	}

@@ -3,8 +3,8 @@ package s3
 import (
 	"context"
 	"encoding/xml"
-	"errors"
 	"net/url"
+	"slices"
 	"strings"
 	"time"
 
@@ -22,6 +22,20 @@ type listedObject struct {
 	Size                    int64
 }
 
+// modified is zero if the listing has no time for the object.
+func (o listedObject) modified() time.Time {
+	modified, _ := time.Parse(time.RFC3339, o.LastModified)
+	return modified
+}
+
+// exactTime spells the object's time with the fraction of a second that a listing may have. It is empty if there is none.
+func (o listedObject) exactTime() string {
+	if o.modified().IsZero() {
+		return ""
+	}
+	return o.modified().UTC().Format(time.RFC3339Nano)
+}
+
 type listPage struct {
 	XMLName               xml.Name `xml:"ListBucketResult"`
 	EncodingType          string
@@ -34,20 +48,27 @@ func (s *bucketSource) list(ctx context.Context, keep func(string) bool) (*listi
 	blobs := listing.NewSorter(s.spill)
 	defer blobs.Close()
 	found, anyEmpty := 0, false
-	err := s.walk(ctx, func(path string, object listedObject) error {
+	var etags etagCheck
+	err := s.walk(ctx, func(listedAs string, object listedObject) error {
 		found++
+		etags.see(object)
+		path := withoutEmptyElements(listedAs)
 		if !keep(path) {
 			return nil
 		}
 		if blobs.Len() == content.MaxFiles {
 			return fault.New(fault.TooLarge, "the directory has more than %d files, which is the limit: name a longer prefix, or narrow it with include or exclude", content.MaxFiles)
 		}
-		blob := content.Blob{Path: path, Version: etagOf(object.ETag), Size: object.Size}
-		if blob.Version == "" {
+		pinned := version{etag: etagOf(object.ETag), modified: object.exactTime()}
+		if pinned.etag == "" {
 			return fault.New(fault.InvalidSpec, "the server lists %.300q with no ETag, so it cannot be pinned: upload it again through the S3 API, or leave it out with exclude", path)
 		}
-		if modified, err := time.Parse(time.RFC3339, object.LastModified); err == nil {
-			blob.ModTime = modified.Unix()
+		if path != listedAs {
+			pinned.listedAs = listedAs
+		}
+		blob := content.Blob{Path: path, Version: pinned.String(), Size: object.Size}
+		if pinned.modified != "" {
+			blob.ModTime = object.modified().Unix()
 		}
 		anyEmpty = anyEmpty || blob.Size == 0
 		return blobs.Add(blob)
@@ -58,7 +79,7 @@ func (s *bucketSource) list(ctx context.Context, keep func(string) bool) (*listi
 	case found == 0:
 		return nil, fault.New(fault.NotFound, "the bucket %q has no object under %.300q: check the URI, letter case included, and leave the last / off a single object", s.bucket, s.key)
 	}
-	sorted := blobs.Sorted(ctx)
+	sorted := s.withFinalVersions(blobs.Sorted(ctx), &etags)
 	if anyEmpty {
 		sorted = withoutFolders(sorted)
 	}
@@ -67,17 +88,64 @@ func (s *bucketSource) list(ctx context.Context, keep func(string) bool) (*listi
 		return files, err
 	}
 	// The right to list is not the right to read.
-	if _, err := s.stat(ctx, s.key+files.First.Path); err != nil {
+	first, err := s.stat(ctx, s.keyOf(files.First), "", acceptGzip)
+	if err != nil {
 		files.Close()
 		return nil, deletedMeanwhile(err, files.First)
 	}
+	waitForNextSecond(ctx, etags.newestByTime, first.header)
 	return files, nil
+}
+
+// withoutEmptyElements turns a//b and a/./b into a/b. Such keys come of joining paths carelessly.
+func withoutEmptyElements(key string) string {
+	names := slices.DeleteFunc(strings.Split(key, "/"), func(name string) bool { return name == "" || name == "." })
+	return strings.Join(names, "/")
+}
+
+// etagCheck learns from a listing which ETags cannot be trusted to change with the bytes.
+type etagCheck struct {
+	last listedObject
+	// shared is an ETag that objects of two sizes have, however much it looks like a digest.
+	shared string
+	// newestByTime is the latest time of a file that is pinned by it.
+	newestByTime int64
+}
+
+func (c *etagCheck) see(object listedObject) {
+	if object.ETag == c.last.ETag && object.Size != c.last.Size {
+		c.shared = etagOf(object.ETag)
+	}
+	c.last = object
+}
+
+// withFinalVersions takes the time out of each version whose ETag is enough, which only the whole listing can tell.
+// It fails if two keys come to one path.
+func (s *bucketSource) withFinalVersions(sorted listing.Blobs, etags *etagCheck) listing.Blobs {
+	return func(yield func(content.Blob, error) bool) {
+		var last content.Blob
+		for blob, err := range sorted {
+			if err == nil && last.Version != "" && blob.Path == last.Path && s.keyOf(blob) != s.keyOf(last) {
+				err = fault.New(fault.InvalidSpec, "the keys %.300q and %.300q would both be the file %.300q: "+
+					"delete one of them, or leave that file out with exclude", s.keyOf(last), s.keyOf(blob), blob.Path)
+			}
+			if pinned := versionOf(blob); pinned.etag != etags.shared && isDigest(pinned.etag, blob.Size) {
+				pinned.modified = ""
+				blob.Version = pinned.String()
+			} else {
+				etags.newestByTime = max(etags.newestByTime, blob.ModTime)
+			}
+			if last = blob; !yield(blob, err) || err != nil {
+				return
+			}
+		}
+	}
 }
 
 // CheckRead implements source.FileChecker.
 func (s *bucketSource) CheckRead(ctx context.Context, file content.Blob) error {
-	_, err := s.stat(ctx, s.key+file.Path)
-	if answer, ok := errors.AsType[*refusal](err); ok && answer.code == "InvalidObjectState" {
+	_, err := s.stat(ctx, s.keyOf(file), "", acceptGzip)
+	if hasCode(err, "InvalidObjectState") {
 		return nil // It is archived, which the server says only to those who may read it.
 	}
 	return deletedMeanwhile(err, file)

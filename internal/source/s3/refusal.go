@@ -2,11 +2,15 @@ package s3
 
 import (
 	"cmp"
+	"compress/gzip"
 	"encoding/xml"
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"regexp"
+	"strings"
+	"time"
 
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
@@ -25,8 +29,19 @@ func (r *refusal) Error() string { return r.explained.Error() }
 
 func (r *refusal) Unwrap() error { return r.explained }
 
-// errorCode matches what is safe to show. An error's Message is not, as it may quote the credential.
-var errorCode = regexp.MustCompile(`^[A-Za-z]{1,64}$`)
+// isExplained reports whether the error code alone tells the cause.
+func (r *refusal) isExplained() bool {
+	_, known := adviceByCode[r.code]
+	return known
+}
+
+var (
+	errorCode = regexp.MustCompile(`^[A-Za-z][A-Za-z0-9.]{0,63}$`)
+	// expectedRegion finds the region in a message, which is the only place where some servers name it.
+	expectedRegion = regexp.MustCompile(`expecting '([^']+)'`)
+	// signedParts matches what a message may repeat of the Authorization header.
+	signedParts = regexp.MustCompile(`(?i)(credential|signature|token)=\S+`)
+)
 
 type advice struct {
 	reason fault.Reason
@@ -37,53 +52,112 @@ var adviceByCode = map[string]advice{
 	"NoSuchBucket":          {fault.NotFound, "check the bucket's name, and the Secret's AWS_ENDPOINT_URL"},
 	"NoSuchKey":             {fault.NotFound, "check the URI, letter case included"},
 	"NoSuchVersion":         {fault.NotFound, "check the URI's versionId"},
-	"InvalidAccessKeyId":    {fault.AccessDenied, "check the Secret's AWS_ACCESS_KEY_ID, and its AWS_ENDPOINT_URL if the server is not AWS"},
-	"SignatureDoesNotMatch": {fault.AccessDenied, "check the Secret's AWS_SECRET_ACCESS_KEY"},
+	"InvalidAccessKeyId":    {fault.AccessDenied, "check the Secret's AWS_ACCESS_KEY_ID, its AWS_SESSION_TOKEN if the keys are temporary, and its AWS_ENDPOINT_URL if the server is not AWS"},
+	"SignatureDoesNotMatch": {fault.AccessDenied, "check the Secret's AWS_SECRET_ACCESS_KEY, and that no proxy changes the request's host or path"},
 	"ExpiredToken":          {fault.AccessDenied, "renew the Secret's keys and AWS_SESSION_TOKEN"},
 	"InvalidToken":          {fault.AccessDenied, "check the Secret's AWS_SESSION_TOKEN"},
 	"InvalidTokenId":        {fault.AccessDenied, "check the Secret's AWS_SESSION_TOKEN"},
-	"InvalidObjectState":    {fault.AccessDenied, "the object is archived, so restore it first"},
+	"InvalidObjectState":    {fault.AccessDenied, "the object is archived: restore it with aws s3api restore-object, or leave it out of a directory with exclude"},
 	"RequestTimeTooSkewed":  {fault.SourceUnavailable, "correct the clock of the node or of the server"},
 	"RequestTimeout":        {fault.SourceUnavailable, "check the network between the node and the server"},
 
-	"PermanentRedirect":            {fault.InvalidSpec, regionRemedy},
-	"AuthorizationHeaderMalformed": {fault.InvalidSpec, regionRemedy},
+	"PermanentRedirect":                  {fault.InvalidSpec, regionRemedy},
+	"IllegalLocationConstraintException": {fault.InvalidSpec, regionRemedy},
+	"InvalidRegion":                      {fault.InvalidSpec, regionRemedy},
+	"InvalidRegionName":                  {fault.InvalidSpec, regionRemedy},
 }
 
 const regionRemedy = "set the Secret's AWS_REGION, and its AWS_ENDPOINT_URL if it has one, to the bucket's region"
 
-// explain reads the failed response to a request for key, or for a listing if key is empty.
-func (c *client) explain(resp *http.Response, key string) error {
-	var body struct{ Code, Region string }
-	_ = xml.NewDecoder(io.LimitReader(resp.Body, 64<<10)).Decode(&body) // A proxy's page leaves just the status to go by.
-	answer := &refusal{explained: source.StatusFault(resp), status: resp.StatusCode}
-	if region := cmp.Or(resp.Header.Get("X-Amz-Bucket-Region"), body.Region); regionName.MatchString(region) {
+// explain reads the failed response to a request to target for key, or for a listing if key is empty.
+func (c *client) explain(resp *http.Response, target *url.URL, key string) error {
+	var body struct{ Code, Message, Region string }
+	var text io.Reader = resp.Body
+	if isGzip(resp.Header) { // Some requests accept that.
+		if inflated, err := gzip.NewReader(text); err == nil {
+			text = inflated
+		}
+	}
+	_ = xml.NewDecoder(io.LimitReader(text, 64<<10)).Decode(&body) // A proxy's page leaves just the status to go by.
+	general := source.StatusFault(resp)
+	answer := &refusal{explained: general, status: resp.StatusCode}
+	region := cmp.Or(resp.Header.Get("X-Amz-Bucket-Region"), body.Region)
+	if expected := expectedRegion.FindStringSubmatch(body.Message); expected != nil {
+		region = expected[1]
+	}
+	if regionName.MatchString(region) {
 		answer.region = region
 	}
-	if !errorCode.MatchString(body.Code) {
-		return answer
+	if errorCode.MatchString(body.Code) {
+		answer.code = body.Code
 	}
-	answer.code = body.Code
-	known, ok := adviceByCode[body.Code]
-	if !ok && resp.StatusCode == http.StatusForbidden {
-		known, ok = advice{fault.AccessDenied, c.accessRemedy(key)}, true
-	}
-	if !ok {
-		general := answer.explained
-		answer.explained = fault.New(general.Reason, "%s: %w", body.Code, general)
-		answer.explained.RetryAfter = general.RetryAfter
-		return answer
-	}
-	subject := fmt.Sprintf("the bucket %q", c.bucket)
+
+	host, subject := resp.Request.URL.Host, fmt.Sprintf("the bucket %q", c.bucket)
 	if key != "" {
 		subject = fmt.Sprintf("%.300q in %s", key, subject)
 	}
-	answer.explained = fault.New(known.reason, "%s answered %s for %s: %s", resp.Request.URL.Host, body.Code, subject, known.remedy)
+	known, isKnown := adviceByCode[answer.code]
+	switch message := c.redact(body.Message); {
+	case general.Reason == fault.AccessDenied && c.AccessKey != "" && !source.SameOrigin(target, resp.Request.URL):
+		answer.explained = fault.New(fault.AccessDenied, "%s redirected the request for %s to %s, and credentials do not follow a redirect: "+
+			"name that server in the Secret's AWS_ENDPOINT_URL, and the bucket's region in AWS_REGION", target.Host, subject, host)
+	case isKnown:
+		answer.explained = fault.New(known.reason, "%s answered %s for %s%s: %s", host, answer.code, subject, detail(answer, resp), known.remedy)
+	case answer.code == "AccessDenied" && isBareDenial(message):
+		answer.explained = fault.New(fault.AccessDenied, "%s answered AccessDenied for %s: %s", host, subject, c.accessRemedy(key))
+	case answer.code != "":
+		said := fmt.Sprintf("%s answered %d %s for %s", host, resp.StatusCode, answer.code, subject)
+		if message != "" {
+			said += fmt.Sprintf(": %.400q", message)
+		}
+		if general.Reason == fault.AccessDenied && c.AccessKey == "" {
+			said += "; " + c.accessRemedy(key)
+		}
+		answer.explained = fault.New(general.Reason, "%s", said)
+		answer.explained.RetryAfter = general.RetryAfter
+	case general.Reason == fault.AccessDenied, general.Reason == fault.InvalidSpec:
+		answer.explained = fault.New(general.Reason, "%s answered %d %s for %s, with no S3 error in the body: "+
+			"check that the Secret's AWS_ENDPOINT_URL names the S3 API, and the log of any proxy before it",
+			host, resp.StatusCode, http.StatusText(resp.StatusCode), subject)
+	}
 	return answer
+}
+
+// detail is what the response adds to a known error code, in parentheses.
+func detail(answer *refusal, resp *http.Response) string {
+	if adviceByCode[answer.code].remedy == regionRemedy && answer.region != "" {
+		return " (it is in " + answer.region + ")"
+	}
+	if now, err := http.ParseTime(resp.Header.Get("Date")); err == nil && answer.code == "RequestTimeTooSkewed" {
+		if skew := time.Until(now).Round(time.Minute); skew > 0 {
+			return fmt.Sprintf(" (its clock is %s ahead of the node's)", skew)
+		} else if skew < 0 {
+			return fmt.Sprintf(" (its clock is %s behind the node's)", -skew)
+		}
+	}
+	return ""
+}
+
+// isBareDenial reports whether a message says no more than its code. AWS may name the missing permission instead.
+func isBareDenial(message string) bool {
+	return message == "" || strings.EqualFold(strings.TrimSuffix(message, "."), "Access Denied")
+}
+
+// redact makes a server's message fit to show.
+func (c *client) redact(message string) string {
+	for _, credential := range []string{c.Token, c.SecretKey, c.AccessKey} {
+		if credential != "" {
+			message = strings.NewReplacer(credential, "...", url.QueryEscape(credential), "...").Replace(message)
+		}
+	}
+	return strings.TrimSpace(signedParts.ReplaceAllString(message, "$1=..."))
 }
 
 func (c *client) accessRemedy(key string) string {
 	switch {
+	case c.AccessKey == "" && len(c.unread) > 0:
+		return "the request was anonymous, as the Secret's keys " + joinKeys(c.unread) +
+			" are not read: put the credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 	case c.AccessKey == "":
 		return "check the URI, or give the item a secretRef with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, as the request was anonymous"
 	case key == "":

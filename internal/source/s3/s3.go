@@ -4,7 +4,6 @@ package s3
 import (
 	"context"
 	"errors"
-	"net/http"
 	"net/url"
 	"strings"
 	"sync/atomic"
@@ -44,7 +43,7 @@ func New(config source.Config) (source.Source, error) {
 	if uri.RawQuery != "" {
 		query, err := url.ParseQuery(strings.ReplaceAll(uri.RawQuery, "+", "%2B")) // AWS's version ids may hold a plus.
 		if src.versionID = query.Get("versionId"); err != nil || len(query) != 1 || src.versionID == "" || src.directory {
-			return nil, fault.New(fault.InvalidSpec, "the only query of an S3 URI is one object's ?versionId=ID: write a ? in a key as %%3F, and a presigned URL with https://")
+			return nil, fault.New(fault.InvalidSpec, "the only query of an S3 URI is one object's ?versionId=ID: write a ? in a key as %%3F, a wildcard under include, and a presigned URL with https://")
 		}
 	}
 	var err error
@@ -63,7 +62,7 @@ func (s *bucketSource) Resolve(ctx context.Context, keep func(string) bool) (sou
 		resolved.Blobs, resolved.Version, err = s.pinObject(ctx)
 	}
 	if err != nil {
-		return source.Resolution{}, err
+		return source.Resolution{}, s.diagnose(ctx, err)
 	}
 	resolved.Origin = s.url(*s.region.Load(), s.key).String()
 	return resolved, nil
@@ -80,11 +79,15 @@ func hasStatus(err error, status int) bool {
 	return ok && answer.status == status
 }
 
+// hasCode reports whether err is the server's answer with that error code.
+func hasCode(err error, code string) bool {
+	answer, ok := errors.AsType[*refusal](err)
+	return ok && answer.code == code
+}
+
 func versionQuery(versionID string) url.Values {
 	if versionID == "" {
 		return nil
 	}
 	return url.Values{"versionId": {versionID}}
 }
-
-func firstByte() http.Header { return http.Header{"Range": {"bytes=0-0"}} }

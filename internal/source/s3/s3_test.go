@@ -85,6 +85,8 @@ func TestMinIO(t *testing.T) {
 	t.Run("contract with versions", func(t *testing.T) { server.contract(t, "versioned", true) })
 	t.Run("least rights", server.leastRights)
 	t.Run("refusals", server.refusals)
+	t.Run("mistakes", server.mistakes)
+	t.Run("handshakes", server.handshakes)
 	t.Run("anonymous", server.anonymous)
 	t.Run("whole bucket", server.wholeBucket)
 	t.Run("version in the URI", server.versionInURI)

@@ -24,8 +24,8 @@ func Hosts(raw, base string, secret source.Secret) []string {
 }
 
 // s3Hosts returns none for AWS itself, whose host depends on the bucket's region.
-func s3Hosts(_ *url.URL, secret source.Secret) []string {
-	account, err := s3.AccountOf(secret)
+func s3Hosts(uri *url.URL, secret source.Secret) []string {
+	account, err := s3.AccountOf(secret, uri.Host)
 	if err != nil || account.Endpoint == nil {
 		return nil
 	}

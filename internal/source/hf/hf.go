@@ -53,7 +53,7 @@ func New(config source.Config) (source.Source, error) {
 	if err != nil {
 		return nil, err
 	}
-	client, err := config.Network.Client(config.Secret["ca.crt"])
+	client, err := config.Network.Client(config.Secret.Bytes("ca.crt"))
 	if err != nil {
 		return nil, err
 	}

@@ -215,6 +215,11 @@ func TestSourceHadoop(t *testing.T) {
 		digestNeedsAccess(t, cluster)
 	})
 
+	t.Run("a pod waits for a file to be closed", func(t *testing.T) {
+		t.Parallel()
+		openFileIsAwaited(t, cluster)
+	})
+
 	t.Run("a public file is shared until its chmod", func(t *testing.T) {
 		t.Parallel()
 		const path, read = "/app/lookup", "sha256sum </jobcache/lookup"

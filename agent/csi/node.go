@@ -64,7 +64,7 @@ func (n node) NodePublishVolume(ctx context.Context, request *spec.NodePublishVo
 		defer cancel()
 	}
 	if err := n.Localizer.Publish(ctx, localize.Volume{ID: request.GetVolumeId(), Target: request.GetTargetPath(), Claim: claim}); err != nil {
-		return nil, status.Errorf(codeOf(err), "%s: JobCache %q: %v", fault.ReasonOf(err), claim.JobCache, err)
+		return nil, status.Errorf(codeOf(err), "%s: JobCache %q: %v", fault.ReasonOf(err).Public(), claim.JobCache, err)
 	}
 	return &spec.NodePublishVolumeResponse{}, nil
 }

@@ -2,7 +2,6 @@ package fetch
 
 import (
 	"context"
-	"fmt"
 
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/brokerapi"
@@ -48,9 +47,9 @@ func whilePending[T any](call func() (T, error)) (T, error) {
 		case brokerapi.Pending:
 		case brokerapi.ClaimEnded, brokerapi.Superseded:
 			// That concerns the pod that began the fill. Others that wait for the entry must only try again.
-			return answer, fault.New(fault.Internal, "the pod or prefetch that began this download no longer needs it; %w", store.ErrTryAgain)
+			return answer, fault.New(fault.Abandoned, "the pod or prefetch that began this download no longer needs it; it will be tried again")
 		case fault.Internal:
-			return answer, fmt.Errorf("%w; %w", err, store.ErrTryAgain)
+			return answer, fault.New(fault.ControllerUnavailable, "%w; it will be tried again", err)
 		default:
 			return answer, err
 		}

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/jobcache/jobcache/agent/peer"
-	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/download"
@@ -69,7 +68,7 @@ func verdict(refusal, doubt error) (beats time.Duration, outcome error) {
 	if fault.ReasonOf(refusal) == fault.SourceUnavailable {
 		beats = retryBeats
 	} else if errors.Is(doubt, peer.ErrUntold) {
-		beats, outcome = retryBeats, fault.New(fault.Internal, "%w; %w", outcome, store.ErrTryAgain)
+		beats, outcome = retryBeats, fault.New(fault.ControllerUnavailable, "%w; it will be tried again", outcome)
 	}
 	if reason := fault.ReasonOf(doubt); reason == brokerapi.ClaimEnded || reason == brokerapi.Superseded {
 		beats = 0 // Only a try for another pod can get an answer.

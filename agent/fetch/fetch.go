@@ -36,21 +36,21 @@ type Fetcher struct {
 
 // For returns the function that fills a claim's entries.
 func (f *Fetcher) For(claim brokerapi.Claim) store.FillFunc {
-	return func(ctx context.Context, entry content.Entry, staging *store.Staging) error {
+	return func(ctx context.Context, entry content.Entry, staging *store.Staging) (store.Result, error) {
 		request := brokerapi.AccessRequest{Claim: claim, Key: entry.Key, Streams: true}
 		if entry.OnDemand { // Its data is its listing. Pages come as they are read, and from the source.
-			return f.fetchListing(ctx, request, staging)
+			return store.Result{}, f.fetchListing(ctx, request, staging)
 		}
 		fetch, started := f.fetchAlone, time.Now()
 		if f.Peers != nil {
 			fetch = f.fetchShared
 		}
-		err := fetch(ctx, request, entry, staging)
+		result, err := fetch(ctx, request, entry, staging)
 		if ctx.Err() == nil {
 			f.Metrics.Fetched(time.Since(started), err)
 			log.FromContext(ctx).Info("Fetch ended", "key", entry.Key, "uri", entry.URI, "took", time.Since(started).String(), "error", err)
 		}
-		return err
+		return result, err
 	}
 }
 
@@ -70,20 +70,19 @@ func (f *Fetcher) fetchListing(ctx context.Context, request brokerapi.AccessRequ
 	return files.Save(data)
 }
 
-func (f *Fetcher) fetchAlone(ctx context.Context, request brokerapi.AccessRequest, entry content.Entry, staging *store.Staging) error {
+func (f *Fetcher) fetchAlone(ctx context.Context, request brokerapi.AccessRequest, entry content.Entry, staging *store.Staging) (store.Result, error) {
 	access, files, err := f.access(ctx, request, staging)
 	if err != nil {
-		return err
+		return store.Result{}, err
 	}
 	defer files.Close()
 	origin, err := schemes.Open(access.URI, access.Secret, access.Expected, f.Network.For(access.Tenant))
 	if err != nil {
-		return err
+		return store.Result{}, err
 	}
 	defer origin.Close()
 	summary, err := fill.Run(ctx, counted{staging, f.Metrics}, entry, files.Blobs(), origin, fill.Sharing{})
-	staging.Describe(summary.Size, summary.Digest)
-	return err
+	return store.Result{Size: summary.Size, Digest: summary.Digest}, err
 }
 
 // counted adds a fill's progress to the metrics.

@@ -30,15 +30,22 @@ type shared struct {
 	staging *store.Staging
 	origin  *origin
 	offer   *peer.Offer
+	result  store.Result
 	// listing is nil until it is known. It is the origin's, or peerListing.
 	listing, peerListing *listing.Listing
 }
 
-func (f *Fetcher) fetchShared(ctx context.Context, request brokerapi.AccessRequest, entry content.Entry, staging *store.Staging) error {
+func (f *Fetcher) fetchShared(ctx context.Context, request brokerapi.AccessRequest, entry content.Entry, staging *store.Staging) (store.Result, error) {
 	s := &shared{Fetcher: f, entry: entry, staging: staging, origin: f.reach(ctx, request, staging)}
+	err := s.run(ctx, request.Claim)
+	return s.result, err
+}
+
+func (s *shared) run(ctx context.Context, claim brokerapi.Claim) error {
+	entry, staging := s.entry, s.staging
 	defer func() { s.peerListing.Close() }()
 	defer s.origin.close()
-	err := s.offering(func() error { return s.borrow(ctx, request.Claim) })
+	err := s.offering(func() error { return s.borrow(ctx, claim) })
 	if ctx.Err() != nil || !fault.ReasonOf(err).Is(fault.BadContent) && !errors.Is(err, download.ErrPeersDisagree) {
 		return err
 	}
@@ -120,7 +127,7 @@ func (s *shared) fill(ctx context.Context, peers download.Peers, from source.Ope
 	}
 	sharing := fill.Sharing{Peers: peers, Shelf: s.offer.Shelf, Fits: s.staging.Fits}
 	summary, err := fill.Run(ctx, offered{counted{s.staging, s.Metrics}, s.offer}, s.entry, s.listing.Blobs(), from, sharing)
-	s.staging.Describe(summary.Size, summary.Digest)
+	s.result = store.Result{Size: summary.Size, Digest: summary.Digest}
 	if known, ok := errors.AsType[shut](err); ok {
 		return known.cause
 	}

@@ -26,8 +26,8 @@ func TestACachedWebPageIsRefusedAndFetchedAgain(t *testing.T) {
 		revision := content.Revision{ID: name, Retention: time.Hour, Items: []content.Item{{Name: name, Entry: entry}}}
 		w := &wait{Localizer: &Localizer{Store: cache}, Volume: Volume{ID: "volume"}, grant: &brokerapi.Grant{Revision: revision}}
 		hold := store.Hold{ID: w.ID, Job: content.Job{ID: name, Namespace: "team"}, Anchor: t.TempDir(), Revision: revision}
-		lease, err := cache.Acquire(t.Context(), hold, func(_ context.Context, _ content.Entry, staging *store.Staging) error {
-			return os.WriteFile(staging.DataPath(), []byte(data), 0o600)
+		lease, err := cache.Acquire(t.Context(), hold, func(_ context.Context, _ content.Entry, staging *store.Staging) (store.Result, error) {
+			return store.Result{}, os.WriteFile(staging.DataPath(), []byte(data), 0o600)
 		})
 		require.NoError(t, err)
 		return w.refuseCachedPages(lease)

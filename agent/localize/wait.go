@@ -80,7 +80,7 @@ func (w *wait) run(ctx context.Context) error {
 
 // judge says what follows a try that did not mount: a pause and another try, or telling kubelet.
 func (w *wait) judge(err error) (pause time.Duration, tell bool) {
-	reason := fault.ReasonOf(err)
+	reason := fault.ReasonOf(err).Public()
 	pause = min(max(time.Since(w.began)/4, minPause), maxPause)
 	switch reason {
 	case brokerapi.ClaimEnded:
@@ -125,7 +125,7 @@ func (w *wait) try(ctx context.Context) error {
 		return err
 	}
 	err := w.serve(ctx)
-	switch reason := fault.ReasonOf(err); reason {
+	switch reason := fault.ReasonOf(err).Public(); reason {
 	case "", reasonFetching, reasonEnvironmentChanged:
 		w.failure = nil
 	case brokerapi.Superseded:

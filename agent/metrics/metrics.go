@@ -103,7 +103,7 @@ func (m *Metrics) SentToPeer(bytes int64) { m.toPeers.Add(bytes) }
 func (m *Metrics) Fetched(took time.Duration, err error) {
 	result := "Success"
 	if err != nil {
-		result = string(fault.ReasonOf(err))
+		result = string(fault.ReasonOf(err).Public())
 	}
 	m.fetch.WithLabelValues(result).Observe(took.Seconds())
 }

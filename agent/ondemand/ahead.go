@@ -4,12 +4,12 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/agent/store/pages"
 )
 
 const (
 	// A reader is sequential once it has read minRun bytes in a row. It then gets as much read ahead as it has read, up to maxAhead pages.
-	minRun   = 2 * store.PageSize
+	minRun   = 2 * pages.Size
 	maxAhead = 64
 	// maxAheadOnNode bounds the memory of the pages on their way, and runPages is the most of them in one request.
 	maxAheadOnNode = 64
@@ -74,7 +74,7 @@ func (v *view) readAhead(file *node, offset, length int64, parts []part) {
 	if s.missed = s.missed || missed; s.run < minRun {
 		return
 	}
-	next, end, window := pagesIn(s.next), pagesIn(file.blob.Size), min(s.run/store.PageSize, maxAhead)
+	next, end, window := pagesIn(s.next), pagesIn(file.blob.Size), min(s.run/pages.Size, maxAhead)
 	from, to := max(s.fetched, next), min(next+window, end)
 	// Waiting for a whole run keeps requests large.
 	if s.missed && !v.noRoom.Load() && (to-from >= min(runPages, window) || to == end) {
@@ -85,7 +85,7 @@ func (v *view) readAhead(file *node, offset, length int64, parts []part) {
 	if s.primed = max(s.primed, to); from < to && !missed {
 		go func() {
 			for page := from; page < to; page++ {
-				v.Store.PrimePage(v.Key, file.firstPage+page)
+				v.pages.Prime(file.firstPage + page)
 			}
 		}()
 	}

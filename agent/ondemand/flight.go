@@ -6,7 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/agent/store/pages"
 	"github.com/jobcache/jobcache/internal/content"
 )
 
@@ -137,7 +137,7 @@ func (v *view) fetchAhead(file *node, from, to int64) (started []int64, reached 
 		first := from
 		for ; from < to && len(run) < runPages; from++ {
 			id := v.pageID(file, from)
-			if t.byPage[id] != nil || v.Store.HasPage(id.key, id.number) {
+			if t.byPage[id] != nil || v.pages.Has(id.number) {
 				from++
 				break
 			}
@@ -163,14 +163,14 @@ func (v *view) fetchAhead(file *node, from, to int64) (started []int64, reached 
 
 // fly fetches neighbouring pages in one request. Readers get them before the disk does.
 func (v *view) fly(file *node, first int64, run []*flight) {
-	pages := make([][]byte, len(run))
-	for i := range pages {
-		pages[i] = make([]byte, file.pageLength(first+int64(i)))
+	buffers := make([][]byte, len(run))
+	for i := range buffers {
+		buffers[i] = make([]byte, file.pageLength(first+int64(i)))
 	}
-	err := v.origin.fetch(*file.blob, first*store.PageSize, pages)
+	err := v.origin.fetch(*file.blob, first*pages.Size, buffers)
 	for i, f := range run {
 		if f.err = err; err == nil {
-			f.data = pages[i]
+			f.data = buffers[i]
 		}
 		close(f.done)
 	}
@@ -179,6 +179,6 @@ func (v *view) fly(file *node, first int64, run []*flight) {
 // keep caches what a flight has brought.
 func (v *view) keep(f *flight) {
 	if f.err == nil {
-		v.noRoom.Store(!v.Store.PutPage(f.id.key, f.id.number, f.data))
+		v.noRoom.Store(!v.pages.Put(f.id.number, f.data))
 	}
 }

@@ -6,7 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/jobcache/jobcache/agent/fusemount"
-	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/agent/store/pages"
 )
 
 // minSplice is the size from which passing a file's pages through a pipe costs less than copying them.
@@ -18,7 +18,7 @@ type part struct {
 	page, offset int64
 	into         []byte
 	// Either cached or flight is set. missed is whether the page had to come from the source.
-	cached *store.Page
+	cached *pages.File
 	flight *flight
 	missed bool
 }
@@ -27,8 +27,8 @@ type part struct {
 func (v *view) read(file *node, offset int64, buf []byte, reply *fusemount.Reply) (err error) {
 	parts, onDisk := make([]part, 0, 2), make([]fusemount.Extent, 0, 2)
 	for rest, at := buf, offset; len(rest) > 0; {
-		p := part{page: at / store.PageSize, offset: at % store.PageSize}
-		length := min(int64(len(rest)), store.PageSize-p.offset)
+		p := part{page: at / pages.Size, offset: at % pages.Size}
+		length := min(int64(len(rest)), pages.Size-p.offset)
 		p.into, rest, at = rest[:length], rest[length:], at+length
 		if v.find(file, &p); p.cached != nil && p.cached.Data == nil {
 			onDisk = append(onDisk, fusemount.Extent{FD: p.cached.FD, Offset: p.offset, Length: len(p.into)})
@@ -57,12 +57,12 @@ func (v *view) read(file *node, offset int64, buf []byte, reply *fusemount.Reply
 func (v *view) find(file *node, p *part) {
 	id := v.pageID(file, p.page)
 	if p.flight = v.flights.find(id); p.flight == nil {
-		if p.cached = v.Store.OpenPage(id.key, id.number); p.cached != nil {
+		if p.cached = v.pages.Open(id.number); p.cached != nil {
 			return
 		}
 		p.flight, p.missed = v.demand(file, p.page), true
 	}
-	p.missed = p.missed || !v.Store.HasPage(id.key, id.number)
+	p.missed = p.missed || !v.pages.Has(id.number)
 }
 
 // copyPart gives up only once a fetch with this view's own credentials has failed.
@@ -93,7 +93,7 @@ func (v *view) copyPart(file *node, p *part) error {
 	}
 }
 
-func copyPage(page *store.Page, offset int64, into []byte) error {
+func copyPage(page *pages.File, offset int64, into []byte) error {
 	var n int
 	var err error
 	if page.Data == nil {

@@ -5,7 +5,7 @@ import (
 	"sort"
 	"strings"
 
-	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/agent/store/pages"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/spill"
@@ -53,7 +53,7 @@ type node struct {
 	blob *content.Blob
 }
 
-func pagesIn(size int64) int64 { return (size + store.PageSize - 1) / store.PageSize }
+func pagesIn(size int64) int64 { return (size + pages.Size - 1) / pages.Size }
 
 func baseName(path string) string { return path[strings.LastIndexByte(path, '/')+1:] }
 
@@ -112,5 +112,5 @@ func (t *tree) close() {
 
 // pageLength is the length of a file's page, counted from its first.
 func (n *node) pageLength(page int64) int64 {
-	return min(store.PageSize, n.blob.Size-page*store.PageSize)
+	return min(pages.Size, n.blob.Size-page*pages.Size)
 }

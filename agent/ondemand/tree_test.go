@@ -10,7 +10,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/agent/store/pages"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/spill"
@@ -26,7 +26,7 @@ func TestATreeOnDiskNumbersNodesAndPagesInListingOrder(t *testing.T) {
 			name += []string{"a/", "a-b/", "a.f1/", "a0/", "b/"}[random.IntN(5)]
 		}
 		name += fmt.Sprintf("%s.f%d.txt", []string{"a", "a-b", "b"}[random.IntN(3)], i)
-		blobs = append(blobs, content.Blob{Path: name, Version: fmt.Sprint(i), Size: random.Int64N(3 * store.PageSize)})
+		blobs = append(blobs, content.Blob{Path: name, Version: fmt.Sprint(i), Size: random.Int64N(3 * pages.Size)})
 	}
 	slices.SortFunc(blobs, func(a, b content.Blob) int { return strings.Compare(a.Path, b.Path) })
 	built, err := newTree(spill.Unnamed(t.TempDir()), listing.Of(blobs...), true)

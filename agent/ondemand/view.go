@@ -15,6 +15,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 
 	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/agent/store/pages"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
@@ -53,6 +54,8 @@ type view struct {
 	// noRoom is whether the last page fetched could not be cached. Reading ahead would then be wasted.
 	noRoom atomic.Bool
 
+	// pages is set before tree, which every read needs first.
+	pages   pages.Handle
 	tree    atomic.Pointer[tree]
 	loading sync.Mutex
 
@@ -79,7 +82,8 @@ func (v *view) loadTree() (*tree, error) {
 	if t := v.tree.Load(); t != nil {
 		return t, nil
 	}
-	packed, err := v.Store.Listing(v.Key)
+	v.pages = v.Store.Pages(v.Key)
+	packed, err := v.pages.Listing()
 	if err != nil {
 		return nil, err
 	}

@@ -64,7 +64,7 @@ func TestControllerTroubleIsNoChangeOfTheSource(t *testing.T) {
 			w := newWorld(t, c.beat)
 			entry, _ := w.overwritten([]byte("rows"))
 			err := w.node(told(func(brokerapi.PeersRequest, *brokerapi.Peers) error { return c.trouble })).begin(entry).failure()
-			assert.Equal(t, fault.Internal, fault.ReasonOf(err))
+			assert.Equal(t, fault.Internal, fault.ReasonOf(err).Public())
 			assert.ErrorContains(t, err, c.trouble.Error())
 		})
 	}

@@ -119,7 +119,7 @@ func (n *Node) use(key content.Key) *Offer {
 	defer n.mu.Unlock()
 	o := n.offers[key]
 	if o == nil {
-		whole, ok := n.store.Find(key)
+		whole, ok := n.store.Files(key)
 		if !ok {
 			return nil
 		}
@@ -128,7 +128,7 @@ func (n *Node) use(key content.Key) *Offer {
 		n.offers[key] = o
 		o.markListed()
 		go func() {
-			shelf, err := fill.LoadShelf(whole.Kind, whole.DataPath, whole.MetaDir, whole.PackedDir)
+			shelf, err := fill.LoadShelf(whole.Entry.Kind, whole.DataPath, whole.MetaDir, whole.PackedDir)
 			o.load(shelf, whole.MetaDir, err)
 		}()
 	}

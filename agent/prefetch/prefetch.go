@@ -58,7 +58,7 @@ func (p *Prefetcher) Request(key content.Key, requesters []v1alpha1.JobCacheRefe
 		p.tasks.Delete(key)
 	}
 	if len(requesters) == 0 {
-		p.Store.Unkeep(key)
+		p.Store.CancelPrefetch(key)
 		return
 	}
 	ctx, cancel := context.WithCancel(p.Lifetime)
@@ -81,7 +81,7 @@ func (t *task) ended() bool {
 
 func (p *Prefetcher) whole(key content.Key) bool {
 	snapshot, cached := p.Store.Snapshot(key)
-	return cached && snapshot.Kept && snapshot.State == store.Ready
+	return cached && snapshot.Prefetched && snapshot.State == store.Ready
 }
 
 // keep tries with each requester's access in turn, since one's may have been revoked. Each also lends its retention.
@@ -117,5 +117,5 @@ func (p *Prefetcher) try(ctx context.Context, key content.Key, requester v1alpha
 	if err != nil {
 		return err
 	}
-	return p.Store.Keep(ctx, wanted.Entry, requester.Namespace, wanted.Retention, p.Fill(claim))
+	return p.Store.Prefetch(ctx, wanted.Entry, requester.Namespace, wanted.Retention, p.Fill(claim))
 }

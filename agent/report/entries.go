@@ -124,7 +124,7 @@ func (e *Entries) Reconcile(ctx context.Context, request reconcile.Request) (rec
 	if object.Spec.EvictionPolicy == v1alpha1.WhenUnused {
 		e.Store.Purge(key)
 	} else {
-		e.Store.Spare(key)
+		e.Store.CancelPurge(key)
 	}
 
 	snapshot, cached := e.Store.Snapshot(key)
@@ -155,7 +155,7 @@ func (e *Entries) Reconcile(ctx context.Context, request reconcile.Request) (rec
 		}
 		e.written.Delete(request.Name)
 	}
-	return e.writeStatus(ctx, object, statusOf(snapshot, e.Store.Revisions(key), object.Status.Conditions))
+	return e.writeStatus(ctx, object, statusOf(snapshot, revisionsOf(e.Store.Holders(key)), object.Status.Conditions))
 }
 
 func (e *Entries) withdraw(ctx context.Context, object *v1alpha1.CacheEntry) error {

@@ -41,10 +41,26 @@ func statusOf(snapshot store.Snapshot, revisions map[string]map[string]string, c
 	case store.Fetching:
 		ready.Reason = v1alpha1.ReasonFetching
 	case store.Failed:
-		ready.Reason, ready.Message = string(fault.ReasonOf(snapshot.Err)), text.Clip(snapshot.Err.Error(), maxMessage)
+		ready.Reason, ready.Message = string(fault.ReasonOf(snapshot.Err).Public()), text.Clip(snapshot.Err.Error(), maxMessage)
 	}
 	meta.SetStatusCondition(&status.Conditions, ready)
 	return status
+}
+
+// revisionsOf returns the revisions through which holds have an entry: by job id, and then by JobCache name.
+func revisionsOf(holds []store.Hold) map[string]map[string]string {
+	byJob := map[string]map[string]string{}
+	for _, h := range holds {
+		if h.Claim.JobCache == "" {
+			continue
+		}
+		if byJob[h.Job.ID] == nil {
+			byJob[h.Job.ID] = map[string]string{}
+		}
+		// Holds differ only while a job moves. The greater is taken so that the same holds give the same answer.
+		byJob[h.Job.ID][h.Claim.JobCache] = max(byJob[h.Job.ID][h.Claim.JobCache], h.Revision.ID)
+	}
+	return byJob
 }
 
 func optional(at time.Time) *metav1.Time {

@@ -1,38 +1,16 @@
 package store
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"slices"
 	"time"
 
+	"github.com/jobcache/jobcache/agent/store/room"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
-
-// FillFunc puts an entry's data at staging.DataPath. It must return soon after ctx ends, and write nothing afterwards.
-type FillFunc func(ctx context.Context, entry content.Entry, staging *Staging) error
-
-// Lease is a granted hold's entries.
-type Lease struct {
-	// ViewDir is a directory of mode 0755 that belongs to the hold, on the disk that has most of its File entries.
-	// It is the same, and untouched, on a repeat with the same revision and entries, and else new and empty.
-	ViewDir string
-	// Entries are in the order of the revision's items.
-	Entries []Leased
-}
-
-// Leased is the entry that serves one item.
-type Leased struct {
-	// Path is the file or directory.
-	Path string
-	// Key differs from the item's if the entry was found by its digest.
-	Key content.Key
-	// Size is that of the bytes as published, also if the item's was unknown.
-	Size int64
-	// Hit is whether the entry was ready when the hold first asked.
-	Hit bool
-	// Digest is what the fill gave to Describe.
-	Digest string
-}
 
 // EntryError says which item could not be had. It unwraps to the fault.
 type EntryError struct {
@@ -44,157 +22,252 @@ func (e *EntryError) Error() string { return e.Item.Name + ": " + e.Err.Error() 
 
 func (e *EntryError) Unwrap() error { return e.Err }
 
-// acquisition is one call of Acquire.
-type acquisition struct {
-	fill    FillFunc
-	started time.Time
-	hold    *hold
-	// refusal is the hold's when the call began, and so meant for earlier calls.
-	refusal *refusal
-}
-
 // Acquire registers a hold, reserves room for all of its missing entries or for none, fills them, and waits.
 //
-// When ctx ends, the hold stays pending and its fills go on; a repeat joins them. After an *EntryError the hold stays too,
-// and repeats get the same error until a back-off has passed. After fault.NoSpace a pending hold is gone.
+// When ctx ends, the hold stays pending and its fills go on, and a repeat joins them. If it was waiting for a withheld
+// entry, the error is an *EntryError with the cause. After a fill's *EntryError the hold stays too, and repeats get the
+// same error until a back-off has passed. After fault.NoSpace a pending hold is gone.
 // A repeat with another revision replaces the hold, and deletes its views.
 func (s *Store) Acquire(ctx context.Context, asked Hold, fill FillFunc) (*Lease, error) {
 	if err := checkHold(asked); err != nil {
 		return nil, fault.New(fault.InvalidSpec, "%w", err)
 	}
-	a := &acquisition{fill: fill, started: time.Now()}
+	a, err := s.holds.register(asked)
+	if err != nil {
+		return nil, err
+	}
 	for {
-		var lease *Lease
-		var wake, progress <-chan struct{}
-		err := s.withTurn(asked.ID, func() (err error) {
-			if a.hold == nil {
-				if a.hold, a.refusal, err = s.register(asked); err != nil {
-					return err
-				}
-			}
-			s.mu.Lock()
-			entries, waitFor, err := s.advanceLocked(ctx, a)
-			wake, progress = a.hold.wake.next(), waitFor
-			s.unlock()
-			if entries != nil {
-				lease, progress, err = s.grant(a.hold, entries)
-			}
-			return err
-		})
-		if lease != nil || err != nil {
-			return lease, err
-		}
-		if err := s.await(ctx, wake, progress); err != nil {
+		dirs, err := a.wait(ctx, fill)
+		if err != nil {
 			return nil, err
+		}
+		g := &grant{store: s, hold: a.hold, dirs: dirs}
+		if lease, err := g.run(ctx); !errors.Is(err, errGrantAgain) {
+			return lease, err
 		}
 	}
 }
 
-func (s *Store) await(ctx context.Context, wake, progress <-chan struct{}) error {
-	select {
-	case <-wake:
-	case <-progress:
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-s.ctx.Done():
-		return ErrClosed
+// Prefetch marks an entry as prefetched until CancelPrefetch, fills it or joins the fill that is running, and waits.
+// namespace is whose credentials fill uses, and retention counts from CancelPrefetch.
+//
+// A prefetched entry does not expire, and is always stored under its own key. It evicts only unused entries. If a pod
+// needs its room, it is evicted and shows as Failed with fault.NoSpace. The mark outlasts any error, and also a restart
+// if the entry is ready. Only a call starts a fill, so repeat it after an error. Within a back-off, a repeat returns
+// the same error and changes nothing.
+func (s *Store) Prefetch(
+	ctx context.Context, wanted content.Entry, namespace string, retention time.Duration, fill FillFunc,
+) error {
+	if err := checkEntry(wanted); err != nil {
+		return fault.New(fault.InvalidSpec, "%w", err)
+	}
+	return s.whileOpen(func() error {
+		var a acquisition
+		s.locked(func() {
+			a.hold = s.entries.ensureLocked(wanted).addPrefetchLocked(wanted, retention)
+			a.hold.Job.Namespace = namespace
+		})
+		_, err := a.wait(ctx, fill)
+		if failed, ok := errors.AsType[*EntryError](err); ok {
+			return failed.Err
+		}
+		return err
+	})
+}
+
+// CancelPrefetch ends a prefetch, whose waiting calls get ErrReleased. A key that is not prefetched is no error.
+func (s *Store) CancelPrefetch(key content.Key) {
+	s.mu.Lock()
+	defer s.unlock()
+	if e := s.entries.byKey[key]; e != nil && e.prefetch != nil {
+		h := e.prefetch
+		e.prefetch = nil
+		h.dropLocked(ErrReleased)
+	}
+}
+
+// acquisition is one call that waits for a hold's entries.
+type acquisition struct {
+	hold *hold
+	// refusals is the hold's count when the call began. Those refusals were meant for earlier calls.
+	refusals int
+}
+
+// wait returns the directory of each item, once they are all whole.
+func (a *acquisition) wait(ctx context.Context, fill FillFunc) ([]*directory, error) {
+	h, s := a.hold, a.hold.store
+	s.mu.Lock()
+	defer s.unlock()
+	for {
+		ready, err := a.advanceLocked(ctx, fill)
+		if err != nil {
+			return nil, err
+		}
+		if !ready {
+			if err := s.waitLocked(ctx); err != nil {
+				return nil, cmp.Or(a.withheldLocked(), err)
+			}
+			continue
+		}
+		dirs := make([]*directory, len(h.Revision.Items))
+		for i, item := range h.Revision.Items {
+			dirs[i] = h.byKey[item.Key].entry.ready
+		}
+		var damaged bool
+		s.unlocked(func() { damaged = slices.ContainsFunc(dirs, (*directory).quarantineIfDataIsMissing) })
+		if !damaged {
+			return dirs, nil
+		}
+	}
+}
+
+// withheldLocked returns the cause for which one of the hold's entries is withheld from it, or nil.
+func (a *acquisition) withheldLocked() error {
+	for _, b := range a.hold.bindings {
+		if dir := b.entry.ready; dir != nil && !a.hold.mayUseLocked(dir) && !dir.store.closed() {
+			return &EntryError{Item: b.item, Err: dir.withheldFor}
+		}
 	}
 	return nil
 }
 
-// advanceLocked starts what the hold lacks. Once all are ready and verified it returns the entries, in the items' order.
-// Until then the caller waits for the hold's signal, and for the channel if there is one.
-func (s *Store) advanceLocked(ctx context.Context, a *acquisition) ([]*entry, <-chan struct{}, error) {
+// advanceLocked starts the fills and checks that the hold still needs, and reports whether it needs none.
+func (a *acquisition) advanceLocked(ctx context.Context, fill FillFunc) (ready bool, failed error) {
 	h := a.hold
-	if s.closed {
-		return nil, nil, ErrClosed
+	if h.store.closed() {
+		return false, ErrClosed
 	}
-	if h.refusal != a.refusal {
-		return nil, nil, h.refusal.err
+	if h.refusals != a.refusals {
+		return false, h.refusal
 	}
-	var missing []*want
-	var failed error
-	var checking <-chan struct{}
-	whole, hopeless := true, false
-	for _, w := range h.wants {
-		if !h.prefetch && w.slot.ready == nil && (w.slot.fill == nil || w.slot.describes.Key != w.item.Key) {
-			s.refindLocked(h, w)
+	var missing []*binding
+	ready, tooLarge := true, false
+	for _, b := range h.bindings {
+		if !h.isPrefetch && b.entry.ready == nil && (b.entry.fill == nil || b.entry.spec.Key != b.item.Key) {
+			h.rebindLocked(b)
 		}
-		if e := w.slot.ready; e != nil {
-			if !e.verified {
-				checking = s.verifyLocked(e)
-			}
+		if dir := b.entry.ready; dir != nil {
+			dir.startVerifyLocked()
+			ready = ready && dir.verified && h.mayUseLocked(dir)
 			continue
 		}
-		whole, w.hit = false, false
-		err := s.failureLocked(h, w)
-		if err == nil && w.slot.fill == nil {
-			missing = append(missing, w)
+		ready, b.hit = false, false
+		err := a.failureLocked(b)
+		if err == nil && b.entry.fill == nil {
+			missing = append(missing, b)
 		}
 		if err != nil && failed == nil {
-			failed = &EntryError{Item: w.item, Err: err}
+			failed = &EntryError{Item: b.item, Err: err}
 		}
-		hopeless = hopeless || fault.ReasonOf(err) == fault.TooLarge
+		tooLarge = tooLarge || fault.ReasonOf(err) == fault.TooLarge
 	}
-	if len(missing) > 0 && !hopeless {
-		settled, err := s.startFillsLocked(ctx, a, missing)
-		if err != nil {
-			s.refuseLocked(h, err)
-			return nil, nil, err
-		}
-		if settled != nil {
-			return nil, settled, failed
+	// After any other failure, the remaining items are fetched while the failed one waits for its next try.
+	if len(missing) > 0 && !tooLarge {
+		if err := a.startFillsLocked(ctx, missing, fill); err != nil {
+			h.refuseLocked(err)
+			return false, err
 		}
 	}
-	if !whole || checking != nil {
-		return nil, checking, failed
-	}
-	entries := make([]*entry, len(h.Revision.Items))
-	for i, item := range h.Revision.Items {
-		entries[i] = h.byKey[item.Key].slot.ready
-	}
-	return entries, nil, nil
+	return ready, failed
 }
 
-// startFillsLocked reserves room for all of the wants and starts their fills, or does neither:
-// it then returns a channel to wait for before another try, or NoSpace.
-func (s *Store) startFillsLocked(ctx context.Context, a *acquisition, missing []*want) (<-chan struct{}, error) {
-	p := forPod
-	if a.hold.prefetch {
-		p = optional
+// failureLocked returns why the hold cannot have an entry that is not ready, or nil if it may wait or fill it.
+func (a *acquisition) failureLocked(b *binding) error {
+	h, e := a.hold, b.entry
+	if h.isPrefetch && e.fill != nil {
+		return nil
 	}
-	requests := make([]*request, len(missing))
-	for i, w := range missing {
-		requests[i] = s.requestLocked(w)
+	err := e.recent(h.scope(), h.store.config.now())
+	switch {
+	case e.fill != nil:
+	case err == nil:
+		err = h.store.allocator.tooLargeLocked(b.leastSize())
+		if err != nil {
+			e.failLocked(everyone, err)
+		}
+	case e.shown == nil:
+		e.showLossLocked(err)
 	}
-	victims, settled, ok := s.findRoomLocked(requests, a.started, p)
-	if settled != nil {
-		return settled, nil
+	return err
+}
+
+// startFillsLocked reserves room for all of the missing entries and starts their fills, or does neither.
+// If it does neither and returns nil, the caller must wait and try again.
+func (a *acquisition) startFillsLocked(ctx context.Context, missing []*binding, run FillFunc) error {
+	h, s := a.hold, a.hold.store
+	purpose := room.ForPod
+	if h.isPrefetch {
+		purpose = room.ForPrefetch
 	}
-	if !ok {
-		return nil, s.noSpaceLocked(requests, a.hold, p)
+	requests := make([]room.Request, len(missing))
+	for i, b := range missing {
+		requests[i] = b.request()
 	}
-	// Coming back for just what it had, an entry would starve its rival in turn. Doubling ends that in a few rounds.
+	plan, final := s.allocator.planLocked(requests, purpose)
+	if !final {
+		return nil
+	}
+	if plan.Cost == room.NoRoom {
+		return a.noSpaceLocked(requests, purpose)
+	}
+	// If an entry that lost its room to a growing fill came back for the same room, the two could stop each other for
+	// ever. Asking for twice as much ends that in a few rounds.
 	doubled := false
-	for i, w := range missing {
-		if s.hasRivalLocked(w.item.Key, p) {
-			requests[i].size, doubled = requests[i].size.plus(requests[i].size), true
+	for i, b := range missing {
+		if b.entry.hasRivalLocked(purpose) {
+			requests[i].Size, doubled = requests[i].Size.Plus(requests[i].Size), true
 		}
 	}
 	if doubled {
-		if victims, _, ok = s.findRoomLocked(requests, a.started, p); !ok {
-			return s.settled.next(), nil // There is room, so this is no NoSpace. The rival's end fires it, or rivalPatience.
+		plan, final = s.allocator.planLocked(requests, purpose)
+	}
+	if !final || plan.Cost == room.NoRoom {
+		return nil
+	}
+	s.allocator.evictLocked(plan.Victims)
+	for i, b := range missing {
+		at := slices.IndexFunc(s.disks, func(d *disk) bool { return d.Name == plan.Disks[i] })
+		startFillLocked(ctx, b, h.scope(), s.disks[at], requests[i].Size, run)
+	}
+	for _, b := range missing {
+		b.entry.fill.addEstimateLocked()
+	}
+	return nil
+}
+
+// noSpaceLocked explains why the requests do not fit, and says so if waiting cannot help.
+func (a *acquisition) noSpaceLocked(requests []room.Request, purpose room.Purpose) error {
+	var whole []room.Request
+	counted := set[*entry]{}
+	for _, b := range a.hold.bindings {
+		size := b.leastSize()
+		if b.entry.ready != nil {
+			size = b.entry.ready.size
+		}
+		if !counted[b.entry] {
+			whole, counted[b.entry] = append(whole, room.Request{Size: size}), true
 		}
 	}
-	for _, e := range victims {
-		s.evictLocked(e)
+	snapshot := a.hold.store.allocator.snapshotLocked()
+	return cmp.Or(snapshot.NeverFits(whole, purpose), snapshot.Shortage(requests, purpose))
+}
+
+// leastSize returns the room that the item is known to need.
+func (b *binding) leastSize() room.Space {
+	return entryOverhead.Plus(room.Space{Bytes: bounded(b.item.EagerSize())}).AtLeast(b.entry.demand.size)
+}
+
+func (b *binding) request() room.Request {
+	e := b.entry
+	r := room.Request{Size: b.leastSize(), Listing: b.item.OnDemand, Lineage: string(b.item.Lineage)}
+	if e.staged != nil {
+		r.Staged, r.StagedOn = e.staged.size, e.staged.disk.Name
 	}
-	fills := make([]*fill, len(missing))
-	for i, w := range missing {
-		fills[i] = s.startFillLocked(ctx, a, w, requests[i])
+	if e.demand.fullDisk != nil {
+		r.Avoid = e.demand.fullDisk.Name
 	}
-	for _, f := range fills {
-		s.addEstimateLocked(f)
+	for dir := range e.store.entries.byLineage[b.item.Lineage] {
+		r.LineageOn = append(r.LineageOn, dir.disk.Name)
 	}
-	return nil, nil
+	return r
 }

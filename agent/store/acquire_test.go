@@ -91,10 +91,10 @@ func TestUnknownSizeAndDigestSurviveARestart(t *testing.T) {
 	n := newNode(t, mib)
 	for _, kind := range []content.Kind{content.File, content.Directory, content.Archive} {
 		h := holdOf(string(kind), itemOf(kind, string(kind), content.UnknownSize))
-		_, err := n.try(h, func(ctx context.Context, e content.Entry, staging *Staging) error {
+		_, err := n.Acquire(t.Context(), h, func(ctx context.Context, e content.Entry, staging *Staging) (Result, error) {
 			e.Size = 5000
-			staging.Describe(5000, "blake3:abc")
-			return errors.Join(n.write(ctx, e, staging), os.WriteFile(staging.ScratchDir()+"/x", nil, 0o600))
+			err := errors.Join(n.write(ctx, e, staging), os.WriteFile(staging.ScratchDir()+"/x", nil, 0o600))
+			return Result{Size: 5000, Digest: "blake3:abc"}, err
 		})
 		require.NoError(t, err)
 		n.restart()
@@ -166,7 +166,7 @@ func TestLongestRetentionOfAStretchSurvivesRestarts(t *testing.T) {
 	require.NoError(t, n.Release(long.ID))
 	n.restart()
 	require.NoError(t, n.Release(short.ID))
-	due := n.config.Now().Add(time.Hour)
+	due := n.config.now().Add(time.Hour)
 	n.pass(59 * time.Minute)
 	n.restart()
 	assert.Equal(t, due, n.shot(item).EvictionTime)
@@ -190,7 +190,7 @@ func TestPurgeWaitsForTheLastHold(t *testing.T) {
 	n.get(h)
 	n.Purge(purged.Key)
 	n.Purge(spared.Key)
-	n.Spare(spared.Key)
+	n.CancelPurge(spared.Key)
 	n.get(h)
 	require.NoError(t, n.Release(h.ID))
 	assert.Equal(t, []content.Key{spared.Key}, n.Keys())
@@ -314,7 +314,9 @@ func TestOneTenantsFailureIsItsOwn(t *testing.T) {
 
 func TestOnlyAPassingFailureLeavesBytesToResume(t *testing.T) {
 	for cause, kept := range map[error]int{
-		fault.New(fault.SourceUnavailable, "cut"): 1, ErrTryAgain: 1, fault.New(fault.SourceChanged, "replaced"): 0, errors.New("broken"): 0,
+		fault.New(fault.SourceUnavailable, "cut"): 1, errAbandoned: 1,
+		fault.New(fault.ControllerUnavailable, "down"): 1, fault.New(fault.AccessDenied, "expired"): 1,
+		fault.New(fault.SourceChanged, "replaced"): 0, errors.New("broken"): 0,
 	} {
 		n := newNode(t, mib)
 		h := holdOf("h", file("a", 500*kib))
@@ -333,7 +335,7 @@ func TestOnlyAPassingFailureLeavesBytesToResume(t *testing.T) {
 	}
 }
 
-func TestLargeFillsLeaveTurnsForSmallOnes(t *testing.T) {
+func TestLargeFillsLeaveSlotsForSmallOnes(t *testing.T) {
 	n := newNode(t, 100*mib)
 	g := newGate()
 	for i := range 10 {
@@ -397,7 +399,7 @@ func TestRunDropsOnlyHoldsWhoseAnchorIsGone(t *testing.T) {
 	n.restart()
 	ended := make(chan error)
 	go func() { ended <- n.Run(context.Background()) }()
-	n.until(func() bool { return n.holds["gone"] == nil && n.slots[content.KeyOf("a")].ready.verified })
+	n.until(func() bool { return n.holds.byID["gone"] == nil && n.entries.byKey[content.KeyOf("a")].ready.verified })
 	require.NoError(t, n.Close())
 	require.NoError(t, <-ended)
 	assert.Len(t, n.Holds(), 3)
@@ -422,7 +424,7 @@ func TestConcurrentUseAlwaysGetsWholeEntries(t *testing.T) {
 					users.Go(func() { n.Purge(items[round%10].Key); n.sweep() })
 					users.Go(func() { _, _ = n.try(holdOf("shared", items[round%10]), n.write) })
 					users.Go(func() { assert.NoError(t, n.Release("shared")) })
-					users.Go(func() { _ = n.keep(items[round%10], n.write); n.Unkeep(items[round%10].Key) })
+					users.Go(func() { _ = n.prefetch(items[round%10], n.write); n.CancelPrefetch(items[round%10].Key) })
 					lease, err := n.try(h, n.write)
 					if fault.ReasonOf(err) == fault.NoSpace {
 						continue
@@ -443,7 +445,7 @@ func TestConcurrentUseAlwaysGetsWholeEntries(t *testing.T) {
 	for _, area := range topDirs {
 		assert.Empty(t, n.list(area))
 	}
-	assert.Empty(t, n.slots)
-	assert.Empty(t, n.pins)
-	assert.Empty(t, n.turns)
+	assert.Empty(t, n.entries.byKey)
+	assert.Empty(t, n.holds.pins)
+	assert.Empty(t, n.deleter.postponed)
 }

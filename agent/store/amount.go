@@ -7,10 +7,9 @@ import (
 	"strings"
 
 	"github.com/dustin/go-humanize"
-)
 
-// maxBytes bounds every size, so that sums of them cannot overflow.
-const maxBytes = 1 << 55
+	"github.com/jobcache/jobcache/agent/store/room"
+)
 
 // Amount is a number of bytes, or a share of a filesystem. Its zero value is no bytes.
 type Amount struct {
@@ -19,7 +18,7 @@ type Amount struct {
 }
 
 // Bytes returns an Amount of n bytes.
-func Bytes(n int64) Amount { return Amount{bytes: min(max(n, 0), maxBytes)} }
+func Bytes(n int64) Amount { return Amount{bytes: bounded(n)} }
 
 // ParseAmount reads a size such as "500Gi", "500G", "500GB" or "1048576", or a share such as "50%".
 func ParseAmount(text string) (Amount, error) {
@@ -36,8 +35,8 @@ func ParseAmount(text string) (Amount, error) {
 	if err != nil || strings.Contains(trimmed, ",") {
 		return Amount{}, fmt.Errorf("%q is not an amount: write a size such as 500Gi or 1.5T, or a share such as 50%%", text)
 	}
-	if bytes > maxBytes {
-		return Amount{}, fmt.Errorf("%q is more than the limit of %s", text, sizeText(maxBytes))
+	if bytes > room.Unlimited {
+		return Amount{}, fmt.Errorf("%q is more than the limit of %s", text, room.BytesText(room.Unlimited))
 	}
 	return Amount{bytes: int64(bytes)}, nil
 }
@@ -47,4 +46,5 @@ func (a Amount) Of(filesystemBytes int64) int64 {
 	return a.bytes + int64(float64(filesystemBytes)*a.percent/100)
 }
 
-func sizeText(bytes int64) string { return humanize.IBytes(uint64(max(bytes, 0))) }
+// bounded limits a size from outside, so that sums of sizes cannot overflow.
+func bounded(size int64) int64 { return min(max(size, 0), room.Unlimited) }

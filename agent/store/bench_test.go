@@ -26,7 +26,7 @@ func populate(b *testing.B, dir string, count int) (*node, []content.Item) {
 		require.NoError(b, errors.Join(os.MkdirAll(path+"/"+metaDir, 0o700), os.WriteFile(path+"/"+dataName, filesOf(items[i].Entry)[""], 0o600)))
 		found, err := survey(context.Background(), path)
 		require.NoError(b, err)
-		data, err := json.Marshal(n.footprintOf(&fill{describes: items[i].Entry}, found, n.config.Now()))
+		data, err := json.Marshal((&fill{store: n.Store, spec: items[i].Entry}).footprintOf(Result{}, found, n.config.now()))
 		require.NoError(b, err)
 		require.NoError(b, os.WriteFile(path+"/"+footprintFile, data, 0o600))
 	}
@@ -79,10 +79,10 @@ func BenchmarkAcquireRelease(b *testing.B) {
 	for _, count := range []int{1000, 10_000} {
 		b.Run(fmt.Sprint(count, " entries"), func(b *testing.B) {
 			n, items := populate(b, b.TempDir(), count)
-			n.verifyAll(context.Background())
+			sweeper{n.Store}.verifyAll(context.Background())
 			b.ReportAllocs()
 			for i := 0; b.Loop(); i++ {
-				_, err := n.Acquire(context.Background(), holdOf("h", items[i%count]), n.write)
+				_, err := n.Acquire(context.Background(), holdOf("h", items[i%count]), writer(n.write).fill)
 				require.NoError(b, errors.Join(err, n.Release("h")))
 			}
 		})

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -9,101 +10,150 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
+
+	"github.com/jobcache/jobcache/agent/store/room"
 )
 
-// quarantine is how long a disk stays out after an I/O error, though it may seem well.
-const quarantine = 30 * time.Second
+// offlinePeriod is how long a disk stays offline after an I/O error, even if it seems well.
+const offlinePeriod = 30 * time.Second
 
-var errDiskTaken = errors.New("another process uses it: run one agent on a node, and name each directory once in cache.disks")
+var errDiskTaken = errors.New(
+	"another process uses it: run one agent on a node, and name each directory once in cache.disks")
 
-// disk is a Disk's state.
+// Disk is a directory in which the store may keep entries.
+type Disk struct {
+	// Path is the directory as this process sees it. It is never created.
+	Path string
+	// Name is the host's path, for reports and messages. It defaults to Path.
+	Name     string
+	Capacity Amount
+}
+
+// disk is the state of a Disk.
 type disk struct {
 	Disk
-	root        string
-	deleteTurns chan struct{}
-	flushTurns  chan struct{}
-	admitting   sync.Mutex
+	store     *Store
+	root      string
+	deletions *semaphore.Weighted
+	// admitting lets one page at a time make room, so that no other page takes that room.
+	admitting sync.Mutex
 
 	// lock is root, open and flocked.
 	lock *os.File
-	// err is why the disk is left out. It then has no entries.
-	err     error
+	// offline is why the disk cannot be used. It then has no directories, and is not tried again before retryAt.
+	offline error
 	retryAt time.Time
 	// loaded is whether this process has ever read the disk's hold records.
 	loaded   bool
 	device   uint64
 	capacity int64
-	// entries is every directory that takes room: ready, staged, set aside or being deleted. charged sums their bytes.
-	entries map[string]*entry
-	charged int64
-	// line has the entries that no pod wants, in the order of eviction.
-	line    []*entry
+	// directories has all that take room, and paged those of them that have pages. charged sums their sizes in bytes.
+	directories, paged set[*directory]
+	charged            int64
+	queue              evictionQueue
+	// workers counts the goroutines that may write to the disk in the background.
 	workers int
-	pages   pageLine
-	// pageWrites is the room of the pages being written, and unflushed the number that wait for their write-back.
-	pageWrites int64
-	unflushed  int
-	// pageDeletions counts the pages that are unlisted, and still charged.
-	pageDeletions int
-	// epoch counts the times that the disk was left out, and charged started anew.
-	epoch int
+}
+
+func newDisks(s *Store) ([]*disk, error) {
+	if len(s.config.Disks) == 0 {
+		return nil, errors.New("cache.disks is empty: name at least one directory")
+	}
+	var disks []*disk
+	seen := set[string]{}
+	for _, c := range s.config.Disks {
+		c.Name = cmp.Or(c.Name, c.Path)
+		root := filepath.Join(c.Path, rootName)
+		switch {
+		case !filepath.IsAbs(c.Path):
+			return nil, fmt.Errorf("cache.disks: the path %q is not absolute", c.Path)
+		case seen[root] || seen[c.Name]:
+			return nil, fmt.Errorf("cache.disks names %s twice", c.Name)
+		case c.Capacity == Amount{}:
+			return nil, fmt.Errorf("cache.disks: %s has a capacity of 0: "+
+				"give a size such as 500Gi, or a share such as 50%%", c.Name)
+		}
+		seen[root], seen[c.Name] = true, true
+		disks = append(disks, &disk{
+			Disk: c, store: s, root: root,
+			capacity: c.Capacity.Of(room.Unlimited), deletions: semaphore.NewWeighted(maxDeletions),
+		})
+	}
+	return disks, nil
 }
 
 func (d *disk) path(parts ...string) string { return filepath.Join(d.root, filepath.Join(parts...)) }
 
-// claim creates our directories on the disk, and locks them.
-func (d *disk) claim() (*os.File, error) {
-	if err := os.Mkdir(d.root, 0o700); errors.Is(err, fs.ErrNotExist) {
+// goLocked runs work in the background. Close waits for it, and so does the disk's return from being offline.
+func (d *disk) goLocked(work func()) {
+	if d.store.closed() {
+		return
+	}
+	done := d.addWorkerLocked()
+	go func() {
+		defer done()
+		work()
+	}()
+}
+
+func (d *disk) addWorkerLocked() (done func()) {
+	d.workers++
+	d.store.workers.Add(1)
+	return func() {
+		defer d.store.workers.Done()
+		d.store.locked(func() { d.workers-- })
+	}
+}
+
+// open creates the store's directories on the disk, and locks them.
+func (d *disk) open() (*os.File, error) {
+	err := os.Mkdir(d.root, 0o700)
+	if errors.Is(err, fs.ErrNotExist) {
 		if _, err := os.Readlink(d.Path); err == nil {
-			return nil, errors.New("it is a symbolic link, which the agent cannot follow out of its container: put the link's target in cache.disks")
+			return nil, errors.New("it is a symbolic link, which the agent cannot follow out of its container: " +
+				"put the link's target in cache.disks")
 		}
 		return nil, errors.New("the directory does not exist: create or mount it, or take it out of cache.disks")
-	} else if err != nil && !errors.Is(err, fs.ErrExist) {
+	}
+	if err != nil && !errors.Is(err, fs.ErrExist) {
 		return nil, err
 	}
 	lock, err := os.OpenFile(d.root, os.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW, 0)
 	if err != nil {
 		return nil, err
 	}
-	if err = unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
-		err = errDiskTaken
-	}
-	if err == nil {
-		err = makePrivate(lock)
-	}
-	for _, name := range topDirs {
-		if err == nil {
-			err = makeDir(d.path(name), 0o700)
-		}
-	}
-	if err != nil {
+	if err := d.prepare(lock); err != nil {
 		_ = lock.Close()
 		return nil, err
 	}
 	return lock, nil
 }
 
-// makePrivate refuses a directory that another user of the host made, who could read and forge its entries.
-func makePrivate(root *os.File) error {
+func (d *disk) prepare(root *os.File) error {
 	var stat unix.Stat_t
-	if err := unix.Fstat(int(root.Fd()), &stat); err != nil {
+	err := cmp.Or(unix.Flock(int(root.Fd()), unix.LOCK_EX|unix.LOCK_NB), unix.Fstat(int(root.Fd()), &stat))
+	switch {
+	case errors.Is(err, unix.EWOULDBLOCK):
+		return errDiskTaken
+	case err != nil:
 		return err
-	}
-	if int(stat.Uid) != os.Geteuid() {
+	case int(stat.Uid) != os.Geteuid(): // That user could read and forge entries.
 		return fmt.Errorf("%s belongs to user %d, not to the agent: remove it", rootName, stat.Uid)
 	}
-	return root.Chmod(0o700)
+	err = root.Chmod(0o700)
+	for _, name := range topDirs {
+		err = cmp.Or(err, makeDir(d.path(name), 0o700))
+	}
+	return err
 }
 
-// probe checks that the disk is still the one that was locked, and takes writes.
+// probe checks that the disk is still the one that was locked, and that it takes writes.
 func (d *disk) probe(lock *os.File) error {
-	locked, err := lock.Stat()
-	if err != nil {
-		return err
-	}
+	locked, lockErr := lock.Stat()
 	current, err := os.Lstat(d.root)
-	if err != nil {
+	if err := cmp.Or(lockErr, err); err != nil {
 		return err
 	}
 	if !os.SameFile(locked, current) {
@@ -120,91 +170,97 @@ func (d *disk) probe(lock *os.File) error {
 	return nil
 }
 
-// filesystem is what statfs says of a disk.
-type filesystem struct{ size, free space }
-
-// filesystemLocked reads counters that the kernel has in memory. Under the mutex, they agree with the reservations.
-// It also follows a filesystem that was resized.
-func (d *disk) filesystemLocked() filesystem {
+// stateLocked describes an online disk to the planner. It also updates the capacity if the filesystem was resized.
+// statfs reads counters that the kernel has in memory, and under the mutex they agree with the reservations.
+func (d *disk) stateLocked() room.Disk {
+	state := room.Disk{Name: d.Name, Device: d.device, Used: d.charged}
 	var stat unix.Statfs_t
-	if d.err != nil || unix.Fstatfs(int(d.lock.Fd()), &stat) != nil {
-		return filesystem{}
+	if unix.Fstatfs(int(d.lock.Fd()), &stat) == nil {
+		state.Size = room.Space{Bytes: int64(stat.Blocks) * stat.Frsize, Inodes: int64(min(stat.Files, room.Unlimited))}
+		state.Free = room.Space{Bytes: int64(stat.Bavail) * stat.Frsize, Inodes: int64(min(stat.Ffree, room.Unlimited))}
+		if stat.Files == 0 { // The filesystem does not count inodes, as btrfs does not.
+			state.Free.Inodes = room.Unlimited
+		}
+		d.capacity = d.Capacity.Of(state.Size.Bytes)
 	}
-	f := filesystem{
-		size: space{int64(stat.Blocks) * stat.Frsize, int64(min(stat.Files, unlimitedInodes))},
-		free: space{int64(stat.Bavail) * stat.Frsize, int64(min(stat.Ffree, unlimitedInodes))},
+	state.Capacity, state.MinFree = d.capacity, d.store.config.MinFree.Of(state.Size.Bytes)
+	state.Queues = append(state.Queues, d.queue.candidates)
+	for dir := range d.paged {
+		pages := dir.pages.Stats()
+		state.Used += pages.Size.Bytes
+		state.Unwritten = state.Unwritten.Plus(pages.Unwritten)
+		if dir.entry != nil {
+			state.Listings = state.Listings.Plus(dir.size)
+			state.Queues = append(state.Queues, dir.pages.Candidates())
+		}
 	}
-	if stat.Files == 0 {
-		f.free.inodes = unlimitedInodes
+	for f := range d.store.fills {
+		if f.dir.disk == d && f.current() {
+			state.Used += f.reserved().Bytes - f.dir.size.Bytes
+			state.Unwritten = state.Unwritten.Plus(f.reserved().Beyond(f.written))
+			if f.spec.OnDemand {
+				state.Listings = state.Listings.Plus(f.dir.size)
+			}
+		}
 	}
-	d.capacity = d.Capacity.Of(f.size.bytes)
-	return f
+	return state
 }
 
-// checkDisk leaves the disk out if cause, or a probe, shows that it is bad. It reports whether the disk is out.
-func (s *Store) checkDisk(d *disk, cause error) bool {
-	s.mu.Lock()
-	lock, out := d.lock, d.err != nil
-	s.unlock()
-	if out {
+// check takes the disk offline if cause, or else a probe, shows that it is bad. It reports whether it is offline.
+func (d *disk) check(cause error) (offline bool) {
+	var lock *os.File
+	d.store.locked(func() { lock, offline = d.lock, d.offline != nil })
+	if offline {
 		return true
 	}
 	if !isDiskFailure(cause) {
 		cause = d.probe(lock)
 	}
-	if cause == nil {
-		return false
+	if cause != nil {
+		d.store.locked(func() {
+			if d.offline == nil && d.lock == lock {
+				d.markOfflineLocked(cause)
+			}
+		})
 	}
-	s.mu.Lock()
-	defer s.unlock()
-	if d.err == nil && d.lock == lock {
-		s.leaveOutLocked(d, cause)
-	}
-	return true
+	return cause != nil
 }
 
-// leaveOutLocked forgets all that is on the disk, and touches none of it. Holds keep their pins.
-func (s *Store) leaveOutLocked(d *disk, cause error) {
-	s.config.Log.Error(cause, "Cache disk is left out", "disk", d.Name)
-	d.err = cause
+// markOfflineLocked forgets all that is on the disk, and touches none of it. Holds keep their pins.
+func (d *disk) markOfflineLocked(cause error) {
+	d.store.config.Log.Error(cause, "Cache disk is left out", "disk", d.Name)
 	if isDiskFailure(cause) && !errors.Is(cause, unix.EROFS) {
-		d.retryAt = s.config.Now().Add(quarantine)
+		d.retryAt = d.store.config.now().Add(offlinePeriod)
 	}
-	lost := fmt.Errorf("the cache disk %s is left out: %w", d.Name, cause)
-	for _, e := range d.entries {
-		if sl := e.slot; sl != nil {
-			s.unlistLocked(e)
-			s.showLossLocked(sl, lost)
+	lost := d.directories
+	d.offline, d.directories, d.paged, d.charged = cause, nil, nil, 0
+	for dir := range lost {
+		if e := dir.entry; e != nil {
+			dir.detachLocked()
+			e.showLossLocked(fmt.Errorf("the cache disk %s is left out: %w", d.Name, cause))
 		}
 	}
-	d.entries, d.charged = nil, 0
-	d.epoch++
-	s.settled.fire()
+	d.store.wakeLocked()
 }
 
-// takeBack loads a disk that was left out, if it has recovered.
-func (s *Store) takeBack(d *disk) {
+// bringOnline loads an offline disk again if it has recovered.
+func (d *disk) bringOnline() {
+	s := d.store
 	s.mu.Lock()
 	// A worker from before could delete what the scan has just found.
-	due := d.workers == 0 && !s.config.Now().Before(d.retryAt)
+	if d.workers > 0 || s.config.now().Before(d.retryAt) {
+		s.unlock()
+		return
+	}
 	stale := d.lock
-	if due {
-		d.lock = nil
-	}
+	d.lock = nil
 	s.unlock()
-	if !due {
-		return
-	}
-	if stale != nil {
-		_ = stale.Close()
-	}
-	found, err := s.scanDisk(d)
+	_ = stale.Close() // It is nil if the disk has never been opened.
+	found, err := scanDisk(d)
 	if err != nil {
-		s.mu.Lock()
-		defer s.unlock()
-		d.err = err
+		s.locked(func() { d.offline = err })
 		return
 	}
-	s.adopt([]*scan{found})
+	load(s, []*scan{found})
 	s.config.Log.Info("Cache disk is back", "disk", d.Name)
 }

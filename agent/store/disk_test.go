@@ -96,7 +96,7 @@ func TestFillThatHitsABadDiskMovesOn(t *testing.T) {
 	n := newNode(t, 2*mib, mib)
 	item := file("a", kib)
 	_, err := n.try(holdOf("h", item), func(ctx context.Context, e content.Entry, staging *Staging) error {
-		if staging.fill.entry.disk == n.disks[0] {
+		if staging.fill.dir.disk == n.disks[0] {
 			return &fs.PathError{Op: "write", Path: staging.DataPath(), Err: unix.EIO}
 		}
 		return n.write(ctx, e, staging)
@@ -105,7 +105,7 @@ func TestFillThatHitsABadDiskMovesOn(t *testing.T) {
 	n.settle()
 	n.sweep()
 	require.ErrorIs(t, n.Stats().Disks[0].Err, unix.EIO)
-	n.pass(quarantine)
+	n.pass(offlinePeriod)
 	require.NoError(t, n.Stats().Disks[0].Err)
 	n.requireAccounted()
 	assert.Empty(t, n.list(stagingDir))

@@ -1,268 +1,205 @@
 package store
 
 import (
-	"errors"
-	"fmt"
-	"os"
-	"sync"
-	"sync/atomic"
 	"time"
 
+	"github.com/jobcache/jobcache/agent/store/room"
 	"github.com/jobcache/jobcache/internal/content"
 )
 
-// slot is all that is known about a key, through the copies of it that come and go.
-type slot struct {
-	describes content.Entry
-	holds     set[*hold]
-	// keep is the one of them that is a prefetch's.
-	keep *hold
-	// A slot has a ready entry, or a staged one, or neither. A fill writes to the staged one.
-	ready, staged *entry
-	fill          *fill
-	// packed is the ready one's archives as published, if they are still there.
-	packed *entry
-	// err is the failure that snapshots show, and failures are those remembered, by scope.
-	err      error
-	failures map[string]*failure
-	// retention is the longest in this stretch of use. With no holds, what the slot shows goes at expiry.
-	retention       time.Duration
-	lastUse, expiry time.Time
-	// earlier is what the last stretch left. A new one never brings its expiry forward.
-	earlier usage
-	// retryUntil is set while a pod that was deleted before it could start may be replaced by another.
-	retryUntil time.Time
-	// errExpiry is when err stops showing, if that is before expiry.
-	errExpiry time.Time
-	purge     bool
-}
-
-// entry is one directory on one disk.
+// entry is all that is known about one key, while copies of it come and go.
 type entry struct {
-	name string
-	disk *disk
-	// area is the disk's subdirectory that it is in.
-	area string
-	// slot is nil once the entry serves no key.
-	slot *slot
-	// bytes and inodes are what the disk is charged: what a walk has found, or the reservation of a running fill.
-	bytes, inodes int64
-	footprint     footprint
-	verified      bool
-	// checked is closed when the check that is under way ends.
-	checked chan struct{}
-	// users are the fills that write to it or link from it. Its deletion waits for them.
-	users     set[*fill]
-	discarded bool
-	// stuck is set while a deletion that failed waits for another try.
-	stuck bool
-	// place is zero unless it is in its disk's line.
-	place place
-	pages pageSet
-	// batch is set if this is no directory, but stands in line for these pages.
-	batch []*page
-	// epoch is its disk's when it was added.
-	epoch int
+	store *Store
+	spec  content.Entry
+	// holds includes prefetch, if there is one.
+	holds    set[*hold]
+	prefetch *hold
+	// An entry has a ready directory, or a staged one, or neither. fill writes to the staged one.
+	ready, staged *directory
+	fill          *fill
+	// packed has the archives that ready was unpacked from, for as long as there is room for them.
+	packed *directory
 
-	usage    atomic.Pointer[usage]
-	stamping sync.Mutex
+	lifetime
+	failures
+	demand demand
+	// purge is set while a Purge waits for the entry to become unused.
+	purge bool
 }
 
-func (e *entry) readyPath(name string) string { return e.disk.path(entriesDir, e.name, name) }
-
-// current is false for an entry that was deleted, or whose disk has been left out since.
-func (e *entry) current() bool { return e.disk.entries[e.name] == e }
-
-func (e *entry) size() space { return space{e.bytes, e.inodes} }
-
-func (e *entry) charge(size space) {
-	if e.current() {
-		e.disk.charged += size.bytes - e.bytes
+// Purge evicts an entry now if it is unused, and else as soon as it is. A prefetched entry is in use.
+func (s *Store) Purge(key content.Key) {
+	s.mu.Lock()
+	defer s.unlock()
+	if e := s.entries.byKey[key]; e != nil {
+		e.purge = true
+		e.purgeIfDueLocked()
 	}
-	e.bytes, e.inodes = size.bytes, size.inodes
 }
 
-func (d *disk) add(name, area string) *entry {
-	e := &entry{name: name, disk: d, area: area, epoch: d.epoch}
-	d.entries[name] = e
+// CancelPurge undoes a Purge that still waits.
+func (s *Store) CancelPurge(key content.Key) {
+	s.mu.Lock()
+	defer s.unlock()
+	if e := s.entries.byKey[key]; e != nil {
+		e.purge = false
+	}
+}
+
+func (e *entry) purgeIfDueLocked() {
+	if e.purge && !e.inUse() {
+		e.byScope, e.demand, e.purge = nil, demand{}, false
+		e.clearLocked()
+	}
+}
+
+// clearLocked removes what an unused entry has on disk, and the failure that it shows.
+func (e *entry) clearLocked() {
+	e.shown, e.retryUntil = nil, time.Time{}
+	switch {
+	case e.ready != nil:
+		e.store.allocator.evictDirectoryLocked(e.ready)
+	case e.staged != nil:
+		e.store.deleter.discardLocked(e.staged)
+	default:
+		e.changedLocked()
+	}
+}
+
+func (e *entry) inUse() bool { return len(e.holds) > 0 || e.ready != nil && len(e.ready.users) > 0 }
+
+func (e *entry) wantedByPod() bool { return len(e.holds) > 1 || len(e.holds) == 1 && e.prefetch == nil }
+
+// visible reports whether the entry has a Snapshot.
+func (e *entry) visible() bool { return e.ready != nil || e.fill != nil || e.shown != nil }
+
+// purpose says on whose behalf the entry's fill needs room.
+func (e *entry) purpose() room.Purpose {
+	switch {
+	case e.wantedByPod():
+		return room.ForPod
+	case e.prefetch != nil:
+		return room.ForPrefetch
+	}
+	return room.ForRetry
+}
+
+// changedLocked must follow every change to an entry. It updates the eviction queues, tells those who wait and the
+// owner, and forgets an entry that has nothing left to remember.
+func (e *entry) changedLocked() {
+	s, key := e.store, e.spec.Key
+	e.requeueLocked()
+	s.wakeLocked()
+	s.changed = append(s.changed, key)
+	remembers := e.staged != nil || len(e.byScope) > 0 || e.demand != demand{}
+	if len(e.holds) == 0 && !e.visible() && !remembers && s.entries.byKey[key] == e {
+		delete(s.entries.byKey, key)
+	}
+}
+
+func (e *entry) requeueLocked() {
+	for _, dir := range []*directory{e.ready, e.staged, e.packed} {
+		if dir == nil {
+			continue
+		}
+		dir.disk.queue.remove(dir)
+		if e.wantedByPod() && dir != e.packed {
+			continue
+		}
+		use := room.Use{
+			Packed: dir == e.packed, Partial: dir == e.staged, LinkedFrom: len(dir.users) > 0,
+			AwaitingRetry: !e.retryUntil.IsZero(), Prefetched: e.prefetch != nil,
+		}
+		position := room.Candidate{ID: dir, Rank: use.Rank(), LastUse: e.lastUse, Lineage: string(e.spec.Lineage)}
+		dir.disk.queue.insert(dir, position)
+	}
+}
+
+// entryTable finds entries.
+type entryTable struct {
+	store               *Store
+	byKey               map[content.Key]*entry
+	byDigest, byLineage index
+}
+
+// ensureLocked returns the entry of a key, and makes it if there is none.
+func (t *entryTable) ensureLocked(spec content.Entry) *entry {
+	e := t.byKey[spec.Key]
+	if e == nil {
+		e = &entry{store: t.store, holds: set[*hold]{}}
+		t.byKey[spec.Key] = e
+	}
+	if e.ready == nil && e.fill == nil {
+		e.spec = spec
+	}
 	return e
 }
 
-func (e *entry) addUser(f *fill) {
-	if e.users == nil {
-		e.users = set[*fill]{}
+// findLocked returns the entry that should serve an item: its own, unless only another with its digest is ready.
+func (t *entryTable) findLocked(wanted content.Entry) *entry {
+	if own := t.byKey[wanted.Key]; own != nil && own.ready != nil {
+		return own
 	}
-	e.users[f] = struct{}{}
+	var mirror *directory
+	for dir := range t.byDigest[wanted.DigestKey] {
+		if dir.mayServeLocked(wanted) && (mirror == nil || dir.name < mirror.name) {
+			mirror = dir
+		}
+	}
+	if mirror != nil {
+		return mirror.entry
+	}
+	return t.ensureLocked(wanted)
 }
 
-// serves guards against a second key that leads to another tenant's bytes, or to another form of them.
-func (e *entry) serves(wanted content.Entry) bool {
-	has := e.footprint.Entry
-	return has.Kind == wanted.Kind && (has.Namespace == "" || has.Namespace == wanted.Namespace)
+// publishLocked makes a committed directory the copy that serves an entry.
+func (t *entryTable) publishLocked(e *entry, dir *directory) {
+	dir.entry, e.ready, e.spec = e, dir, dir.footprint.Entry
+	e.failures, e.demand = failures{}, demand{}
+	t.byDigest.add(e.spec.OfferedDigestKey(), dir)
+	t.byLineage.add(e.spec.Lineage, dir)
+	if dir.pages != nil {
+		dir.disk.paged[dir] = true
+		t.store.pages.Publish(e.spec.Key, dir.pages)
+	}
+	e.recordUsageLocked()
+	e.changedLocked()
 }
 
-func (s *Store) slotLocked(describes content.Entry) *slot {
-	sl := s.slots[describes.Key]
-	if sl == nil {
-		sl = &slot{holds: set[*hold]{}}
-		s.slots[describes.Key] = sl
-	}
-	if sl.ready == nil && sl.fill == nil {
-		sl.describes = describes
-	}
-	return sl
+func (t *entryTable) unpublishLocked(e *entry) {
+	t.byDigest.remove(e.spec.OfferedDigestKey(), e.ready)
+	t.byLineage.remove(e.spec.Lineage, e.ready)
+	t.store.pages.Withdraw(e.spec.Key)
+	e.ready = nil
 }
 
-// announceLocked tells the slot's waiters and the owner of a change in its state.
-func (s *Store) announceLocked(sl *slot) {
-	for h := range sl.holds {
-		h.wake.fire()
-	}
-	s.reportLocked(sl)
-}
-
-// reportLocked follows every change to a slot. It tells the owner, and forgets a slot that has nothing left to remember.
-func (s *Store) reportLocked(sl *slot) {
-	sl.lineUp()
-	key := sl.describes.Key
-	s.changed = append(s.changed, key)
-	if len(sl.holds) == 0 && sl.ready == nil && sl.staged == nil && sl.err == nil && len(sl.failures) == 0 && s.slots[key] == sl {
-		delete(s.slots, key)
-	}
-}
-
-// listLocked makes a committed entry the one that serves its key.
-func (s *Store) listLocked(sl *slot, e *entry) {
-	e.slot, sl.ready, sl.describes = sl, e, e.footprint.Entry
-	sl.err, sl.failures = nil, nil
-	s.byDigest.add(sl.describes.OfferedDigestKey(), e)
-	s.byLineage.add(sl.describes.Lineage, e)
-	delete(s.demands, sl.describes.Key)
-	s.noteUsageLocked(sl)
-	s.announceLocked(sl)
-}
-
-// unlistLocked parts an entry from its key, and stops the fills that use it.
-func (s *Store) unlistLocked(e *entry) {
-	for f := range e.users {
-		f.cancel()
-	}
-	sl := e.slot
-	if sl == nil {
+// attachPackedLocked gives packed archives to the entry that is ready on their disk. If there is none, they are deleted.
+func (t *entryTable) attachPackedLocked(packed *directory, key content.Key) {
+	e := t.byKey[key]
+	if e == nil || e.ready == nil || e.ready.disk != packed.disk || e.packed != nil || !packed.current() {
+		t.store.deleter.discardLocked(packed)
 		return
 	}
-	e.slot = nil
-	e.leaveLine()
-	e.absorbPages()
-	switch e {
-	case sl.packed:
-		sl.packed = nil
-	case sl.ready:
-		if sl.packed != nil {
-			s.discardLocked(sl.packed)
-		}
-		sl.ready = nil
-		s.byDigest.remove(e.footprint.Entry.OfferedDigestKey(), e)
-		s.byLineage.remove(e.footprint.Entry.Lineage, e)
-	default:
-		sl.staged, sl.fill = nil, nil
-	}
-	s.announceLocked(sl)
+	packed.entry, e.packed = e, packed
+	e.changedLocked()
 }
 
-// showLossLocked keeps a held key in the snapshots, as Failed, until it is fetched again.
-func (s *Store) showLossLocked(sl *slot, cause error) {
-	if len(sl.holds) > 0 {
-		sl.err = cause
-	}
-}
+// index finds ready directories by a key that several may share.
+type index map[content.Key]set[*directory]
 
-// checkRoots is the quick check of each use. It sets aside the first entry that fails it.
-func (s *Store) checkRoots(entries []*entry) bool {
-	for _, e := range entries {
-		if err := checkData(e.readyPath(dataName), e.footprint.Entry, e.footprint.Size); err != nil {
-			s.setAside(e, err)
-			return false
-		}
-	}
-	return true
-}
-
-func checkData(path string, describes content.Entry, size int64) error {
-	kind := describes.Kind
-	if describes.OnDemand { // its data is the listing
-		kind, size = content.File, content.UnknownSize
-	}
-	info, err := os.Lstat(path)
-	switch {
-	case err != nil:
-		return err
-	case kind != content.File && !info.IsDir():
-		return errors.New("its data is not a directory")
-	case kind == content.File && !info.Mode().IsRegular():
-		return errors.New("its data is not a regular file")
-	case kind == content.File && size >= 0 && info.Size() != size:
-		return fmt.Errorf("its file has %d bytes, not %d", info.Size(), size)
-	}
-	return nil
-}
-
-// verifyLocked has a ready entry checked against its fingerprint. After the channel closes, it is verified or unlisted.
-func (s *Store) verifyLocked(e *entry) <-chan struct{} {
-	if e.checked != nil {
-		return e.checked
-	}
-	e.checked = make(chan struct{})
-	s.startLocked(e.disk, func() {
-		defer close(e.checked)
-		found, err := survey(s.ctx, e.readyPath(""))
-		if s.ctx.Err() != nil {
-			return
-		}
-		if err == nil && found.fingerprint != e.footprint.Fingerprint {
-			err = errors.New("a file is missing, added or of another size")
-		}
-		if err != nil {
-			s.setAside(e, err)
-			return
-		}
-		if found.hasOldModes {
-			if err := upgradeFileModes(s.ctx, e.readyPath(dataName)); err != nil {
-				s.config.Log.Error(err, "Entry keeps its old file modes until the next start", "entry", e.name)
-			}
-		}
-		s.mu.Lock()
-		defer s.unlock()
-		e.verified = true
-		if e.slot != nil && e.footprint.TreeInodes == 0 { // written before inodes were counted
-			e.inodes = found.size.inodes + 1
-		}
-	})
-	return e.checked
-}
-
-// setAside takes a damaged entry out of service. It is deleted once no granted hold pins it.
-func (s *Store) setAside(e *entry, damage error) {
-	// One unreadable entry does not condemn a disk, but a disk that is gone must not condemn its entries.
-	s.checkDisk(e.disk, nil)
-	s.mu.Lock()
-	sl := e.slot
-	if sl != nil {
-		s.config.Log.Error(damage, "Entry is damaged", "entry", e.name, "disk", e.disk.Name, "uri", sl.describes.URI)
-		s.discardLocked(e)
-		s.showLossLocked(sl, fmt.Errorf("the cached copy is damaged, and will be fetched again at its next use: %w", damage))
-	}
-	s.unlock()
-	if sl == nil {
+func (x index) add(key content.Key, dir *directory) {
+	if key == "" {
 		return
 	}
-	s.config.beforeWrite("mark damaged")
-	// If this fails, the check after a restart finds the damage again.
-	if os.Remove(e.readyPath(footprintFile)) == nil {
-		s.mu.Lock()
-		defer s.unlock()
-		if !e.discarded && !e.stuck && !e.footprint.Entry.OnDemand { // whose pages are still there
-			e.charge(space{e.footprint.TreeBytes, e.inodes - 1})
-		}
+	if x[key] == nil {
+		x[key] = set[*directory]{}
+	}
+	x[key][dir] = true
+}
+
+func (x index) remove(key content.Key, dir *directory) {
+	delete(x[key], dir)
+	if len(x[key]) == 0 {
+		delete(x, key)
 	}
 }

@@ -1,88 +1,93 @@
 package store
 
 import (
-	"errors"
+	"maps"
 	"time"
 
+	"github.com/jobcache/jobcache/agent/store/room"
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
 const (
 	firstBackOff, lastBackOff               = 2 * time.Second, 30 * time.Second
 	firstContentBackOff, lastContentBackOff = 15 * time.Second, 10 * time.Minute
-	// failureLinger is how long a failure shows after its last holder went, so that it gets reported.
+	// failureLinger is how long a failure shows after the last hold has gone, so that it gets reported.
 	failureLinger = time.Minute
 	// everyone is the scope of a failure that any tenant would meet.
 	everyone = ""
+	// demandMemory is how long the size of an unfinished entry is remembered.
+	demandMemory = time.Hour
 )
 
-// failure is a fill's error, which repeats get back until its time has passed.
+// failures is what has gone wrong with an entry.
+type failures struct {
+	// shown is the error in the entry's Snapshot. Once the entry is unused, it shows until shownUntil at the latest.
+	shown      error
+	shownUntil time.Time
+	// byScope has the last failure of each hold.scope, because one tenant's wrong Secret must not stop another.
+	byScope map[string]failure
+}
+
+// failure is the error of a fill. Holds in its scope get it again, with no new fill, until retryAt.
 type failure struct {
 	err     error
 	backOff time.Duration
-	until   time.Time
+	retryAt time.Time
 }
 
-// scope is who shares this hold's credentials, and so its failures.
-func (h *hold) scope() string {
-	if h.prefetch {
-		return "prefetch for " + h.prefetchedFor
-	}
-	return "namespace " + h.Job.Namespace
+// demand is what unfinished fills of an entry have found out about the room that it needs.
+type demand struct {
+	size room.Space
+	// fullDisk is where the last fill ran out of room. Until yieldUntil, the entry yields to fills that grow there.
+	fullDisk             *disk
+	yieldUntil, forgetAt time.Time
 }
 
-func (s *Store) rememberLocked(sl *slot, scope string, err error) {
-	reason := fault.ReasonOf(err)
-	backOff, last := firstBackOff, lastBackOff
-	if reason.Is(fault.BadContent) { // any other failure may come of one tenant's Secret
-		scope, backOff, last = everyone, firstContentBackOff, lastContentBackOff
-	}
-	if before := sl.failures[scope]; before != nil {
-		backOff = min(max(backOff, 2*before.backOff), last)
-	}
-	wait := backOff
-	if known, ok := errors.AsType[*fault.Error](err); ok {
-		wait = max(wait, min(known.RetryAfter, lastContentBackOff))
-	}
-	if sl.failures == nil {
-		sl.failures = map[string]*failure{}
-	}
-	sl.failures[scope] = &failure{err: err, backOff: backOff, until: s.config.Now().Add(wait)}
-	sl.err, sl.errExpiry = err, s.config.Now().Add(failureLinger)
-	s.announceLocked(sl)
+func (d *demand) raise(size room.Space, now time.Time) {
+	d.size, d.forgetAt = d.size.AtLeast(size), now.Add(demandMemory)
 }
 
-// failureLocked returns why a hold may not fill a missing entry now, if anything stands in the way.
-func (s *Store) failureLocked(h *hold, w *want) error {
-	sl := w.slot
-	if h.prefetch && sl.fill != nil {
-		return nil
+// failLocked records a failure, and doubles the back-off of its scope.
+func (e *entry) failLocked(scope string, err error) {
+	backOff, longest := firstBackOff, lastBackOff
+	if fault.Is(err, fault.BadContent) {
+		scope, backOff, longest = everyone, firstContentBackOff, lastContentBackOff
 	}
-	for _, scope := range []string{h.scope(), everyone} {
-		if f := sl.failures[scope]; f != nil && s.config.Now().Before(f.until) {
-			if sl.err == nil && sl.fill == nil {
-				sl.err = f.err
-				s.reportLocked(sl)
-			}
-			return f.err
+	backOff = min(max(backOff, 2*e.byScope[scope].backOff), longest)
+	now, wait := e.store.config.now(), max(backOff, min(fault.RetryAfterOf(err), lastContentBackOff))
+	if e.byScope == nil {
+		e.byScope = map[string]failure{}
+	}
+	e.byScope[scope] = failure{err: err, backOff: backOff, retryAt: now.Add(wait)}
+	e.shown, e.shownUntil = err, now.Add(failureLinger)
+	e.changedLocked()
+}
+
+// showLossLocked keeps a held entry in the snapshots, as Failed, until it is fetched again.
+func (e *entry) showLossLocked(cause error) {
+	if len(e.holds) > 0 {
+		e.shown = cause
+		e.changedLocked()
+	}
+}
+
+// recent returns the failure whose back-off still applies to a scope, or nil.
+func (f *failures) recent(scope string, now time.Time) error {
+	for _, last := range []failure{f.byScope[scope], f.byScope[everyone]} {
+		if now.Before(last.retryAt) {
+			return last.err
 		}
 	}
-	if sl.fill != nil {
-		return nil
-	}
-	err := s.tooLargeLocked(s.leastLocked(w.item.Entry).bytes)
-	if err != nil {
-		s.rememberLocked(sl, everyone, err)
-	}
-	return err
+	return nil
 }
 
-// forgetFailuresLocked drops what no retry has asked about for longer than any back-off.
-func (s *Store) forgetFailuresLocked(sl *slot, now time.Time) {
-	for scope, f := range sl.failures {
-		if now.Sub(f.until) > lastContentBackOff {
-			delete(sl.failures, scope)
-			s.reportLocked(sl)
-		}
+// expire forgets the failures that nobody has retried for longer than any back-off. It reports whether any has gone.
+func (f *failures) expire(now time.Time, inUse bool) bool {
+	before := len(f.byScope)
+	maps.DeleteFunc(f.byScope, func(_ string, last failure) bool { return now.Sub(last.retryAt) > lastContentBackOff })
+	if !inUse && f.shown != nil && !now.Before(f.shownUntil) {
+		f.shown = nil
+		return true
 	}
+	return len(f.byScope) < before
 }

@@ -1,125 +1,133 @@
 package store
 
 import (
+	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"sync/atomic"
 	"time"
 
+	"github.com/jobcache/jobcache/agent/store/room"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
-// fill is one try at making an entry. It is current while its slot points to it.
+// FillFunc puts an entry's data at staging.DataPath. It must return soon after ctx ends, and write nothing afterwards.
+// After an error with the trait fault.KeepsStaging, the next try finds what this one has written.
+type FillFunc func(ctx context.Context, entry content.Entry, staging *Staging) (Result, error)
+
+// Result describes what a FillFunc has written.
+type Result struct {
+	// Size and Digest are those of the bytes as published. They count only for a file or an archive that is not on demand.
+	Size   int64
+	Digest string
+	// ManifestDigest is that of ManifestFile, if the fill has written one into its MetaDir.
+	ManifestDigest string
+}
+
+type phase int
+
+const (
+	// queued waits for a slot and for room.
+	queued phase = iota
+	writing
+	// committing will soon give back the room that it has reserved and not used.
+	committing
+)
+
+// fill is one try at making an entry.
 type fill struct {
-	describes content.Entry
-	slot      *slot
-	entry     *entry
+	store *Store
+	spec  content.Entry
+	entry *entry
+	// dir is the staging. predecessor is the earlier version that the fill links from, and packed what the commit has
+	// moved out of the staging.
+	dir, predecessor, packed *directory
 	// scope is that of the hold whose FillFunc runs.
-	scope     string
-	ownTurn   chan struct{}
-	ctx       context.Context
-	cancel    context.CancelFunc
-	fetched   atomic.Int64
-	published atomic.Pointer[published]
-	// fromPeers is the part of fetched that came from other nodes.
-	fromPeers atomic.Int64
-
-	// lastProgress is when it began or last received bytes, in Unix nanoseconds by the real clock.
-	lastProgress atomic.Int64
-
-	// reported is fetched when Changed was last called for it.
-	reported int64
-	// asked and listingBytes are what the FillFunc has reserved.
-	asked        space
-	listingBytes int64
-	// promised is the part of the reservation that is no mere estimate.
-	promised       space
-	awaitsEviction bool
-	// refused is why Reserve ended the fill.
-	refused error
-	// turns are those that it holds. committing is set once it has stopped writing, except while it waits for room.
-	turns             []chan struct{}
-	begun, committing bool
-	// outlivedPod is set once a pod that waited for it is gone. Its access to the source may have been that pod's.
+	scope  string
+	ctx    context.Context
+	cancel context.CancelFunc
+	phase  phase
+	// outlivedPod is set once a pod that waited for the fill is gone. The credentials may have been that pod's.
 	outlivedPod bool
-	measured    measurement
-	predecessor *entry
-	// packed is what the commit has moved out of the staging.
-	packed *entry
+	reservation
+	// ownSlot is shared by the fills of the scope, and heldSlots are those that this fill must give back.
+	ownSlot   chan struct{}
+	heldSlots []chan struct{}
+
+	// fromPeers is a part of fetched. lastProgress is when the fill began or last received bytes, in Unix nanoseconds.
+	fetched, fromPeers, lastProgress atomic.Int64
+	// reported is what fetched was when the owner was last told.
+	reported int64
 }
 
-type published struct {
-	size   int64
-	digest string
-}
-
-func (f *fill) path(name string) string { return f.entry.disk.path(stagingDir, f.entry.name, name) }
-
-func (f *fill) current() bool { return f.slot.fill == f }
-
-// total is the reservation that a FillFunc's own figures amount to.
-func (f *fill) total(asked space) space {
-	return asked.plus(entryOverhead).plus(space{bytes: f.listingBytes})
-}
-
-func (f *fill) mayGrow() bool {
-	return f.describes.Kind == content.Archive || f.describes.Size == content.UnknownSize
-}
-
-func (s *Store) startFillLocked(ctx context.Context, a *acquisition, w *want, r *request) *fill {
-	sl := w.slot
-	if sl.staged != nil && sl.staged.disk != r.disk {
-		s.discardLocked(sl.staged)
+// startFillLocked reserves size on a disk, and fills the entry there in the background.
+func startFillLocked(ctx context.Context, b *binding, scope string, d *disk, size room.Space, run FillFunc) {
+	e, s := b.entry, d.store
+	if e.staged != nil && e.staged.disk != d {
+		s.deleter.discardLocked(e.staged)
 	}
-	if sl.staged == nil {
-		sl.staged = r.disk.add(newName(w.item.Key), stagingDir)
-		sl.staged.slot = sl
+	if e.staged == nil {
+		e.staged = newDirectory(d, stagingDir, newName(b.item.Key)).addLocked()
+		e.staged.entry = e
 	}
-	e := sl.staged
-	f := &fill{describes: w.item.Entry, slot: sl, entry: e, scope: a.hold.scope(), promised: r.size.atLeast(e.size())}
-	f.measured.written = e.size()
-	f.ownTurn = s.ownTurnLocked(f.scope)
+	f := &fill{store: s, spec: b.item.Entry, entry: e, dir: e.staged, scope: scope, ownSlot: ownSlotOf(scope, s.fills)}
 	f.ctx, f.cancel = context.WithCancel(context.WithoutCancel(ctx))
-	e.charge(f.promised)
-	e.addUser(f)
-	sl.fill, sl.describes, sl.err = f, f.describes, nil
-	s.fills[f] = struct{}{}
-	s.reportLocked(sl)
-	s.startLocked(e.disk, func() {
+	f.written, f.unconfirmed = f.dir.size, true
+	f.dir.chargeLocked(size.AtLeast(f.dir.size))
+	f.dir.addUserLocked(f)
+	e.fill, e.spec, e.shown, s.fills[f] = f, f.spec, nil, true
+	e.changedLocked()
+	d.goLocked(func() {
 		defer f.cancel()
-		done, err := s.build(f, a.fill)
-		s.finish(f, done, err)
+		f.finish(f.build(run))
 	})
-	return f
 }
 
-// committed is an entry that has been renamed into place.
-type committed struct {
-	footprint footprint
-	size      space
-}
+func (f *fill) path(name string) string { return f.dir.disk.path(stagingDir, f.dir.name, name) }
 
-// build waits for its turn and its room, runs the FillFunc, and commits. It may return both a commit and an error.
-func (s *Store) build(f *fill, run FillFunc) (*committed, error) {
-	turns := s.awaitTurn(f)
-	s.mu.Lock()
-	f.turns = turns
-	err := s.reserveLocked(f, space{}, true)
-	f.begun = err == nil
-	retention := f.slot.retention
-	s.unlock()
+// current is false once the fill's staging has been evicted or lost. The fill may still be winding down.
+func (f *fill) current() bool { return f.entry.fill == f }
+
+// build waits for a slot and for room, runs the FillFunc, and commits. It returns the size of the committed directory.
+func (f *fill) build(run FillFunc) (size room.Space, err error) {
+	s := f.store
+	held := s.slots.acquire(f)
+	var retention time.Duration
+	s.locked(func() {
+		f.heldSlots = held
+		err = f.reserveLocked(room.Space{})
+		if err == nil {
+			f.phase, retention = writing, f.entry.retention
+		}
+	})
 	if err != nil {
-		return nil, err
+		return size, err
 	}
 	f.lastProgress.Store(time.Now().UnixNano())
+	staging, err := f.openStaging(retention)
+	if err != nil {
+		return size, err
+	}
+	defer staging.Close()
+	start := s.config.now()
+	result, err := run(f.ctx, f.spec, &Staging{f})
+	if err != nil {
+		return size, err
+	}
+	found, err := f.seal()
+	if err != nil {
+		return size, err
+	}
+	return f.commit(staging, found, f.footprintOf(result, found, start))
+}
 
-	s.config.beforeWrite("stage")
+func (f *fill) openStaging(retention time.Duration) (*os.File, error) {
+	f.store.config.beforeWrite("stage")
 	names := []string{"", scratchDir, metaDir}
-	if f.describes.OnDemand {
+	if f.spec.OnDemand {
 		names = append(names, pagesDir)
 	}
 	for _, name := range names {
@@ -127,165 +135,161 @@ func (s *Store) build(f *fill, run FillFunc) (*committed, error) {
 			return nil, err
 		}
 	}
-	if err := noteRetention(f.path(retentionFile), retention); err != nil {
+	if err := writeRetention(f.path(retentionFile), retention); err != nil {
 		return nil, err
 	}
-	dir, err := os.Open(f.path(""))
-	if err != nil {
-		return nil, err
-	}
-	defer dir.Close()
-	start := s.config.Now()
-	if err := run(f.ctx, f.describes, &Staging{store: s, fill: f}); err != nil {
-		return nil, err
-	}
-	return s.commit(f, dir, start)
+	return os.Open(f.path(""))
 }
 
-// commit makes the entry durable before it has its name, so that it is whole or absent after any crash.
-func (s *Store) commit(f *fill, dir *os.File, start time.Time) (*committed, error) {
-	if err := checkData(f.path(dataName), f.describes, f.describes.Size); err != nil {
-		return nil, fmt.Errorf("the fetch left no whole entry: %w", err)
+// seal removes from the staging what is no part of the entry, and walks the rest.
+func (f *fill) seal() (tree, error) {
+	if err := checkData(f.path(dataName), f.spec, f.spec.Size); err != nil {
+		return tree{}, fmt.Errorf("the fetch left no whole entry: %w", err)
 	}
-	s.mu.Lock()
-	f.committing = true
-	s.unlock()
-	s.config.beforeWrite("drop scratch")
-	if err := errors.Join(removeTree(f.ctx, f.path(scratchDir)), removeFile(f.path(retentionFile))); err != nil {
-		return nil, err
-	}
-	if err := s.setPackedApart(f); err != nil {
-		return nil, err
-	}
-	found, err := survey(f.ctx, dir.Name())
+	f.store.locked(func() { f.phase, f.estimate = committing, 0 })
+	f.store.config.beforeWrite("drop scratch")
+	err := errors.Join(removeTree(f.ctx, f.path(scratchDir)), removeTree(f.ctx, f.path(retentionFile)), f.movePacked())
 	if err != nil {
-		return nil, err
+		return tree{}, err
 	}
-	done := &committed{footprint: s.footprintOf(f, found, start)}
-	data, err := json.Marshal(done.footprint)
-	if err != nil {
-		return nil, err
-	}
-	s.config.beforeWrite("write footprint")
-	if err := os.WriteFile(f.path(footprintFile), data, 0o600); err != nil {
-		return nil, err
-	}
-	info, err := os.Lstat(f.path(footprintFile))
-	if err != nil {
-		return nil, err
-	}
-	done.size = found.size.plus(space{blockBytes(info), 1})
-	s.mu.Lock()
-	f.measured.written, f.committing = done.size, false
-	// Its inodes exist already, and those of linked files were never new.
-	f.promised.inodes = done.size.inodes
-	f.entry.charge(space{f.entry.bytes, done.size.inodes})
-	s.settled.fire()
-	err = s.reserveLocked(f, done.size, false)
-	f.committing = true
-	retention := f.slot.retention
-	s.unlock()
-	if err != nil {
-		return nil, err
-	}
-	s.config.beforeWrite("flush")
-	if err := errors.Join(marked(heldMark, retention).write(dir.Name()), found.flush(dir)); err != nil {
-		return nil, err
-	}
-	s.config.beforeWrite("rename entry")
-	if err := os.Rename(dir.Name(), f.entry.readyPath("")); err != nil {
-		return nil, err
-	}
-	s.config.beforeWrite("flush parent")
-	return done, fsync(f.entry.disk.path(entriesDir))
+	return survey(f.ctx, f.path(""))
 }
 
-func (s *Store) footprintOf(f *fill, found tree, start time.Time) footprint {
-	now := s.config.Now()
+// movePacked makes the packed archives a directory of their own, so that they can be evicted while the entry stays.
+// They are not flushed, because a peer checks each piece against the entry's hashes.
+func (f *fill) movePacked() error {
+	from, packed := f.path(packedDir), newDirectory(f.dir.disk, packedDir, newName(f.spec.Key))
+	if names, _ := namesIn(from); len(names) == 0 {
+		return removeTree(f.ctx, from)
+	}
+	size := sizeOf(f.ctx, from)
+	f.store.config.beforeWrite("move packed")
+	if os.Rename(from, f.dir.disk.path(packedDir, packed.name)) != nil {
+		return removeTree(f.ctx, from)
+	}
+	f.store.mu.Lock()
+	defer f.store.unlock()
+	if !f.dir.current() {
+		return context.Canceled // The disk has gone offline, which has cancelled the fill.
+	}
+	f.packed = packed.addLocked()
+	f.packed.chargeLocked(size)
+	f.dir.chargeLocked(f.dir.size.Beyond(size))
+	f.written = f.written.Beyond(size)
+	return nil
+}
+
+func (f *fill) footprintOf(result Result, found tree, start time.Time) footprint {
+	now := f.store.config.now()
 	p := footprint{
-		Version: formatVersion, Entry: f.describes, Size: f.describes.Size,
-		TreeBytes: found.size.bytes, TreeInodes: found.size.inodes, Fingerprint: found.fingerprint,
+		Version: formatVersion, Entry: f.spec, Size: f.spec.Size, ManifestDigest: result.ManifestDigest,
 		FetchedBytes: f.fetched.Load(), FetchDuration: now.Sub(start), ReadyTime: now.UTC(),
 		FromPeers: 2*f.fromPeers.Load() > f.fetched.Load(),
 	}
+	p.setTree(found)
 	if p.Size < 0 {
 		p.Size = found.fileBytes
 	}
-	if described := f.published.Load(); described != nil && f.describes.Kind != content.Directory {
-		p.Size, p.Digest = described.size, described.digest
+	if f.spec.Kind != content.Directory && !f.spec.OnDemand {
+		p.Size, p.Digest = cmp.Or(result.Size, p.Size), result.Digest
 	}
 	return p
 }
 
-// finish lists what a fill committed, or deals with its failure. A reservation ends only here or in delete,
-// and both replace it by what a walk of the directory has found. So no failure can leave room charged that is free.
-func (s *Store) finish(f *fill, done *committed, err error) {
-	e, sl := f.entry, f.slot
+// commit makes the entry durable before it renames it, so that it is whole or absent after any crash.
+func (f *fill) commit(staging *os.File, found tree, p footprint) (size room.Space, err error) {
+	s, dir := f.store, f.dir
+	s.config.beforeWrite("write footprint")
+	size, err = p.write(f.path(footprintFile))
+	if err != nil {
+		return size, err
+	}
+	var retention time.Duration
+	s.locked(func() {
+		err = f.reserveFinalLocked(size)
+		dir.footprint, retention = p, f.entry.retention
+	})
+	if err != nil {
+		return size, err
+	}
+	s.config.beforeWrite("flush")
+	if err := errors.Join(markedUsage(heldMark, retention).write(staging.Name()), found.flush(staging)); err != nil {
+		return size, err
+	}
+	s.config.beforeWrite("rename entry")
+	if err := os.Rename(staging.Name(), dir.readyPath()); err != nil {
+		return size, err
+	}
+	pages, err := dir.loadPages()
+	s.locked(func() { dir.area, dir.pages = entriesDir, pages })
+	s.config.beforeWrite("flush parent")
+	return size, errors.Join(err, fsync(dir.disk.path(entriesDir)))
+}
+
+// finish publishes the committed directory, or deals with the failure. A reservation ends only here or in a deletion,
+// and both replace it by what a walk has found. So no failure can leave room charged that is free.
+func (f *fill) finish(size room.Space, err error) {
+	s, e, dir := f.store, f.entry, f.dir
 	interrupted := f.ctx.Err() != nil
 	if err != nil && !interrupted {
-		s.checkDisk(e.disk, err)
+		dir.disk.check(err)
 	}
 	s.mu.Lock()
-	giveBack(f.turns)
-	f.turns = nil
-	noInodes := e.disk.filesystemLocked().free.inodes < spareInodes
-	// The next pod has its own access, and need not hear that an earlier one's has lapsed.
-	lapsed := f.outlivedPod && lostAccess(err)
-	resumable := err != nil && done == nil &&
-		(interrupted || lapsed || fault.ReasonOf(err) == fault.SourceUnavailable || errors.Is(err, ErrTryAgain))
-	var remains space
-	if resumable && f.current() && !s.closed {
-		s.unlock()
-		remains = sizeOf(s.ctx, f.path(""))
-		s.mu.Lock()
-	}
 	defer s.unlock()
-	if done != nil {
-		e.area = entriesDir
+	f.releaseSlotsLocked()
+	resumable := err != nil && dir.area == stagingDir && (interrupted || fault.Is(err, fault.KeepsStaging))
+	if resumable && f.current() {
+		s.unlocked(func() { size = sizeOf(s.ctx, f.path("")) })
 	}
-	delete(s.fills, f)
-	s.settled.fire()
-	if f.predecessor != nil {
-		s.leaveLocked(f.predecessor, f)
+	f.unregisterLocked()
+	if f.current() && !s.closed() {
+		e.fill = nil
+		// The next pod has its own credentials, and need not hear that those of an earlier one have lapsed.
+		quiet := interrupted || f.outlivedPod && fault.Is(err, fault.Unauthorized)
+		f.concludeLocked(size, err, resumable, quiet)
 	}
-	s.leaveLocked(e, f)
-	if f.packed != nil {
-		defer s.attachPackedLocked(f.packed, e)
-	}
-	if !f.current() || s.closed {
-		return
-	}
-	sl.fill = nil
 	switch {
-	case err == nil:
-		sl.staged = nil
-		e.footprint, e.verified = done.footprint, true
-		e.charge(done.size)
-		s.listLocked(sl, e)
-	case isFull(err) || fault.ReasonOf(err) == fault.NoSpace:
-		s.demandLocked(f.describes.Key).avoid = e.disk
-		p := sl.priority()
-		s.discardLocked(e)
-		s.refuseHoldersLocked(sl, fault.New(fault.NoSpace, "the cache disk %s ran full (%s): free some space, raise cache.minFree, or add to cache.disks: %w",
-			e.disk.Name, s.describeDisksLocked(p, nil, entryOverhead), err))
-		if noInodes {
-			s.evictOneLocked(e.disk, p.reach())
-		}
+	case f.packed == nil:
+	case e.ready == dir:
+		s.entries.attachPackedLocked(f.packed, f.spec.Key)
 	default:
-		if !interrupted && !lapsed {
-			s.rememberLocked(sl, f.scope, err)
-		}
-		if resumable {
-			e.charge(remains)
-		} else {
-			s.discardLocked(e)
-			delete(s.demands, f.describes.Key)
-		}
-		s.announceLocked(sl)
+		s.deleter.discardLocked(f.packed)
 	}
 }
 
-func lostAccess(err error) bool {
-	reason := fault.ReasonOf(err)
-	return reason == fault.AccessDenied || reason == fault.SecretNotFound || errors.Is(err, ErrTryAgain)
+func (f *fill) unregisterLocked() {
+	delete(f.store.fills, f)
+	delete(f.dir.users, f)
+	f.store.wakeLocked()
+	if f.predecessor == nil {
+		return
+	}
+	delete(f.predecessor.users, f)
+	if e := f.predecessor.entry; e != nil {
+		e.requeueLocked()
+		e.purgeIfDueLocked()
+	}
+}
+
+func (f *fill) concludeLocked(size room.Space, err error, resumable, quiet bool) {
+	s, e, dir := f.store, f.entry, f.dir
+	switch {
+	case err == nil:
+		e.staged, dir.verified = nil, true
+		dir.chargeLocked(size)
+		s.entries.publishLocked(e, dir)
+		return
+	case isFull(err) || fault.ReasonOf(err) == fault.NoSpace:
+		f.diskRanFullLocked(err)
+		return
+	case !quiet:
+		e.failLocked(f.scope, err)
+	}
+	if resumable {
+		dir.chargeLocked(size)
+		e.changedLocked()
+	} else {
+		e.demand = demand{}
+		s.deleter.discardLocked(dir)
+	}
 }

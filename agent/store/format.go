@@ -1,16 +1,21 @@
 package store
 
 import (
+	"cmp"
 	"crypto/rand"
 	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"regexp"
 	"slices"
+	"syscall"
 	"time"
 	"unicode/utf8"
 
+	"github.com/jobcache/jobcache/agent/store/room"
 	"github.com/jobcache/jobcache/internal/content"
 )
 
@@ -28,11 +33,17 @@ const (
 	viewsDir   = "views"
 
 	footprintFile = "footprint.json"
+	// withheldFile is the footprint's name while its entry is being repaired.
+	withheldFile  = "footprint.withheld"
+	retentionFile = "retention"
 	dataName      = "data"
 	metaDir       = "meta"
 	scratchDir    = "scratch"
 	pagesDir      = "pages"
 	recordSuffix  = ".json"
+
+	// ManifestFile is the name of an entry's manifest in its MetaDir.
+	ManifestFile = "manifest.jsonl"
 )
 
 var (
@@ -51,15 +62,21 @@ func newNonce() string {
 	return hex.EncodeToString(random[:])
 }
 
-// newName names one copy of an entry. No name is used twice, so a copy that is going never meets the one that replaces it.
+// newName names one copy of an entry. No name is used twice, so a copy can be deleted while the next is written.
 func newName(key content.Key) string { return string(key) + "-" + newNonce() }
 
-func keyOfName(name string) content.Key { return content.Key(name[:32]) }
+// keyOfName returns "" for a name that newName cannot have made.
+func keyOfName(name string) content.Key {
+	if !namePattern.MatchString(name) {
+		return ""
+	}
+	return content.Key(name[:32])
+}
 
 // holdName stands for a hold's id, which may be any text, in paths.
 func holdName(id string) string { return string(content.KeyOf("hold", id)) }
 
-// footprint says what a committed entry is. It never changes.
+// footprint says what a committed entry is. Only AddManifest changes it.
 type footprint struct {
 	Version int           `json:"version"`
 	Entry   content.Entry `json:"entry"`
@@ -74,6 +91,31 @@ type footprint struct {
 	FetchDuration time.Duration `json:"fetchDuration"`
 	ReadyTime     time.Time     `json:"readyTime"`
 	FromPeers     bool          `json:"fromPeers,omitempty"`
+	// ManifestDigest is empty for an entry with no manifest.
+	ManifestDigest string `json:"manifestDigest,omitempty"`
+}
+
+// setTree records what a walk of the entry has found.
+func (f *footprint) setTree(found tree) {
+	f.TreeBytes, f.TreeInodes, f.Fingerprint = found.size.Bytes, found.size.Inodes, found.fingerprint
+}
+
+// diskSize returns the room of the entry without its pages, given the footprint's own file.
+func (f *footprint) diskSize(file fs.FileInfo) room.Space {
+	return room.Space{Bytes: f.TreeBytes + file.Sys().(*syscall.Stat_t).Blocks*512, Inodes: f.TreeInodes + 1}
+}
+
+// write stores the footprint at path, and returns its diskSize.
+func (f *footprint) write(path string) (room.Space, error) {
+	data, err := json.Marshal(f)
+	if err == nil {
+		err = os.WriteFile(path, data, 0o600)
+	}
+	info, statErr := os.Lstat(path)
+	if err := cmp.Or(err, statErr); err != nil {
+		return room.Space{}, err
+	}
+	return f.diskSize(info), nil
 }
 
 func decodeFootprint(data []byte) (footprint, error) {

@@ -41,7 +41,7 @@ func TestVersionOneStaysReadable(t *testing.T) {
 	key := h.Revision.Items[0].Key
 	assert.Equal(t, &Lease{ViewDir: view, Entries: []Leased{{Path: dir + entry + "/data", Key: key, Size: 131, Hit: true, Digest: "blake3:0f"}}}, lease)
 
-	for name, loaded := range map[string]any{"footprint.json": n.slots[key].ready.footprint, "hold.json": n.holds[h.ID].record} {
+	for name, loaded := range map[string]any{"footprint.json": n.entries.byKey[key].ready.footprint, "hold.json": n.holds.byID[h.ID].record} {
 		written, err := json.Marshal(loaded)
 		require.NoError(t, err)
 		assert.JSONEq(t, string(golden(t, name)), string(written))

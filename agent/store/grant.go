@@ -1,6 +1,8 @@
 package store
 
 import (
+	"cmp"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -9,143 +11,173 @@ import (
 	"slices"
 	"time"
 
+	"github.com/jobcache/jobcache/agent/store/room"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
-// atOnce is a channel that never blocks: the wait of a caller who should simply try again.
-var atOnce = func() <-chan struct{} {
-	closed := make(chan struct{})
-	close(closed)
-	return closed
-}()
+// Lease is a granted hold's entries.
+type Lease struct {
+	// ViewDir is a directory of mode 0755 that belongs to the hold, on the disk that has most of its File entries.
+	// A repeat with the same revision and entries gets the same one, untouched. Otherwise it is new and empty.
+	ViewDir string
+	// Entries are in the order of the revision's items.
+	Entries []Leased
+}
 
-// grant gives a hold its record and view. The caller has the id's turn.
-// With neither a lease nor an error, the caller tries again after the channel closes.
-func (s *Store) grant(h *hold, entries []*entry) (*Lease, <-chan struct{}, error) {
-	if !s.checkRoots(entries) {
-		return nil, atOnce, nil
-	}
-	s.mu.Lock()
-	if s.holds[h.ID] != h || slices.ContainsFunc(entries, func(e *entry) bool { return e.slot == nil }) {
-		s.unlock()
-		return nil, atOnce, nil
-	}
-	before := h.record
-	next, lease := s.draftLocked(h, entries)
-	disks, needed := s.homesLocked(entries)
-	s.unlock()
+// Leased is the entry that serves one item.
+type Leased struct {
+	// Path is the file or directory.
+	Path string
+	// Key differs from the item's if the entry was found by its digest.
+	Key content.Key
+	// Size is that of the bytes as published, also if the item's was unknown.
+	Size int64
+	// Hit is whether the entry was ready when the hold first asked.
+	Hit bool
+	// Digest is that of the fill's Result.
+	Digest string
+}
 
-	if before != nil && slices.EqualFunc(before.Entries, next.Entries, func(a, b recordedEntry) bool { return a.Name == b.Name }) {
-		if lease.ViewDir = findView(disks, before); lease.ViewDir != "" {
-			if before.Hold.sameTerms(next.Hold) {
-				return lease, nil, nil
+var (
+	errGrantAgain = errors.New("the hold's entries have changed")
+	errNoDisk     = errors.New("no cache disk is usable")
+)
+
+// grant is one try at giving a hold its record and its view.
+type grant struct {
+	store *Store
+	hold  *hold
+	// dirs has the directory of each item.
+	dirs   []*directory
+	record *record
+	lease  Lease
+	// disks are the online disks, the best for the view first. The first withEntries of them have one of dirs.
+	disks       []*disk
+	withEntries int
+	// failedOn is the disk on which a write has failed.
+	failedOn *disk
+}
+
+// run returns errGrantAgain if the caller must wait for the entries again.
+func (g *grant) run(ctx context.Context) (*Lease, error) {
+	s, h := g.store, g.hold
+	err := s.holds.withFiles(h.ID, func() (err error) {
+		s.mu.Lock()
+		defer s.unlock()
+		gone := func(dir *directory) bool { return dir.entry == nil || !h.mayUseLocked(dir) }
+		if s.holds.byID[h.ID] != h || slices.ContainsFunc(g.dirs, gone) {
+			return errGrantAgain
+		}
+		before := h.record
+		g.prepareLocked()
+		s.unlocked(func() { err = g.write(before) })
+		if err != nil {
+			return g.undoLocked(ctx, before == nil, err)
+		}
+		if h.record != g.record {
+			h.record = g.record
+			for _, b := range h.bindings { // Holders has changed.
+				b.entry.changedLocked()
 			}
-			next.View = before.View
 		}
-	}
-	culprit, err := s.writeRecords(disks, needed, next)
-	if err == nil && lease.ViewDir == "" {
-		lease.ViewDir, culprit, err = s.makeView(disks, next)
-	}
-	if err != nil {
-		retry, err := s.failGrant(h, before == nil, culprit, err)
-		return nil, retry, err
-	}
-	s.mu.Lock()
-	defer s.unlock()
-	h.record = next
-	for _, w := range h.wants { // Revisions has more to say now.
-		s.reportLocked(w.slot)
-	}
-	return lease, nil, nil
-}
-
-// draftLocked pins the entries, and describes them for the disk and for the caller.
-func (s *Store) draftLocked(h *hold, entries []*entry) (*record, *Lease) {
-	next := &record{Version: formatVersion, Serial: s.config.Now().UnixNano(), Hold: h.Hold, View: newNonce()}
-	if h.record != nil {
-		next.Serial = max(next.Serial, h.record.Serial+1)
-	}
-	lease := &Lease{Entries: make([]Leased, len(entries))}
-	names := make([]string, len(entries))
-	for i, e := range entries {
-		hit := h.byKey[h.Revision.Items[i].Key].hit
-		names[i] = e.name
-		e.slot.retryUntil = time.Time{}
-		next.Entries = append(next.Entries, recordedEntry{Name: e.name, Hit: hit})
-		lease.Entries[i] = Leased{Path: e.readyPath(dataName), Key: e.footprint.Entry.Key, Size: e.footprint.Size, Hit: hit, Digest: e.footprint.Digest}
-	}
-	s.pinLocked(h, names)
-	next.Pinned = slices.Sorted(maps.Keys(h.pinned))
-	return next, lease
-}
-
-// homesLocked orders the usable disks by how many of the File entries they have, and then of any kind.
-// The first needed of them have an entry.
-func (s *Store) homesLocked(entries []*entry) (disks []*disk, needed int) {
-	score := map[*disk]int{}
-	for _, e := range entries {
-		score[e.disk]++
-		if e.footprint.Entry.Kind == content.File {
-			score[e.disk] += len(entries)
-		}
-	}
-	disks = s.usableLocked()
-	slices.SortStableFunc(disks, func(a, b *disk) int { return score[b] - score[a] })
-	return disks, len(score)
-}
-
-func (s *Store) usableLocked() []*disk {
-	return slices.DeleteFunc(slices.Clone(s.disks), func(d *disk) bool { return d.err != nil })
-}
-
-func findView(disks []*disk, r *record) string {
-	for _, d := range disks {
-		path := d.path(viewsDir, holdName(r.Hold.ID), r.View)
-		if info, err := os.Lstat(path); err == nil && info.IsDir() {
-			return path
-		}
-	}
-	return ""
-}
-
-var errNoDisk = errors.New("no cache disk is usable")
-
-// writeRecords puts a copy on each of the first needed disks, so that every entry shares its disk with a record of the hold.
-// A full disk still serves its entries: any other then takes the copy.
-func (s *Store) writeRecords(disks []*disk, needed int, r *record) (*disk, error) {
-	data, err := json.Marshal(r)
+		return nil
+	})
 	if err != nil {
 		return nil, err
 	}
-	var culprit *disk
+	return &g.lease, nil
+}
+
+// prepareLocked pins the directories, and makes the record, the lease and the list of disks.
+func (g *grant) prepareLocked() {
+	h := g.hold
+	g.record = &record{Version: formatVersion, Serial: g.store.config.now().UnixNano(), Hold: h.Hold, View: newNonce()}
+	if h.record != nil {
+		g.record.Serial = max(g.record.Serial, h.record.Serial+1)
+	}
+	var names []string
+	score := map[*disk]int{}
+	for i, dir := range g.dirs {
+		has, hit := &dir.footprint, h.byKey[h.Revision.Items[i].Key].hit
+		dir.entry.retryUntil = time.Time{}
+		names = append(names, dir.name)
+		g.record.Entries = append(g.record.Entries, recordedEntry{Name: dir.name, Hit: hit})
+		g.lease.Entries = append(g.lease.Entries,
+			Leased{Path: dir.readyPath(dataName), Key: has.Entry.Key, Size: has.Size, Hit: hit, Digest: has.Digest})
+		score[dir.disk]++
+		if has.Entry.Kind == content.File { // A file on the view's disk is linked into it, and needs no mount.
+			score[dir.disk] += len(g.dirs)
+		}
+	}
+	h.pinLocked(names)
+	g.record.Pinned = slices.Sorted(maps.Keys(h.pinned))
+	g.disks, g.withEntries = onlineDisks(g.store.disks), len(score)
+	slices.SortStableFunc(g.disks, func(a, b *disk) int { return score[b] - score[a] })
+}
+
+// write keeps the view of the record before if the directories are the same, and that record too if the terms are.
+func (g *grant) write(before *record) error {
+	sameName := func(a, b recordedEntry) bool { return a.Name == b.Name }
+	if before == nil || !slices.EqualFunc(before.Entries, g.record.Entries, sameName) || !g.findView(before.View) {
+		if err := g.writeRecords(); err != nil {
+			return err
+		}
+		return g.makeView()
+	}
+	if before.Hold.sameTerms(g.record.Hold) {
+		g.record = before
+		return nil
+	}
+	g.record.View = before.View
+	return g.writeRecords()
+}
+
+func (g *grant) findView(view string) bool {
+	for _, d := range g.disks {
+		g.lease.ViewDir = d.path(viewsDir, holdName(g.hold.ID), view)
+		if info, err := os.Lstat(g.lease.ViewDir); err == nil && info.IsDir() {
+			return true
+		}
+	}
+	return false
+}
+
+// writeRecords puts a copy on each disk that has one of the entries, so that the loss of one disk leaves those on the
+// others protected. A full disk must still serve its entries, so any other disk then takes the copy.
+func (g *grant) writeRecords() error {
+	data, err := json.Marshal(g.record)
+	if err != nil {
+		return err
+	}
 	failure, written := errNoDisk, false
-	for i, d := range disks {
-		if i >= needed && written {
+	for i, d := range g.disks {
+		if i >= g.withEntries && written {
 			break
 		}
-		switch err := s.writeRecord(d.path(holdsDir, holdName(r.Hold.ID)+recordSuffix), data); {
+		err := g.writeRecord(d.path(holdsDir, holdName(g.hold.ID)+recordSuffix), data)
+		switch {
 		case err == nil:
 			written = true
 		case !isFull(err):
-			return d, err
-		case culprit == nil:
-			culprit, failure = d, err
+			g.failedOn = d
+			return err
+		case g.failedOn == nil:
+			g.failedOn, failure = d, err
 		}
 	}
 	if written {
-		return nil, nil
+		return nil
 	}
-	return culprit, failure
+	return failure
 }
 
-func (s *Store) writeRecord(path string, data []byte) error {
-	s.config.beforeWrite("write record")
+func (g *grant) writeRecord(path string, data []byte) error {
+	g.store.config.beforeWrite("write record")
 	draft := path + ".new"
 	err := os.WriteFile(draft, data, 0o600)
 	if err == nil {
-		s.config.beforeWrite("rename record")
+		g.store.config.beforeWrite("rename record")
 		err = os.Rename(draft, path)
 	}
 	if err != nil {
@@ -155,64 +187,47 @@ func (s *Store) writeRecord(path string, data []byte) error {
 }
 
 // makeView leaves the hold's earlier views in place, since a running pod may have one mounted.
-func (s *Store) makeView(disks []*disk, r *record) (path string, culprit *disk, err error) {
-	for _, culprit = range disks {
-		s.config.beforeWrite("make view")
-		parent := culprit.path(viewsDir, holdName(r.Hold.ID))
-		path = parent + "/" + r.View
-		if err = makeDir(parent, 0o700); err == nil {
-			err = makeDir(path, 0o755)
-		}
+func (g *grant) makeView() (err error) {
+	for _, d := range g.disks {
+		g.store.config.beforeWrite("make view")
+		parent := d.path(viewsDir, holdName(g.hold.ID))
+		g.lease.ViewDir, g.failedOn = parent+"/"+g.record.View, d
+		err = cmp.Or(makeDir(parent, 0o700), makeDir(g.lease.ViewDir, 0o755))
 		if !isFull(err) {
 			break
 		}
 	}
-	return path, culprit, err
+	return err
 }
 
-// failGrant undoes a first grant that could not be written, and decides whether another try can succeed.
-func (s *Store) failGrant(h *hold, first bool, culprit *disk, cause error) (<-chan struct{}, error) {
-	leftOut := culprit != nil && s.checkDisk(culprit, cause)
-	if first {
-		if err := s.erase(h.ID); err != nil {
-			s.config.Log.Error(err, "A hold that was not granted left files behind", "hold", h.ID)
+// undoLocked cleans up after a failed write, and returns errGrantAgain if another try can succeed.
+func (g *grant) undoLocked(ctx context.Context, first bool, cause error) error {
+	s, h := g.store, g.hold
+	var offline bool
+	s.unlocked(func() {
+		offline = g.failedOn != nil && g.failedOn.check(cause)
+		if !first {
+			return
 		}
-	}
-	s.mu.Lock()
-	defer s.unlock()
-	if first {
-		for name := range h.pinned {
-			s.unpinLocked(name)
+		if err := s.holds.erase(h.ID); err != nil {
+			s.config.Log.Error(err, "A hold that was not granted left files behind",
+				"hold", h.ID, "namespace", h.Job.Namespace, "jobCache", h.Claim.JobCache)
 		}
-		h.pinned = nil
+	})
+	if first {
+		h.unpinLocked()
 	}
 	switch {
-	case leftOut:
-		return atOnce, nil
-	case isFull(cause) && (s.deleting > 0 || s.evictOneLocked(culprit, keptReady)):
-		return s.settled.next(), nil
+	case offline:
+		return errGrantAgain
+	case isFull(cause) && (s.deleter.running > 0 || s.allocator.evictOneLocked(g.failedOn, room.ForPod)):
+		return cmp.Or(s.waitLocked(ctx), errGrantAgain)
 	case isFull(cause) || errors.Is(cause, errNoDisk):
-		err := fault.New(fault.NoSpace, "no cache disk can take the volume's record (%s): free some space, or add to cache.disks",
-			s.describeDisksLocked(forPod, nil, entryOverhead))
-		s.refuseLocked(h, err)
-		return nil, err
+		err := fault.New(fault.NoSpace,
+			"no cache disk can take the volume's record (%s): free some space, or add to cache.disks",
+			s.allocator.snapshotLocked().Describe(entryOverhead, room.ForPod))
+		h.refuseLocked(err)
+		return err
 	}
-	return nil, fmt.Errorf("record hold %q: %w", h.ID, cause)
-}
-
-// erase deletes a hold's views, and then its records. A disk that is left out is cleaned when it returns.
-func (s *Store) erase(id string) error {
-	s.mu.Lock()
-	disks := s.usableLocked()
-	s.unlock()
-	name := holdName(id)
-	for _, path := range [][2]string{{viewsDir, name}, {holdsDir, name + recordSuffix}} {
-		for _, d := range disks {
-			s.config.beforeWrite("erase " + path[0])
-			if err := removeTree(s.ctx, d.path(path[:]...)); err != nil && !s.checkDisk(d, err) {
-				return err
-			}
-		}
-	}
-	return nil
+	return fmt.Errorf("record hold %q: %w", h.ID, cause)
 }

@@ -25,6 +25,15 @@ const (
 	patience = 30 * time.Second
 )
 
+var errAbandoned error = fault.New(fault.Abandoned, "the pod is gone")
+
+// writer is a FillFunc with no Result.
+type writer func(context.Context, content.Entry, *Staging) error
+
+func (w writer) fill(ctx context.Context, e content.Entry, staging *Staging) (Result, error) {
+	return Result{}, w(ctx, e, staging)
+}
+
 // node is a store on real directories, with a clock that the test moves.
 type node struct {
 	*Store
@@ -32,7 +41,8 @@ type node struct {
 	config Config
 	ahead  atomic.Int64
 	// fetches counts the runs of write.
-	fetches atomic.Int64
+	fetches  atomic.Int64
+	sweeping sync.Mutex
 }
 
 func newNode(t testing.TB, capacities ...int64) *node {
@@ -45,7 +55,7 @@ func newNode(t testing.TB, capacities ...int64) *node {
 
 func openNode(t testing.TB, config Config) *node {
 	n := &node{t: t, config: config}
-	n.config.Now = func() time.Time { return time.Unix(1_800_000_000, n.ahead.Load()) }
+	n.config.now = func() time.Time { return time.Unix(1_800_000_000, n.ahead.Load()) }
 	n.open()
 	t.Cleanup(func() { require.NoError(t, n.Close()) })
 	return n
@@ -60,6 +70,12 @@ func (n *node) open() {
 func (n *node) restart() {
 	require.NoError(n.t, n.Close())
 	n.open()
+}
+
+func (n *node) sweep() {
+	n.sweeping.Lock()
+	defer n.sweeping.Unlock()
+	_ = n.whileOpen(sweeper{n.Store}.sweep)
 }
 
 // pass moves the clock, and keeps house.
@@ -90,7 +106,7 @@ func (n *node) idleLocked() bool {
 			return false
 		}
 	}
-	return true
+	return n.deleter.running == 0
 }
 
 // settle waits for all background work.
@@ -99,16 +115,16 @@ func (n *node) settle() {
 	n.until(n.idleLocked)
 }
 
-func (n *node) try(h Hold, fill FillFunc) (*Lease, error) {
+func (n *node) try(h Hold, fill writer) (*Lease, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
-	return n.Acquire(ctx, h, fill)
+	return n.Acquire(ctx, h, fill.fill)
 }
 
-func (n *node) keep(item content.Item, fill FillFunc) error {
+func (n *node) prefetch(item content.Item, fill writer) error {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
-	return n.Keep(ctx, item.Entry, "tenant", 5*time.Minute, fill)
+	return n.Prefetch(ctx, item.Entry, "tenant", 5*time.Minute, fill.fill)
 }
 
 func (n *node) get(h Hold) *Lease {
@@ -131,16 +147,16 @@ func (n *node) cache(item content.Item) Leased {
 }
 
 // begin leaves a hold pending, as a caller does whose deadline passes.
-func (n *node) begin(h Hold, fill FillFunc) {
+func (n *node) begin(h Hold, fill writer) {
 	n.t.Helper()
-	n.until(func() bool { return n.measuring+n.deleting == 0 })
+	n.until(func() bool { return !n.allocator.busyLocked() })
 	ctx, cancel := context.WithCancel(context.Background())
 	cancel()
-	_, err := n.Acquire(ctx, h, fill)
+	_, err := n.Acquire(ctx, h, fill.fill)
 	require.ErrorIs(n.t, err, context.Canceled)
 }
 
-func (n *node) fails(h Hold, fill FillFunc, reason fault.Reason) error {
+func (n *node) fails(h Hold, fill writer, reason fault.Reason) error {
 	n.t.Helper()
 	_, err := n.try(h, fill)
 	require.Equal(n.t, reason, fault.ReasonOf(err), "%v", err)
@@ -248,7 +264,7 @@ func requireWhole(t testing.TB, e content.Entry, path string) {
 	}
 }
 
-func failWith(err error) FillFunc {
+func failWith(err error) writer {
 	return func(context.Context, content.Entry, *Staging) error { return err }
 }
 
@@ -265,7 +281,7 @@ func newGate() *gate {
 	return g
 }
 
-func (g *gate) after(fill FillFunc) FillFunc {
+func (g *gate) after(fill writer) writer {
 	return func(ctx context.Context, e content.Entry, staging *Staging) error {
 		if err := fill(ctx, e, staging); err != nil {
 			return err

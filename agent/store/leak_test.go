@@ -71,8 +71,8 @@ func (n *node) requireChargedAsDuSays() {
 	}
 	require.Equal(n.t, du("--block-size=1"), n.Stats().Disks[0].UsedBytes)
 	var inodes int64
-	for _, e := range n.disks[0].entries {
-		inodes += e.inodes
+	for dir := range n.disks[0].directories {
+		inodes += dir.size.Inodes
 	}
 	require.Equal(n.t, du("--inodes"), inodes)
 }
@@ -84,11 +84,11 @@ type faultyFills struct {
 	mounts []*os.File
 }
 
-func (f *faultyFills) next() FillFunc {
+func (f *faultyFills) next() writer {
 	pick := f.random.IntN
 	names := []string{"a", "b/c", longPath, strings.Repeat("x/", 40) + "y"}
 	endings := []error{
-		nil, nil, nil, ErrTryAgain, unix.ENOSPC, unix.EDQUOT, unix.ENAMETOOLONG, context.Canceled,
+		nil, nil, nil, errAbandoned, unix.ENOSPC, unix.EDQUOT, unix.ENAMETOOLONG, context.Canceled,
 		fault.New(fault.SourceUnavailable, "injected"), fault.New(fault.AccessDenied, "injected"),
 		fault.New(fault.BadArchive, "injected"), fault.New(fault.SourceChanged, "injected"),
 	}
@@ -132,7 +132,7 @@ func TestChargeEqualsWhatIsOnDiskAfterAnyFailure(t *testing.T) {
 					g := newGate()
 					deleted, cancel := context.WithCancel(t.Context())
 					cancel()
-					_, _ = n.Acquire(deleted, holdOf(id, item), g.after(fills.next()))
+					_, _ = n.Acquire(deleted, holdOf(id, item), g.after(fills.next()).fill)
 					n.until(func() bool { return len(g.arrived) > 0 || n.idleLocked() })
 					require.NoError(t, n.Release(id))
 					g.open()

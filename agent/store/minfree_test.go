@@ -34,7 +34,7 @@ func leaveFree(t *testing.T, dir string, percent uint64) {
 }
 
 // emptyFiles is a fill that makes count files, and reserves them as it goes.
-func emptyFiles(count int64) FillFunc {
+func emptyFiles(count int64) writer {
 	return func(_ context.Context, _ content.Entry, staging *Staging) error {
 		err := os.MkdirAll(staging.DataPath(), 0o755)
 		for i := int64(1); i <= count && err == nil; i++ {
@@ -95,7 +95,7 @@ func TestPagesLeaveInodesFree(t *testing.T) {
 	n, dir := smallNode(t)
 	key := n.paged()
 	for number := range int64(1200) {
-		require.True(t, n.PutPage(key, number, []byte("a tiny file")))
+		require.True(t, n.Pages(key).Put(number, []byte("a tiny file")))
 		require.GreaterOrEqual(t, statfs(t, dir).Ffree, uint64(100))
 		n.settle() // tmpfs frees an inode only once it is closed
 	}
@@ -105,7 +105,7 @@ func TestWhatNoPodNeedsGivesWayBeforeMinFree(t *testing.T) {
 	n, dir := smallNode(t)
 	unused, prefetched, awaited := file("unused", 20*kib), file("prefetched", 20*kib), file("awaited", 20*kib)
 	n.cache(unused)
-	require.NoError(t, n.keep(prefetched, n.write))
+	require.NoError(t, n.prefetch(prefetched, n.write))
 	g, _ := n.abandon(awaited)
 	g.open()
 	n.settle()
@@ -118,7 +118,7 @@ func TestWhatNoPodNeedsGivesWayBeforeMinFree(t *testing.T) {
 	assert.False(t, n.has(unused))
 	assert.Equal(t, fault.NoSpace, fault.ReasonOf(n.shot(prefetched).Err))
 	assert.Equal(t, Ready, n.shot(awaited).State)
-	assert.Equal(t, fault.NoSpace, fault.ReasonOf(n.keep(file("another", kib), n.write)), "it would be evicted at once")
+	assert.Equal(t, fault.NoSpace, fault.ReasonOf(n.prefetch(file("another", kib), n.write)), "it would be evicted at once")
 	n.get(holdOf("pod", file("wanted", 100*kib)))
 
 	leaveFree(t, dir, 16)
@@ -141,7 +141,7 @@ func TestDownloadStopsWhenOthersTakeItsReservedRoom(t *testing.T) {
 	leaveFree(t, dir, 16)
 	for range 3 {
 		n.sweep()
-		n.until(func() bool { return n.measuring+n.deleting == 0 })
+		n.until(func() bool { return !n.allocator.busyLocked() })
 	}
 	g.open()
 	assert.Equal(t, fault.NoSpace, fault.ReasonOf(<-ended))

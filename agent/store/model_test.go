@@ -30,7 +30,7 @@ type model struct {
 	// holds has every hold, and leases the granted ones.
 	holds  map[string]Hold
 	leases map[string]*Lease
-	// kept has the keys between Keep and Unkeep.
+	// kept has the keys between Prefetch and CancelPrefetch.
 	kept set[content.Key]
 	// damaged has the paths of the entries that the test has cut short.
 	damaged set[string]
@@ -104,7 +104,7 @@ func (m *model) step() {
 	switch roll := m.random.IntN(115); {
 	case roll >= 110:
 		key := m.someItem().Key
-		m.Unkeep(key)
+		m.CancelPrefetch(key)
 		delete(m.kept, key)
 	case roll >= 100:
 		m.prefetch(m.someItem())
@@ -133,8 +133,8 @@ func (m *model) step() {
 }
 
 func (m *model) prefetch(item content.Item) {
-	m.kept[item.Key] = struct{}{}
-	if err := m.keep(item, m.someFill()); err != nil {
+	m.kept[item.Key] = true
+	if err := m.node.prefetch(item, m.someFill()); err != nil {
 		require.NotEqual(m.t, fault.Internal, fault.ReasonOf(err), "%v", err)
 		return
 	}
@@ -146,7 +146,7 @@ func (m *model) prefetch(item content.Item) {
 func (m *model) prefetched() map[content.Key]string {
 	disks := map[content.Key]string{}
 	for key := range m.kept {
-		if shot, _ := m.Snapshot(key); shot.State == Ready && !m.isDamaged(Leased{Path: m.slots[key].ready.readyPath(dataName)}) {
+		if shot, _ := m.Snapshot(key); shot.State == Ready && !m.isDamaged(Leased{Path: m.entries.byKey[key].ready.readyPath(dataName)}) {
 			disks[key] = shot.Disk
 		}
 	}
@@ -183,7 +183,7 @@ func (m *model) someHold(id string) Hold {
 }
 
 // someFill fails for about one item in five, leaving half of its data.
-func (m *model) someFill() FillFunc {
+func (m *model) someFill() writer {
 	reasons := map[content.Key]fault.Reason{}
 	for range 3 {
 		reasons[m.someItem().Key] = []fault.Reason{fault.SourceUnavailable, fault.AccessDenied, fault.ChecksumMismatch}[m.random.IntN(3)]
@@ -239,15 +239,14 @@ func (m *model) acquire(h Hold) (granted bool) {
 }
 
 func (m *model) isDamaged(e Leased) bool {
-	_, damaged := m.damaged[e.Path]
-	return damaged
+	return m.damaged[e.Path]
 }
 
 // damage takes one byte off a granted file, which leaves its blocks as they are.
 func (m *model) damage(id string) {
 	if lease := m.leases[id]; lease != nil && m.holds[id].Revision.Items[0].Kind == content.File {
 		m.seen["damage"]++
-		m.damaged[lease.Entries[0].Path] = struct{}{}
+		m.damaged[lease.Entries[0].Path] = true
 		require.NoError(m.t, os.Truncate(lease.Entries[0].Path, lease.Entries[0].Size-1))
 	}
 }
@@ -296,9 +295,9 @@ func (m *model) reopen(inDoubt string) {
 	}
 	m.restart()
 	// The mark of a prefetch lasts only on an entry that is ready.
-	maps.DeleteFunc(m.kept, func(key content.Key, _ struct{}) bool {
+	maps.DeleteFunc(m.kept, func(key content.Key, _ bool) bool {
 		shot, _ := m.Snapshot(key)
-		return shot.State != Ready || inDoubt != "" && !shot.Kept
+		return shot.State != Ready || inDoubt != "" && !shot.Prefetched
 	})
 	maps.DeleteFunc(m.holds, func(id string, _ Hold) bool { return m.leases[id] == nil && id != inDoubt })
 }
@@ -327,13 +326,13 @@ func (m *model) check() {
 		shot, _ := m.Snapshot(key)
 		require.Equal(m.t, shot.Held, shot.EvictionTime.IsZero())
 		_, kept := m.kept[key]
-		require.Equal(m.t, kept, shot.Kept, "no prefetch is lost or leaked")
+		require.Equal(m.t, kept, shot.Prefetched, "no prefetch is lost or leaked")
 		require.Equal(m.t, shot.Held, len(shot.Jobs) > 0 || kept)
 		for _, job := range shot.Jobs {
 			require.True(m.t, m.wants(job, shot.Entry), "%v has a reference that no hold explains", job)
 		}
 		if shot.State == Ready {
-			if path := m.slots[key].ready.readyPath(dataName); !m.isDamaged(Leased{Path: path}) {
+			if path := m.entries.byKey[key].ready.readyPath(dataName); !m.isDamaged(Leased{Path: path}) {
 				requireWhole(m.t, shot.Entry, path)
 			}
 		}
@@ -354,7 +353,7 @@ func (m *model) wants(job content.Job, e content.Entry) bool {
 func uniqueNames(paths []string) set[string] {
 	names := set[string]{}
 	for _, path := range paths {
-		names[path[len(path)-len(holdName("")+recordSuffix):]] = struct{}{}
+		names[path[len(path)-len(holdName("")+recordSuffix):]] = true
 	}
 	return names
 }
@@ -365,17 +364,16 @@ func (m *model) drain() {
 		require.NoError(m.t, m.Release(id))
 	}
 	for key := range m.kept {
-		m.Unkeep(key)
+		m.CancelPrefetch(key)
 	}
 	m.pass(2 * time.Hour)
 	m.settle()
 	for _, area := range topDirs {
 		require.Empty(m.t, m.list(area))
 	}
-	require.Empty(m.t, m.slots)
-	require.Empty(m.t, m.pins)
-	require.Empty(m.t, m.demands)
+	require.Empty(m.t, m.entries.byKey, "no failure or demand is remembered either")
+	require.Empty(m.t, m.Store.holds.pins)
 	for _, d := range m.disks {
-		require.Empty(m.t, d.line)
+		require.Empty(m.t, d.queue)
 	}
 }

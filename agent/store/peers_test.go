@@ -28,7 +28,7 @@ func TestPackedBytesGoFirstThoughTheirEntryIsInUse(t *testing.T) {
 		unused, env := file("unused", mib), file("env", mib)
 		n.cache(unused)
 		if prefetched {
-			require.NoError(t, n.keep(env, n.writePacked))
+			require.NoError(t, n.prefetch(env, n.writePacked))
 		} else {
 			_, err := n.try(holdOf("pod", env), n.writePacked)
 			require.NoError(t, err)
@@ -38,7 +38,7 @@ func TestPackedBytesGoFirstThoughTheirEntryIsInUse(t *testing.T) {
 		n.requireAccounted()
 		require.True(t, n.shot(env).FromPeers)
 		require.GreaterOrEqual(t, n.shot(env).PackedBytes, mib)
-		whole, _ := n.Find(env.Key)
+		whole, _ := n.Files(env.Key)
 		require.FileExists(t, filepath.Join(whole.PackedDir, "spool"))
 
 		n.get(holdOf("another", file("new", mib+mib/2)))
@@ -46,7 +46,7 @@ func TestPackedBytesGoFirstThoughTheirEntryIsInUse(t *testing.T) {
 		require.Empty(t, n.list(packedDir))
 		require.True(t, n.has(unused))
 		require.Equal(t, Ready, n.shot(env).State)
-		require.Equal(t, prefetched, n.shot(env).Kept)
+		require.Equal(t, prefetched, n.shot(env).Prefetched)
 		require.Zero(t, n.shot(env).PackedBytes)
 	}
 }

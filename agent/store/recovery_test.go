@@ -54,7 +54,7 @@ func TestDamagedEntryStaysUnderARunningPod(t *testing.T) {
 	before := n.get(running)
 	require.NoError(t, os.Remove(before.Entries[0].Path+"/a"))
 	n.restart()
-	n.verifyAll(context.Background())
+	sweeper{n.Store}.verifyAll(context.Background())
 	assert.Equal(t, Failed, n.shot(item).State)
 
 	after := n.get(running)
@@ -128,7 +128,7 @@ func TestDebrisGoesAndOtherFilesStay(t *testing.T) {
 		assert.NoFileExists(t, path)
 	}
 	assert.Empty(t, n.Holds())
-	assert.Equal(t, n.config.Now().Add(holdOf("").Revision.Retention), n.shot(file("a", kib)).EvictionTime)
+	assert.Equal(t, n.config.now().Add(holdOf("").Revision.Retention), n.shot(file("a", kib)).EvictionTime)
 }
 
 // The model crashes at random. This crashes at each step of one entry's life in turn.
@@ -136,7 +136,7 @@ func TestCrashAtEveryStep(t *testing.T) {
 	h := holdOf("h", itemOf(content.Archive, "a", 20*kib))
 	for _, fatal := range []string{
 		"stage", "drop scratch", "write footprint", "flush", "rename entry", "flush parent", "write record", "rename record",
-		"make view", "erase views", "erase holds", "stamp", "move to trash", "delete",
+		"make view", "erase views", "erase holds", "save usage", "move to trash", "delete",
 	} {
 		var revived atomic.Bool
 		ctx, crash := context.WithCancel(context.Background())
@@ -148,12 +148,12 @@ func TestCrashAtEveryStep(t *testing.T) {
 		}})
 		var life sync.WaitGroup
 		life.Go(func() {
-			if _, err := n.Acquire(ctx, h, n.write); err == nil && n.Release(h.ID) == nil {
+			if _, err := n.Acquire(ctx, h, writer(n.write).fill); err == nil && n.Release(h.ID) == nil {
 				n.Purge(h.Revision.Items[0].Key)
 			}
 		})
 		life.Wait()
-		n.settle()
+		n.until(func() bool { return n.disks[0].workers == 0 })
 		require.Error(t, ctx.Err(), "%q was never reached", fatal)
 		revived.Store(true)
 		n.restart()

@@ -32,7 +32,7 @@ func TestDownloadFinishesWithoutItsPod(t *testing.T) {
 		shot := n.shot(item)
 		assert.Equal(t, Fetching, shot.State)
 		assert.Empty(t, shot.Jobs)
-		assert.Equal(t, n.config.Now().Add(time.Hour), shot.EvictionTime)
+		assert.Equal(t, n.config.now().Add(time.Hour), shot.EvictionTime)
 		n.pass(59 * time.Minute)
 		g.open()
 		n.requireAccounted()
@@ -79,7 +79,7 @@ func TestDownloadWithoutAPodGivesItsRoomOnlyToAPod(t *testing.T) {
 			n.settle()
 		}
 		n.cache(unused)
-		assert.Equal(t, fault.NoSpace, fault.ReasonOf(n.keep(file("prefetched", 600*kib), n.write)))
+		assert.Equal(t, fault.NoSpace, fault.ReasonOf(n.prefetch(file("prefetched", 600*kib), n.write)))
 		n.get(holdOf("small", file("small", 300*kib)))
 		assert.False(t, n.has(unused))
 		assert.True(t, n.has(item))
@@ -89,7 +89,7 @@ func TestDownloadWithoutAPodGivesItsRoomOnlyToAPod(t *testing.T) {
 	}
 }
 
-func TestDownloadsWithoutPodsHoldNoTurn(t *testing.T) {
+func TestDownloadsWithoutPodsHoldNoSlot(t *testing.T) {
 	n := newNode(t, 4*mib)
 	for i := range 3 * maxFills {
 		n.abandon(file(fmt.Sprint(i), kib))
@@ -106,7 +106,7 @@ func (n *node) resuming(ctx context.Context, e content.Entry, staging *Staging) 
 }
 
 func TestNextPodResumesWhenTheFirstOnesAccessHasLapsed(t *testing.T) {
-	for _, lapse := range []error{fault.New(fault.AccessDenied, "the token has expired"), ErrTryAgain} {
+	for _, lapse := range []error{fault.New(fault.AccessDenied, "the token has expired"), errAbandoned} {
 		n, item, g := newNode(t, mib), file("model", 100*kib), newGate()
 		n.begin(holdOf("first", item), func(ctx context.Context, e content.Entry, staging *Staging) error {
 			return errors.Join(g.after(n.write)(ctx, e, staging), lapse)
@@ -136,7 +136,7 @@ func TestDownloadCutByARestartWaitsForTheRetention(t *testing.T) {
 func TestArchiveWithoutAPodStopsRatherThanEvictAPrefetch(t *testing.T) {
 	n, item, g := newNode(t, mib), itemOf(content.Archive, "env", 100*kib), newGate()
 	prefetched := file("prefetched", 500*kib)
-	require.NoError(t, n.keep(prefetched, n.write))
+	require.NoError(t, n.prefetch(prefetched, n.write))
 	unpack := func(ctx context.Context, e content.Entry, staging *Staging) error {
 		return errors.Join(g.after(n.write)(ctx, e, staging), staging.Reserve(700*kib))
 	}

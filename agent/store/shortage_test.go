@@ -70,7 +70,7 @@ func TestPodWaitsForThePackedBytesOfACommit(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
 	defer cancel()
 	second := holdOf("second", file("model", mib+mib/2))
-	_, err := n.Acquire(ctx, second, n.write)
+	_, err := n.Acquire(ctx, second, writer(n.write).fill)
 	close(resume)
 	require.ErrorIs(t, err, context.DeadlineExceeded)
 	n.get(second)

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/jobcache/jobcache/agent/store/room"
 	"github.com/jobcache/jobcache/internal/content"
 )
 
@@ -29,14 +30,16 @@ type Snapshot struct {
 	Jobs []content.Job
 	// Held is whether it has any hold, a prefetch's included.
 	Held bool
-	// Kept is true from Keep to Unkeep, whatever the State.
-	Kept bool
+	// Prefetched is true from Prefetch to CancelPrefetch, whatever the State.
+	Prefetched bool
 	// DiskBytes is the real blocks, or while Fetching the reservation.
 	DiskBytes, FetchedBytes int64
 	// PackedBytes is the blocks of its archives as published, while they stay for peers.
 	PackedBytes int64
 	// FromPeers is whether most of a ready entry came from other nodes.
 	FromPeers bool
+	// ManifestDigest is empty unless the entry is whole and has a manifest.
+	ManifestDigest string
 	// Disk is the disk's Name.
 	Disk          string
 	ReadyTime     time.Time
@@ -55,26 +58,23 @@ type Stats struct {
 // DiskStats is the state of one disk.
 type DiskStats struct {
 	Name string
-	// UsedBytes includes what is set aside or still being deleted, but not the running fills.
+	// UsedBytes includes what is quarantined or still being deleted, but not the running fills.
 	UsedBytes int64
 	// AvailableBytes is the capacity less what is used and reserved.
 	AvailableBytes int64
-	// Err is why the disk takes no new entries: it is left out, or full. A full one still serves its entries.
+	// Err is why the disk takes no new entries: it is offline, or full. A full one still serves its entries.
 	Err error
 }
 
-func (sl *slot) visible() bool { return sl.ready != nil || sl.fill != nil || sl.err != nil }
-
 // Keys returns the keys that have a snapshot, sorted.
-func (s *Store) Keys() []content.Key {
-	s.mu.Lock()
-	keys := make([]content.Key, 0, len(s.slots))
-	for key, sl := range s.slots {
-		if sl.visible() {
-			keys = append(keys, key)
+func (s *Store) Keys() (keys []content.Key) {
+	s.locked(func() {
+		for key, e := range s.entries.byKey {
+			if e.visible() {
+				keys = append(keys, key)
+			}
 		}
-	}
-	s.unlock()
+	})
 	slices.Sort(keys)
 	return keys
 }
@@ -83,41 +83,45 @@ func (s *Store) Keys() []content.Key {
 func (s *Store) Snapshot(key content.Key) (Snapshot, bool) {
 	s.mu.Lock()
 	defer s.unlock()
-	sl := s.slots[key]
-	if sl == nil || !sl.visible() {
+	e := s.entries.byKey[key]
+	if e == nil || !e.visible() {
 		return Snapshot{}, false
 	}
-	shot := Snapshot{Entry: sl.describes, Jobs: sl.jobs(), Held: len(sl.holds) > 0, Kept: sl.keep != nil}
+	shot := Snapshot{Entry: e.spec, Jobs: e.jobs(), Held: len(e.holds) > 0, Prefetched: e.prefetch != nil}
 	if !shot.Held {
-		shot.EvictionTime = sl.expiry
+		shot.EvictionTime = e.expiry
 	}
-	if e := cmp.Or(sl.ready, sl.staged); e != nil {
-		shot.Disk, shot.DiskBytes = e.disk.Name, e.bytes+e.pages.bytes
+	if dir := cmp.Or(e.ready, e.staged); dir != nil {
+		shot.Disk, shot.DiskBytes = dir.disk.Name, dir.size.Bytes+dir.pages.Stats().ListedBytes
+	}
+	if e.packed != nil {
+		shot.PackedBytes = e.packed.size.Bytes
 	}
 	switch {
-	case sl.ready != nil:
-		p := &sl.ready.footprint
-		shot.State, shot.FetchedBytes, shot.ReadyTime, shot.FetchDuration = Ready, p.FetchedBytes+sl.ready.pages.fetched, p.ReadyTime, p.FetchDuration
-		if shot.FromPeers = p.FromPeers; sl.packed != nil {
-			shot.PackedBytes = sl.packed.bytes
+	case e.ready != nil:
+		p := &e.ready.footprint
+		shot.State, shot.ReadyTime, shot.FetchDuration = Ready, p.ReadyTime, p.FetchDuration
+		shot.FetchedBytes = p.FetchedBytes + e.ready.pages.Stats().FetchedBytes
+		shot.FromPeers, shot.ManifestDigest = p.FromPeers, p.ManifestDigest
+		if e.ready.withholds > 0 {
+			shot.State, shot.Err = Failed, e.ready.withheldFor
 		}
-	case sl.fill != nil:
-		shot.State, shot.FetchedBytes = Fetching, sl.fill.fetched.Load()
+	case e.fill != nil:
+		shot.State, shot.FetchedBytes, shot.DiskBytes = Fetching, e.fill.fetched.Load(), e.fill.reserved().Bytes
 	default:
-		shot.State, shot.Err = Failed, sl.err
+		shot.State, shot.Err = Failed, e.shown
 	}
 	return shot, true
 }
 
-func (sl *slot) jobs() []content.Job {
-	var jobs []content.Job
-	for h := range sl.holds {
-		if !h.prefetch {
+func (e *entry) jobs() (jobs []content.Job) {
+	for h := range e.holds {
+		if !h.isPrefetch {
 			jobs = append(jobs, h.Job)
 		}
 	}
 	slices.SortFunc(jobs, func(a, b content.Job) int {
-		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.ID, b.ID), cmp.Compare(a.Kind, b.Kind), cmp.Compare(a.Name, b.Name))
+		return slices.Compare([]string{a.Namespace, a.ID, a.Kind, a.Name}, []string{b.Namespace, b.ID, b.Kind, b.Name})
 	})
 	return slices.CompactFunc(jobs, func(a, b content.Job) bool { return a.Namespace == b.Namespace && a.ID == b.ID })
 }
@@ -126,31 +130,32 @@ func (sl *slot) jobs() []content.Job {
 func (s *Store) Stats() Stats {
 	s.mu.Lock()
 	defer s.unlock()
-	reserved := map[*disk]int64{}
-	for f := range s.fills {
-		if f.current() {
-			reserved[f.entry.disk] += f.entry.bytes
-		}
-	}
-	stats := Stats{EvictedBytes: s.evictedBytes}
+	stats := Stats{EvictedBytes: s.allocator.evictedBytes}
 	for _, d := range s.disks {
-		one := DiskStats{Name: d.Name, Err: d.err}
-		if d.err == nil {
-			one.Err = s.fullness(d.filesystemLocked())
-			one.UsedBytes, one.AvailableBytes = d.charged-reserved[d], max(d.capacity-d.charged, 0)
-		}
-		stats.Disks = append(stats.Disks, one)
+		stats.Disks = append(stats.Disks, d.statsLocked())
 	}
 	return stats
 }
 
-func (s *Store) fullness(fs filesystem) error {
-	minFree := s.minFree(fs, forPod)
-	if fs.free.inodes < minFree.inodes {
-		return fmt.Errorf("its filesystem is full: %d inodes are free, and %d must stay free", fs.free.inodes, minFree.inodes)
+func (d *disk) statsLocked() DiskStats {
+	if d.offline != nil {
+		return DiskStats{Name: d.Name, Err: d.offline}
 	}
-	if fs.free.bytes < max(minFree.bytes, overhead) {
-		return fmt.Errorf("its filesystem is full: %s is free, and cache.minFree is %s", sizeText(fs.free.bytes), sizeText(minFree.bytes))
+	state := d.stateLocked()
+	stats := DiskStats{Name: d.Name, UsedBytes: state.Used, AvailableBytes: max(state.Capacity-state.Used, 0)}
+	for f := range d.store.fills {
+		if f.current() && f.dir.disk == d {
+			stats.UsedBytes -= f.reserved().Bytes
+		}
 	}
-	return nil
+	free, floor := state.Free, state.Floor(room.ForPod)
+	switch {
+	case free.Inodes < floor.Inodes:
+		stats.Err = fmt.Errorf("its filesystem is full: %d inodes are free, and %d must stay free",
+			free.Inodes, floor.Inodes)
+	case free.Bytes < max(floor.Bytes, overhead):
+		stats.Err = fmt.Errorf("its filesystem is full: %s is free, and cache.minFree is %s",
+			room.BytesText(free.Bytes), room.BytesText(floor.Bytes))
+	}
+	return stats
 }

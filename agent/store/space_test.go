@@ -16,7 +16,7 @@ import (
 )
 
 // unpacking is a fill that asks for total in steps, as an archive does.
-func (n *node) unpacking(total int64, tries *atomic.Int64) FillFunc {
+func (n *node) unpacking(total int64, tries *atomic.Int64) writer {
 	return func(ctx context.Context, e content.Entry, staging *Staging) error {
 		tries.Add(1)
 		for asked := int64(0); asked <= total; asked += total / 20 {
@@ -254,7 +254,7 @@ func TestAcquireDuringAnEvictionGetsAWholeEntry(t *testing.T) {
 		n.Purge(item.Key)
 		<-reached
 
-		lease, err := n.Acquire(t.Context(), holdOf("late", item), n.write)
+		lease, err := n.Acquire(t.Context(), holdOf("late", item), writer(n.write).fill)
 		close(resume)
 		require.NoError(t, err)
 		n.settle()
@@ -267,6 +267,6 @@ func TestOneTenantsFailedPrefetchDoesNotStopAnothers(t *testing.T) {
 	n := newNode(t, mib)
 	item := file("model", kib)
 	denied := fault.New(fault.AccessDenied, "no")
-	require.ErrorIs(t, n.Keep(t.Context(), item.Entry, "revoked", 0, failWith(denied)), denied)
-	require.NoError(t, n.Keep(t.Context(), item.Entry, "other", 0, n.write))
+	require.ErrorIs(t, n.Prefetch(t.Context(), item.Entry, "revoked", 0, failWith(denied).fill), denied)
+	require.NoError(t, n.Prefetch(t.Context(), item.Entry, "other", 0, writer(n.write).fill))
 }

@@ -1,54 +1,52 @@
-// Package store keeps a node's cache on its disks: which entries are there, who holds them, and what may be evicted.
-// The disks are the truth, and Open rebuilds all else from them. docs/disk-format.md describes the files.
+// Package store keeps a node's cache on its disks: which entries are there, who holds them, and what is evicted.
+// All state is on the disks, and Open rebuilds the rest. docs/disk-format.md describes the files.
 //
-// One mutex guards all state and is never held across disk I/O. Methods whose names end in Locked need it.
+// Store is the API. The work is done by these types:
+//
+//   - An entry is the state of one key. Its bytes are in a directory, which is on a disk.
+//   - A hold keeps entries for a volume or a prefetch. An acquisition waits for them, and a grant records the hold.
+//   - A fill is one try at making an entry. It runs when it has one of the slots.
+//   - The allocator asks package room for a plan and carries it out. The deleter deletes directories.
+//   - A scan reads a disk at the start, and the sweeper does the periodic work.
+//
+// One mutex guards all of them, and is never held across disk I/O. Methods whose names end in Locked need it.
+// Reads of on-demand pages do not take it: see package pages.
 package store
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"path/filepath"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/go-logr/logr"
 
+	"github.com/jobcache/jobcache/agent/store/pages"
 	"github.com/jobcache/jobcache/internal/content"
 )
 
 var (
 	// ErrClosed is the answer of a store after Close.
 	ErrClosed = errors.New("the store is closed")
-	// ErrReleased ends an Acquire or Keep whose hold was released, or given another revision, while it waited.
+	// ErrReleased ends an Acquire or Prefetch whose hold was released, or given another revision, while it waited.
 	ErrReleased = errors.New("the hold was released or replaced while it waited")
-	// ErrTryAgain in the error of a fill keeps what is staged for the next try.
-	ErrTryAgain = errors.New("it will be tried again")
 )
-
-// Disk is a directory in which the store may keep entries.
-type Disk struct {
-	// Path is the directory as this process sees it. It is never created.
-	Path string
-	// Name is the host's path, for reports and messages. It defaults to Path.
-	Name     string
-	Capacity Amount
-}
 
 // Config is what Open needs.
 type Config struct {
 	Disks []Disk
 	// MinFree is what the store leaves free on each filesystem. Unless it is zero, a tenth of the inodes stay free too.
 	MinFree Amount
-	// Retention applies to an entry whose own is lost.
+	// Retention applies to an entry whose own retention is lost.
 	Retention time.Duration
 	Log       logr.Logger
-	// Changed is called when an entry's snapshot has changed or gone, from any goroutine and already during Open. It must not block.
+	// Changed is called when an entry's snapshot has changed or gone. It is called from any goroutine, also during
+	// Open, and must not block.
 	Changed func(content.Key)
-	// Now is the clock of retention and back-off. It defaults to time.Now.
-	Now func() time.Time
 
+	// now is the clock of retention and back-off, which tests move by hours.
+	now func() time.Time
 	// beforeWrite precedes each change to a disk, so that tests can crash there.
 	beforeWrite func(step string)
 }
@@ -57,44 +55,33 @@ type Config struct {
 type Store struct {
 	config Config
 	disks  []*disk
+	pages  pages.Index
 	// ctx ends at Close, which then waits for workers.
 	ctx     context.Context
 	stop    context.CancelFunc
 	workers sync.WaitGroup
-	// fillTurns and largeFillTurns are semaphores.
-	fillTurns, largeFillTurns chan struct{}
-	sweeping                  sync.Mutex
-	// lastPage is when an on-demand page last arrived, in Unix nanoseconds by the real clock.
-	lastPage atomic.Int64
 
 	mu        sync.Mutex
-	closed    bool
-	slots     map[content.Key]*slot
-	byDigest  index
-	byLineage index
-	holds     map[string]*hold
-	turns     map[string]*turn
-	// pins counts the granted holds on each entry directory, by name, so that it outlasts a disk's absence.
-	pins    map[string]int
-	fills   set[*fill]
-	demands map[content.Key]*demand
-	// deleting counts deletions under way, and measuring the directories of yet unknown size. settled fires as either falls,
-	// and whenever else room comes back that a reservation may have waited for.
-	deleting, measuring int
-	settled             signal
-	evictedBytes        int64
-	// freed is all that deletions have given back since Open.
-	freed space
-	// changed and unstamped are the work that unlock does.
-	changed   []content.Key
-	unstamped []*entry
+	entries   entryTable
+	holds     holdTable
+	fills     set[*fill]
+	slots     slots
+	allocator allocator
+	deleter   deleter
+	// wakeUp is closed at the next change that anybody may be waiting for. It is nil while nobody waits.
+	wakeUp chan struct{}
+	// changed and unsaved are the work that unlock does after it has released the mutex.
+	changed []content.Key
+	unsaved []*directory
 }
 
-// Open loads the disks. One that cannot be used is left out, and shows in Stats.
+type set[T comparable] map[T]bool
+
+// Open loads the disks. One that cannot be used stays offline, and shows in Stats.
 // Open fails only if the configuration is wrong or another process has a disk.
-func Open(config Config) (*Store, error) {
-	if config.Now == nil {
-		config.Now = time.Now
+func Open(config Config) (_ *Store, err error) {
+	if config.now == nil {
+		config.now = time.Now
 	}
 	if config.Changed == nil {
 		config.Changed = func(content.Key) {}
@@ -102,21 +89,19 @@ func Open(config Config) (*Store, error) {
 	if config.beforeWrite == nil {
 		config.beforeWrite = func(string) {}
 	}
-	disks, err := newDisks(config.Disks)
+	s := &Store{config: config, fills: set[*fill]{}, slots: newSlots()}
+	s.entries = entryTable{store: s, byKey: map[content.Key]*entry{}, byDigest: index{}, byLineage: index{}}
+	s.holds = holdTable{store: s, byID: map[string]*hold{}, pins: map[string]int{}}
+	s.allocator.store = s
+	s.deleter = deleter{store: s, postponed: set[*directory]{}}
+	s.disks, err = newDisks(s)
 	if err != nil {
 		return nil, err
 	}
-	s := &Store{
-		config: config, disks: disks,
-		fillTurns: make(chan struct{}, maxFills), largeFillTurns: make(chan struct{}, maxLargeFills),
-		slots: map[content.Key]*slot{}, byDigest: index{}, byLineage: index{},
-		holds: map[string]*hold{}, turns: map[string]*turn{}, pins: map[string]int{},
-		fills: set[*fill]{}, demands: map[content.Key]*demand{},
-	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	var scans []*scan
-	for _, d := range disks {
-		found, err := s.scanDisk(d)
+	for _, d := range s.disks {
+		found, err := scanDisk(d)
 		switch {
 		case errors.Is(err, errDiskTaken):
 			for _, found := range scans {
@@ -125,53 +110,24 @@ func Open(config Config) (*Store, error) {
 			s.stop()
 			return nil, fmt.Errorf("cache disk %s: %w", d.Name, err)
 		case err != nil:
-			d.err = err
+			d.offline = err
 			config.Log.Error(err, "Cache disk is left out", "disk", d.Name)
 		default:
 			scans = append(scans, found)
 		}
 	}
-	s.adopt(scans)
+	load(s, scans)
 	return s, nil
 }
 
-func newDisks(configured []Disk) ([]*disk, error) {
-	if len(configured) == 0 {
-		return nil, errors.New("cache.disks is empty: name at least one directory")
-	}
-	var disks []*disk
-	seen := map[string]bool{}
-	for _, c := range configured {
-		if c.Name == "" {
-			c.Name = c.Path
-		}
-		root := filepath.Join(c.Path, rootName)
-		switch {
-		case !filepath.IsAbs(c.Path):
-			return nil, fmt.Errorf("cache.disks: the path %q is not absolute", c.Path)
-		case seen[root]:
-			return nil, fmt.Errorf("cache.disks names %s twice", c.Name)
-		case c.Capacity == Amount{}:
-			return nil, fmt.Errorf("cache.disks: %s has a capacity of 0: give a size such as 500Gi, or a share such as 50%%", c.Name)
-		}
-		seen[root] = true
-		disks = append(disks, &disk{
-			Disk: c, root: root, capacity: c.Capacity.Of(maxBytes),
-			deleteTurns: make(chan struct{}, maxDeletions), flushTurns: make(chan struct{}, maxFlushes),
-		})
-	}
-	return disks, nil
-}
-
-// Close stops the fills, keeping what they have written for the next Open, and lets go of the disks.
+// Close stops the fills, keeps what they have written for the next Open, and unlocks the disks.
 func (s *Store) Close() error {
-	s.mu.Lock()
-	s.closed = true
-	for f := range s.fills {
-		f.cancel()
-	}
-	s.unlock()
-	s.stop()
+	s.locked(func() {
+		s.stop()
+		for f := range s.fills {
+			f.cancel()
+		}
+	})
 	s.workers.Wait()
 
 	s.mu.Lock()
@@ -181,85 +137,77 @@ func (s *Store) Close() error {
 		if d.lock != nil {
 			errs = append(errs, d.lock.Close())
 		}
-		d.lock, d.err = nil, ErrClosed
+		d.lock, d.offline = nil, ErrClosed
 	}
 	return errors.Join(errs...)
 }
 
+// Pages returns the pages of an on-demand entry. The handle can be kept: it follows the entry when that is replaced.
+func (s *Store) Pages(key content.Key) pages.Handle { return s.pages.Handle(key) }
+
+func (s *Store) closed() bool { return s.ctx.Err() != nil }
+
+// whileOpen runs work that writes to the disks, and makes Close wait for it.
+func (s *Store) whileOpen(work func() error) error {
+	s.mu.Lock()
+	if s.closed() {
+		s.unlock()
+		return ErrClosed
+	}
+	s.workers.Add(1)
+	s.unlock()
+	defer s.workers.Done()
+	return work()
+}
+
+func (s *Store) locked(work func()) {
+	s.mu.Lock()
+	defer s.unlock()
+	work()
+}
+
+// unlocked releases the mutex, which the caller holds, for the duration of work.
+func (s *Store) unlocked(work func()) {
+	defer s.mu.Lock()
+	s.unlock()
+	work()
+}
+
 // unlock releases the mutex, and then does what must not be done under it.
 func (s *Store) unlock() {
-	changed, unstamped := s.changed, s.unstamped
-	s.changed, s.unstamped = nil, nil
+	changed, unsaved := s.changed, s.unsaved
+	s.changed, s.unsaved = nil, nil
 	s.mu.Unlock()
-	for _, e := range unstamped {
-		s.stamp(e)
+	for _, dir := range unsaved {
+		dir.saveUsage()
 	}
 	for _, key := range changed {
 		s.config.Changed(key)
 	}
 }
 
-// enter makes Close wait for the caller, who must call workers.Done unless it returns false.
-func (s *Store) enter() bool {
-	s.mu.Lock()
-	defer s.unlock()
-	if !s.closed {
-		s.workers.Add(1)
+// waitLocked releases the mutex until the next wakeLocked. The caller then checks again what it is waiting for.
+func (s *Store) waitLocked(ctx context.Context) error {
+	if s.wakeUp == nil {
+		s.wakeUp = make(chan struct{})
 	}
-	return !s.closed
-}
-
-// startLocked runs work in the background. Close waits for it, and so does the disk's return from being left out.
-func (s *Store) startLocked(d *disk, work func()) {
-	if s.closed {
-		return
-	}
-	d.workers++
-	s.workers.Go(func() {
-		defer func() {
-			s.mu.Lock()
-			defer s.unlock()
-			d.workers--
-		}()
-		work()
+	wakeUp := s.wakeUp
+	s.unlocked(func() {
+		select {
+		case <-wakeUp:
+		case <-ctx.Done():
+		case <-s.ctx.Done():
+		}
 	})
+	if s.closed() {
+		return ErrClosed
+	}
+	return ctx.Err()
 }
 
-type set[T comparable] map[T]struct{}
-
-// index finds ready entries by a key that several may share.
-type index map[content.Key]set[*entry]
-
-func (x index) add(key content.Key, e *entry) {
-	if key == "" {
-		return
-	}
-	if x[key] == nil {
-		x[key] = set[*entry]{}
-	}
-	x[key][e] = struct{}{}
-}
-
-func (x index) remove(key content.Key, e *entry) {
-	delete(x[key], e)
-	if len(x[key]) == 0 {
-		delete(x, key)
-	}
-}
-
-// signal wakes all who wait on it. The store's mutex guards it.
-type signal struct{ fired chan struct{} }
-
-func (g *signal) next() <-chan struct{} {
-	if g.fired == nil {
-		g.fired = make(chan struct{})
-	}
-	return g.fired
-}
-
-func (g *signal) fire() {
-	if g.fired != nil {
-		close(g.fired)
-		g.fired = nil
+func (s *Store) wakeLocked() {
+	if s.wakeUp != nil {
+		close(s.wakeUp)
+		s.wakeUp = nil
 	}
 }

@@ -4,26 +4,23 @@ import (
 	"context"
 	"errors"
 	"io/fs"
-	"maps"
 	"os"
 	"sync"
 	"time"
-
-	"github.com/jobcache/jobcache/internal/content"
 )
 
-// sweepInterval is how late housekeeping may be.
+// sweepInterval is how late the periodic work may be.
 const sweepInterval = time.Second
 
-// Run keeps house until ctx ends or the store is closed: it calls sweep every second,
-// and checks, one at a time, the entries that have not been verified since their disk was loaded.
+// Run does the store's periodic work until ctx ends or the store is closed. Call it once.
 func (s *Store) Run(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(s.ctx, cancel)()
+	w := sweeper{s}
 	var loops sync.WaitGroup
-	loops.Go(func() { repeat(ctx, func() { s.verifyAll(ctx) }) })
-	repeat(ctx, s.sweep)
+	loops.Go(func() { repeat(ctx, func() { w.verifyAll(ctx) }) })
+	repeat(ctx, func() { _ = s.whileOpen(w.sweep) })
 	loops.Wait()
 	return nil
 }
@@ -40,64 +37,54 @@ func repeat(ctx context.Context, work func()) {
 	}
 }
 
-// sweep is one round of housekeeping: the disks' health, holds whose anchor is gone, expiry, lack of space, and progress.
-// The deletions that it starts go on in the background.
-func (s *Store) sweep() {
-	if !s.enter() {
-		return
-	}
-	defer s.workers.Done()
-	s.sweeping.Lock()
-	defer s.sweeping.Unlock()
+// sweeper does the work that no call triggers.
+type sweeper struct{ store *Store }
+
+// sweep checks the disks, the anchors of holds, the limits and expiry. Its deletions go on in the background.
+func (w sweeper) sweep() error {
+	s := w.store
 	for _, d := range s.disks {
-		if s.checkDisk(d, nil) {
-			s.takeBack(d)
+		if d.check(nil) {
+			d.bringOnline()
 		}
 	}
-	s.releaseDeadHolds()
+	w.releaseOrphans()
 
 	s.mu.Lock()
 	defer s.unlock()
-	s.relieveLocked()
-	s.expireLocked()
-	for f := range s.fills {
-		if fetched := f.fetched.Load(); fetched != f.reported {
-			f.reported = fetched
-			s.changed = append(s.changed, f.describes.Key)
-		}
+	s.allocator.restoreLimitsLocked()
+	now := s.config.now()
+	for _, e := range s.entries.byKey {
+		e.expireLocked(now)
 	}
-	for _, d := range s.disks {
-		for _, e := range d.entries {
-			if e.pages.changed {
-				e.pages.changed = false
-				s.changed = append(s.changed, e.footprint.Entry.Key)
-			}
-			if e.stuck {
-				s.discardLocked(e)
-			}
-		}
-	}
+	s.deleter.retryLocked()
+	w.reportProgressLocked()
+	s.wakeLocked() // Some wait for time to pass, as an entry does that yields to a rival.
+	return nil
 }
 
-func (s *Store) releaseDeadHolds() {
-	s.mu.Lock()
-	holds := make([]Hold, 0, len(s.holds))
-	for _, h := range s.holds {
-		holds = append(holds, h.Hold)
-	}
-	s.unlock()
+// releaseOrphans releases the holds whose anchor is gone.
+func (w sweeper) releaseOrphans() {
+	s := w.store
+	var holds []Hold
+	s.locked(func() {
+		for _, h := range s.holds.byID {
+			holds = append(holds, h.Hold)
+		}
+	})
 	for _, h := range holds {
-		if !h.dead() {
+		if !h.orphaned() {
 			continue
 		}
-		if err := s.releaseIf(h.ID, Hold.dead); err != nil && s.ctx.Err() == nil {
-			s.config.Log.Error(err, "Hold of a pod that is gone cannot be released yet", "hold", h.ID)
+		if err := s.holds.releaseIf(h.ID, Hold.orphaned); err != nil && !s.closed() {
+			s.config.Log.Error(err, "Hold of a pod that is gone cannot be released yet",
+				"hold", h.ID, "namespace", h.Job.Namespace, "jobCache", h.Claim.JobCache)
 		}
 	}
 }
 
-// dead needs a definite answer: any other error might hide a running pod.
-func (h Hold) dead() bool {
+// orphaned needs a definite answer, because any other error might hide a running pod.
+func (h Hold) orphaned() bool {
 	if h.Anchor == "" {
 		return false
 	}
@@ -105,47 +92,38 @@ func (h Hold) dead() bool {
 	return errors.Is(err, fs.ErrNotExist)
 }
 
-func (s *Store) expireLocked() {
-	now := s.config.Now()
-	for _, sl := range s.slots {
-		if !sl.inUse() && !now.Before(sl.expiry) && (sl.ready != nil || sl.staged != nil || sl.err != nil) {
-			s.clearLocked(sl)
-		}
-		if !sl.inUse() && sl.err != nil && !now.Before(sl.errExpiry) {
-			sl.err = nil
-			s.reportLocked(sl)
-		}
-		s.forgetFailuresLocked(sl, now)
-	}
-	for _, n := range s.demands {
-		if n.rivals != nil && !now.Before(n.yieldUntil) {
-			n.rivals = nil
-			s.settled.fire()
+// reportProgressLocked tells the owner of the figures that change too often to report each time.
+func (w sweeper) reportProgressLocked() {
+	s := w.store
+	for f := range s.fills {
+		if fetched := f.fetched.Load(); fetched != f.reported {
+			f.reported = fetched
+			s.changed = append(s.changed, f.spec.Key)
 		}
 	}
-	maps.DeleteFunc(s.demands, func(_ content.Key, n *demand) bool { return now.After(n.until) })
+	for _, d := range s.disks {
+		for dir := range d.paged {
+			if dir.pages.Changed() {
+				s.changed = append(s.changed, dir.footprint.Entry.Key)
+			}
+		}
+	}
 }
 
-func (s *Store) verifyAll(ctx context.Context) {
-	s.mu.Lock()
-	var unverified []*entry
-	for _, sl := range s.slots {
-		if sl.ready != nil && !sl.ready.verified {
-			unverified = append(unverified, sl.ready)
+// verifyAll checks the copies that have not been verified since their disk was loaded, one at a time.
+func (w sweeper) verifyAll(ctx context.Context) {
+	s := w.store
+	var unverified []*directory
+	s.locked(func() {
+		for _, e := range s.entries.byKey {
+			if e.ready != nil && !e.ready.verified {
+				unverified = append(unverified, e.ready)
+			}
 		}
-	}
-	s.unlock()
-	for _, e := range unverified {
-		done := atOnce
-		s.mu.Lock()
-		if e.slot != nil {
-			done = s.verifyLocked(e)
-		}
-		s.unlock()
-		select {
-		case <-done:
-		case <-ctx.Done():
-			return
+	})
+	for _, dir := range unverified {
+		if ctx.Err() == nil {
+			s.locked(func() { dir.awaitVerifyLocked(ctx) })
 		}
 	}
 }

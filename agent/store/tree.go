@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
@@ -8,53 +9,50 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"slices"
 	"strings"
-	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/jobcache/jobcache/agent/store/room"
 )
 
-// fewFiles is the most files and directories that are flushed one by one. Past it, one syncfs is quicker.
+// A path in an archive may be 4,095 bytes long, which is too long for the kernel once the entry's own path is put
+// before it. The functions here therefore name each file relative to its open directory.
+
+// fewFiles is the most files and directories that are flushed one by one. For more, one syncfs is quicker.
 const fewFiles = 32
 
-// tree is what a walk of an entry's directory found, the footprint aside.
+// tree is what a walk of an entry has found, apart from its footprint and its pages.
 type tree struct {
-	// size counts real blocks and inodes, a hard-linked file's once. fileBytes adds up the lengths of the data's files.
-	size        space
-	fileBytes   int64
+	size        room.Space
 	fingerprint string
-	// flushable lists the files and directories relative to the entry's, up to one more than fewFiles.
+	// fileBytes adds up the lengths of the data's files.
+	fileBytes int64
+	// flushable lists files and directories relative to the entry, up to one more than fewFiles.
 	flushable []string
 	// hasOldModes is whether a file has oldFileMode.
 	hasOldModes bool
 }
 
-// survey walks dir. It goes on past an error and returns the first, so that a tree in flux still gets a size.
-func survey(ctx context.Context, dir string) (tree, error) {
-	var found tree
+// survey walks an entry's directory.
+func survey(ctx context.Context, path string) (found tree, err error) {
 	hash := sha256.New()
-	linked := set[uint64]{}
-	err := walk(ctx, unix.AT_FDCWD, dir, "", func(relative string, stat *unix.Stat_t) (enter bool) {
-		// Pages come and go, and are accounted for one by one.
-		if relative == "/"+footprintFile || relative == "/"+pagesDir {
+	found.size, err = walk(ctx, path, func(relative string, stat *unix.Stat_t) bool {
+		if relative == "/"+footprintFile || relative == "/"+withheldFile || relative == "/"+pagesDir {
 			return false
 		}
 		kind, length := stat.Mode&unix.S_IFMT, stat.Size
-		if _, counted := linked[stat.Ino]; !counted {
-			found.size = found.size.plus(space{stat.Blocks * 512, 1})
-		}
 		if kind == unix.S_IFDIR {
 			length = 0
-		} else if stat.Nlink > 1 {
-			linked[stat.Ino] = struct{}{}
 		}
 		if kind == unix.S_IFREG && strings.HasPrefix(relative, "/"+dataName) {
 			found.fileBytes += length
 		}
-		found.hasOldModes = found.hasOldModes || stat.Mode == oldFileMode
 		if (kind == unix.S_IFREG || kind == unix.S_IFDIR) && len(found.flushable) <= fewFiles {
 			found.flushable = append(found.flushable, "."+relative)
 		}
+		found.hasOldModes = found.hasOldModes || stat.Mode == oldFileMode
 		_, _ = fmt.Fprintf(hash, "%o %d %s\x00", kind, length, relative)
 		return true
 	})
@@ -62,29 +60,105 @@ func survey(ctx context.Context, dir string) (tree, error) {
 	return found, err
 }
 
-// sizeOf returns all that is at path, a footprint and pages too, as far as it can be read.
-func sizeOf(ctx context.Context, path string) (size space) {
-	linked := set[uint64]{}
-	_ = walk(ctx, unix.AT_FDCWD, path, "", func(_ string, stat *unix.Stat_t) bool {
-		if _, counted := linked[stat.Ino]; !counted {
-			size = size.plus(space{stat.Blocks * 512, 1})
-		}
-		if stat.Mode&unix.S_IFMT != unix.S_IFDIR && stat.Nlink > 1 {
-			linked[stat.Ino] = struct{}{}
-		}
-		return true
-	})
+// sizeOf returns the room of all that is at path, as far as it can be read.
+func sizeOf(ctx context.Context, path string) room.Space {
+	size, _ := walk(ctx, path, func(string, *unix.Stat_t) bool { return true })
 	return size
 }
 
-// flush makes the tree and its footprint durable. dir must have been open since before the first write,
-// as syncfs reports only the write-back errors that came after that.
-func (t tree) flush(dir *os.File) error {
-	if len(t.flushable) > fewFiles {
-		if err := unix.Syncfs(int(dir.Fd())); err != nil {
-			return &fs.PathError{Op: "syncfs", Path: dir.Name(), Err: err}
+// walk returns the room of all that include accepts at or below path, counting a hard-linked file once. It visits
+// names in order and follows no link. It goes on after an error, so that a tree that is changing still gets a size.
+func walk(ctx context.Context, path string, include func(relative string, stat *unix.Stat_t) bool) (room.Space, error) {
+	var size room.Space
+	linked := set[uint64]{}
+	var visit func(parent int, name, relative string) error
+	visit = func(parent int, name, relative string) error {
+		var stat unix.Stat_t
+		err := retryEINTR(func() error { return unix.Fstatat(parent, name, &stat, unix.AT_SYMLINK_NOFOLLOW) })
+		if err != nil {
+			return &fs.PathError{Op: "lstat", Path: name, Err: err}
+		}
+		if !include(relative, &stat) || linked[stat.Ino] {
+			return nil
+		}
+		size = size.Plus(room.Space{Bytes: stat.Blocks * 512, Inodes: 1})
+		if stat.Mode&unix.S_IFMT == unix.S_IFDIR {
+			return eachChild(ctx, parent, name, func(dir int, child string) error {
+				return visit(dir, child, relative+"/"+child)
+			})
+		}
+		if stat.Nlink > 1 {
+			linked[stat.Ino] = true
 		}
 		return nil
+	}
+	err := visit(unix.AT_FDCWD, path, "")
+	return size, err
+}
+
+// eachChild calls do for each name in a directory, in order. It goes on after an error, and returns the first.
+func eachChild(ctx context.Context, parent int, name string, do func(dir int, child string) error) error {
+	var fd int
+	err := retryEINTR(func() (err error) {
+		fd, err = unix.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+		return err
+	})
+	if err != nil {
+		return &fs.PathError{Op: "open", Path: name, Err: err}
+	}
+	dir := os.NewFile(uintptr(fd), name)
+	defer dir.Close()
+	children, err := dir.Readdirnames(-1)
+	slices.Sort(children)
+	for _, child := range children {
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
+		err = cmp.Or(err, do(fd, child))
+	}
+	return err
+}
+
+// removeTree is os.RemoveAll, except that it stops with ctx and never enters a mount point, since a mount that is
+// left in a view leads into an entry that others use. Removing a mount point gives EBUSY, not ENOTEMPTY.
+func removeTree(ctx context.Context, path string) error {
+	var remove func(parent int, name string) error
+	remove = func(parent int, name string) error {
+		unlink := func(flags int) error {
+			return retryEINTR(func() error { return unix.Unlinkat(parent, name, flags) })
+		}
+		err := unlink(0)
+		if errors.Is(err, unix.EISDIR) {
+			err = unlink(unix.AT_REMOVEDIR)
+		}
+		if errors.Is(err, unix.ENOTEMPTY) {
+			_ = unix.Fchmodat(parent, name, 0o700, 0) // An archive may hold read-only directories.
+			if err := eachChild(ctx, parent, name, remove); err != nil {
+				return err
+			}
+			err = unlink(unix.AT_REMOVEDIR)
+		}
+		if err == nil || errors.Is(err, unix.ENOENT) {
+			return nil
+		}
+		return &fs.PathError{Op: "remove", Path: name, Err: err}
+	}
+	return remove(unix.AT_FDCWD, path)
+}
+
+func retryEINTR(call func() error) error {
+	for {
+		if err := call(); !errors.Is(err, unix.EINTR) {
+			return err
+		}
+	}
+}
+
+// flush makes the tree and its footprint durable. dir must have been open since before the first write, because
+// syncfs reports only the write-back errors that came after that.
+func (t tree) flush(dir *os.File) error {
+	if len(t.flushable) > fewFiles {
+		return os.NewSyscallError("syncfs", unix.Syncfs(int(dir.Fd())))
 	}
 	root, err := os.OpenRoot(dir.Name())
 	if err != nil {
@@ -92,23 +166,29 @@ func (t tree) flush(dir *os.File) error {
 	}
 	defer root.Close()
 	for _, name := range append(t.flushable, footprintFile) {
-		file, err := root.Open(name)
-		if err != nil {
-			return err
-		}
-		if err := errors.Join(file.Sync(), file.Close()); err != nil {
+		if err := syncAndClose(root.Open(name)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func fsync(path string) error {
-	file, err := os.Open(path)
-	if err != nil {
-		return err
+func fsync(path string) error { return syncAndClose(os.Open(path)) }
+
+func syncAndClose(file *os.File, openErr error) error {
+	if openErr != nil {
+		return openErr
 	}
 	return errors.Join(file.Sync(), file.Close())
+}
+
+func namesIn(path string) ([]string, error) {
+	dir, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer dir.Close()
+	return dir.Readdirnames(-1)
 }
 
 // makeDir creates a directory of exactly this mode, whatever the umask, or takes the one that is there.
@@ -124,5 +204,3 @@ func isFull(err error) bool { return errors.Is(err, unix.ENOSPC) || errors.Is(er
 func isDiskFailure(err error) bool {
 	return errors.Is(err, unix.EIO) || errors.Is(err, unix.EROFS) || errors.Is(err, unix.EUCLEAN)
 }
-
-func blockBytes(info fs.FileInfo) int64 { return info.Sys().(*syscall.Stat_t).Blocks * 512 }

@@ -14,47 +14,47 @@ import (
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
-// beginKeep leaves a prefetch running, and gives its result later.
-func (n *node) beginKeep(item content.Item, fill FillFunc) <-chan error {
+// beginPrefetch leaves a prefetch running, and gives its result later.
+func (n *node) beginPrefetch(item content.Item, fill writer) <-chan error {
 	ended := make(chan error, 1)
-	go func() { ended <- n.keep(item, fill) }()
-	n.until(func() bool { return n.slots[item.Key] != nil && n.slots[item.Key].keep != nil })
+	go func() { ended <- n.prefetch(item, fill) }()
+	n.until(func() bool { return n.entries.byKey[item.Key] != nil && n.entries.byKey[item.Key].prefetch != nil })
 	return ended
 }
 
-func TestKeptEntryLastsUntilUnkeepAndItsRetention(t *testing.T) {
+func TestPrefetchedEntryLastsUntilItIsCancelledAndItsRetention(t *testing.T) {
 	n := newNode(t, mib)
 	item := file("a", kib)
-	require.NoError(t, n.keep(item, n.write))
+	require.NoError(t, n.prefetch(item, n.write))
 	n.restart()
 	n.Purge(item.Key)
 	n.pass(24 * time.Hour)
 	shot := n.shot(item)
-	assert.True(t, shot.Kept && shot.Held && shot.State == Ready)
+	assert.True(t, shot.Prefetched && shot.Held && shot.State == Ready)
 	assert.Empty(t, shot.Jobs)
 	assert.Zero(t, shot.EvictionTime)
 	assert.Empty(t, append(n.list(viewsDir), n.list(holdsDir)...))
 
-	n.Spare(item.Key)
-	n.Unkeep(item.Key)
+	n.CancelPurge(item.Key)
+	n.CancelPrefetch(item.Key)
 	n.restart()
-	assert.False(t, n.shot(item).Kept)
-	assert.Equal(t, n.config.Now().Add(5*time.Minute), n.shot(item).EvictionTime)
+	assert.False(t, n.shot(item).Prefetched)
+	assert.Equal(t, n.config.now().Add(5*time.Minute), n.shot(item).EvictionTime)
 }
 
-func TestKeepAndAPodShareOneFill(t *testing.T) {
+func TestPrefetchAndAPodShareOneFill(t *testing.T) {
 	n := newNode(t, mib)
 	first, g := file("kept first", kib), newGate()
-	ended := n.beginKeep(first, g.after(n.write))
+	ended := n.beginPrefetch(first, g.after(n.write))
 	<-g.arrived
 	n.begin(holdOf("joins", first), n.write)
-	n.Unkeep(first.Key)
+	n.CancelPrefetch(first.Key)
 	require.ErrorIs(t, <-ended, ErrReleased)
 
 	second := file("held first", kib)
-	require.Error(t, n.keep(second, failWith(fault.New(fault.AccessDenied, "no"))))
+	require.Error(t, n.prefetch(second, failWith(fault.New(fault.AccessDenied, "no"))))
 	n.begin(holdOf("leaves", second), g.after(n.write))
-	ended = n.beginKeep(second, n.write)
+	ended = n.beginPrefetch(second, n.write)
 	require.NoError(t, n.Release("leaves"))
 	g.open()
 	require.NoError(t, <-ended)
@@ -62,11 +62,11 @@ func TestKeepAndAPodShareOneFill(t *testing.T) {
 	assert.EqualValues(t, 2, n.fetches.Load())
 }
 
-func TestKeptEntriesGoLastAndOnlyForAPod(t *testing.T) {
+func TestPrefetchedEntriesGoLastAndOnlyForAPod(t *testing.T) {
 	n := newNode(t, mib, mib/2)
 	older, newer, unused := file("older", 400*kib), file("newer", 400*kib), file("unused", 400*kib)
 	for _, item := range []content.Item{older, newer} {
-		require.NoError(t, n.keep(item, n.write))
+		require.NoError(t, n.prefetch(item, n.write))
 		n.pass(time.Second)
 	}
 	n.cache(unused)
@@ -75,18 +75,18 @@ func TestKeptEntriesGoLastAndOnlyForAPod(t *testing.T) {
 	assert.ElementsMatch(t, []content.Key{older.Key, newer.Key, first.Key}, n.Keys())
 	assert.Equal(t, Ready, n.shot(older).State)
 
-	assert.Equal(t, fault.NoSpace, fault.ReasonOf(n.keep(unused, n.write)))
+	assert.Equal(t, fault.NoSpace, fault.ReasonOf(n.prefetch(unused, n.write)))
 	_ = n.fails(holdOf("hopeless", file("hopeless", 800*kib), second, file("third", 400*kib)), n.write, fault.NoSpace)
 	assert.Equal(t, Ready, n.shot(older).State, "an eviction that does not help")
 
 	n.get(holdOf("second", second))
 	assert.Equal(t, Ready, n.shot(newer).State)
-	assert.True(t, n.shot(older).Kept)
+	assert.True(t, n.shot(older).Prefetched)
 	assert.Equal(t, fault.NoSpace, fault.ReasonOf(n.shot(older).Err))
 
 	require.NoError(t, n.Release("second"))
 	n.pass(firstBackOff)
-	require.NoError(t, n.keep(older, n.write))
+	require.NoError(t, n.prefetch(older, n.write))
 	assert.False(t, n.has(second))
 	n.requireAccounted()
 }
@@ -94,7 +94,7 @@ func TestKeptEntriesGoLastAndOnlyForAPod(t *testing.T) {
 func TestRunningPrefetchGivesWayToAGrowingArchive(t *testing.T) {
 	n := newNode(t, mib)
 	item, g := file("prefetched", 700*kib), newGate()
-	ended := n.beginKeep(item, g.after(n.write))
+	ended := n.beginPrefetch(item, g.after(n.write))
 	<-g.arrived
 	var tries atomic.Int64
 	_, err := n.try(holdOf("h", itemOf(content.Archive, "archive", kib)), n.unpacking(700*kib, &tries))
@@ -108,42 +108,42 @@ func TestRunningPrefetchGivesWayToAGrowingArchive(t *testing.T) {
 	n.get(holdOf("h", item))
 }
 
-func TestGrowingPrefetchTakesNoKeptRoom(t *testing.T) {
+func TestGrowingPrefetchTakesNoPrefetchedRoom(t *testing.T) {
 	n := newNode(t, mib)
 	item := file("a", 700*kib)
-	require.NoError(t, n.keep(item, n.write))
+	require.NoError(t, n.prefetch(item, n.write))
 	var tries atomic.Int64
-	assert.Equal(t, fault.NoSpace, fault.ReasonOf(n.keep(itemOf(content.Archive, "archive", kib), n.unpacking(700*kib, &tries))))
+	assert.Equal(t, fault.NoSpace, fault.ReasonOf(n.prefetch(itemOf(content.Archive, "archive", kib), n.unpacking(700*kib, &tries))))
 	assert.Equal(t, Ready, n.shot(item).State)
 	assert.EqualValues(t, 1, tries.Load())
 }
 
 // Its caller reacts to Changed, and would otherwise spin.
-func TestRepeatedKeepChangesNothing(t *testing.T) {
+func TestRepeatedPrefetchChangesNothing(t *testing.T) {
 	var changes atomic.Int64
 	n := openNode(t, Config{Disks: []Disk{{Path: t.TempDir(), Capacity: Bytes(mib)}}, Changed: func(content.Key) { changes.Add(1) }})
 	var counts []int64
 	for range 2 {
-		require.NoError(t, n.keep(file("a", 700*kib), n.write))
-		require.Error(t, n.keep(file("no room", 700*kib), n.write))
-		require.Error(t, n.keep(file("too large", 2*mib), n.write))
-		n.Unkeep(content.KeyOf("unknown"))
+		require.NoError(t, n.prefetch(file("a", 700*kib), n.write))
+		require.Error(t, n.prefetch(file("no room", 700*kib), n.write))
+		require.Error(t, n.prefetch(file("too large", 2*mib), n.write))
+		n.CancelPrefetch(content.KeyOf("unknown"))
 		n.settle()
 		counts = append(counts, changes.Load())
 	}
 	assert.Equal(t, counts[0], counts[1])
 }
 
-func TestKeepFillsItsOwnKeyAndMendsDamage(t *testing.T) {
+func TestPrefetchFillsItsOwnKeyAndMendsDamage(t *testing.T) {
 	n := newNode(t, mib)
 	item, mirror := file("a", kib), file("mirror", kib)
 	item.DigestKey, mirror.DigestKey = content.KeyOf("digest"), content.KeyOf("digest")
 	n.cache(mirror)
-	require.NoError(t, n.keep(item, n.write))
+	require.NoError(t, n.prefetch(item, n.write))
 	require.NoError(t, os.Truncate(n.cache(item).Path, 1))
-	require.NoError(t, n.keep(item, n.write))
+	require.NoError(t, n.prefetch(item, n.write))
 	leased := n.get(holdOf("h", item)).Entries[0]
 	assert.True(t, leased.Hit)
 	assert.Equal(t, item.Key, leased.Key)
-	assert.Equal(t, fault.InvalidSpec, fault.ReasonOf(n.Keep(context.Background(), content.Entry{Key: "../a"}, "", 0, n.write)))
+	assert.Equal(t, fault.InvalidSpec, fault.ReasonOf(n.Prefetch(context.Background(), content.Entry{Key: "../a"}, "", 0, writer(n.write).fill)))
 }

@@ -1,6 +1,7 @@
 package source
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -66,13 +67,17 @@ func (r Range) body(resp *http.Response) (io.ReadCloser, error) {
 	if total = max(total, r.Size); total < 0 && r.Length < 0 && resp.StatusCode == http.StatusPartialContent {
 		return nil, ErrNoRanges // Nothing would show that the part reaches the end.
 	}
+	ctx := context.Background()
+	if resp.Request != nil {
+		ctx = resp.Request.Context()
+	}
 	if r.Length >= 0 && (total < 0 || r.Offset+r.Length < total) {
-		return &exactBody{body: resp.Body, left: r.Length, prefix: true}, nil
+		return &exactBody{ctx: ctx, body: resp.Body, left: r.Length, prefix: true}, nil
 	}
 	if total < 0 {
-		return &exactBody{body: resp.Body, left: content.UnknownSize}, nil
+		return &exactBody{ctx: ctx, body: resp.Body, left: content.UnknownSize}, nil
 	}
-	return &exactBody{body: resp.Body, left: max(total-r.Offset, 0)}, nil
+	return &exactBody{ctx: ctx, body: resp.Body, left: max(total-r.Offset, 0)}, nil
 }
 
 var contentRange = regexp.MustCompile(`^(?i:bytes)[ =](\d{1,18})-\d+/(\d{1,18}|\*)$`)
@@ -94,6 +99,8 @@ func ContentRange(header http.Header) (start, total int64, ok bool) {
 // exactBody returns io.EOF only after exactly left bytes, or at a clean end if that is negative.
 // Fewer bytes or a failed read is fault.SourceUnavailable, and more is fault.SourceChanged.
 type exactBody struct {
+	// ctx is the request's. net/http notices its end only later, by when a fast server may have sent everything.
+	ctx  context.Context
 	body io.ReadCloser
 	left int64
 	// prefix is true if the body may go on after the bytes wanted.
@@ -102,6 +109,9 @@ type exactBody struct {
 }
 
 func (b *exactBody) Read(p []byte) (int, error) {
+	if b.err == nil {
+		b.err = TransportFault(context.Cause(b.ctx))
+	}
 	if b.err != nil {
 		return 0, b.err
 	}

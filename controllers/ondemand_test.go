@@ -79,7 +79,7 @@ func TestAFailedReadIsAnEventAndKeepsAServicesNewPodsWaiting(t *testing.T) {
 	next := tn.pod("next-server", using("data"), service, on(a))
 	_, err := a.tryGrant(next, nil)
 	assert.Equal(t, fault.SourceChanged, fault.ReasonOf(err))
-	assert.ErrorContains(t, err, "roll it out anew")
+	assert.ErrorContains(t, err, "start a new rollout")
 
 	tn.remove(server)
 	eventually(t, func(c *assert.CollectT) {

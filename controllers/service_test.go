@@ -41,7 +41,7 @@ func TestAServiceMovesOnOnlyWhenNoPodOfItRuns(t *testing.T) {
 			pod := tn.pod("new", using("data"), ownedBy(kind, "web"), on(second))
 			waiting := second.grantAfter(pod, failed(old, fault.SourceChanged))
 			require.Equal(t, old.Revision, waiting.Revision)
-			assert.Contains(t, waiting.Remedy, "roll it out anew")
+			assert.Contains(t, waiting.Remedy, "start a new rollout")
 
 			tn.remove(running)
 			for _, reason := range []fault.Reason{fault.NoSpace, fault.TooLarge, fault.AddressDenied, fault.SourceUnavailable} {

@@ -82,15 +82,15 @@ func (b *Broker) pinFor(ctx context.Context, use pin.Use, failure *brokerapi.Fai
 	pinned, err := b.Pinner.Pin(ctx, use)
 	if pinned.Pin != nil && b.Pinner.Launchers.IsService(use.Job) && (failure != nil || err != nil || pinned.Unreadable != "") {
 		// If it once had the volume, as before its node lost the cache, it must not count as running on it.
-		if err := b.Pinner.TakeBack(ctx, use); err != nil {
+		if err := b.Pinner.RemoveFromPod(ctx, use); err != nil {
 			return pinned, err
 		}
 	}
 	if err == nil && failure != nil {
-		pinned, err = b.Pinner.Reconsider(ctx, use, pinned, *failure)
+		pinned, err = b.Pinner.MoveAfterFailure(ctx, use, pinned, *failure)
 	}
 	if err == nil && pinned.Unreadable != "" {
-		pinned, err = b.Pinner.Recheck(ctx, use, pinned)
+		pinned, err = b.Pinner.RecheckUnreadable(ctx, use, pinned)
 	}
 	return pinned, err
 }
@@ -100,7 +100,7 @@ func (b *Broker) settle(ctx context.Context, node string, request brokerapi.Sett
 	if err != nil {
 		return nothing{}, err
 	}
-	pinned, err := b.Pinner.Settle(ctx, podsJob, request.Claim.JobCache, request.Serial, request.Digests)
+	pinned, err := b.Pinner.Commit(ctx, podsJob, request.Claim.JobCache, request.Serial, request.Digests)
 	if err != nil {
 		return nothing{}, err
 	}
@@ -109,7 +109,7 @@ func (b *Broker) settle(ctx context.Context, node string, request brokerapi.Sett
 
 // give is the last step before a pod is mounted.
 func (b *Broker) give(ctx context.Context, use pin.Use, pinned pin.Pinned) error {
-	first, err := b.Pinner.Give(ctx, use, pinned.Pin)
+	first, err := b.Pinner.RecordOnPod(ctx, use, pinned.Pin)
 	if err == nil && first && pinned.Stale != "" {
 		b.Events.Eventf(use.Pod, nil, corev1.EventTypeWarning, string(fault.SourceUnavailable), "Pin",
 			"SourceUnavailable: by the staleIfError of JobCache %q, this job has a version that could not be checked: %s", use.JobCache, pinned.Stale)

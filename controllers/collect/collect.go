@@ -11,11 +11,14 @@ import (
 	"github.com/jobcache/jobcache/controllers/kube"
 )
 
-// overdue marks an unused record, and reports whether it has now been marked for grace. If not, result says when to look again.
-func overdue(ctx context.Context, c kube.Client, record client.Object, grace time.Duration) (due bool, result reconcile.Result, err error) {
+// gracePeriodOver reports whether a record has been marked as unused for at least grace. It marks a record that has no
+// mark yet. If the period is not over, result says when to reconcile again.
+func gracePeriodOver(
+	ctx context.Context, c kube.Client, record client.Object, grace time.Duration,
+) (over bool, result reconcile.Result, err error) {
 	since, marked := unusedSince(record)
 	if !marked {
-		return false, result, mark(ctx, c, record)
+		return false, result, markUnused(ctx, c, record)
 	}
 	left := time.Until(since.Add(grace))
 	return left <= 0, reconcile.Result{RequeueAfter: max(left, 0)}, nil
@@ -26,7 +29,7 @@ func unusedSince(record client.Object) (since time.Time, marked bool) {
 	return since, err == nil
 }
 
-func mark(ctx context.Context, c kube.Client, record client.Object) error {
+func markUnused(ctx context.Context, c kube.Client, record client.Object) error {
 	annotations := record.GetAnnotations()
 	if annotations == nil {
 		annotations = map[string]string{}
@@ -36,7 +39,8 @@ func mark(ctx context.Context, c kube.Client, record client.Object) error {
 	return kube.IgnoreStale(c.Update(ctx, record))
 }
 
-// remove deletes a record, unless somebody has taken the mark off since it was read.
-func remove(ctx context.Context, c kube.Client, record client.Object) error {
-	return kube.IgnoreStale(c.Delete(ctx, record, client.Preconditions{UID: new(record.GetUID()), ResourceVersion: new(record.GetResourceVersion())}))
+// deleteIfUnchanged deletes a record, unless it has changed since it was read, as it does when it is marked as used.
+func deleteIfUnchanged(ctx context.Context, c kube.Client, record client.Object) error {
+	unchanged := client.Preconditions{UID: new(record.GetUID()), ResourceVersion: new(record.GetResourceVersion())}
+	return kube.IgnoreStale(c.Delete(ctx, record, unchanged))
 }

@@ -24,13 +24,14 @@ import (
 )
 
 const (
-	// byReaders is the index of revisions by the names of their directories' records of readers.
+	// byReaders indexes revisions by the names of the Secrets that record who may read their directories.
 	byReaders = "readers"
-	// orphanAge outlasts the longest check, which writes a record of readers before its revision.
-	orphanAge = time.Hour
+	// minOrphanAge is longer than any check. A check writes a readers record before its revision, so a younger record
+	// that has no revision may still get one.
+	minOrphanAge = time.Hour
 )
 
-// Readers deletes the record of a directory's readers once no revision has that directory.
+// Readers deletes the Secret that records which credentials may read a directory, once no revision has that directory.
 type Readers struct {
 	Client    kube.Client
 	Revisions *revision.Store
@@ -41,21 +42,23 @@ type queue = workqueue.TypedRateLimitingInterface[reconcile.Request]
 // Setup adds the collector to mgr.
 func (r *Readers) Setup(ctx context.Context, mgr manager.Manager) error {
 	deleted := handler.Funcs{DeleteFunc: func(_ context.Context, deleted event.DeleteEvent, q queue) {
-		for _, name := range r.namesIn(deleted.Object) {
+		for _, name := range r.readersNamesOf(deleted.Object) {
 			q.Add(reconcile.Request{NamespacedName: r.Client.Own(name)})
 		}
 	}}
 	orphans := source.Func(func(ctx context.Context, q queue) error {
-		go wait.UntilWithContext(ctx, func(ctx context.Context) { r.enqueueOld(ctx, q) }, orphanAge)
+		go wait.UntilWithContext(ctx, func(ctx context.Context) { r.enqueueOrphans(ctx, q) }, minOrphanAge)
 		return nil
 	})
 	return errors.Join(
-		mgr.GetFieldIndexer().IndexField(ctx, &appsv1.ControllerRevision{}, byReaders, r.namesIn),
-		builder.ControllerManagedBy(mgr).Named("readers").Watches(&appsv1.ControllerRevision{}, deleted).WatchesRawSource(orphans).Complete(r),
+		mgr.GetFieldIndexer().IndexField(ctx, &appsv1.ControllerRevision{}, byReaders, r.readersNamesOf),
+		builder.ControllerManagedBy(mgr).Named("readers").
+			Watches(&appsv1.ControllerRevision{}, deleted).
+			WatchesRawSource(orphans).Complete(r),
 	)
 }
 
-func (r *Readers) namesIn(object client.Object) (names []string) {
+func (r *Readers) readersNamesOf(object client.Object) (names []string) {
 	record, err := r.Revisions.Read(object.(*appsv1.ControllerRevision))
 	if err != nil {
 		return nil
@@ -68,26 +71,27 @@ func (r *Readers) namesIn(object client.Object) (names []string) {
 	return names
 }
 
-// enqueueOld finds the records of checks that failed later, and so never had a revision.
-func (r *Readers) enqueueOld(ctx context.Context, q queue) {
+// enqueueOrphans queues every old readers record. That finds those whose check failed before it wrote a revision.
+func (r *Readers) enqueueOrphans(ctx context.Context, q queue) {
 	records := &metav1.PartialObjectMetadataList{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "SecretList"}}
-	err := r.Client.Live.List(ctx, records, client.InNamespace(r.Client.Namespace), client.MatchingLabels{kube.LabelKind: revision.ReadersKind})
+	err := r.Client.Live.List(ctx, records, client.InNamespace(r.Client.Namespace),
+		client.MatchingLabels{kube.LabelKind: revision.ReadersKind})
 	if err != nil && ctx.Err() == nil {
-		log.FromContext(ctx).Error(err, "Could not list the records of readers")
+		log.FromContext(ctx).Error(err, "Could not list the Secrets that record the readers of directories")
 	}
 	for _, record := range records.Items {
-		if time.Since(record.CreationTimestamp.Time) > orphanAge {
+		if time.Since(record.CreationTimestamp.Time) > minOrphanAge {
 			q.Add(reconcile.Request{NamespacedName: r.Client.Own(record.Name)})
 		}
 	}
 }
 
-// Reconcile implements reconcile.Reconciler.
+// Reconcile deletes one readers record, unless a revision needs it.
 func (r *Readers) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
 	var users appsv1.ControllerRevisionList
 	err := r.Client.List(ctx, &users, client.MatchingFields{byReaders: request.Name}, client.UnsafeDisableDeepCopy)
 	if err == nil && len(users.Items) == 0 {
-		err = r.Client.Delete(ctx, &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: request.Namespace, Name: request.Name}})
+		err = r.Client.Delete(ctx, &corev1.Secret{ObjectMeta: r.Client.OwnMeta(request.Name)})
 	}
 	return reconcile.Result{}, client.IgnoreNotFound(err)
 }

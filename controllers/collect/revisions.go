@@ -22,31 +22,34 @@ import (
 type Revisions struct {
 	Client    kube.Client
 	Revisions *revision.Store
-	// Grace must be far longer than a cache can lag, so that a revision is not lost between its check and its pin.
+	// Grace is how long an unused revision is kept. It must be much longer than the informer cache can lag, or a new
+	// revision could be deleted before the cache shows its pin.
 	Grace time.Duration
 }
 
-// Setup starts it on the leader.
+// Setup adds the collector to mgr. It runs on the leader.
 func (r *Revisions) Setup(mgr manager.Manager) error {
-	named := func(owner client.ObjectKey, id string) []reconcile.Request {
+	requestFor := func(owner client.ObjectKey, id string) []reconcile.Request {
 		return []reconcile.Request{{NamespacedName: r.Client.Own(revision.ObjectName(owner, id))}}
+	}
+	pinnedRevision := func(_ context.Context, object client.Object) []reconcile.Request {
+		pinned, err := pin.Decode(object.(*corev1.ConfigMap))
+		if err != nil {
+			return nil
+		}
+		return requestFor(pinned.Owner(), pinned.Revision)
+	}
+	currentRevision := func(_ context.Context, object client.Object) []reconcile.Request {
+		return requestFor(client.ObjectKeyFromObject(object), object.(*v1alpha1.JobCache).Status.Revision)
 	}
 	return builder.ControllerManagedBy(mgr).Named("revisions").
 		For(&appsv1.ControllerRevision{}).
-		Watches(&corev1.ConfigMap{}, handler.EnqueueRequestsFromMapFunc(func(_ context.Context, object client.Object) []reconcile.Request {
-			pinned, err := pin.Decode(object.(*corev1.ConfigMap))
-			if err != nil {
-				return nil
-			}
-			return named(pinned.Owner(), pinned.Revision)
-		})).
-		Watches(&v1alpha1.JobCache{}, handler.EnqueueRequestsFromMapFunc(func(_ context.Context, object client.Object) []reconcile.Request {
-			return named(client.ObjectKeyFromObject(object), object.(*v1alpha1.JobCache).Status.Revision)
-		})).
+		Watches(&corev1.ConfigMap{}, handler.EnqueueRequestsFromMapFunc(pinnedRevision)).
+		Watches(&v1alpha1.JobCache{}, handler.EnqueueRequestsFromMapFunc(currentRevision)).
 		Complete(r)
 }
 
-// Reconcile looks at one revision.
+// Reconcile deletes one revision, or decides when to look at it again.
 func (r *Revisions) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
 	object := &appsv1.ControllerRevision{}
 	if err := r.Client.Get(ctx, request.NamespacedName, object); err != nil {
@@ -65,10 +68,10 @@ func (r *Revisions) Reconcile(ctx context.Context, request reconcile.Request) (r
 		return reconcile.Result{}, err
 	}
 	if jc.Status.Revision == record.ID || len(pins) > 0 {
-		return reconcile.Result{}, kube.IgnoreStale(r.Client.Keep(ctx, object))
+		return reconcile.Result{}, kube.IgnoreStale(r.Client.MarkUsed(ctx, object))
 	}
-	if due, result, err := overdue(ctx, r.Client, object, r.Grace); !due {
+	if over, result, err := gracePeriodOver(ctx, r.Client, object, r.Grace); !over {
 		return result, err
 	}
-	return reconcile.Result{}, remove(ctx, r.Client, object)
+	return reconcile.Result{}, deleteIfUnchanged(ctx, r.Client, object)
 }

@@ -11,7 +11,8 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 )
 
-// EnqueueAfter is handler.EnqueueRequestsFromMapFunc with a delay, within which a burst of events becomes one request.
+// EnqueueAfter is like handler.EnqueueRequestsFromMapFunc, but delays each request, so that a burst of events causes a
+// single reconcile.
 func EnqueueAfter(delay time.Duration, requestsFor handler.MapFunc) handler.EventHandler {
 	type queue = workqueue.TypedRateLimitingInterface[reconcile.Request]
 	add := func(ctx context.Context, q queue, objects ...client.Object) {

@@ -12,8 +12,9 @@ import (
 	"github.com/jobcache/jobcache/controllers/job"
 )
 
-// AtBinding has the leader begin a new job's pin when the scheduler binds its first pod. The check of its sources
-// then runs while kubelet gets round to the volume. Any sooner, and a pod that waits long for a node would get an old revision.
+// AtBinding returns a runnable that pins a new job as soon as the scheduler binds its first pod, so that the sources
+// are checked while kubelet prepares the pod. Pinning earlier would give an old revision to a pod that waits a long
+// time for a node. It runs on the leader.
 func (p *Pinner) AtBinding(informers cache.Informers) manager.Runnable {
 	return manager.RunnableFunc(func(ctx context.Context) error {
 		pods, err := informers.GetInformer(ctx, &corev1.Pod{})
@@ -22,22 +23,24 @@ func (p *Pinner) AtBinding(informers cache.Informers) manager.Runnable {
 		}
 		_, err = pods.AddEventHandler(toolscache.ResourceEventHandlerFuncs{UpdateFunc: func(before, now any) {
 			if pod := now.(*corev1.Pod); before.(*corev1.Pod).Spec.NodeName == "" && pod.Spec.NodeName != "" {
-				p.begin(ctx, pod)
+				p.startPinning(ctx, pod)
 			}
 		}})
 		return err
 	})
 }
 
-// begin does not wait. If it fails, the agent's own call will meet the same failure, and report it.
-func (p *Pinner) begin(ctx context.Context, pod *corev1.Pod) {
-	podsJob, stamped := job.Stamped(pod)
-	if !stamped || pod.Labels[v1alpha1.LabelUse] == "" { // Only the webhook's stamp is surely the pod's own.
+// startPinning pins the pod's job in the background. Errors are dropped, because the agent's own call will get the same
+// error and report it.
+func (p *Pinner) startPinning(ctx context.Context, pod *corev1.Pod) {
+	podJob, hasJob := job.Stamped(pod)
+	// Without this label the pod never went through the webhook, so its job may have been copied from another pod.
+	if !hasJob || pod.Labels[v1alpha1.LabelUse] == "" {
 		return
 	}
 	for _, jobCache := range job.Caches(pod) {
-		if p.Client.Get(ctx, p.Client.Own(objectName(podsJob, jobCache)), &corev1.ConfigMap{}) != nil {
-			go func() { _, _ = p.Pin(ctx, Use{Pod: pod, Job: podsJob, JobCache: jobCache}) }()
+		if p.Client.Get(ctx, p.Client.Own(objectName(podJob, jobCache)), &corev1.ConfigMap{}) != nil {
+			go func() { _, _ = p.Pin(ctx, Use{Pod: pod, Job: podJob, JobCache: jobCache}) }()
 		}
 	}
 }

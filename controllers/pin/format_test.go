@@ -25,13 +25,13 @@ func TestAPinKeepsItsFormatAndName(t *testing.T) {
 	require.NoError(t, err)
 	assert.JSONEq(t, string(golden), string(written))
 
-	podsJob, err := job.Launchers{}.Identify(t.Context(), kube.Client{}, &corev1.Pod{ObjectMeta: metav1.ObjectMeta{
+	podJob, err := job.Launchers{}.Identify(t.Context(), kube.Client{}, &corev1.Pod{ObjectMeta: metav1.ObjectMeta{
 		Namespace: "team", Labels: map[string]string{"controller-revision-hash": "web-1"},
 		OwnerReferences: []metav1.OwnerReference{{Kind: "StatefulSet", Name: "web", UID: "uid", Controller: new(true)}},
 	}}, nil)
 	require.NoError(t, err)
-	assert.Equal(t, pin.Job, podsJob)
-	assert.Equal(t, "pin-d73d808b98943b440b918e202fac53f2", objectName(podsJob, pin.JobCache))
+	assert.Equal(t, pin.Job, podJob)
+	assert.Equal(t, "pin-d73d808b98943b440b918e202fac53f2", objectName(podJob, pin.JobCache))
 
 	_, err = Decode(&corev1.ConfigMap{Data: map[string]string{"pin.json": strings.Replace(string(golden), `"format": 1`, `"format": 2`, 1)}})
 	assert.ErrorContains(t, err, "has format 2")

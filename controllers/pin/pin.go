@@ -1,4 +1,8 @@
-// Package pin ties each job to one revision of a JobCache, so that all of its pods see the same bytes.
+// Package pin ties each job to one revision of a JobCache, so that all of the job's pods see the same bytes.
+//
+// A new pin is tentative: it may move to a newer revision until it is committed, just before the first pod's volume is
+// mounted. After that only a service's pin can move, and only when its bytes are gone. A pin is stored in a ConfigMap,
+// and each pod carries a copy from which a deleted pin can be recovered.
 package pin
 
 import (
@@ -21,7 +25,7 @@ import (
 // Kind is the value of kube.LabelKind on a pin's ConfigMap.
 const Kind = "pin"
 
-// Indexes of pins' ConfigMaps.
+// The names of the indexes of pins' ConfigMaps, for List.
 const (
 	// ByJobCache takes "namespace/name".
 	ByJobCache = "jobCache"
@@ -29,7 +33,7 @@ const (
 	ByJob = "job"
 	// ByRevision takes a revision.ObjectName.
 	ByRevision = "revision"
-	// ByKey takes the key of an entry that is one job's own.
+	// ByKey takes the entry key of an unversioned item, which is different for each job.
 	ByKey = "key"
 )
 
@@ -41,38 +45,41 @@ const (
 	entriesByJob = "job"
 )
 
-// Pin is a job's hold on a revision.
+// Pin records which revision of a JobCache a job uses. Its JSON form is stored, so the keys must not change.
 type Pin struct {
 	Format   int         `json:"format"`
 	Job      content.Job `json:"job"`
 	JobCache string      `json:"jobCache"`
 	Revision string      `json:"revision"`
-	// Serial is new each time the pin is made or moved. It salts the keys of unversioned items.
+	// Serial is a random value that changes each time the pin is created or moved. It is part of the entry keys of
+	// unversioned items, so that each job fetches its own copy of those.
 	Serial string `json:"serial"`
-	// Settled is set before the first pod sees the revision. Until then the pin may move, as no pod could tell.
+	// Settled is set just before the first pod sees the revision. Until then the pin may move freely.
 	Settled bool `json:"settled,omitempty"`
-	// Digests has the key of each unversioned item, and once settled the digest that every node's copy must have.
+	// Digests has one element for each unversioned item, by entry key. The value is empty until the pin is committed,
+	// and is then the digest that every node's copy must have.
 	Digests map[content.Key]string `json:"digests,omitempty"`
-	// Owners are those that the job's pods have had. The pin lasts while one of them can make a pod.
+	// Owners lists the owners of the job's pods. The pin is kept as long as one of them can create a pod.
 	Owners []job.Owner `json:"owners,omitempty"`
-	// Ownerless is set once the job has had a pod with no owner, or one that names its job itself.
+	// Ownerless is set once the job has had a pod with no owner, or a pod that names its job with a label.
 	Ownerless bool `json:"ownerless,omitempty"`
-	// Stale says why the revision has an item that could not be checked, which each pod is told.
+	// Stale, if set, says why one of the revision's items could not be checked. Each pod gets it as an event.
 	Stale string `json:"stale,omitempty"`
 	// Unreadable is the key of a service's on-demand item that its source no longer has.
 	Unreadable content.Key `json:"unreadable,omitempty"`
-	// Former has on-demand items of earlier revisions that running pods still read. Only stored pins have any.
+	// Former lists on-demand items of earlier revisions that running pods still read. Only pins that an earlier release
+	// wrote have any.
 	Former []revision.Item `json:"former,omitempty"`
 
 	object *corev1.ConfigMap
 }
 
-// Owner is the JobCache that the pin is for.
+// Owner returns the JobCache that the pin is for.
 func (p *Pin) Owner() client.ObjectKey {
 	return client.ObjectKey{Namespace: p.Job.Namespace, Name: p.JobCache}
 }
 
-// AllOwners returns Owners, or for a pin that was stored without them the owner that its job is named after.
+// AllOwners returns Owners. For a pin that was stored without them, it returns the owner that the job is named after.
 func (p *Pin) AllOwners() []job.Owner {
 	if named := job.OwnerByName(p.Job); named != nil && len(p.Owners) == 0 && !p.Ownerless {
 		return []job.Owner{*named}
@@ -80,21 +87,21 @@ func (p *Pin) AllOwners() []job.Owner {
 	return p.Owners
 }
 
-// addOwner records a pod's owner, which is nil if it has none, and reports whether that was news.
+// addOwner records a pod's owner, which is nil if the pod has none. It reports whether the pin changed.
 func (p *Pin) addOwner(owner *job.Owner) bool {
 	if owner == nil {
-		news := !p.Ownerless
+		changed := !p.Ownerless
 		p.Ownerless = true
-		return news
+		return changed
 	}
 	if !slices.Contains(p.Owners, *owner) && len(p.Owners) >= maxOwners {
-		owner = &job.Owner{} // It stands for all the rest, whose state is then unknown.
+		owner = &job.Owner{} // An empty owner stands for all further owners, and its state is unknown.
 	}
-	news := !slices.Contains(p.Owners, *owner)
-	if news {
+	changed := !slices.Contains(p.Owners, *owner)
+	if changed {
 		p.Owners = append(p.Owners, *owner)
 	}
-	return news
+	return changed
 }
 
 func (p *Pin) copy() *job.PinCopy {
@@ -121,7 +128,7 @@ func objectName(j content.Job, jobCache string) string {
 	return "pin-" + string(content.KeyOf(j.Namespace, j.ID, jobCache))
 }
 
-// write creates the pin, or updates it if nobody else has since it was read.
+// write creates or updates the pin's ConfigMap. It fails if another writer has done so since the pin was read.
 func (p *Pin) write(ctx context.Context, c kube.Client) error {
 	data, err := json.Marshal(p)
 	if err != nil {
@@ -132,8 +139,11 @@ func (p *Pin) write(ctx context.Context, c kube.Client) error {
 		return c.Update(ctx, p.object)
 	}
 	p.object = &corev1.ConfigMap{
-		ObjectMeta: metav1.ObjectMeta{Namespace: c.Namespace, Name: objectName(p.Job, p.JobCache), Labels: map[string]string{kube.LabelKind: Kind}},
-		Data:       map[string]string{dataKey: string(data)},
+		ObjectMeta: metav1.ObjectMeta{
+			Namespace: c.Namespace, Name: objectName(p.Job, p.JobCache),
+			Labels: map[string]string{kube.LabelKind: Kind},
+		},
+		Data: map[string]string{dataKey: string(data)},
 	}
 	return c.Create(ctx, p.object)
 }
@@ -170,7 +180,8 @@ func Index(ctx context.Context, indexer client.FieldIndexer) error {
 	})
 }
 
-// List returns the ConfigMaps that an index has under value. They are the cache's own: do not change them.
+// List returns the pins' ConfigMaps that have a value in an index. They are shared with the informer cache, so the
+// caller must not change them.
 func List(ctx context.Context, c client.Reader, index, value string) ([]corev1.ConfigMap, error) {
 	var list corev1.ConfigMapList
 	err := c.List(ctx, &list, client.MatchingFields{index: value}, client.UnsafeDisableDeepCopy)

@@ -17,14 +17,14 @@ import (
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
-// recoverFrom looks for the revision that a job with no pin already has: on its pods, and then on the nodes.
-// It returns nil for a job that is new, and SourceChanged for one that has bytes of which it cannot tell.
-func (p *Pinner) recoverFrom(ctx context.Context, u Use) (*job.PinCopy, error) {
-	pods, err := p.relatives(ctx, u)
+// recoverPin looks for the revision that a job without a pin is already using, first on its pods and then on the nodes.
+// It returns nil for a new job, and SourceChanged for a running job whose revision cannot be found.
+func (p *Pinner) recoverPin(ctx context.Context, u Use) (*job.PinCopy, error) {
+	pods, err := p.relatedPods(ctx, u)
 	if err != nil {
 		return nil, err
 	}
-	var unknown *corev1.Pod
+	var runningWithoutCopy *corev1.Pod
 	for i := range pods {
 		pod := &pods[i]
 		found, err := p.copyFor(ctx, pod, u)
@@ -32,27 +32,31 @@ func (p *Pinner) recoverFrom(ctx context.Context, u Use) (*job.PinCopy, error) {
 			return found, err
 		}
 		if pod.Status.Phase == corev1.PodRunning {
-			unknown = pod
+			runningWithoutCopy = pod
 		}
 	}
-	// The run may have been pinned before the table had its launcher. That holds only where an owner is part of one run.
-	if part, ok := job.ByController(u.Pod); ok && p.Launchers.Of(u.Job).OwnerKind != "" {
-		if earlier, err := p.readPin(ctx, p.Client, part, u.JobCache); err == nil && earlier.Settled {
+	// The job may have been pinned under its direct owner, before its launcher was configured. That pin applies only if
+	// the launcher has an OwnerKind, since only then does an owner belong to a single run.
+	if ownersJob, ok := job.ByController(u.Pod); ok && p.Launchers.Of(u.Job).OwnerKind != "" {
+		if earlier, err := p.readPin(ctx, p.Client, ownersJob, u.JobCache); err == nil && earlier.Settled {
 			return earlier.copy(), nil
 		}
 	}
 	found, err := p.recoverFromNodes(ctx, u)
-	if found == nil && err == nil && unknown != nil {
-		err = p.lost(u, "this job's pin was deleted, and its running pod %s does not say which revision it has", unknown.Name)
+	if found == nil && err == nil && runningWithoutCopy != nil {
+		err = p.unrecoverable(u, "this job's pin was deleted, and its running pod %s does not say which revision it has",
+			runningWithoutCopy.Name)
 	}
 	return found, err
 }
 
-// relatives returns the pods whose bytes a use must share, those that count most first: the pod that owns it,
-// and then the others of its job. Some of them may have joined another job, under the rules or the owner of their day.
-func (p *Pinner) relatives(ctx context.Context, u Use) ([]corev1.Pod, error) {
+// relatedPods returns the pods that must have the same bytes as u.Pod, most relevant first: the pod that owns it, and
+// then the other pods of its job. Some may be labelled with another job, because their owner or the launchers have
+// changed since they were created.
+func (p *Pinner) relatedPods(ctx context.Context, u Use) ([]corev1.Pod, error) {
 	var list corev1.PodList
-	err := p.Client.List(ctx, &list, client.InNamespace(u.Job.Namespace), client.MatchingFields{job.ByRun: u.Job.ID}, client.UnsafeDisableDeepCopy)
+	err := p.Client.List(ctx, &list, client.InNamespace(u.Job.Namespace),
+		client.MatchingFields{job.ByRun: u.Job.ID}, client.UnsafeDisableDeepCopy)
 	if err != nil {
 		return nil, err
 	}
@@ -76,12 +80,12 @@ func (p *Pinner) relatives(ctx context.Context, u Use) ([]corev1.Pod, error) {
 	return slices.DeleteFunc(pods, func(pod corev1.Pod) bool { return !job.Mounts(&pod, u.JobCache) }), err
 }
 
-// copyFor returns the pin that a relative has, if any, unless it finished in a run that has ended.
+// copyFor returns the pin that a related pod uses. It returns nil if the pod has none, or belongs to an ended run.
 func (p *Pinner) copyFor(ctx context.Context, pod *corev1.Pod, u Use) (*job.PinCopy, error) {
-	podsJob, stamped := job.Stamped(pod)
+	podJob, hasJob := job.Stamped(pod)
 	found := job.PinCopyOf(pod, u.JobCache)
-	if found == nil && stamped && podsJob.ID != u.Job.ID {
-		other, err := p.readPin(ctx, p.Client.Live, podsJob, u.JobCache)
+	if found == nil && hasJob && podJob.ID != u.Job.ID {
+		other, err := p.readPin(ctx, p.Client.Live, podJob, u.JobCache)
 		if client.IgnoreNotFound(err) != nil {
 			return nil, err
 		}
@@ -109,18 +113,24 @@ func (p *Pinner) recoverFromNodes(ctx context.Context, u Use) (*job.PinCopy, err
 		return nil, err
 	}
 	record, err := p.record(ctx, u, id)
-	if apierrors.IsNotFound(err) || err == nil && slices.ContainsFunc(record.Items, func(item revision.Item) bool { return item.Unversioned() }) {
-		return nil, p.lost(u, "this job's pin was deleted, and what a node holds for it, of revision %s, is not enough to make it again", id)
-	} else if err != nil {
+	// The keys of unversioned items depend on the deleted pin's serial, which the nodes do not report.
+	unversioned := func(item revision.Item) bool { return item.Unversioned() }
+	if apierrors.IsNotFound(err) || err == nil && slices.ContainsFunc(record.Items, unversioned) {
+		return nil, p.unrecoverable(u,
+			"this job's pin was deleted, and cannot be recovered from what a node holds of revision %s", id)
+	}
+	if err != nil {
 		return nil, err
 	}
 	return &job.PinCopy{Revision: id, Serial: rand.Text()}, nil
 }
 
-// HeldRevision returns the revision of a JobCache that a node holds for a job, or "" if it holds none. An empty node is any.
+// HeldRevision returns the revision of a JobCache that a node holds for a job, or "" if it holds none. If node is
+// empty, it looks at all nodes.
 func HeldRevision(ctx context.Context, cache client.Reader, j content.Job, jobCache, node string) (string, error) {
 	var entries v1alpha1.CacheEntryList
-	if err := cache.List(ctx, &entries, client.MatchingFields{entriesByJob: j.ID}, client.UnsafeDisableDeepCopy); err != nil {
+	err := cache.List(ctx, &entries, client.MatchingFields{entriesByJob: j.ID}, client.UnsafeDisableDeepCopy)
+	if err != nil {
 		return "", err
 	}
 	for i := range entries.Items {
@@ -136,7 +146,8 @@ func HeldRevision(ctx context.Context, cache client.Reader, j content.Job, jobCa
 	return "", nil
 }
 
-// record loads a revision. A check makes a deleted one again, if the spec and the sources are still as they were.
+// record loads a revision. If it was deleted, a check recreates it, provided that the spec and the sources have not
+// changed.
 func (p *Pinner) record(ctx context.Context, u Use, id string) (*revision.Record, error) {
 	record, err := p.Revisions.Load(ctx, u.owner(), id)
 	if apierrors.IsNotFound(err) {
@@ -147,7 +158,7 @@ func (p *Pinner) record(ctx context.Context, u Use, id string) (*revision.Record
 	return record, err
 }
 
-// lost is why a pod waits when its job's revision cannot be recovered.
-func (p *Pinner) lost(u Use, format string, args ...any) error {
+// unrecoverable returns the error, with its remedy, for a pod whose job's revision cannot be recovered.
+func (p *Pinner) unrecoverable(u Use, format string, args ...any) error {
 	return fault.New(fault.SourceChanged, format+"; %s", append(args, cmp.Or(p.Remedy(u), "start a new job"))...)
 }

@@ -24,18 +24,19 @@ import (
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
-// Restorer puts back the deleted pins and revisions of running pods at once.
-// If it waited for the job's next pod, the revision would be collected, or its source could change.
+// Restorer immediately recreates the deleted pins and revisions of running pods. It cannot wait for the job's next pod,
+// because by then the revision may have been collected or its source may have changed.
 type Restorer struct{ Pinner *Pinner }
 
-// awaitNode is how often a pod without a copy of its pin is looked at again. That reads only the cache.
-const awaitNode = 5 * time.Second
+// nodeReportPollInterval is how often a pod without a copy of its pin is reconciled, until its node reports which
+// revision it holds. Polling is cheap, because it reads only the informer cache.
+const nodeReportPollInterval = 5 * time.Second
 
 type queue = workqueue.TypedRateLimitingInterface[reconcile.Request]
 
-// Setup starts it on the leader.
+// Setup adds the controller to mgr. It runs on the leader.
 func (r *Restorer) Setup(mgr manager.Manager) error {
-	// A pod is looked at when it is first seen, for what was deleted while no controller ran.
+	// Each pod is reconciled when it is first seen, to catch deletions that happened while no controller was running.
 	firstSeen := predicate.Funcs{
 		UpdateFunc: func(event.UpdateEvent) bool { return false },
 		DeleteFunc: func(event.DeleteEvent) bool { return false },
@@ -53,13 +54,14 @@ func (r *Restorer) pinDeleted(ctx context.Context, deletion event.DeleteEvent, q
 		return
 	}
 	var pods corev1.PodList // Reading the cache fails only while shutting down.
-	_ = r.Pinner.Client.List(ctx, &pods, client.InNamespace(pin.Job.Namespace), client.MatchingFields{job.ByJob: pin.Job.ID}, client.UnsafeDisableDeepCopy)
+	_ = r.Pinner.Client.List(ctx, &pods, client.InNamespace(pin.Job.Namespace),
+		client.MatchingFields{job.ByJob: pin.Job.ID}, client.UnsafeDisableDeepCopy)
 	for i := range pods.Items {
 		q.Add(reconcile.Request{NamespacedName: client.ObjectKeyFromObject(&pods.Items[i])})
 	}
 }
 
-// revisionDeleted creates the object again, from the last copy that the watch had, if a pod still has that revision.
+// revisionDeleted recreates a revision from the watch's last copy of it, if an unfinished pod still uses it.
 func (r *Restorer) revisionDeleted(ctx context.Context, deletion event.DeleteEvent, _ queue) {
 	object, c := deletion.Object.(*appsv1.ControllerRevision), r.Pinner.Client
 	record, err := r.Pinner.Revisions.Read(object)
@@ -67,47 +69,51 @@ func (r *Restorer) revisionDeleted(ctx context.Context, deletion event.DeleteEve
 		return
 	}
 	var pods corev1.PodList
-	_ = c.List(ctx, &pods, client.InNamespace(record.Namespace), client.UnsafeDisableDeepCopy)
+	_ = c.List(ctx, &pods, client.MatchingFields{job.ByGivenCache: record.Owner().String()}, client.UnsafeDisableDeepCopy)
 	if !slices.ContainsFunc(pods.Items, func(pod corev1.Pod) bool {
 		found := job.PinCopyOf(&pod, record.JobCache)
 		return found != nil && found.Revision == record.ID && !job.Finished(&pod)
 	}) {
 		return
 	}
-	again := object.DeepCopy()
-	again.ObjectMeta = metav1.ObjectMeta{Namespace: again.Namespace, Name: again.Name, Labels: again.Labels, Annotations: again.Annotations}
-	if err := c.Create(ctx, again); client.IgnoreAlreadyExists(err) != nil {
-		log.FromContext(ctx).Error(err, "Could not restore a deleted revision", "jobCache", record.Owner(), "revision", record.ID)
+	recreated := object.DeepCopy()
+	recreated.ObjectMeta = metav1.ObjectMeta{
+		Namespace: object.Namespace, Name: object.Name, Labels: recreated.Labels, Annotations: recreated.Annotations,
+	}
+	if err := c.Create(ctx, recreated); client.IgnoreAlreadyExists(err) != nil {
+		log.FromContext(ctx).Error(err, "Could not restore a deleted revision",
+			"namespace", record.Namespace, "jobCache", record.JobCache, "revision", record.ID)
 	}
 }
 
-// Reconcile restores the missing pins of one pod that has its volumes, and its missing copies of them.
+// Reconcile restores the missing pins of a pod whose volumes are mounted, and the pod's missing copies of them.
 func (r *Restorer) Reconcile(ctx context.Context, request reconcile.Request) (result reconcile.Result, err error) {
 	pod := &corev1.Pod{}
 	if err := r.Pinner.Client.Get(ctx, request.NamespacedName, pod); err != nil {
 		return result, client.IgnoreNotFound(err)
 	}
-	podsJob, stamped := job.Stamped(pod)
+	podJob, hasJob := job.Stamped(pod)
 	for _, jobCache := range job.Caches(pod) {
-		if !stamped || !hasVolume(pod, jobCache) {
+		if !hasJob || !hasVolume(pod, jobCache) {
 			continue
 		}
-		done, err := r.restore(ctx, Use{Pod: pod, Job: podsJob, JobCache: jobCache})
+		done, err := r.restore(ctx, Use{Pod: pod, Job: podJob, JobCache: jobCache})
 		if err != nil {
 			return reconcile.Result{}, err
 		} else if !done {
-			result.RequeueAfter = awaitNode
+			result.RequeueAfter = nodeReportPollInterval
 		}
 	}
 	return result, nil
 }
 
-// restore is not done while a running pod has no copy, and its node has not reported which revision it holds.
+// restore restores one pin or copy. done is false while the pod has no copy and its node has not yet reported which
+// revision it holds.
 func (r *Restorer) restore(ctx context.Context, u Use) (done bool, err error) {
 	p, hasCopy := r.Pinner, job.PinCopyOf(u.Pod, u.JobCache) != nil
 	pin, err := p.readPin(ctx, p.Client, u.Job, u.JobCache)
 	if apierrors.IsNotFound(err) {
-		// Any other failure is for the job's next pod to report.
+		// Only an unexpected error is retried. The job's next pod reports any other.
 		if _, err := p.Pin(ctx, u); fault.ReasonOf(err) == fault.Internal {
 			return false, err
 		}
@@ -125,7 +131,7 @@ func (r *Restorer) restore(ctx context.Context, u Use) (done bool, err error) {
 	return true, p.writeCopy(ctx, u, pinCopy)
 }
 
-// hasVolume reports whether a pod was given a JobCache's items, and has not finished.
+// hasVolume reports whether a pod has a JobCache's volume and has not finished.
 func hasVolume(pod *corev1.Pod, jobCache string) bool {
 	given := job.PinCopyOf(pod, jobCache) != nil || pod.Status.Phase == corev1.PodRunning
 	return given && job.Mounts(pod, jobCache) && !job.Finished(pod)

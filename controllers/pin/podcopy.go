@@ -17,11 +17,13 @@ import (
 	"github.com/jobcache/jobcache/controllers/job"
 )
 
-// annotationGiven gets a new random value each time that a service's pin is given to a pod.
+// annotationGiven is set on a service's pin to a new random value each time the pin is recorded on a pod. The write
+// makes a concurrent move fail with a conflict.
 const annotationGiven = "jobcache.dev/given"
 
-// Give writes a settled pin's copy and revision on a pod, which may then be mounted. It reports whether the pod lacked them.
-func (p *Pinner) Give(ctx context.Context, u Use, pin *Pin) (first bool, err error) {
+// RecordOnPod writes a copy of a committed pin, and the revision label, on a pod. The pod's volume may be mounted
+// afterwards. first is true if the pod did not have this copy yet.
+func (p *Pinner) RecordOnPod(ctx context.Context, u Use, pin *Pin) (first bool, err error) {
 	first = !reflect.DeepEqual(job.PinCopyOf(u.Pod, u.JobCache), pin.copy())
 	service := p.Launchers.IsService(u.Job)
 	if first || service {
@@ -30,17 +32,18 @@ func (p *Pinner) Give(ctx context.Context, u Use, pin *Pin) (first bool, err err
 	if err != nil || !service {
 		return first, err
 	}
-	// A move reads the pin, finds no pod with a copy, and writes the pin if that is unchanged.
-	// So either it sees this pod's copy, or it fails on this write, or this write shows that it came first.
-	object := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: p.Client.Namespace, Name: objectName(u.Job, u.JobCache)}}
+	// A move reads the pin, checks that no pod has a copy, and then updates the pin if it is unchanged. Writing the pin
+	// here closes the race: either the move sees this pod's copy, or its update conflicts with this write, or the move
+	// came first and this write returns the new serial.
+	object := &corev1.ConfigMap{ObjectMeta: p.Client.OwnMeta(objectName(u.Job, u.JobCache))}
 	err = p.patchMetadata(ctx, object, map[string]any{"annotations": map[string]any{annotationGiven: rand.Text()}})
 	if apierrors.IsNotFound(err) {
 		return first, errSuperseded
 	} else if err != nil {
 		return first, err
 	}
-	now, err := Decode(object)
-	if err != nil || now.Serial == pin.Serial {
+	latest, err := Decode(object)
+	if err != nil || latest.Serial == pin.Serial {
 		return first, err
 	}
 	if err := p.writeCopy(ctx, u, nil); err != nil {
@@ -49,8 +52,8 @@ func (p *Pinner) Give(ctx context.Context, u Use, pin *Pin) (first bool, err err
 	return first, errSuperseded
 }
 
-// TakeBack removes what Give wrote from a pod that turned out not to get its volume.
-func (p *Pinner) TakeBack(ctx context.Context, u Use) error {
+// RemoveFromPod undoes RecordOnPod for a pod that did not get its volume after all.
+func (p *Pinner) RemoveFromPod(ctx context.Context, u Use) error {
 	if job.PinCopyOf(u.Pod, u.JobCache) == nil {
 		return nil
 	}
@@ -66,8 +69,11 @@ func (p *Pinner) writeCopy(ctx context.Context, u Use, pinCopy *job.PinCopy) err
 		}
 		annotation, label = string(encoded), pinCopy.Revision
 	}
-	// With the UID, the patch fails on a later pod of the same name.
-	metadata := map[string]any{"uid": u.Pod.UID, "annotations": map[string]any{v1alpha1.AnnotationPinPrefix + u.JobCache: annotation}}
+	// The UID makes the patch fail if the pod has been replaced by another with the same name.
+	metadata := map[string]any{
+		"uid":         u.Pod.UID,
+		"annotations": map[string]any{v1alpha1.AnnotationPinPrefix + u.JobCache: annotation},
+	}
 	if u.JobCache == job.MainCache(u.Pod) {
 		metadata["labels"] = map[string]any{v1alpha1.LabelRevision: label}
 	}

@@ -12,7 +12,7 @@ import (
 	"github.com/jobcache/jobcache/controllers/placement"
 )
 
-func TestPlacementLiftsOnlyItsOwnGateWhenOthersStay(t *testing.T) {
+func TestPlacementRemovesOnlyItsOwnGateWhenOthersStay(t *testing.T) {
 	p := newPool(t, 2)
 	p.warm(v1alpha1.Placement{}, 1)
 	p.awaitPreference(p.names(1))

@@ -86,20 +86,20 @@ func TestPlacementRefusesMalformedAnnotationsByName(t *testing.T) {
 	p := newPool(t, 0)
 	p.jobCache("data", files(p.serve("table", "bytes")))
 	for says, annotations := range map[string][]string{
-		`jobcache.dev/split-start: "64MB" is no number`:                                  {"split-of=table", "split-start=64MB"},
-		`jobcache.dev/split-start: "64m" is no number`:                                   {"split-of=table", "split-start=64m"},
-		`jobcache.dev/split-start: "-1" is no number`:                                    {"split-of=table", "split-start=-1"},
-		`jobcache.dev/split-start: "" is no number`:                                      {"split-of=table", "split-start="},
-		`jobcache.dev/split-start: "1e99" is no number`:                                  {"split-of=table", "split-start=1e99"},
-		`jobcache.dev/split-start: "1e999999999" is no number`:                           {"split-of=table", "split-start=1e999999999"},
-		`jobcache.dev/split-size: "0" is no number`:                                      {"split-of=table", "split-size=0"},
-		`jobcache.dev/section-size: "0" is no number`:                                    {"section-size=0"},
+		`jobcache.dev/split-start: "64MB" is not a number`:                               {"split-of=table", "split-start=64MB"},
+		`jobcache.dev/split-start: "64m" is not a number`:                                {"split-of=table", "split-start=64m"},
+		`jobcache.dev/split-start: "-1" is not a number`:                                 {"split-of=table", "split-start=-1"},
+		`jobcache.dev/split-start: "" is not a number`:                                   {"split-of=table", "split-start="},
+		`jobcache.dev/split-start: "1e99" is not a number`:                               {"split-of=table", "split-start=1e99"},
+		`jobcache.dev/split-start: "1e999999999" is not a number`:                        {"split-of=table", "split-start=1e999999999"},
+		`jobcache.dev/split-size: "0" is not a number`:                                   {"split-of=table", "split-size=0"},
+		`jobcache.dev/section-size: "0" is not a number`:                                 {"section-size=0"},
 		"jobcache.dev/split-size: the pod has no index":                                  {"split-of=table", "split-size=1Mi"},
-		"jobcache.dev/split-start: it does not say of which file":                        {"split-start=0"},
+		"jobcache.dev/split-start: it does not say which file":                           {"split-start=0"},
 		"jobcache.dev/split-of: it does not say where":                                   {"split-of=table"},
 		"jobcache.dev/split-start and jobcache.dev/split-size both":                      {"split-of=table", "split-start=0", "split-size=1"},
-		`jobcache.dev/split-of: "../table" is no path in the volume`:                     {"split-of=../table", "split-start=0"},
-		`jobcache.dev/split-of: "/data/table" is no path in the volume`:                  {"split-of=/data/table", "split-start=0"},
+		`jobcache.dev/split-of: "../table" is not a path in the volume`:                  {"split-of=../table", "split-start=0"},
+		`jobcache.dev/split-of: "/data/table" is not a path in the volume`:               {"split-of=/data/table", "split-start=0"},
 		`jobcache.dev/split-of: the volume has no item "Table"; begin the path with one`: {"split-of=Table", "split-start=0"},
 	} {
 		refusal := p.try(p.draft(split(annotations...)))

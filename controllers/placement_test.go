@@ -28,7 +28,7 @@ func TestPlacementPrefersTheMostBytesWhoeverBroughtThem(t *testing.T) {
 	p.resolved("other", files(large, small))
 	entries := p.entries("other")
 	p.resolved("data", files(small+"#renamed", large))
-	assert.Nil(t, p.awaitWhy("no node that suits the pod has any of its data").Spec.Affinity, "a cold JobCache")
+	assert.Nil(t, p.awaitWhy("no node that the pod can run on has any of its data").Spec.Affinity, "a cold JobCache")
 
 	p.agents[0].report(entries[1], v1alpha1.ReasonCached, "")
 	p.agents[1].report(entries[0], v1alpha1.ReasonFetching, "")
@@ -55,7 +55,7 @@ func TestPlacementFollowsAJobsPinnedRevision(t *testing.T) {
 	p.awaitPreference(p.names(0), inJob("old"))
 }
 
-func TestPlacementRanksOnlyNodesThatSuitThePod(t *testing.T) {
+func TestPlacementRanksOnlyNodesThatThePodCanRunOn(t *testing.T) {
 	p := newPool(t, 8)
 	p.warm(v1alpha1.Placement{}, 0, 1, 2, 3, 4, 5, 6)
 	change := func(i int, edit func(*corev1.Node)) { p.edit(p.agents[i].node, func() { edit(p.agents[i].node) }) }
@@ -125,7 +125,7 @@ func TestPlacementYieldsToThePodsOwnPreferences(t *testing.T) {
 func TestPlacementLeavesEquallyWarmNodesToTheScheduler(t *testing.T) {
 	p := newPool(t, 2)
 	p.warm(v1alpha1.Placement{}, 0, 1)
-	assert.Nil(t, p.awaitWhy("Preferred no node: every node that suits the pod has as much").Spec.Affinity)
+	assert.Nil(t, p.awaitWhy("Preferred no node: every node that the pod can run on has the same amount").Spec.Affinity)
 }
 
 func TestPlacementGatesOnlyPodsThatItCanSteer(t *testing.T) {
@@ -179,10 +179,10 @@ func TestPlacementWaitsForAnotherControllersGate(t *testing.T) {
 	assert.Equal(t, p.names(1), preferenceOf(p.awaitLifted(pod)))
 }
 
-func TestPlacementLiftsTheGateWithNoNodesAndWhateverTheSourceDoes(t *testing.T) {
+func TestPlacementRemovesTheGateWithNoNodesAndWhateverTheSourceDoes(t *testing.T) {
 	p := newPool(t, 0)
 	p.resolved("data", files(p.serve("file", "bytes")))
-	assert.Contains(t, p.why(p.placed()), "no node that suits the pod has a jobcache agent")
+	assert.Contains(t, p.why(p.placed()), "no node that the pod can run on has a jobcache agent")
 
 	p.origin.ForceStatus("missing", http.StatusNotFound)
 	p.awaitReady(p.jobCache("missing", files(p.origin.URL("missing"))), "NotFound")
@@ -287,7 +287,7 @@ func TestPlacementNominatesWhereTheSchedulerSamples(t *testing.T) {
 	}
 }
 
-func TestPlacementLiftsTheGateIfAPolicyRefusesThePreference(t *testing.T) {
+func TestPlacementRemovesTheGateIfAPolicyRefusesThePreference(t *testing.T) {
 	p := newPool(t, 2)
 	p.warm(v1alpha1.Placement{}, 0)
 	p.awaitPreference(p.names(0))

@@ -1,5 +1,5 @@
-// Package addresses knows which namespace each pod and Service address belongs to.
-// It watches them all, since the API server can select a pod only by the first of its addresses.
+// Package addresses tracks which namespace each pod's and Service's address belongs to, so that a tenant cannot fetch
+// from another tenant's pods. It watches all pods, because a field selector matches only a pod's first address.
 package addresses
 
 import (
@@ -17,15 +17,15 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-// AllNamespaces turns the guard off if it is among the open namespaces.
+// AllNamespaces, as one of the open namespaces, lets every tenant reach every namespace.
 const AllNamespaces = "*"
 
 var errOutOfDate = errors.New("the controller's watch of pods and Services is broken")
 
-// Index is a source.Locator.
+// Index maps addresses to namespaces. It implements source.Locator.
 type Index struct {
 	api client.Reader
-	// open is the namespaces that every tenant may reach.
+	// open lists the namespaces that every tenant may reach.
 	open                  []string
 	pods, services, nodes *watcher
 }
@@ -52,7 +52,8 @@ func Snapshot(ctx context.Context, api client.Reader, open []string) (*Index, er
 	if index.allOpen() {
 		return index, nil
 	}
-	if err := errors.Join(index.pods.list(ctx, api), index.services.list(ctx, api), index.nodes.list(ctx, api)); err != nil {
+	err := errors.Join(index.pods.list(ctx, api), index.services.list(ctx, api), index.nodes.list(ctx, api))
+	if err != nil {
 		return nil, err
 	}
 	return index, nil
@@ -70,7 +71,8 @@ func (x *Index) Ranges() []netip.Prefix {
 	return slices.Compact(ranges)
 }
 
-// Locate says whose an address is. It fails if that may have changed unseen.
+// Locate says whether an address belongs to the tenant, to another namespace or to none. If a watch is broken and the
+// address may be a pod's or a Service's, it waits for the watch to recover, and fails when ctx ends.
 func (x *Index) Locate(ctx context.Context, tenant source.Tenant, addr netip.Addr) (source.Place, error) {
 	if x.allOpen() {
 		return source.PlaceOpen, nil
@@ -83,7 +85,7 @@ func (x *Index) Locate(ctx context.Context, tenant source.Tenant, addr netip.Add
 	}
 	place := x.place(tenant.Namespace, addr)
 	if services := x.services.owners(addr); len(services) > 0 && place != source.PlaceForeign {
-		return x.behind(ctx, tenant.Namespace, services[0], place)
+		return x.placeOfEndpoints(ctx, tenant.Namespace, services[0], place)
 	}
 	return place, nil
 }
@@ -94,12 +96,12 @@ func (x *Index) current() bool {
 
 func (x *Index) place(tenant string, addr netip.Addr) source.Place {
 	owners := append(x.pods.owners(addr), x.services.owners(addr)...)
-	if len(owners) == 0 && x.forPods(addr) {
+	if len(owners) == 0 && x.mayBePodAddress(addr) {
 		return source.PlaceUnassigned
 	}
 	place := source.PlaceOpen
-	for _, who := range owners {
-		switch namespace := who.namespace.Value(); {
+	for _, holder := range owners {
+		switch namespace := holder.namespace.Value(); {
 		case slices.Contains(x.open, namespace):
 		case namespace == tenant:
 			place = source.PlaceOwn
@@ -110,23 +112,25 @@ func (x *Index) place(tenant string, addr netip.Addr) source.Place {
 	return place
 }
 
-// forPods reports whether a pod may be using an address that none has reported.
-func (x *Index) forPods(addr netip.Addr) bool {
+// mayBePodAddress reports whether an address that no pod has in its status may nevertheless be in use by a pod.
+func (x *Index) mayBePodAddress(addr netip.Addr) bool {
 	if len(x.nodes.owners(addr)) > 0 {
 		return false
 	}
 	if x.pods.justReleased(addr) {
 		return true
 	}
-	// A range's first two addresses are the node's own: its tunnel's and its bridge's. And some network
-	// plugins ignore podCIDR, which may then overlap real hosts.
+	// The first two addresses of a node's podCIDR belong to the node's tunnel and bridge. Some network plugins ignore
+	// podCIDR, which may then overlap real hosts, so it counts only if one of the node's pods has an address in it.
 	cidr, node := x.nodes.podCIDR(addr)
 	return node != "" && cidr.Addr().Next().Less(addr) && x.pods.hasPodIn(node, cidr)
 }
 
-// behind judges a Service by its endpoints too: whoever may write an EndpointSlice can point it at any pod.
-// place is that of the Service's own address.
-func (x *Index) behind(ctx context.Context, tenant string, service owner, place source.Place) (source.Place, error) {
+// placeOfEndpoints checks a Service's endpoints too, because a tenant who can write an EndpointSlice can point it at
+// any pod. place is the result for the Service's own address.
+func (x *Index) placeOfEndpoints(
+	ctx context.Context, tenant string, service owner, place source.Place,
+) (source.Place, error) {
 	var list discoveryv1.EndpointSliceList
 	err := x.api.List(ctx, &list, client.InNamespace(service.namespace.Value()),
 		client.MatchingLabels{discoveryv1.LabelServiceName: service.name})
@@ -140,7 +144,7 @@ func (x *Index) behind(ctx context.Context, tenant string, service owner, place 
 				if err != nil {
 					continue // kube-proxy ignores it too.
 				}
-				// An unassigned endpoint is a pod that has just gone, and is no reason to refuse the others.
+				// Ignore an unassigned endpoint. It is a pod that has just been deleted, and the others are still fine.
 				switch x.place(tenant, addr.Unmap()) {
 				case source.PlaceForeign:
 					return source.PlaceForeign, nil

@@ -173,10 +173,10 @@ func TestTheLargestClusterTakesLittleMemory(t *testing.T) {
 	assert.Less(t, grown, 64<<20)
 	assert.Len(t, all.ranges, 3)
 
-	for who := range all.byOwner {
-		all.set(who, nil, now)
+	for holder := range all.byOwner {
+		all.set(holder, nil, now)
 	}
-	all.set(owner{}, []netip.Prefix{netip.PrefixFrom(addr, 32)}, now.Add(2*releasedFor))
+	all.set(owner{}, []netip.Prefix{netip.PrefixFrom(addr, 32)}, now.Add(2*releaseGrace))
 	assert.Empty(t, all.released)
 	assert.Len(t, all.byPrefix, 1)
 	assert.Len(t, all.ranges, 1)

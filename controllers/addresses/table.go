@@ -13,9 +13,9 @@ import (
 	"github.com/jobcache/jobcache/controllers/job"
 )
 
-// releasedFor is how long an address stays unassigned after its pod has gone. The pod may run on for a while,
-// or another may get the address before kubelet reports that.
-const releasedFor = 5 * time.Minute
+// releaseGrace is how long an address counts as unassigned after its pod is deleted. The pod may run a little longer,
+// or another pod may get the address before kubelet reports that.
+const releaseGrace = 5 * time.Minute
 
 // owner is a pod, a Service or a Node.
 type owner struct {
@@ -26,24 +26,26 @@ type owner struct {
 }
 
 func ownerOf(object client.Object) owner {
-	who := owner{namespace: unique.Make(object.GetNamespace()), name: object.GetName()}
+	holder := owner{namespace: unique.Make(object.GetNamespace()), name: object.GetName()}
 	if pod, ok := object.(*corev1.Pod); ok {
-		who.node = unique.Make(pod.Spec.NodeName)
+		holder.node = unique.Make(pod.Spec.NodeName)
 	}
-	return who
+	return holder
 }
 
-// table holds the addresses of all objects of one kind, and nothing else of them.
+// table holds the addresses of all objects of one kind. It keeps nothing else about them, to save memory.
 type table struct {
 	byOwner map[owner][]netip.Prefix
-	// byPrefix can have two owners, as one pod may get an address before another is known to have ended.
+	// byPrefix can have several owners for a prefix, because a pod may get an address before the previous pod is known
+	// to have ended.
 	byPrefix map[netip.Prefix][]owner
 	// lengths and ranges count the prefixes by their length, and by the range that they lie in.
 	lengths map[int]int
 	ranges  map[netip.Prefix]int
 
-	released map[netip.Prefix]time.Time
-	swept    time.Time
+	// released has the time at which each recently freed address lost its last owner.
+	released  map[netip.Prefix]time.Time
+	lastSweep time.Time
 }
 
 func newTable() *table {
@@ -54,27 +56,27 @@ func newTable() *table {
 }
 
 // set replaces an owner's addresses.
-func (t *table) set(who owner, prefixes []netip.Prefix, now time.Time) {
-	if slices.Equal(t.byOwner[who], prefixes) {
+func (t *table) set(holder owner, prefixes []netip.Prefix, now time.Time) {
+	if slices.Equal(t.byOwner[holder], prefixes) {
 		return
 	}
-	for _, prefix := range t.byOwner[who] {
+	for _, prefix := range t.byOwner[holder] {
 		t.count(prefix, -1)
-		t.byPrefix[prefix] = slices.DeleteFunc(t.byPrefix[prefix], func(other owner) bool { return other == who })
+		t.byPrefix[prefix] = slices.DeleteFunc(t.byPrefix[prefix], func(other owner) bool { return other == holder })
 		if len(t.byPrefix[prefix]) == 0 {
 			delete(t.byPrefix, prefix)
 			t.released[prefix] = now
 		}
 	}
-	delete(t.byOwner, who)
+	delete(t.byOwner, holder)
 	for _, prefix := range prefixes {
 		t.count(prefix, 1)
-		t.byOwner[who] = prefixes
-		t.byPrefix[prefix] = append(t.byPrefix[prefix], who)
+		t.byOwner[holder] = prefixes
+		t.byPrefix[prefix] = append(t.byPrefix[prefix], holder)
 	}
-	if now.Sub(t.swept) > releasedFor {
-		t.swept = now
-		maps.DeleteFunc(t.released, func(_ netip.Prefix, at time.Time) bool { return now.Sub(at) > releasedFor })
+	if now.Sub(t.lastSweep) > releaseGrace {
+		t.lastSweep = now
+		maps.DeleteFunc(t.released, func(_ netip.Prefix, at time.Time) bool { return now.Sub(at) > releaseGrace })
 	}
 }
 
@@ -90,7 +92,7 @@ func add[K comparable](counts map[K]int, key K, change int) {
 	}
 }
 
-// rangeOf widens a prefix, so that few ranges cover a cluster, and its next pods too.
+// rangeOf widens a prefix to /16, or /48 for IPv6, so that a few ranges cover the cluster's present and future pods.
 func rangeOf(prefix netip.Prefix) netip.Prefix {
 	bits := 48
 	if prefix.Addr().Is4() {
@@ -99,12 +101,12 @@ func rangeOf(prefix netip.Prefix) netip.Prefix {
 	return netip.PrefixFrom(prefix.Addr(), min(bits, prefix.Bits())).Masked()
 }
 
-// owners returns the objects that have this very address.
+// owners returns the objects that have exactly this address.
 func (t *table) owners(addr netip.Addr) []owner {
 	return slices.Clone(t.byPrefix[netip.PrefixFrom(addr, addr.BitLen())])
 }
 
-// podCIDR returns the range that addr lies in, and its node's name, which is empty if there is none.
+// podCIDR returns the podCIDR that contains addr, and the name of its node. The name is empty if there is none.
 func (t *table) podCIDR(addr netip.Addr) (cidr netip.Prefix, node string) {
 	for bits := range t.lengths {
 		if prefix, err := addr.Prefix(bits); err == nil && !prefix.IsSingleIP() && len(t.byPrefix[prefix]) > 0 {
@@ -117,8 +119,8 @@ func (t *table) podCIDR(addr netip.Addr) (cidr netip.Prefix, node string) {
 // hasPodIn reports whether a pod of node has an address in cidr.
 func (t *table) hasPodIn(node string, cidr netip.Prefix) bool {
 	handle := unique.Make(node)
-	for who, prefixes := range t.byOwner {
-		if who.node == handle && slices.ContainsFunc(prefixes, cidr.Overlaps) {
+	for holder, prefixes := range t.byOwner {
+		if holder.node == handle && slices.ContainsFunc(prefixes, cidr.Overlaps) {
 			return true
 		}
 	}
@@ -126,22 +128,22 @@ func (t *table) hasPodIn(node string, cidr netip.Prefix) bool {
 }
 
 func (t *table) justReleased(addr netip.Addr, now time.Time) bool {
-	return now.Sub(t.released[netip.PrefixFrom(addr, addr.BitLen())]) < releasedFor
+	return now.Sub(t.released[netip.PrefixFrom(addr, addr.BitLen())]) < releaseGrace
 }
 
-// prefixesOf returns an object's addresses, and for a Node also the ranges from which its pods may get theirs.
+// prefixesOf returns an object's addresses. For a Node it also returns the podCIDRs.
 func prefixesOf(object client.Object) (prefixes []netip.Prefix) {
 	var texts []string
 	switch object := object.(type) {
 	case *corev1.Pod:
-		// A finished pod's status keeps an address that another may have by now.
+		// A finished pod's status still shows its address, which another pod may have by now.
 		if !object.Spec.HostNetwork && !job.Finished(object) {
 			for _, ip := range object.Status.PodIPs {
 				texts = append(texts, ip.IP)
 			}
 		}
 	case *corev1.Service:
-		// Not its external addresses, which a tenant may set to anybody's.
+		// Leave out the external addresses, since a tenant can set those to anything.
 		texts = object.Spec.ClusterIPs
 	case *corev1.Node:
 		texts = slices.Clone(object.Spec.PodCIDRs)

@@ -24,16 +24,16 @@ const (
 	relistPause = 2 * time.Second
 )
 
-// watcher keeps a table in step with the API server. An informer would hold every pod of the cluster
-// whole while it lists them; this holds one page.
+// watcher keeps a table up to date with the API server. It is not an informer, because an informer holds every pod of
+// the cluster in memory while it lists them. A watcher holds one page at a time.
 type watcher struct {
 	newList func() client.ObjectList
-	// listed is the resource version of the last list.
-	listed string
+	// resourceVersion is the resource version of the last list.
+	resourceVersion string
 
 	mu    sync.RWMutex
 	table *table
-	// current is false while changes may be going unseen.
+	// current is false while the watch is broken, so that the table may be out of date.
 	current bool
 }
 
@@ -71,22 +71,22 @@ func (w *watcher) list(ctx context.Context, api client.Reader) error {
 		if err != nil {
 			return err
 		}
-		next, w.listed = page.GetContinue(), page.GetResourceVersion()
+		next, w.resourceVersion = page.GetContinue(), page.GetResourceVersion()
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	for who := range w.table.byOwner {
-		if !seen[who] {
-			w.table.set(who, nil, time.Now())
+	for holder := range w.table.byOwner {
+		if !seen[holder] {
+			w.table.set(holder, nil, time.Now())
 		}
 	}
 	w.current = true
 	return nil
 }
 
-// follow applies the changes after the last list, until the API server can no longer give them all.
+// follow applies the changes since the last list. It returns when the watch cannot be resumed.
 func (w *watcher) follow(ctx context.Context, api client.WithWatch) error {
-	changes, err := watchtools.NewRetryWatcherWithContext(ctx, w.listed, &cache.ListWatch{
+	changes, err := watchtools.NewRetryWatcherWithContext(ctx, w.resourceVersion, &cache.ListWatch{
 		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
 			opened, err := api.Watch(ctx, w.newList(), &client.ListOptions{Raw: &options})
 			w.setCurrent(err == nil)
@@ -110,10 +110,10 @@ func (w *watcher) follow(ctx context.Context, api client.WithWatch) error {
 	return errors.New("the watch has ended")
 }
 
-func (w *watcher) set(who owner, prefixes []netip.Prefix) {
+func (w *watcher) set(holder owner, prefixes []netip.Prefix) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.table.set(who, prefixes, time.Now())
+	w.table.set(holder, prefixes, time.Now())
 }
 
 func (w *watcher) setCurrent(current bool) {

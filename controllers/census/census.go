@@ -1,4 +1,4 @@
-// Package census reads, from CacheEntries, how far each node is with a list of items.
+// Package census reads CacheEntries to find the state of a list of items on each node.
 package census
 
 import (
@@ -18,7 +18,7 @@ import (
 // byKey indexes CacheEntries by each key that they serve.
 const byKey = "key"
 
-// State is how far a node is with one item. A later state overrides an earlier one.
+// State is the state of one item on one node. If several entries serve the item, the highest state counts.
 type State uint8
 
 // The states.
@@ -29,22 +29,23 @@ const (
 	Ready
 )
 
-// Census is every node's state of every item.
-type Census struct {
-	// Nodes holds the states in the order of the items, for each node that has any.
+// Inventory is the state of every item on every node.
+type Inventory struct {
+	// Nodes maps a node's name to its states, in the order of the items. Nodes with no entry are left out.
 	Nodes map[string][]State
-	// OnDemandBytes is how much of the OnDemand items each node holds. Such an item is Ready long before it is whole.
+	// OnDemandBytes is how much of the OnDemand items each node has on disk. Such an item is Ready as soon as it can be
+	// mounted, so its state does not tell.
 	OnDemandBytes map[string]int64
-	// Bad is set if some node found an item's bytes at fault, and none has that item ready.
-	Bad *Bad
+	// BadContent is set if a node has found that an item's bytes are wrong, and no node has that item ready.
+	BadContent *BadContent
 }
 
-// Bad is a node's complaint about an item.
-type Bad struct {
+// BadContent is a node's report that an item's bytes are wrong, such as a checksum mismatch.
+type BadContent struct {
 	Item, Reason, Message string
 }
 
-// Index adds the index that Take needs to the cache.
+// Index adds the index that Collect needs to the informer cache.
 func Index(ctx context.Context, indexer client.FieldIndexer) error {
 	return indexer.IndexField(ctx, &v1alpha1.CacheEntry{}, byKey, func(object client.Object) []string {
 		return Keys(object.(*v1alpha1.CacheEntry))
@@ -61,7 +62,7 @@ func Keys(entry *v1alpha1.CacheEntry) []string {
 
 // StateOf reads an entry's Ready condition.
 func StateOf(entry *v1alpha1.CacheEntry) State {
-	switch ready := condition(entry); {
+	switch ready := readyCondition(entry); {
 	case ready.Reason == "":
 		return Absent
 	case ready.Status == metav1.ConditionTrue:
@@ -72,7 +73,7 @@ func StateOf(entry *v1alpha1.CacheEntry) State {
 	return Failed
 }
 
-func condition(entry *v1alpha1.CacheEntry) metav1.Condition {
+func readyCondition(entry *v1alpha1.CacheEntry) metav1.Condition {
 	if ready := meta.FindStatusCondition(entry.Status.Conditions, v1alpha1.ConditionReady); ready != nil {
 		return *ready
 	}
@@ -81,51 +82,56 @@ func condition(entry *v1alpha1.CacheEntry) metav1.Condition {
 
 // StateChanged drops the updates of a CacheEntry that only report progress or jobs.
 var StateChanged = predicate.Funcs{UpdateFunc: func(e event.UpdateEvent) bool {
-	return condition(e.ObjectOld.(*v1alpha1.CacheEntry)).Reason != condition(e.ObjectNew.(*v1alpha1.CacheEntry)).Reason
+	before, after := e.ObjectOld.(*v1alpha1.CacheEntry), e.ObjectNew.(*v1alpha1.CacheEntry)
+	return readyCondition(before).Reason != readyCondition(after).Reason
 }}
 
-// Take counts from the cache.
-func Take(ctx context.Context, cache client.Reader, items []content.Item) (Census, error) {
-	census := Census{Nodes: map[string][]State{}, OnDemandBytes: map[string]int64{}}
+// Collect builds the inventory of items from the informer cache.
+func Collect(ctx context.Context, cache client.Reader, items []content.Item) (Inventory, error) {
+	inventory := Inventory{Nodes: map[string][]State{}, OnDemandBytes: map[string]int64{}}
 	for i, item := range items {
-		entries, err := serving(ctx, cache, item.Entry)
+		entries, err := entriesServing(ctx, cache, item.Entry)
 		if err != nil {
-			return Census{}, err
+			return Inventory{}, err
 		}
-		var complaint *v1alpha1.CacheEntry
-		good := false
+		var badEntry *v1alpha1.CacheEntry
+		readySomewhere := false
 		for e := range entries {
 			entry := &entries[e]
-			state := StateOf(entry)
-			if census.Nodes[entry.Spec.NodeName] == nil {
-				census.Nodes[entry.Spec.NodeName] = make([]State, len(items))
+			node, state := entry.Spec.NodeName, StateOf(entry)
+			if inventory.Nodes[node] == nil {
+				inventory.Nodes[node] = make([]State, len(items))
 			}
-			census.Nodes[entry.Spec.NodeName][i] = max(census.Nodes[entry.Spec.NodeName][i], state)
+			inventory.Nodes[node][i] = max(inventory.Nodes[node][i], state)
 			if item.OnDemand && state == Ready {
-				census.OnDemandBytes[entry.Spec.NodeName] += min(entry.Status.DiskBytes, max(item.Size, 0))
+				inventory.OnDemandBytes[node] += min(entry.Status.DiskBytes, max(item.Size, 0))
 			}
-			good = good || state == Ready
-			// The first by name, so that the same entries always give the same message.
-			if fault.Reason(condition(entry).Reason).Is(fault.BadContent) && (complaint == nil || entry.Name < complaint.Name) {
-				complaint = entry
+			readySomewhere = readySomewhere || state == Ready
+			// Report the first entry by name, so that the same entries always give the same message.
+			bad := fault.Reason(readyCondition(entry).Reason).Is(fault.BadContent)
+			if bad && (badEntry == nil || entry.Name < badEntry.Name) {
+				badEntry = entry
 			}
 		}
-		if complaint != nil && !good && census.Bad == nil {
-			census.Bad = &Bad{Item: item.Name, Reason: condition(complaint).Reason, Message: condition(complaint).Message}
+		if badEntry != nil && !readySomewhere && inventory.BadContent == nil {
+			ready := readyCondition(badEntry)
+			inventory.BadContent = &BadContent{Item: item.Name, Reason: ready.Reason, Message: ready.Message}
 		}
 	}
-	return census, nil
+	return inventory, nil
 }
 
-// serving returns the CacheEntries that serve entry. They are the cache's own: do not change them.
-func serving(ctx context.Context, cache client.Reader, entry content.Entry) ([]v1alpha1.CacheEntry, error) {
+// entriesServing returns the CacheEntries that serve entry. They are shared with the informer cache, so the caller must
+// not change them.
+func entriesServing(ctx context.Context, cache client.Reader, entry content.Entry) ([]v1alpha1.CacheEntry, error) {
 	var all []v1alpha1.CacheEntry
 	for _, key := range []content.Key{entry.Key, entry.DigestKey} {
 		if key == "" {
 			continue
 		}
 		var list v1alpha1.CacheEntryList
-		if err := cache.List(ctx, &list, client.MatchingFields{byKey: string(key)}, client.UnsafeDisableDeepCopy); err != nil {
+		err := cache.List(ctx, &list, client.MatchingFields{byKey: string(key)}, client.UnsafeDisableDeepCopy)
+		if err != nil {
 			return nil, err
 		}
 		if all == nil {
@@ -137,7 +143,7 @@ func serving(ctx context.Context, cache client.Reader, entry content.Entry) ([]v
 	return all, nil
 }
 
-// Overall is a node's state with all the items: Absent if it lacks some and is doing nothing about it.
+// Overall combines a node's states of all the items. It is Absent if the node lacks an item and is not fetching any.
 func Overall(states []State) State {
 	var has [Ready + 1]bool
 	for _, state := range states {
@@ -154,8 +160,8 @@ func Overall(states []State) State {
 	return Ready
 }
 
-// Counts sums the nodes up.
-func (c Census) Counts() v1alpha1.NodeCounts {
+// Counts returns how many nodes are in each overall state.
+func (c Inventory) Counts() v1alpha1.NodeCounts {
 	var count [Ready + 1]int32
 	for _, states := range c.Nodes {
 		count[Overall(states)]++

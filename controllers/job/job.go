@@ -1,4 +1,5 @@
-// Package job says which job a pod belongs to, and which JobCaches it uses.
+// Package job decides which job a pod belongs to, and which JobCaches it uses. A job is a set of pods that must all see
+// the same bytes, such as the pods of one Job or of one ReplicaSet.
 package job
 
 import (
@@ -15,7 +16,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/text"
 )
@@ -23,14 +23,21 @@ import (
 const (
 	kindPod   = "Pod"
 	kindLabel = "Label"
-	// maxOwners ends a chain of pods that own each other.
-	maxOwners = 8
+	// maxOwnerDepth limits the walk up a pod's owners, which could form a cycle.
+	maxOwnerDepth = 8
 )
 
-// Identify works out a pod's job from its labels and owners. The pod may be one that is still being admitted,
-// so the JobCaches that it uses are given apart.
-func (l Launchers) Identify(ctx context.Context, c kube.Client, pod *corev1.Pod, jobCaches []string) (content.Job, error) {
-	for range maxOwners {
+// Finder reads an object, even one that is too new for an informer cache.
+type Finder interface {
+	Find(ctx context.Context, key client.ObjectKey, into client.Object) error
+}
+
+// Identify works out a pod's job from its labels and owners. jobCaches lists the JobCaches that the pod uses. It is a
+// parameter because a pod that is still being admitted does not have its volumes yet.
+func (l Launchers) Identify(
+	ctx context.Context, c Finder, pod *corev1.Pod, jobCaches []string,
+) (content.Job, error) {
+	for range maxOwnerDepth {
 		owner := owningPod(pod)
 		if owner == nil || pod.Labels[v1alpha1.LabelJob] != "" {
 			break
@@ -39,47 +46,51 @@ func (l Launchers) Identify(ctx context.Context, c kube.Client, pod *corev1.Pod,
 		if err != nil {
 			return content.Job{}, err
 		}
-		// A notebook runs many Spark applications, but a driver that reads the files too must see what its executors do.
-		sharesAll := parent != nil && !slices.ContainsFunc(jobCaches, func(name string) bool { return !Mounts(parent, name) })
-		if run, launched := l.runOf(pod); launched && !sharesAll {
+		// A launcher's labels usually win over the owning pod, since one notebook runs many Spark applications. But if
+		// the owning pod mounts the same JobCaches, as a Spark driver may, it must see the same bytes as its executors.
+		sharesAll := parent != nil &&
+			!slices.ContainsFunc(jobCaches, func(name string) bool { return !Mounts(parent, name) })
+		if run, launched := l.jobOf(pod); launched && !sharesAll {
 			return run, nil
 		}
 		if parent == nil {
-			return named(pod, kindPod, owner.Name, string(owner.UID)), nil
+			return newJob(pod, kindPod, owner.Name, string(owner.UID)), nil
 		}
 		if stamped, ok := Stamped(parent); ok {
 			return stamped, nil
 		}
 		pod = parent
 	}
-	if direct, ok := l.direct(pod); ok {
-		return direct, nil
+	if directJob, ok := l.directJob(pod); ok {
+		return directJob, nil
 	}
 	// At admission a pod has no UID yet.
-	return named(pod, kindPod, pod.Name, cmp.Or(string(pod.UID), rand.Text())), nil
+	return newJob(pod, kindPod, pod.Name, cmp.Or(string(pod.UID), rand.Text())), nil
 }
 
-// direct returns the job that a pod's own labels or its controlling owner put it in.
-func (l Launchers) direct(pod *corev1.Pod) (content.Job, bool) {
+// directJob returns the job given by a pod's own labels or its controlling owner, ignoring any pod that owns it.
+func (l Launchers) directJob(pod *corev1.Pod) (content.Job, bool) {
 	if label := pod.Labels[v1alpha1.LabelJob]; label != "" {
-		return named(pod, kindLabel, label, label), true
+		return newJob(pod, kindLabel, label, label), true
 	}
-	if run, launched := l.runOf(pod); launched {
+	if run, launched := l.jobOf(pod); launched {
 		return run, true
 	}
 	return ByController(pod)
 }
 
-// ByController returns the job that a pod's controlling owner puts it in, if no label decides.
+// ByController returns the job that a pod would be in by its controlling owner alone.
 func ByController(pod *corev1.Pod) (content.Job, bool) {
 	if owner := metav1.GetControllerOf(pod); owner != nil {
-		return named(pod, owner.Kind, owner.Name, string(owner.UID), pod.Labels[appsv1.ControllerRevisionHashLabelKey]), true
+		templateHash := pod.Labels[appsv1.ControllerRevisionHashLabelKey]
+		return newJob(pod, owner.Kind, owner.Name, string(owner.UID), templateHash), true
 	}
 	return content.Job{}, false
 }
 
-// Parent returns the pod that owns this one. It is nil if there is none, if that has gone, or if the pod names its job itself.
-func Parent(ctx context.Context, c kube.Client, pod *corev1.Pod) (*corev1.Pod, error) {
+// Parent returns the pod that owns this one. It returns nil if there is none, if it has been deleted, or if this pod
+// names its job with a label.
+func Parent(ctx context.Context, c Finder, pod *corev1.Pod) (*corev1.Pod, error) {
 	owner := owningPod(pod)
 	if owner == nil || pod.Labels[v1alpha1.LabelJob] != "" {
 		return nil, nil
@@ -109,29 +120,34 @@ func SameOwner(a, b *corev1.Pod) bool {
 	return first != nil && second != nil && first.UID == second.UID
 }
 
-func named(pod *corev1.Pod, kind, name string, identity ...string) content.Job {
+func newJob(pod *corev1.Pod, kind, name string, identity ...string) content.Job {
 	id := content.KeyOf(append([]string{pod.Namespace, kind}, identity...)...)
-	return bounded(string(id), pod.Namespace, kind, name)
+	return clipped(string(id), pod.Namespace, kind, name)
 }
 
-// bounded clips a tenant's text, since it goes into objects that other tenants depend on.
-func bounded(id, namespace, kind, name string) content.Job {
+// clipped returns a Job with its kind and name cut short. A tenant chooses those, and they are stored in objects that
+// other tenants depend on, so their size must be bounded.
+func clipped(id, namespace, kind, name string) content.Job {
 	return content.Job{ID: id, Namespace: namespace, Kind: text.Clip(kind, 63), Name: text.Clip(name, 253)}
 }
 
-// Stamp writes job on pod. The pod then stays in it whatever becomes of its owners, and the controller's cache sees the pod.
+// Stamp records the job in the pod's labels and annotations. The pod then stays in that job whatever happens to its
+// owners. The controller watches only pods with this label.
 func Stamp(pod *corev1.Pod, job content.Job) {
-	if pod.Labels[v1alpha1.LabelJobID] != job.ID { // It may be a copy of another job's pod.
+	if pod.Labels[v1alpha1.LabelJobID] != job.ID {
+		// The pod may be a copy of another job's pod, so remove that job's pins.
 		delete(pod.Labels, v1alpha1.LabelRevision)
-		maps.DeleteFunc(pod.Annotations, func(key, _ string) bool { return strings.HasPrefix(key, v1alpha1.AnnotationPinPrefix) })
+		maps.DeleteFunc(pod.Annotations, func(key, _ string) bool {
+			return strings.HasPrefix(key, v1alpha1.AnnotationPinPrefix)
+		})
 	}
 	metav1.SetMetaDataLabel(&pod.ObjectMeta, v1alpha1.LabelJobID, job.ID)
 	metav1.SetMetaDataAnnotation(&pod.ObjectMeta, v1alpha1.AnnotationJobName, job.Kind+"/"+job.Name)
 }
 
-// Stamped reads what Stamp wrote.
+// Stamped returns the job that Stamp recorded on a pod, and whether there is one.
 func Stamped(pod *corev1.Pod) (content.Job, bool) {
 	id := pod.Labels[v1alpha1.LabelJobID]
 	kind, name, _ := strings.Cut(pod.Annotations[v1alpha1.AnnotationJobName], "/")
-	return bounded(id, pod.Namespace, kind, cmp.Or(name, pod.Name)), id != "" && kind != ""
+	return clipped(id, pod.Namespace, kind, cmp.Or(name, pod.Name)), id != "" && kind != ""
 }

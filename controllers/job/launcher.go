@@ -12,21 +12,21 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 )
 
-// Launcher is a system that marks the pods of one run with labels, since their owners alone do not tell the run.
+// Launcher describes a system, such as Spark, whose pods are grouped into runs by labels rather than by their owners.
 type Launcher struct {
-	// Kind is what status calls such a job.
+	// Kind is the kind that the JobCache's status shows for such a job.
 	Kind string `json:"kind"`
-	// Labels must all be on a pod. Pods that agree on their values are one job.
+	// Labels are the keys that a pod must all have. Pods with the same values for them form one job.
 	Labels []string `json:"labels"`
-	// NameLabel holds the name that status shows. The default is the first of Labels.
+	// NameLabel is the label whose value the status shows as the job's name. The default is the first of Labels.
 	NameLabel string `json:"nameLabel,omitempty"`
-	// OwnerKind, if set, says that the run lasts as long as the highest owner of this kind above its pods.
+	// OwnerKind, if set, makes the run last as long as its pods' topmost owner of this kind.
 	OwnerKind string `json:"ownerKind,omitempty"`
-	// Service is true if the run never finishes, and replaces its pods.
+	// Service is true if the run never finishes and replaces its pods, as a Deployment does.
 	Service bool `json:"service,omitempty"`
 }
 
-// Launchers is the table that decides job identity. The first row that fits a pod applies.
+// Launchers is a list of launchers. The first one whose labels a pod has decides the pod's job.
 type Launchers []Launcher
 
 var builtIn = Launchers{
@@ -36,14 +36,15 @@ var builtIn = Launchers{
 		NameLabel: "jobset.sigs.k8s.io/jobset-name", OwnerKind: kindJobSet,
 	},
 	{
-		// Its leaders' StatefulSet keeps a ControllerRevision for each template, so old pins go with its history.
+		// The leaders' StatefulSet keeps a ControllerRevision for each template, so an old pin is deleted when its
+		// template leaves that history.
 		Kind:      "LeaderWorkerSet",
 		Labels:    []string{"leaderworkerset.sigs.k8s.io/name", "leaderworkerset.sigs.k8s.io/template-revision-hash"},
 		OwnerKind: kindStatefulSet, Service: true,
 	},
 }
 
-// NewLaunchers returns the operator's rows, followed by the built-in ones.
+// NewLaunchers validates the launchers from the chart, and returns them followed by the built-in ones.
 func NewLaunchers(extra []Launcher) (Launchers, error) {
 	for i, launcher := range extra {
 		if problem := launcher.problem(); problem != "" {
@@ -73,21 +74,21 @@ func (l Launcher) problem() string {
 
 func (l Launcher) nameLabel() string { return cmp.Or(l.NameLabel, l.Labels[0]) }
 
-// runOf returns the job that a launcher's labels put a pod in.
-func (l Launchers) runOf(pod *corev1.Pod) (content.Job, bool) {
+// jobOf returns the job that a launcher's labels put a pod in, if any launcher's do.
+func (l Launchers) jobOf(pod *corev1.Pod) (content.Job, bool) {
 	for _, launcher := range l {
 		values := make([]string, len(launcher.Labels))
 		for i, key := range launcher.Labels {
 			values[i] = pod.Labels[key]
 		}
 		if !slices.Contains(values, "") {
-			return named(pod, launcher.Kind, cmp.Or(pod.Labels[launcher.nameLabel()], values[0]), values...), true
+			return newJob(pod, launcher.Kind, cmp.Or(pod.Labels[launcher.nameLabel()], values[0]), values...), true
 		}
 	}
 	return content.Job{}, false
 }
 
-// Of returns the row of a job's kind, or else an empty one.
+// Of returns the launcher of a job, or the zero Launcher if it has none.
 func (l Launchers) Of(job content.Job) Launcher {
 	if i := slices.IndexFunc(l, func(launcher Launcher) bool { return launcher.Kind == job.Kind }); i >= 0 {
 		return l[i]
@@ -95,7 +96,8 @@ func (l Launchers) Of(job content.Job) Launcher {
 	return Launcher{}
 }
 
-// IsService reports whether job never finishes, and so may need to move to another revision when its bytes are gone.
+// IsService reports whether a job never finishes. Such a job may have to move to a new revision when its bytes are
+// gone.
 func (l Launchers) IsService(job content.Job) bool {
 	services := []string{kindReplicaSet, kindReplicationController, kindStatefulSet, kindDaemonSet}
 	return slices.Contains(services, job.Kind) || l.Of(job).Service

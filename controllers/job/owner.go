@@ -30,14 +30,14 @@ const (
 	appsV1                    = "apps/v1"
 )
 
-// apiVersions has the kinds of owner that the controller may read.
+// apiVersions has the API version of each kind of owner that the controller has permission to read.
 var apiVersions = map[string]string{
 	kindPod: "v1", kindReplicationController: "v1", kindJob: "batch/v1",
 	kindReplicaSet: appsV1, kindStatefulSet: appsV1, kindDaemonSet: appsV1,
 	kindJobSet: "jobset.x-k8s.io/v1alpha2",
 }
 
-// Owner is an object that can make a job's pods. Its JSON form is stored in pins.
+// Owner is an object that can create a job's pods. Its JSON form is stored in pins.
 type Owner struct {
 	APIVersion string `json:"apiVersion"`
 	Kind       string `json:"kind"`
@@ -48,7 +48,7 @@ type Owner struct {
 	RevisionHash string `json:"revisionHash,omitempty"`
 }
 
-// State says whether an owner can still make a pod. Of several owners, the highest state is the job's.
+// State says whether an owner can still create a pod. A job with several owners has the highest of their states.
 type State int
 
 // The states.
@@ -58,15 +58,16 @@ const (
 	Active
 )
 
-// OwnerOf returns the owner for whose life a pod keeps its job's pin. It is nil if the pod has none, or names its job itself.
+// OwnerOf returns the owner whose lifetime decides how long the job's pin is kept. It returns nil if the pod has no
+// owner, or names its job with a label.
 func (l Launchers) OwnerOf(ctx context.Context, live client.Reader, pod *corev1.Pod, job content.Job) (*Owner, error) {
-	direct := ownerAbove(pod)
+	directJob := ownerOfObject(pod)
 	if job.Kind == kindLabel {
 		return nil, nil
 	}
 	kind := l.Of(job).OwnerKind
-	found := direct
-	for owner, depth := direct, 0; kind != "" && owner != nil && depth < maxOwners; depth++ {
+	found := directJob
+	for owner, depth := directJob, 0; kind != "" && owner != nil && depth < maxOwnerDepth; depth++ {
 		if owner.Kind == kind {
 			found = owner
 		}
@@ -74,21 +75,22 @@ func (l Launchers) OwnerOf(ctx context.Context, live client.Reader, pod *corev1.
 		if object == nil {
 			return found, err
 		}
-		owner = ownerAbove(object)
+		owner = ownerOfObject(object)
 	}
 	return found, nil
 }
 
-// ownerAbove returns an object's controlling owner, or else the pod that owns it.
-func ownerAbove(object metav1.Object) *Owner {
+// ownerOfObject returns an object's controlling owner, or else the pod that owns it, or else nil.
+func ownerOfObject(object metav1.Object) *Owner {
 	ref := cmp.Or(metav1.GetControllerOf(object), owningPod(object))
 	if ref == nil {
 		return nil
 	}
-	// A tenant wrote these, and they go into objects that other tenants depend on.
+	// A tenant wrote these values, and they are stored in objects that other tenants depend on, so bound their size.
 	return &Owner{
 		APIVersion: text.Clip(ref.APIVersion, 253), Kind: text.Clip(ref.Kind, 63), Name: text.Clip(ref.Name, 253),
-		UID: types.UID(text.Clip(string(ref.UID), 63)), RevisionHash: object.GetLabels()[appsv1.ControllerRevisionHashLabelKey],
+		UID:          types.UID(text.Clip(string(ref.UID), 63)),
+		RevisionHash: object.GetLabels()[appsv1.ControllerRevisionHashLabelKey],
 	}
 }
 
@@ -100,8 +102,11 @@ func OwnerByName(job content.Job) *Owner {
 	return &Owner{APIVersion: apiVersions[job.Kind], Kind: job.Kind, Name: job.Name}
 }
 
-// read returns the owner's object. If that is nil, the state says whether it has gone or cannot be read.
-func (o Owner) read(ctx context.Context, live client.Reader, namespace string) (*unstructured.Unstructured, State, error) {
+// read returns the owner's object. If it returns nil, the state is Ended for a deleted owner and Unknown for one that
+// cannot be read.
+func (o Owner) read(
+	ctx context.Context, live client.Reader, namespace string,
+) (*unstructured.Unstructured, State, error) {
 	if o.APIVersion == "" || o.APIVersion != apiVersions[o.Kind] || len(validation.IsDNS1123Subdomain(o.Name)) > 0 {
 		return nil, Unknown, nil
 	}
@@ -117,7 +122,7 @@ func (o Owner) read(ctx context.Context, live client.Reader, namespace string) (
 	return object, Active, nil
 }
 
-// StateOf asks the API server about owners. With none, it is Ended.
+// StateOf reads owners from the API server, and returns the highest of their states. With no owners it returns Ended.
 func StateOf(ctx context.Context, live client.Reader, namespace string, owners ...Owner) (State, error) {
 	highest := Ended
 	for _, owner := range owners {
@@ -140,8 +145,10 @@ func (o Owner) state(ctx context.Context, live client.Reader, namespace string) 
 	case o.revisionName() == "":
 		return Active, nil
 	}
-	// A template that has left the owner's history cannot be rolled back to.
-	revision := &metav1.PartialObjectMetadata{TypeMeta: metav1.TypeMeta{APIVersion: appsV1, Kind: "ControllerRevision"}}
+	// Once the pods' template has left the owner's history, no rollback can bring such pods back.
+	revision := &metav1.PartialObjectMetadata{
+		TypeMeta: metav1.TypeMeta{APIVersion: appsV1, Kind: "ControllerRevision"},
+	}
 	err = live.Get(ctx, client.ObjectKey{Namespace: namespace, Name: o.revisionName()}, revision)
 	if apierrors.IsNotFound(err) {
 		return Ended, nil
@@ -158,15 +165,16 @@ func (o Owner) finished(object *unstructured.Unstructured) bool {
 		conditions, _, _ := unstructured.NestedSlice(object.Object, "status", "conditions")
 		return slices.ContainsFunc(conditions, func(value any) bool {
 			condition, _ := value.(map[string]any)
-			return condition["status"] == "True" && slices.Contains([]any{"Complete", "Completed", "Failed"}, condition["type"])
+			return condition["status"] == "True" &&
+				slices.Contains([]any{"Complete", "Completed", "Failed"}, condition["type"])
 		})
 	}
 	return false
 }
 
-// revisionName is that of the ControllerRevision with the pods' template, if the owner keeps such.
+// revisionName returns the name of the ControllerRevision that holds the pods' template, or "" if the owner keeps none.
 func (o Owner) revisionName() string {
-	const maxPrefix = 223 // as Kubernetes cuts it
+	const maxPrefix = 223 // Kubernetes cuts the owner's name to this length.
 	switch {
 	case o.RevisionHash != "" && o.Kind == kindStatefulSet:
 		return o.RevisionHash
@@ -176,7 +184,8 @@ func (o Owner) revisionName() string {
 	return ""
 }
 
-// IsRollback reports whether the owner's pods have a template that a later one had replaced. Their user wants the old bytes too.
+// IsRollback reports whether the owner has gone back to a pod template that a later one had replaced. A user who rolls
+// back expects the old bytes too.
 func (o Owner) IsRollback(ctx context.Context, live client.Reader, namespace string) (bool, error) {
 	if o.Kind == kindReplicaSet {
 		object, _, err := o.read(ctx, live, namespace)
@@ -184,7 +193,7 @@ func (o Owner) IsRollback(ctx context.Context, live client.Reader, namespace str
 			return false, err
 		}
 		for key := range object.GetAnnotations() {
-			// A Deployment, and an Argo Rollout, lists there the numbers under which it used the ReplicaSet before.
+			// A Deployment or an Argo Rollout sets this annotation when it reuses an earlier ReplicaSet.
 			if strings.HasSuffix(key, "/revision-history") {
 				return true, nil
 			}
@@ -193,11 +202,15 @@ func (o Owner) IsRollback(ctx context.Context, live client.Reader, namespace str
 	if o.revisionName() == "" {
 		return false, nil
 	}
-	history := &metav1.PartialObjectMetadataList{TypeMeta: metav1.TypeMeta{APIVersion: appsV1, Kind: "ControllerRevisionList"}}
+	history := &metav1.PartialObjectMetadataList{
+		TypeMeta: metav1.TypeMeta{APIVersion: appsV1, Kind: "ControllerRevisionList"},
+	}
 	if err := live.List(ctx, history, client.InNamespace(namespace)); err != nil {
 		return false, err
 	}
-	own := slices.IndexFunc(history.Items, func(item metav1.PartialObjectMetadata) bool { return item.Name == o.revisionName() })
+	own := slices.IndexFunc(history.Items, func(item metav1.PartialObjectMetadata) bool {
+		return item.Name == o.revisionName()
+	})
 	return own >= 0 && slices.ContainsFunc(history.Items, func(item metav1.PartialObjectMetadata) bool {
 		ref := metav1.GetControllerOf(&item)
 		return ref != nil && ref.UID == o.UID && item.CreationTimestamp.After(history.Items[own].CreationTimestamp.Time)

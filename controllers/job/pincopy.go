@@ -10,10 +10,10 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 )
 
-var revisionID = regexp.MustCompile(`^[0-9a-f]{16}$`)
+var revisionIDPattern = regexp.MustCompile(`^[0-9a-f]{16}$`)
 
-// PinCopy is the part of a settled pin that decides its bytes. A pod carries one for each JobCache that it was given,
-// so that the pin can be made again if it is lost. Its JSON form is stored on pods.
+// PinCopy is the part of a committed pin that determines its bytes. A pod has one in an annotation for each JobCache
+// that it has mounted, so that a deleted pin can be recovered.
 type PinCopy struct {
 	Revision string                 `json:"revision"`
 	Serial   string                 `json:"serial"`
@@ -24,11 +24,12 @@ type PinCopy struct {
 func PinCopyOf(pod *corev1.Pod, jobCache string) *PinCopy {
 	var found PinCopy
 	err := json.Unmarshal([]byte(pod.Annotations[v1alpha1.AnnotationPinPrefix+jobCache]), &found)
-	if err != nil || !IsRevisionID(found.Revision) || found.Serial == "" { // its user can write there too
+	if err != nil || !IsRevisionID(found.Revision) || found.Serial == "" {
+		// The pod's user can edit the annotation, so it may hold anything.
 		return nil
 	}
 	return &found
 }
 
-// IsRevisionID reports whether text from a tenant or a node can be a revision's id.
-func IsRevisionID(text string) bool { return revisionID.MatchString(text) }
+// IsRevisionID reports whether untrusted text has the form of a revision's id.
+func IsRevisionID(text string) bool { return revisionIDPattern.MatchString(text) }

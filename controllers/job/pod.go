@@ -6,21 +6,21 @@ import (
 	"errors"
 	"slices"
 
-	storagev1 "k8s.io/api/storage/v1"
-
 	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
 )
 
-// Indexes of pods.
+// The names of the indexes of pods.
 const (
-	// ByJob takes a job's id, and finds the pods that are stamped with it.
+	// ByJob takes a job's id, and finds the pods that are labelled with it.
 	ByJob = "job"
-	// ByRun also finds those that would join it now, as after an owner has adopted them or the launchers have changed.
+	// ByRun is like ByJob, but also finds the pods that would be put in the job if they were created now, because an
+	// owner has adopted them or the launchers have changed.
 	ByRun = "run"
-	// ByGivenCache takes a JobCache's "namespace/name", and finds the pods that were given its items.
+	// ByGivenCache takes a JobCache's "namespace/name", and finds the pods that have a copy of a pin to it.
 	ByGivenCache = "givenCache"
 )
 
@@ -38,8 +38,8 @@ func (l Launchers) Index(ctx context.Context, indexer client.FieldIndexer) error
 			return keys
 		}),
 		indexer.IndexField(ctx, &corev1.Pod{}, ByRun, func(pod client.Object) []string {
-			if direct, ok := l.direct(pod.(*corev1.Pod)); ok {
-				return append(stamped(pod), direct.ID)
+			if directJob, ok := l.directJob(pod.(*corev1.Pod)); ok {
+				return append(stamped(pod), directJob.ID)
 			}
 			return stamped(pod)
 		}),
@@ -62,18 +62,20 @@ func MainCache(pod *corev1.Pod) string {
 	return cmp.Or(append([]string{pod.Labels[v1alpha1.LabelUse]}, Caches(pod)...)...)
 }
 
-// Mounts reports whether a container of the pod mounts a JobCache. kubelet asks for no other volume.
+// Mounts reports whether one of the pod's containers mounts a JobCache. kubelet does not set up an unmounted volume.
 func Mounts(pod *corev1.Pod, jobCache string) bool {
 	return slices.ContainsFunc(pod.Spec.Volumes, func(volume corev1.Volume) bool {
 		mounted := func(container corev1.Container) bool {
-			return slices.ContainsFunc(container.VolumeMounts, func(mount corev1.VolumeMount) bool { return mount.Name == volume.Name })
+			return slices.ContainsFunc(container.VolumeMounts, func(mount corev1.VolumeMount) bool {
+				return mount.Name == volume.Name
+			})
 		}
 		return IsOurs(volume) && volume.CSI.VolumeAttributes[v1alpha1.AttributeJobCache] == jobCache &&
 			(slices.ContainsFunc(pod.Spec.Containers, mounted) || slices.ContainsFunc(pod.Spec.InitContainers, mounted))
 	})
 }
 
-// IsOurs reports whether the agent serves volume.
+// IsOurs reports whether a volume uses jobcache's CSI driver.
 func IsOurs(volume corev1.Volume) bool {
 	return volume.CSI != nil && volume.CSI.Driver == v1alpha1.DriverName
 }
@@ -83,12 +85,14 @@ func Finished(pod *corev1.Pod) bool {
 	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
 }
 
-// Unschedulable reports whether a condition says that no node has room. Such a pod may wait for days, and makes no node busy.
+// Unschedulable reports whether a condition says that the scheduler found no node for the pod.
 func Unschedulable(condition corev1.PodCondition) bool {
 	return condition.Type == corev1.PodScheduled && condition.Reason == corev1.PodReasonUnschedulable
 }
 
-// HasDriver reports whether a node's kubelet knows our agent.
+// HasDriver reports whether jobcache's agent has registered with a node's kubelet.
 func HasDriver(object *storagev1.CSINode) bool {
-	return slices.ContainsFunc(object.Spec.Drivers, func(driver storagev1.CSINodeDriver) bool { return driver.Name == v1alpha1.DriverName })
+	return slices.ContainsFunc(object.Spec.Drivers, func(driver storagev1.CSINodeDriver) bool {
+		return driver.Name == v1alpha1.DriverName
+	})
 }

@@ -18,14 +18,16 @@ import (
 )
 
 const (
-	directoriesKept  = 32
-	keepDirectory    = 10 * time.Minute
-	keepFailedLookup = 10 * time.Second
+	maxCachedDirectories = 32
+	directoryTTL         = 10 * time.Minute
+	failedLookupTTL      = 10 * time.Second
 )
 
-// directory is a directory item's files, laid end to end in path order. A large one is in temporary files.
+// directory treats a directory item's files as one stream, concatenated in path order, so that a split can be given as
+// an offset into the directory. A large one is kept in temporary files.
 type directory struct {
-	// bounds has, for each file and once more at the end, where its path starts in paths and its offset in the directory.
+	// paths has all paths concatenated. bounds has two numbers for each file, and two more for the end: where its path
+	// starts in paths, and where its bytes start in the stream.
 	paths, bounds *spill.Buffer
 }
 
@@ -33,7 +35,7 @@ const boundSize = 16
 
 func newDirectory(dir *spill.Dir, blobs listing.Blobs) (*directory, error) {
 	d := &directory{paths: dir.NewBuffer(), bounds: dir.NewBuffer()}
-	// A pod may be using a directory that the cache has dropped, so only the collector knows when its files can go.
+	// A reconcile may still use a directory that the cache has dropped, so the garbage collector closes its files.
 	runtime.AddCleanup(d, (*spill.Buffer).Close, d.paths)
 	runtime.AddCleanup(d, (*spill.Buffer).Close, d.bounds)
 	var offset int64
@@ -59,7 +61,8 @@ func newDirectory(dir *spill.Dir, blobs listing.Blobs) (*directory, error) {
 func (d *directory) file(index int) (path string, start int64, err error) {
 	defer runtime.KeepAlive(d)
 	var bounds [3]int64
-	if err := binary.Read(io.NewSectionReader(d.bounds, int64(index)*boundSize, 2*boundSize), binary.LittleEndian, bounds[:]); err != nil {
+	reader := io.NewSectionReader(d.bounds, int64(index)*boundSize, 2*boundSize)
+	if err := binary.Read(reader, binary.LittleEndian, bounds[:]); err != nil {
 		return "", 0, err
 	}
 	text := make([]byte, bounds[2]-bounds[0])
@@ -67,8 +70,8 @@ func (d *directory) file(index int) (path string, start int64, err error) {
 	return string(text), bounds[1], err
 }
 
-// locate returns the file that an offset into the subdirectory at path falls in, and the offset in that file.
-// The last file takes what is past the end. A path that is no subdirectory is taken for a file.
+// locate takes an offset into the subdirectory at path, and returns the file that contains it and the offset within
+// that file. An offset past the end belongs to the last file. If path is not a subdirectory, it is treated as a file.
 func (d *directory) locate(path string, offset int64) (_ string, _ int64, failure error) {
 	file := func(index int) (string, int64) {
 		path, start, err := d.file(index)
@@ -92,8 +95,8 @@ func (d *directory) locate(path string, offset int64) (_ string, _ int64, failur
 	return found, offset - (start - base), failure
 }
 
-// directories reads listings in the background, since a large one may have to come from its source again.
-type directories struct {
+// directoryCache reads listings in the background, because a large one may have to be listed from its source again.
+type directoryCache struct {
 	access *revision.Access
 
 	mu    sync.Mutex
@@ -105,29 +108,31 @@ type lookup struct {
 	err       error
 }
 
-// get returns errNotYet until the listing has been read.
-func (d *directories) get(ctx context.Context, record *revision.Record, item *revision.Item) (*directory, error) {
-	key := record.Namespace + "/" + item.Directory.Digest // one tenant's failure is not another's
+// get returns errNotCheckedYet until the listing has been read.
+func (d *directoryCache) get(ctx context.Context, record *revision.Record, item *revision.Item) (*directory, error) {
+	// The key has the namespace, so that one tenant's failure is not served to another.
+	key := record.Namespace + "/" + item.Directory.Digest
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if found, ok := d.known.Get(key); ok {
 		return found.(lookup).directory, found.(lookup).err
 	}
-	d.known.Add(key, lookup{err: errNotYet}, keepDirectory)
+	d.known.Add(key, lookup{err: errNotCheckedYet}, directoryTTL)
 	go func() {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), keepDirectory)
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), directoryTTL)
 		defer cancel()
 		if files, err := d.read(ctx, record, item); err != nil {
-			d.known.Add(key, lookup{err: err}, keepFailedLookup)
+			d.known.Add(key, lookup{err: err}, failedLookupTTL)
 		} else {
-			d.known.Add(key, lookup{directory: files}, keepDirectory)
-			time.AfterFunc(keepDirectory+time.Second, func() { d.known.Get(key) }) // which drops it, once expired
+			d.known.Add(key, lookup{directory: files}, directoryTTL)
+			// Get drops an expired element, which lets its temporary files be closed.
+			time.AfterFunc(directoryTTL+time.Second, func() { d.known.Get(key) })
 		}
 	}()
-	return nil, errNotYet
+	return nil, errNotCheckedYet
 }
 
-func (d *directories) read(ctx context.Context, record *revision.Record, item *revision.Item) (*directory, error) {
+func (d *directoryCache) read(ctx context.Context, record *revision.Record, item *revision.Item) (*directory, error) {
 	files, err := d.access.Listing(ctx, record, item)
 	if err != nil {
 		return nil, err

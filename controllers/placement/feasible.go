@@ -10,14 +10,14 @@ import (
 	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
 )
 
-// suitable returns the nodes that a pod could run on, were they empty, and that its own preferences put first.
-// To choose only among those is how we yield to the pod, whatever weights it has used.
-func suitable(pod *corev1.Pod, nodes map[string]*node) []*node {
+// feasibleNodes returns the nodes that a pod could run on if they were empty. Of those it keeps only the ones that the
+// pod's own preferred affinity scores highest, so that our preference never overrides the pod's, whatever its weights.
+func feasibleNodes(pod *corev1.Pod, nodes map[string]*node) []*node {
 	required := nodeaffinity.GetRequiredNodeAffinity(pod)
 	requests := resourcehelper.PodRequests(pod, resourcehelper.PodResourcesOptions{})
-	liked, err := nodeaffinity.NewPreferredSchedulingTerms(preferredTerms(pod))
+	preferences, err := nodeaffinity.NewPreferredSchedulingTerms(preferredTerms(pod))
 	if err != nil {
-		return nil // the scheduler will say what is wrong
+		return nil // The scheduler will report the invalid affinity.
 	}
 	found := make([]*node, 0, len(nodes))
 	var top int64
@@ -28,7 +28,7 @@ func suitable(pod *corev1.Pod, nodes map[string]*node) []*node {
 		if matches, _ := required.Match(n.object); !matches {
 			continue
 		}
-		switch score := liked.Score(n.object); {
+		switch score := preferences.Score(n.object); {
 		case score > top:
 			top, found = score, append(found[:0], n)
 		case score == top:
@@ -38,13 +38,15 @@ func suitable(pod *corev1.Pod, nodes map[string]*node) []*node {
 	return found
 }
 
-// tolerates heeds PreferNoSchedule too, which the scheduler does not for a nominated node.
+// tolerates reports whether a pod tolerates all of a node's taints. That includes PreferNoSchedule, because the
+// scheduler ignores such a taint on a nominated node.
 func tolerates(pod *corev1.Pod, object *corev1.Node) bool {
-	repels := func(taint corev1.Taint) bool {
+	untolerated := func(taint corev1.Taint) bool {
 		return !corev1helper.TolerationsTolerateTaint(logr.Discard(), pod.Spec.Tolerations, &taint, true)
 	}
-	cordoned := object.Spec.Unschedulable && repels(corev1.Taint{Key: corev1.TaintNodeUnschedulable, Effect: corev1.TaintEffectNoSchedule})
-	return !cordoned && !slices.ContainsFunc(object.Spec.Taints, repels)
+	cordon := corev1.Taint{Key: corev1.TaintNodeUnschedulable, Effect: corev1.TaintEffectNoSchedule}
+	cordoned := object.Spec.Unschedulable && untolerated(cordon)
+	return !cordoned && !slices.ContainsFunc(object.Spec.Taints, untolerated)
 }
 
 func fits(requests corev1.ResourceList, object *corev1.Node) bool {
@@ -56,25 +58,31 @@ func fits(requests corev1.ResourceList, object *corev1.Node) bool {
 	return true
 }
 
-// weighsOtherPods reports whether a pod has a soft rule about other pods. The scheduler gives
-// any node preference, however light, as many points as such a rule, so the only way to yield is to add none.
-func weighsOtherPods(pod *corev1.Pod) bool {
-	affinity := pod.Spec.Affinity
-	if affinity != nil && (affinity.PodAffinity != nil && len(affinity.PodAffinity.PreferredDuringSchedulingIgnoredDuringExecution) > 0 ||
-		affinity.PodAntiAffinity != nil && len(affinity.PodAntiAffinity.PreferredDuringSchedulingIgnoredDuringExecution) > 0) {
-		return true
+// hasSoftPodConstraints reports whether a pod has preferred pod affinity, anti-affinity or a soft topology spread. The
+// scheduler normalizes scores, so even the lightest node preference would count as much as such a rule. These pods
+// therefore get no preferred nodes.
+func hasSoftPodConstraints(pod *corev1.Pod) bool {
+	if affinity := pod.Spec.Affinity; affinity != nil {
+		if a := affinity.PodAffinity; a != nil && len(a.PreferredDuringSchedulingIgnoredDuringExecution) > 0 {
+			return true
+		}
+		if a := affinity.PodAntiAffinity; a != nil && len(a.PreferredDuringSchedulingIgnoredDuringExecution) > 0 {
+			return true
+		}
 	}
-	return slices.ContainsFunc(pod.Spec.TopologySpreadConstraints, func(constraint corev1.TopologySpreadConstraint) bool {
-		return constraint.WhenUnsatisfiable == corev1.ScheduleAnyway
+	return slices.ContainsFunc(pod.Spec.TopologySpreadConstraints, func(spread corev1.TopologySpreadConstraint) bool {
+		return spread.WhenUnsatisfiable == corev1.ScheduleAnyway
 	})
 }
 
-// scoredInFull is the most nodes of which kube-scheduler always scores all.
-const scoredInFull = 100
+// maxNodesFullyScored is the largest cluster in which kube-scheduler scores every node. In a larger one it samples.
+const maxNodesFullyScored = 100
 
-// needsNomination reports whether the scheduler might never look at a preferred node, and may safely be told to try it first.
+// needsNomination reports whether to set the pod's nominatedNodeName. That is needed when the scheduler's sample may
+// miss the preferred node, and is safe only for some pods.
 func needsNomination(pod *corev1.Pod, clusterSize int) bool {
-	// It is preemption that withdraws a nomination that came to nothing. One that stayed would hide the pod from autoscalers.
+	// Only preemption clears a nomination that did not work out, and one that stays hides the pod from autoscalers.
 	preempts := pod.Spec.PreemptionPolicy == nil || *pod.Spec.PreemptionPolicy != corev1.PreemptNever
-	return clusterSize > scoredInFull && preempts && pod.Spec.SchedulerName == corev1.DefaultSchedulerName && len(preferredTerms(pod)) == 0
+	return clusterSize > maxNodesFullyScored && preempts &&
+		pod.Spec.SchedulerName == corev1.DefaultSchedulerName && len(preferredTerms(pod)) == 0
 }

@@ -14,31 +14,32 @@ import (
 	"github.com/jobcache/jobcache/controllers/job"
 )
 
-// gatedCountsFor is how long a steered pod that another gate holds counts on its preferred node. That spreads a burst,
-// while pods that wait in a queue for hours make no node busy.
-const gatedCountsFor = 30 * time.Second
+// gatedPodCountsFor is how long a pod counts on its preferred node while another controller's gate still holds it. That
+// is long enough to spread a burst, but a pod that is queued for hours does not make a node look busy.
+const gatedPodCountsFor = 30 * time.Second
 
-// fleet is the nodes, and the jobcache pods on each. It follows the watches, and also knows what we have only just decided.
-type fleet struct {
+// nodeCache tracks the nodes, and how many jobcache pods each has or is about to get. Like kube-scheduler's cache, it
+// follows the watches, and also counts a pod as soon as a node has been chosen for it.
+type nodeCache struct {
 	mu    sync.Mutex
 	nodes map[string]*node
-	seats map[types.UID]seat
-	// dueSince has the time at which we saw a pod become due.
-	dueSince map[types.UID]time.Time
-	// gatedUntil has the pods that we have steered and that another gate still holds, with the time at which each
-	// stops counting on its preferred node.
+	pods  map[types.UID]assumedPod
+	// readySince has the time at which each gated pod was first seen to be ready for placement.
+	readySince map[types.UID]time.Time
+	// gatedUntil has the placed pods that another gate still holds, and the time at which each stops counting on its
+	// preferred node.
 	gatedUntil map[types.UID]time.Time
-	// liftedByOther is when we last saw a gate go that we had not lifted ourselves.
-	liftedByOther time.Time
+	// ungatedByOther is when another replica was last seen to remove our gate from a pod.
+	ungatedByOther time.Time
 }
 
 type node struct {
 	name string
 	hash uint64
-	// object is nil if only a pod or a CSINode has named the node.
+	// object is nil if the node is known only from a pod or a CSINode.
 	object    *corev1.Node
 	hasDriver bool
-	// pods includes pending.
+	// pods counts all of the node's jobcache pods, and pending those of them that are not running yet.
 	pods, pending int32
 	// replicas counts the pods of each service.
 	replicas map[types.UID]int
@@ -48,160 +49,167 @@ func newNode(name string) *node {
 	return &node{name: name, hash: xxhash.Sum64String(name), replicas: map[types.UID]int{}}
 }
 
-// seat is what one pod adds to a node's counts.
-type seat struct {
-	// node is empty for a pod that is on its way to none in particular.
+// assumedPod is a pod that counts on a node: the one it is bound to, or else its first preferred node.
+type assumedPod struct {
+	// node is empty for a pod with no preferred node.
 	node    string
 	pending bool
 	service types.UID
-	// assumed is set from our decision until the watch shows it.
-	assumed bool
+	// unconfirmed is true from our choice of a node until the watch shows the pod without its gate.
+	unconfirmed bool
 }
 
-func newFleet() *fleet {
-	return &fleet{
-		nodes: map[string]*node{}, seats: map[types.UID]seat{},
-		dueSince: map[types.UID]time.Time{}, gatedUntil: map[types.UID]time.Time{},
+func newNodeCache() *nodeCache {
+	return &nodeCache{
+		nodes: map[string]*node{}, pods: map[types.UID]assumedPod{},
+		readySince: map[types.UID]time.Time{}, gatedUntil: map[types.UID]time.Time{},
 	}
 }
 
-// change edits a node's record, which lasts as long as it says anything. The caller holds the lock.
-func (f *fleet) change(name string, edit func(*node)) {
-	n := f.nodes[name]
+// editNode changes a node's record, creating it if needed and deleting it once it is empty. The caller holds the lock.
+func (c *nodeCache) editNode(name string, edit func(*node)) {
+	n := c.nodes[name]
 	if n == nil {
 		n = newNode(name)
-		f.nodes[name] = n
+		c.nodes[name] = n
 	}
 	edit(n)
 	if n.object == nil && !n.hasDriver && n.pods == 0 {
-		delete(f.nodes, name)
+		delete(c.nodes, name)
 	}
 }
 
-func (f *fleet) seeNode(object *corev1.Node, exists bool) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.change(object.Name, func(n *node) {
-		if n.object = nil; exists {
+func (c *nodeCache) updateNode(object *corev1.Node, exists bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.editNode(object.Name, func(n *node) {
+		n.object = nil
+		if exists {
 			n.object = object
 		}
 	})
 }
 
-func (f *fleet) seeDrivers(object *storagev1.CSINode, exists bool) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.change(object.Name, func(n *node) { n.hasDriver = exists && job.HasDriver(object) })
+func (c *nodeCache) updateCSINode(object *storagev1.CSINode, exists bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.editNode(object.Name, func(n *node) { n.hasDriver = exists && job.HasDriver(object) })
 }
 
-func (f *fleet) seePod(pod *corev1.Pod, exists bool) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
+func (c *nodeCache) updatePod(pod *corev1.Pod, exists bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	if exists && Gated(pod) {
-		if _, seen := f.dueSince[pod.UID]; !seen && due(pod) {
-			f.dueSince[pod.UID] = time.Now()
+		if _, seen := c.readySince[pod.UID]; !seen && due(pod) {
+			c.readySince[pod.UID] = time.Now()
 		}
 		return
 	}
-	_, wasDue := f.dueSince[pod.UID]
-	if wasDue && exists && !f.seats[pod.UID].assumed {
-		f.liftedByOther = time.Now()
+	_, wasReady := c.readySince[pod.UID]
+	if wasReady && exists && !c.pods[pod.UID].unconfirmed {
+		c.ungatedByOther = time.Now()
 	}
-	delete(f.dueSince, pod.UID)
-	f.unseat(pod.UID)
+	delete(c.readySince, pod.UID)
+	c.removePod(pod.UID)
 	stillGated := exists && len(pod.Spec.SchedulingGates) > 0
 	if !stillGated {
-		delete(f.gatedUntil, pod.UID)
-	} else if wasDue {
-		f.gatedUntil[pod.UID] = time.Now().Add(gatedCountsFor)
+		delete(c.gatedUntil, pod.UID)
+	} else if wasReady {
+		c.gatedUntil[pod.UID] = time.Now().Add(gatedPodCountsFor)
 	}
-	switch headedFor := preferredNodes(pod); {
+	switch preferredNames := preferredNodes(pod); {
 	case !exists || job.Finished(pod):
-	case stillGated && time.Now().After(f.gatedUntil[pod.UID]):
+		// The pod no longer counts anywhere.
+	case stillGated && time.Now().After(c.gatedUntil[pod.UID]):
+		// The pod is queued behind another gate, and counts again once that is removed.
 	case pod.Spec.NodeName != "":
-		f.seat(pod.UID, seat{node: pod.Spec.NodeName, pending: pod.Status.Phase != corev1.PodRunning, service: serviceOf(pod)})
-	case len(headedFor) > 0 && pod.DeletionTimestamp == nil && !slices.ContainsFunc(pod.Status.Conditions, job.Unschedulable):
-		f.seat(pod.UID, seat{node: headedFor[0], pending: true, service: serviceOf(pod)})
+		pending := pod.Status.Phase != corev1.PodRunning
+		c.addPod(pod.UID, assumedPod{node: pod.Spec.NodeName, pending: pending, service: serviceOf(pod)})
+	case len(preferredNames) > 0 && pod.DeletionTimestamp == nil &&
+		!slices.ContainsFunc(pod.Status.Conditions, job.Unschedulable):
+		c.addPod(pod.UID, assumedPod{node: preferredNames[0], pending: true, service: serviceOf(pod)})
 	}
 }
 
-// serviceOf returns the owner that keeps a pod as one of its replicas, if there is one.
+// serviceOf returns the UID of the owner that keeps the pod as one of its replicas, or "" if there is none.
 func serviceOf(pod *corev1.Pod) types.UID {
-	if owner := metav1.GetControllerOfNoCopy(pod); owner != nil && slices.Contains([]string{"ReplicaSet", "StatefulSet", "ReplicationController"}, owner.Kind) {
+	owner := metav1.GetControllerOfNoCopy(pod)
+	if owner != nil && slices.Contains([]string{"ReplicaSet", "StatefulSet", "ReplicationController"}, owner.Kind) {
 		return owner.UID
 	}
 	return ""
 }
 
-// waited returns how long a pod has been due, and false if there is nothing to do for it.
-func (f *fleet) waited(pod types.UID) (time.Duration, bool) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	since, waiting := f.dueSince[pod]
-	return time.Since(since), waiting && !f.seats[pod].assumed
+// waited returns how long a pod has been ready for placement. It returns false if the pod does not need placing.
+func (c *nodeCache) waited(pod types.UID) (time.Duration, bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	since, waiting := c.readySince[pod]
+	return time.Since(since), waiting && !c.pods[pod].unconfirmed
 }
 
-// quiet returns how long it is since another replica lifted a gate.
-func (f *fleet) quiet() time.Duration {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return time.Since(f.liftedByOther)
+// sinceOtherUngated returns the time since another replica last removed our gate from a pod.
+func (c *nodeCache) sinceOtherUngated() time.Duration {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return time.Since(c.ungatedByOther)
 }
 
-// reserve makes a choice and counts the pod at once, so that the next pod of a burst sees it.
-func (f *fleet) reserve(pod *corev1.Pod, choose func(map[string]*node) choice) choice {
-	f.mu.Lock()
-	defer f.mu.Unlock()
+// assume calls choose and immediately counts the pod on the chosen node, so that the next pod of a burst sees it there.
+func (c *nodeCache) assume(pod *corev1.Pod, choose func(map[string]*node) choice) choice {
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	now := time.Now()
-	for uid, until := range f.gatedUntil {
+	for uid, until := range c.gatedUntil {
 		if now.After(until) {
-			f.unseat(uid)
-			delete(f.gatedUntil, uid)
+			c.removePod(uid)
+			delete(c.gatedUntil, uid)
 		}
 	}
-	chosen := choose(f.nodes)
-	if _, waiting := f.dueSince[pod.UID]; waiting {
-		taken := seat{pending: true, service: serviceOf(pod), assumed: true}
+	chosen := choose(c.nodes)
+	if _, waiting := c.readySince[pod.UID]; waiting {
+		assumption := assumedPod{pending: true, service: serviceOf(pod), unconfirmed: true}
 		if len(chosen.nodes) > 0 {
-			taken.node = chosen.nodes[0].name
+			assumption.node = chosen.nodes[0].name
 		}
-		f.unseat(pod.UID)
-		f.seat(pod.UID, taken)
+		c.removePod(pod.UID)
+		c.addPod(pod.UID, assumption)
 	}
 	return chosen
 }
 
-// release takes back a choice that could not be written.
-func (f *fleet) release(pod types.UID) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if f.seats[pod].assumed {
-		f.unseat(pod)
+// forget undoes assume, after the choice could not be written to the pod.
+func (c *nodeCache) forget(pod types.UID) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.pods[pod].unconfirmed {
+		c.removePod(pod)
 	}
 }
 
-func (f *fleet) seat(pod types.UID, s seat) {
-	f.seats[pod] = s
-	f.count(s, 1)
+func (c *nodeCache) addPod(uid types.UID, pod assumedPod) {
+	c.pods[uid] = pod
+	c.count(pod, 1)
 }
 
-func (f *fleet) unseat(pod types.UID) {
-	f.count(f.seats[pod], -1)
-	delete(f.seats, pod)
+func (c *nodeCache) removePod(pod types.UID) {
+	c.count(c.pods[pod], -1)
+	delete(c.pods, pod)
 }
 
-func (f *fleet) count(s seat, delta int32) {
-	if s.node == "" {
+func (c *nodeCache) count(pod assumedPod, delta int32) {
+	if pod.node == "" {
 		return
 	}
-	f.change(s.node, func(n *node) {
+	c.editNode(pod.node, func(n *node) {
 		n.pods += delta
-		if s.pending {
+		if pod.pending {
 			n.pending += delta
 		}
-		if s.service != "" {
-			if n.replicas[s.service] += int(delta); n.replicas[s.service] == 0 {
-				delete(n.replicas, s.service)
+		if pod.service != "" {
+			n.replicas[pod.service] += int(delta)
+			if n.replicas[pod.service] == 0 {
+				delete(n.replicas, pod.service)
 			}
 		}
 	})

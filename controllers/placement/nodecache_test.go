@@ -14,9 +14,9 @@ import (
 
 func TestAPodBehindAnotherGateMakesItsNodeBusyOnlyForAWhile(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := newFleet()
+		f := newNodeCache()
 		pending := func() (count int32) {
-			f.reserve(&corev1.Pod{}, func(nodes map[string]*node) choice {
+			f.assume(&corev1.Pod{}, func(nodes map[string]*node) choice {
 				if nodes["warm"] != nil {
 					count = nodes["warm"].pending
 				}
@@ -26,20 +26,20 @@ func TestAPodBehindAnotherGateMakesItsNodeBusyOnlyForAWhile(t *testing.T) {
 		}
 		pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{UID: "queued"}}
 		pod.Spec.SchedulingGates = []corev1.PodSchedulingGate{{Name: "example.org/queue"}, gate}
-		f.seePod(pod, true)
+		f.updatePod(pod, true)
 
 		pod.Annotations = map[string]string{v1alpha1.AnnotationPreferredNodes: "warm"}
 		pod.Spec.SchedulingGates = pod.Spec.SchedulingGates[:1]
-		f.seePod(pod, true)
+		f.updatePod(pod, true)
 		assert.EqualValues(t, 1, pending())
 
-		time.Sleep(gatedCountsFor + time.Second)
+		time.Sleep(gatedPodCountsFor + time.Second)
 		assert.Zero(t, pending())
-		f.seePod(pod, true)
+		f.updatePod(pod, true)
 		assert.Zero(t, pending(), "an update of the pod does not count it again")
 
 		pod.Spec.SchedulingGates = nil
-		f.seePod(pod, true)
+		f.updatePod(pod, true)
 		assert.EqualValues(t, 1, pending())
 	})
 }

@@ -1,5 +1,5 @@
-// Package placement steers pods towards the nodes that have their data. It adds a preference
-// while a pod is gated, and leaves the decision to the scheduler.
+// Package placement steers pods towards the nodes that have their data. While a pod has our scheduling gate, it adds a
+// preferred node affinity and then removes the gate. The scheduler still makes the decision.
 package placement
 
 import (
@@ -32,18 +32,18 @@ import (
 )
 
 const (
-	// patience is the longest that a pod waits for its JobCache's first check, or for the leader.
-	patience = 3 * time.Second
-	// unknownGateWait is how long another controller has to lift its gate before ours goes first.
+	// maxWait is the longest that a pod waits for its JobCache's first check, or for the leader to place it.
+	maxWait = 3 * time.Second
+	// unknownGateWait is how long another controller has to remove its gate, before we remove ours first.
 	unknownGateWait = 3 * time.Second
-	// workers mostly wait for the API server. They must outnumber those who create a burst of pods.
+	// workers is large because they mostly wait for the API server, and must keep up with a burst of new pods.
 	workers    = 64
 	minRetry   = 10 * time.Millisecond
 	maxRetry   = time.Second
 	apiTimeout = 30 * time.Second
 )
 
-// Placer lifts each pod's gate, with a preference if it has one to give.
+// Placer removes the placement gate from each pod, and adds preferred nodes if there are any.
 type Placer struct {
 	Client    kube.Client
 	Pinner    *pin.Pinner
@@ -51,57 +51,61 @@ type Placer struct {
 	Access    *revision.Access
 	Events    events.EventRecorder
 
-	elected     <-chan struct{}
-	fleet       *fleet
-	warmths     warmths
-	directories directories
+	elected         <-chan struct{}
+	nodeCache       *nodeCache
+	cachedBytesMemo cachedBytesMemo
+	directoryCache  directoryCache
 }
 
 type queue = workqueue.TypedRateLimitingInterface[reconcile.Request]
 
-// Setup starts it on every replica. The leader places pods, since one count of a burst is better than two.
-// The others step in when it has stopped lifting gates, as a dead leader's lease outlasts our patience.
+// Setup adds the controller to mgr. It runs on every replica, but normally only the leader places pods, so that one
+// replica counts all pods of a burst. The others take over when the leader stops removing gates, because a dead
+// leader's lease lasts longer than maxWait.
 func (p *Placer) Setup(mgr manager.Manager) error {
-	p.elected, p.fleet = mgr.Elected(), newFleet()
-	p.warmths.recent = cache.NewLRUExpireCache(warmthsKept)
-	p.directories.access, p.directories.known = p.Access, cache.NewLRUExpireCache(directoriesKept)
+	p.elected = mgr.Elected()
+	p.nodeCache = newNodeCache()
+	p.cachedBytesMemo.recent = cache.NewLRUExpireCache(cachedBytesMemoSize)
+	p.directoryCache.access = p.Access
+	p.directoryCache.known = cache.NewLRUExpireCache(maxCachedDirectories)
 	return builder.ControllerManagedBy(mgr).Named("placement").
 		WithOptions(controller.Options{
 			NeedLeaderElection: new(false), MaxConcurrentReconciles: workers, ReconciliationTimeout: apiTimeout,
 			RateLimiter: workqueue.NewTypedItemExponentialFailureRateLimiter[reconcile.Request](minRetry, maxRetry),
 		}).
-		Watches(&corev1.Node{}, follow(p.fleet.seeNode, nil)).
-		Watches(&storagev1.CSINode{}, follow(p.fleet.seeDrivers, nil)).
-		Watches(&corev1.Pod{}, follow(p.fleet.seePod, due)).
+		Watches(&corev1.Node{}, cacheHandler(p.nodeCache.updateNode, nil)).
+		Watches(&storagev1.CSINode{}, cacheHandler(p.nodeCache.updateCSINode, nil)).
+		Watches(&corev1.Pod{}, cacheHandler(p.nodeCache.updatePod, due)).
 		Watches(&corev1.Pod{}, handler.Funcs{UpdateFunc: func(_ context.Context, e event.UpdateEvent, _ queue) {
-			if p.leading() {
-				countLanding(e.ObjectOld.(*corev1.Pod), e.ObjectNew.(*corev1.Pod))
+			if p.isLeader() {
+				countBinding(e.ObjectOld.(*corev1.Pod), e.ObjectNew.(*corev1.Pod))
 			}
 		}}).
 		Complete(p)
 }
 
-// follow tells see of each change, and then queues the object if wanted says so.
-func follow[T client.Object](see func(object T, exists bool), wanted func(T) bool) handler.EventHandler {
+// cacheHandler passes each change to update, and then queues the object if shouldQueue is set and returns true.
+func cacheHandler[T client.Object](update func(object T, exists bool), shouldQueue func(T) bool) handler.EventHandler {
 	changed := func(object client.Object, q queue) {
-		see(object.(T), true)
-		if wanted != nil && wanted(object.(T)) {
+		update(object.(T), true)
+		if shouldQueue != nil && shouldQueue(object.(T)) {
 			q.Add(reconcile.Request{NamespacedName: client.ObjectKeyFromObject(object)})
 		}
 	}
 	return handler.Funcs{
 		CreateFunc: func(_ context.Context, e event.CreateEvent, q queue) { changed(e.Object, q) },
 		UpdateFunc: func(_ context.Context, e event.UpdateEvent, q queue) {
-			if e.ObjectOld.GetUID() != e.ObjectNew.GetUID() { // replaced while the watch was broken
-				see(e.ObjectOld.(T), false)
+			if e.ObjectOld.GetUID() != e.ObjectNew.GetUID() {
+				// The object was deleted and created again while the watch was broken.
+				update(e.ObjectOld.(T), false)
 			}
 			changed(e.ObjectNew, q)
 		},
-		DeleteFunc: func(_ context.Context, e event.DeleteEvent, _ queue) { see(e.Object.(T), false) },
+		DeleteFunc: func(_ context.Context, e event.DeleteEvent, _ queue) { update(e.Object.(T), false) },
 	}
 }
 
-func (p *Placer) leading() bool {
+func (p *Placer) isLeader() bool {
 	select {
 	case <-p.elected:
 		return true
@@ -110,14 +114,14 @@ func (p *Placer) leading() bool {
 	}
 }
 
-// Reconcile places one pod. It waits by coming back later, so that no JobCache holds up another's pods.
+// Reconcile places one pod. It requeues instead of waiting, so that one JobCache cannot delay another's pods.
 func (p *Placer) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
 	pod := &corev1.Pod{}
 	if err := p.Client.Get(ctx, request.NamespacedName, pod, client.UnsafeDisableDeepCopy); err != nil {
 		return reconcile.Result{}, client.IgnoreNotFound(err)
 	}
 	started := time.Now()
-	waited, waiting := p.fleet.waited(pod.UID)
+	waited, waiting := p.nodeCache.waited(pod.UID)
 	if !waiting || !due(pod) {
 		return reconcile.Result{}, nil
 	}
@@ -127,34 +131,36 @@ func (p *Placer) Reconcile(ctx context.Context, request reconcile.Request) (reco
 			return reconcile.Result{RequeueAfter: -waited}, nil
 		}
 	}
-	if neglected := min(waited, p.fleet.quiet()); !p.leading() && neglected < patience {
-		return reconcile.Result{RequeueAfter: min(maxRetry, patience-neglected)}, nil
+	if leaderIdle := min(waited, p.nodeCache.sinceOtherUngated()); !p.isLeader() && leaderIdle < maxWait {
+		return reconcile.Result{RequeueAfter: min(maxRetry, maxWait-leaderIdle)}, nil
 	}
-	wanted, unknown := p.demandOf(ctx, pod)
-	if errors.Is(unknown, errNotYet) && waited < patience {
-		return reconcile.Result{RequeueAfter: min(max(minRetry, waited/2), patience-waited)}, nil
+	data, dataErr := p.dataOf(ctx, pod)
+	if errors.Is(dataErr, errNotCheckedYet) && waited < maxWait {
+		return reconcile.Result{RequeueAfter: min(max(minRetry, waited/2), maxWait-waited)}, nil
 	}
-	chosen := p.fleet.reserve(pod, func(nodes map[string]*node) choice {
-		if unknown != nil {
-			return noPreference(unknown.Error())
+	chosen := p.nodeCache.assume(pod, func(nodes map[string]*node) choice {
+		if dataErr != nil {
+			return noPreference(dataErr.Error())
 		}
-		return choose(pod, wanted, nodes)
+		return choose(pod, data, nodes)
 	})
-	// A backlog clears sooner with one write for each pod. A pod that stays gated must not hold room on a node.
-	chosen.nominate = chosen.nominate && waited < patience && len(pod.Spec.SchedulingGates) == 1
-	chosen, err := p.steer(ctx, pod, chosen)
+	// Skip the nomination, which is a second write, when pods are backing up. Skip it too for a pod that stays gated,
+	// since a nomination reserves room on the node.
+	chosen.nominate = chosen.nominate && waited < maxWait && len(pod.Spec.SchedulingGates) == 1
+	chosen, err := p.applyChoice(ctx, pod, chosen)
 	if err != nil {
-		p.fleet.release(pod.UID)
+		p.nodeCache.forget(pod.UID)
 		return reconcile.Result{}, kube.IgnoreStale(err)
 	}
 	gateSeconds.Observe((waited + time.Since(started)).Seconds())
 	decisions.WithLabelValues(chosen.basis).Inc()
-	p.announce(pod, chosen)
+	p.emitEvent(pod, chosen)
 	return reconcile.Result{}, nil
 }
 
-// steer lifts the gate with as much of a choice as the cluster's policies let through, and returns that much.
-func (p *Placer) steer(ctx context.Context, pod *corev1.Pod, chosen choice) (choice, error) {
+// applyChoice removes the gate and adds the preferred nodes. If an admission policy refuses those, it removes only the
+// gate. It returns the choice that took effect.
+func (p *Placer) applyChoice(ctx context.Context, pod *corev1.Pod, chosen choice) (choice, error) {
 	version := pod.ResourceVersion
 	if chosen.nominate {
 		switch nominated, err := nominate(ctx, p.Client, pod, version, chosen.nodes[0].name); {
@@ -163,7 +169,8 @@ func (p *Placer) steer(ctx context.Context, pod *corev1.Pod, chosen choice) (cho
 		case kube.IgnoreStale(err) == nil:
 			return chosen, err
 		default:
-			log.FromContext(ctx).Error(err, "Could not nominate a node")
+			log.FromContext(ctx).Error(err, "Could not nominate a node for the pod",
+				"jobCache", pod.Labels[v1alpha1.LabelUse], "node", chosen.nodes[0].name)
 		}
 	}
 	err := lift(ctx, p.Client, pod, version, chosen.nodes)
@@ -171,21 +178,23 @@ func (p *Placer) steer(ctx context.Context, pod *corev1.Pod, chosen choice) (cho
 		if withdrawn, err := nominate(ctx, p.Client, pod, version, ""); err == nil {
 			version = withdrawn
 		}
-		return noPreference(fmt.Sprintf("the API server refused the preference: %v", err)), lift(ctx, p.Client, pod, version, nil)
+		refused := noPreference(fmt.Sprintf("the API server refused the preference: %v", err))
+		return refused, lift(ctx, p.Client, pod, version, nil)
 	}
 	return chosen, err
 }
 
-// namedInEvent keeps an event to one line.
-const namedInEvent = 4
+// maxNodesInEvent keeps an event to one line.
+const maxNodesInEvent = 4
 
-func (p *Placer) announce(pod *corev1.Pod, chosen choice) {
+func (p *Placer) emitEvent(pod *corev1.Pod, chosen choice) {
 	reason, nodes := v1alpha1.ReasonNoPreferredNodes, "no node"
 	if names := namesOf(chosen.nodes); len(names) > 0 {
-		reason, nodes = v1alpha1.ReasonPreferredNodes, strings.Join(names[:min(len(names), namedInEvent)], ", ")
-		if more := len(names) - namedInEvent; more > 0 {
+		reason, nodes = v1alpha1.ReasonPreferredNodes, strings.Join(names[:min(len(names), maxNodesInEvent)], ", ")
+		if more := len(names) - maxNodesInEvent; more > 0 {
 			nodes += fmt.Sprintf(" and %d more", more)
 		}
 	}
-	p.Events.Eventf(pod, nil, corev1.EventTypeNormal, reason, "Place", "%s", text.Clip("Preferred "+nodes+": "+chosen.why, text.MaxEventNote))
+	note := text.Clip("Preferred "+nodes+": "+chosen.explanation, text.MaxEventNote)
+	p.Events.Eventf(pod, nil, corev1.EventTypeNormal, reason, "Place", "%s", note)
 }

@@ -29,7 +29,7 @@ func TestMain(m *testing.M) {
 	envtest.Main(m)
 }
 
-func TestAReplicaLiftsTheGateWhileADeadLeaderHoldsTheLease(t *testing.T) {
+func TestAReplicaRemovesTheGateWhileADeadLeaderHoldsTheLease(t *testing.T) {
 	api, namespace := envtest.Client(t), envtest.Namespace(t)
 	named := metav1.ObjectMeta{Namespace: namespace, Name: "test"}
 	require.NoError(t, api.Create(t.Context(), &coordinationv1.Lease{ObjectMeta: named, Spec: coordinationv1.LeaseSpec{
@@ -58,24 +58,24 @@ func TestAReplicaLiftsTheGateWhileADeadLeaderHoldsTheLease(t *testing.T) {
 		require.Empty(c, now.Spec.SchedulingGates)
 		require.Equal(c, decided+1, testutil.ToFloat64(decisions.WithLabelValues(basisNone)))
 	}, 2*time.Minute, 50*time.Millisecond)
-	assert.GreaterOrEqual(t, time.Since(created), patience, "the leader has its turn first")
-	assert.False(t, placer.leading())
+	assert.GreaterOrEqual(t, time.Since(created), maxWait, "the leader has its turn first")
+	assert.False(t, placer.isLeader())
 }
 
-func TestALandingCountsOnceAndOnlyWithAPreference(t *testing.T) {
+func TestABindingCountsOnceAndOnlyWithAPreference(t *testing.T) {
 	pod := func(preference, node string) *corev1.Pod {
 		return &corev1.Pod{
 			ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{v1alpha1.AnnotationPreferredNodes: preference}},
 			Spec:       corev1.PodSpec{NodeName: node},
 		}
 	}
-	preferred, other := testutil.ToFloat64(landedOnPreferred), testutil.ToFloat64(landedOnOther)
-	for _, landing := range [][2]string{{"a,b", "a"}, {"a,b", "b"}, {"a,b", "c"}, {"", "a"}} {
-		waiting, bound := pod(landing[0], ""), pod(landing[0], landing[1])
-		countLanding(waiting, waiting)
-		countLanding(waiting, bound)
-		countLanding(bound, bound)
+	preferred, other := testutil.ToFloat64(boundToPreferred), testutil.ToFloat64(boundToOther)
+	for _, binding := range [][2]string{{"a,b", "a"}, {"a,b", "b"}, {"a,b", "c"}, {"", "a"}} {
+		waiting, bound := pod(binding[0], ""), pod(binding[0], binding[1])
+		countBinding(waiting, waiting)
+		countBinding(waiting, bound)
+		countBinding(bound, bound)
 	}
-	assert.Equal(t, preferred+2, testutil.ToFloat64(landedOnPreferred))
-	assert.Equal(t, other+1, testutil.ToFloat64(landedOnOther))
+	assert.Equal(t, preferred+2, testutil.ToFloat64(boundToPreferred))
+	assert.Equal(t, other+1, testutil.ToFloat64(boundToOther))
 }

@@ -22,41 +22,44 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 )
 
-// errNotYet is worth a short wait.
-var errNotYet = errors.New("the sources have not answered yet")
+// errNotCheckedYet means that the data is not known yet, but probably will be within moments.
+var errNotCheckedYet = errors.New("the sources have not answered yet")
 
-// demand is the data that a pod will read. It has a section or warmth.
-type demand struct {
-	settings v1alpha1.Placement
-	section  *section
-	warmth   *warmth
+// podData describes the data that a pod will read. section is set if the pod declares a split, and cachedBytes
+// otherwise.
+type podData struct {
+	settings    v1alpha1.Placement
+	section     *section
+	cachedBytes *cachedBytes
 }
 
-// demandOf reads the informers' cache and asks no source. Its errors say why the pod cannot be steered.
-func (p *Placer) demandOf(ctx context.Context, pod *corev1.Pod) (demand, error) {
+// dataOf works out what a pod will read. It uses the informer cache, and never waits for a source. An error explains
+// why the pod gets no preferred nodes.
+func (p *Placer) dataOf(ctx context.Context, pod *corev1.Pod) (podData, error) {
 	name := pod.Labels[v1alpha1.LabelUse]
 	if name == "" {
-		return demand{}, fmt.Errorf("the pod has no label %s", v1alpha1.LabelUse)
+		return podData{}, fmt.Errorf("the pod has no label %s", v1alpha1.LabelUse)
 	}
 	jc, err := p.jobCache(ctx, pod.Namespace, name)
 	if err != nil {
-		return demand{}, err
+		return podData{}, err
 	}
-	wanted := demand{settings: jc.Spec.Placement}
-	if wanted.settings.Strategy != v1alpha1.SoftAffinity {
-		return demand{}, fmt.Errorf("the JobCache's strategy is now %s", wanted.settings.Strategy)
+	data := podData{settings: jc.Spec.Placement}
+	if data.settings.Strategy != v1alpha1.SoftAffinity {
+		return podData{}, fmt.Errorf("the JobCache's strategy is now %s", data.settings.Strategy)
 	}
 	record, items, err := p.revisionFor(ctx, pod, name)
 	if err != nil {
-		return demand{}, err
+		return podData{}, err
 	}
 	split, err := SplitOf(pod, record.MountPath)
 	if err != nil {
-		return demand{}, err
+		return podData{}, err
 	}
 	if split != nil {
-		wanted.section, err = p.sectionOf(ctx, record, split, cmp.Or(split.SectionSize, wanted.settings.SectionSize.Value()))
-		return wanted, err
+		size := cmp.Or(split.SectionSize, data.settings.SectionSize.Value())
+		data.section, err = p.sectionOf(ctx, record, split, size)
+		return data, err
 	}
 	for _, other := range job.Caches(pod) {
 		if other == name {
@@ -66,23 +69,27 @@ func (p *Placer) demandOf(ctx context.Context, pod *corev1.Pod) (demand, error) 
 			items = append(items, more...)
 		}
 	}
-	wanted.warmth, err = p.warmths.of(ctx, p.Client, items)
-	return wanted, err
+	data.cachedBytes, err = p.cachedBytesMemo.of(ctx, p.Client, items)
+	return data, err
 }
 
 func (p *Placer) jobCache(ctx context.Context, namespace, name string) (*v1alpha1.JobCache, error) {
 	jc := &v1alpha1.JobCache{}
 	err := p.Client.Get(ctx, client.ObjectKey{Namespace: namespace, Name: name}, jc, client.UnsafeDisableDeepCopy)
-	if apierrors.IsNotFound(err) { // the webhook saw it, so it may be too new for the cache
-		err = fmt.Errorf("JobCache %q is gone, or %w", name, errNotYet)
+	if apierrors.IsNotFound(err) {
+		// The webhook found the JobCache, so it may just be too new for the informer cache.
+		err = fmt.Errorf("JobCache %q is gone, or %w", name, errNotCheckedYet)
 	}
 	return jc, err
 }
 
-// revisionFor returns the job's revision, or else that of the last check. A check of its own would cost a new job up to a second.
-func (p *Placer) revisionFor(ctx context.Context, pod *corev1.Pod, name string) (*revision.Record, []content.Item, error) {
-	podsJob, _ := job.Stamped(pod)
-	if pinned, err := p.Pinner.Cached(ctx, podsJob, name); err == nil {
+// revisionFor returns the revision that the pod's job is pinned to, or else the one that the last check found. It does
+// not start a check, which would delay a new job by up to a second.
+func (p *Placer) revisionFor(
+	ctx context.Context, pod *corev1.Pod, name string,
+) (*revision.Record, []content.Item, error) {
+	podJob, _ := job.Stamped(pod)
+	if pinned, err := p.Pinner.Cached(ctx, podJob, name); err == nil {
 		return pinned.Record, pinned.Record.Revision(pinned.Serial).Items, nil
 	}
 	jc, err := p.jobCache(ctx, pod.Namespace, name)
@@ -90,7 +97,7 @@ func (p *Placer) revisionFor(ctx context.Context, pod *corev1.Pod, name string) 
 	case err != nil:
 		return nil, nil, err
 	case jc.Status.ObservedGeneration != jc.Generation:
-		return nil, nil, errNotYet
+		return nil, nil, errNotCheckedYet
 	case !revision.Resolved(jc):
 		return nil, nil, fmt.Errorf("JobCache %q is not resolved", name)
 	}
@@ -104,11 +111,12 @@ func (p *Placer) revisionFor(ctx context.Context, pod *corev1.Pod, name string) 
 func (p *Placer) sectionOf(ctx context.Context, record *revision.Record, split *Split, size int64) (*section, error) {
 	i := slices.IndexFunc(record.Items, func(item revision.Item) bool { return item.Name == split.Item })
 	if i < 0 {
-		return nil, fmt.Errorf("annotation %s: revision %s has no item %q", v1alpha1.AnnotationSplitOf, record.ID, split.Item)
+		return nil, fmt.Errorf("annotation %s: revision %s has no item %q",
+			v1alpha1.AnnotationSplitOf, record.ID, split.Item)
 	}
 	item, file, offset := &record.Items[i], split.Path, split.Start
 	if item.Directory != nil {
-		files, err := p.directories.get(ctx, record, item)
+		files, err := p.directoryCache.get(ctx, record, item)
 		if err == nil {
 			file, offset, err = files.locate(file, offset)
 		}
@@ -116,32 +124,38 @@ func (p *Placer) sectionOf(ctx context.Context, record *revision.Record, split *
 			return nil, fmt.Errorf("listing item %q: %w", item.Name, err)
 		}
 	}
-	return &section{file: path.Join(item.Name, file), index: offset / size, hash: sectionHash(item.Origin, file, offset-offset%size)}, nil
+	return &section{
+		file:  path.Join(item.Name, file),
+		index: offset / size,
+		hash:  sectionHash(item.Origin, file, offset-offset%size),
+	}, nil
 }
 
-// warmth says how much of a list of items each node has.
-type warmth struct {
+// cachedBytes says how many bytes of a list of items each node has.
+type cachedBytes struct {
 	total int64
-	nodes map[string]holding
+	nodes map[string]nodeBytes
 }
 
-type holding struct{ ready, fetching int64 }
+// nodeBytes is the size of the items that are ready on a node, and of those that it is fetching.
+type nodeBytes struct{ ready, fetching int64 }
 
-// worth ranks a node that is still fetching below one that is done, and above one that has little.
-func (h holding) worth() float64 { return float64(h.ready) + 0.75*float64(h.fetching) }
+// score ranks a node that is still fetching the items below one that has them, but above one that has few of them.
+func (h nodeBytes) score() float64 { return float64(h.ready) + 0.75*float64(h.fetching) }
 
 const (
-	// keepWarmth lets the pods of a burst share one census, which reads an object for each item and node.
-	keepWarmth  = 250 * time.Millisecond
-	warmthsKept = 64
+	// cachedBytesTTL lets a burst of pods share one count, since counting reads a CacheEntry for each item and node.
+	cachedBytesTTL      = 250 * time.Millisecond
+	cachedBytesMemoSize = 64
 )
 
-type warmths struct {
+// cachedBytesMemo remembers recent counts, by the keys of their items.
+type cachedBytesMemo struct {
 	mu     sync.Mutex
 	recent *cache.LRUExpireCache
 }
 
-func (w *warmths) of(ctx context.Context, c client.Reader, items []content.Item) (*warmth, error) {
+func (w *cachedBytesMemo) of(ctx context.Context, c client.Reader, items []content.Item) (*cachedBytes, error) {
 	var key []byte
 	for _, item := range items {
 		key = append(key, item.Key...)
@@ -149,20 +163,20 @@ func (w *warmths) of(ctx context.Context, c client.Reader, items []content.Item)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if found, ok := w.recent.Get(string(key)); ok {
-		return found.(*warmth), nil
+		return found.(*cachedBytes), nil
 	}
-	taken, err := census.Take(ctx, c, items)
+	states, err := census.Collect(ctx, c, items)
 	if err != nil {
 		return nil, err
 	}
-	found := &warmth{nodes: make(map[string]holding, len(taken.Nodes))}
-	size := func(i int) int64 { return max(items[i].Size, 1) } // an item of unknown size still counts
+	found := &cachedBytes{nodes: make(map[string]nodeBytes, len(states.Nodes))}
+	size := func(i int) int64 { return max(items[i].Size, 1) } // An item of unknown size still counts.
 	for i := range items {
 		found.total += size(i)
 	}
-	for name, states := range taken.Nodes {
-		held := holding{ready: taken.OnDemandBytes[name]}
-		for i, state := range states {
+	for name, itemStates := range states.Nodes {
+		held := nodeBytes{ready: states.OnDemandBytes[name]}
+		for i, state := range itemStates {
 			switch {
 			case items[i].OnDemand:
 			case state == census.Ready:
@@ -173,6 +187,6 @@ func (w *warmths) of(ctx context.Context, c client.Reader, items []content.Item)
 		}
 		found.nodes[name] = held
 	}
-	w.recent.Add(string(key), found, keepWarmth)
+	w.recent.Add(string(key), found, cachedBytesTTL)
 	return found, nil
 }

@@ -11,27 +11,27 @@ import (
 )
 
 const (
-	// maxPreferred bounds the terms of a pod with no section, which the API server pays for at each later write.
+	// maxPreferred limits the affinity terms on a pod, because they make each later write of the pod more expensive.
 	maxPreferred = 8
-	// The first node is the one that the pod is counted on, so it stands well clear of the others.
+	// The pod is counted on its first node, so that node's weight is well above the others'.
 	firstWeight    = 100
 	fallbackWeight = 50
 )
 
-// What a choice rests on.
+// What a choice is based on. These are the values of the metric's label "basis".
 const (
 	basisSection = "section"
 	basisBytes   = "bytes"
 	basisNone    = "none"
 )
 
-// choice is where a pod had best go.
+// choice is the nodes that a pod should prefer, and why.
 type choice struct {
 	// nodes has the best first.
-	nodes    []preferred
-	nominate bool
-	basis    string
-	why      string
+	nodes       []preferred
+	nominate    bool
+	basis       string
+	explanation string
 }
 
 type preferred struct {
@@ -47,111 +47,126 @@ func namesOf(nodes []preferred) []string {
 	return names
 }
 
-func noPreference(why string) choice { return choice{basis: basisNone, why: why} }
+func noPreference(explanation string) choice {
+	return choice{basis: basisNone, explanation: explanation}
+}
 
-// choose takes time in proportion to the number of nodes.
-func choose(pod *corev1.Pod, wanted demand, nodes map[string]*node) (chosen choice) {
-	if weighsOtherPods(pod) {
+// choose picks a pod's preferred nodes. Its time is linear in the number of nodes.
+func choose(pod *corev1.Pod, data podData, nodes map[string]*node) (chosen choice) {
+	if hasSoftPodConstraints(pod) {
 		return noPreference("the pod's own soft spread or pod affinity comes first")
 	}
-	candidates := suitable(pod, nodes)
-	suited := len(candidates)
+	candidates := feasibleNodes(pod, nodes)
+	feasible := len(candidates)
 	candidates = slices.DeleteFunc(candidates, func(n *node) bool { return !n.hasDriver })
 	switch {
 	case len(candidates) == 0:
-		return noPreference("no node that suits the pod has a jobcache agent")
-	case wanted.section != nil:
-		chosen = bySection(pod, wanted, candidates)
+		return noPreference("no node that the pod can run on has a jobcache agent")
+	case data.section != nil:
+		chosen = bySection(pod, data, candidates)
 	default:
-		chosen = byBytes(pod, wanted, candidates, suited)
+		chosen = byBytes(pod, data, candidates, feasible)
 	}
 	chosen.nominate = len(chosen.nodes) > 0 && needsNomination(pod, len(nodes))
 	return chosen
 }
 
-func (d demand) busy(n *node) bool {
+func (d podData) busy(n *node) bool {
 	return n.pods >= d.settings.MaxPodsPerNode || n.pending >= d.settings.MaxPendingPodsPerNode
 }
 
-func (d demand) limits() string {
-	return fmt.Sprintf("maxPodsPerNode %d, maxPendingPodsPerNode %d", d.settings.MaxPodsPerNode, d.settings.MaxPendingPodsPerNode)
+func (d podData) limits() string {
+	return fmt.Sprintf("maxPodsPerNode %d, maxPendingPodsPerNode %d",
+		d.settings.MaxPodsPerNode, d.settings.MaxPendingPodsPerNode)
 }
 
-func bySection(pod *corev1.Pod, wanted demand, candidates []*node) choice {
-	s, count := wanted.section, int(wanted.settings.NodesPerSection)
-	why := fmt.Sprintf("the pod's split starts in section %d of %s", s.index, s.file)
-	nodes := slices.DeleteFunc(rendezvous(s.hash, candidates, count), wanted.busy)
+// bySection prefers the nodes that the pod's section hashes to, so that the same nodes always read that section.
+func bySection(pod *corev1.Pod, data podData, candidates []*node) choice {
+	s, count := data.section, int(data.settings.NodesPerSection)
+	explanation := fmt.Sprintf("the pod's split starts in section %d of %s", s.index, s.file)
+	nodes := slices.DeleteFunc(rendezvous(s.hash, candidates, count), data.busy)
 	if len(nodes) == 0 {
-		// The same stand-ins each time, so that what they fetch is of use again.
-		nodes = rendezvous(s.hash, slices.DeleteFunc(candidates, wanted.busy), count)
-		why += fmt.Sprintf(", whose own nodes are busy (%s)", wanted.limits())
+		// Hash over the nodes that are not busy, so that the same substitutes are chosen each time and their copy is
+		// reused.
+		nodes = rendezvous(s.hash, slices.DeleteFunc(candidates, data.busy), count)
+		explanation += fmt.Sprintf(", whose own nodes are busy (%s)", data.limits())
 	}
 	if len(nodes) == 0 {
-		return noPreference(fmt.Sprintf("every node that suits the pod is busy (%s)", wanted.limits()))
+		return noPreference(fmt.Sprintf("every node that the pod can run on is busy (%s)", data.limits()))
 	}
 	service := serviceOf(pod)
-	slices.SortStableFunc(nodes, func(a, b *node) int { return cmp.Compare(a.replicas[service], b.replicas[service]) })
-	return choice{nodes: weigh(nodes, func(*node) float64 { return 1 }), basis: basisSection, why: why}
+	slices.SortStableFunc(nodes, func(a, b *node) int {
+		return cmp.Compare(a.replicas[service], b.replicas[service])
+	})
+	return choice{nodes: withWeights(nodes, func(*node) float64 { return 1 }), basis: basisSection, explanation: explanation}
 }
 
-// byBytes is told how many nodes suit the pod, with an agent or without.
-func byBytes(pod *corev1.Pod, wanted demand, candidates []*node, suited int) choice {
-	type warm struct {
+// byBytes prefers the nodes that have the most of the pod's data. feasible is the number of nodes that the pod can run
+// on, including those without an agent.
+func byBytes(pod *corev1.Pod, data podData, candidates []*node, feasible int) choice {
+	type scoredNode struct {
 		*node
-		worth float64
+		score float64
 	}
 	service := serviceOf(pod)
-	var open []warm
-	var busy, taken int
+	var available []scoredNode
+	var busy, withReplica int
 	for _, n := range candidates {
-		switch worth := wanted.warmth.nodes[n.name].worth(); {
-		case worth == 0:
-		case wanted.busy(n):
+		switch score := data.cachedBytes.nodes[n.name].score(); {
+		case score == 0:
+		case data.busy(n):
 			busy++
 		case n.replicas[service] > 0:
-			taken++
+			withReplica++
 		default:
-			open = append(open, warm{n, worth})
+			available = append(available, scoredNode{n, score})
 		}
 	}
 	switch {
-	case len(open) == suited && !slices.ContainsFunc(open, func(w warm) bool { return w.worth != open[0].worth }):
-		return noPreference("every node that suits the pod has as much of its data")
-	case len(open) > 0:
-	case taken > 0:
+	case len(available) == feasible && !slices.ContainsFunc(available, func(w scoredNode) bool { return w.score != available[0].score }):
+		return noPreference("every node that the pod can run on has the same amount of its data")
+	case len(available) > 0:
+	case withReplica > 0:
 		return noPreference("each node with the pod's data has one of its replicas already, or is busy")
 	case busy > 0:
-		return noPreference(fmt.Sprintf("each node with the pod's data is busy (%s)", wanted.limits()))
+		return noPreference(fmt.Sprintf("each node with the pod's data is busy (%s)", data.limits()))
 	default:
-		return noPreference("no node that suits the pod has any of its data")
+		return noPreference("no node that the pod can run on has any of its data")
 	}
 
 	count := maxPreferred
 	if service != "" {
-		count = 1 // replicas that shared a second choice could all end up there
+		count = 1 // If replicas had fallback nodes, they could all end up on the same one.
 	}
-	// Each pod breaks ties its own way, so that a node that is full of other workloads is not everybody's first.
-	luck := xxhash.Sum64String(string(pod.UID))
+	// Break ties differently for each pod, so that a node that is full of other workloads is not every pod's first
+	// choice.
+	podHash := xxhash.Sum64String(string(pod.UID))
 	var nodes []*node
-	for _, w := range best(open, count, func(a, b warm) int {
-		return cmp.Or(cmp.Compare(b.worth, a.worth), cmp.Compare(a.pods, b.pods), cmp.Compare(draw(luck, a.node), draw(luck, b.node)))
-	}) {
+	order := func(a, b scoredNode) int {
+		return cmp.Or(
+			cmp.Compare(b.score, a.score),
+			cmp.Compare(a.pods, b.pods),
+			cmp.Compare(rendezvousScore(podHash, a.node), rendezvousScore(podHash, b.node)),
+		)
+	}
+	for _, w := range topN(available, count, order) {
 		nodes = append(nodes, w.node)
 	}
-	first := wanted.warmth.nodes[nodes[0].name]
-	why := fmt.Sprintf("%s holds %s of the pod's %s", nodes[0].name, humanize.IBytes(uint64(first.ready)), humanize.IBytes(uint64(wanted.warmth.total)))
+	first := data.cachedBytes.nodes[nodes[0].name]
+	explanation := fmt.Sprintf("%s holds %s of the pod's %s", nodes[0].name,
+		humanize.IBytes(uint64(first.ready)), humanize.IBytes(uint64(data.cachedBytes.total)))
 	if first.fetching > 0 {
-		why += " and is fetching " + humanize.IBytes(uint64(first.fetching))
+		explanation += " and is fetching " + humanize.IBytes(uint64(first.fetching))
 	}
 	if busy > 0 {
-		why += fmt.Sprintf("; busy nodes skipped: %d", busy)
+		explanation += fmt.Sprintf("; busy nodes skipped: %d", busy)
 	}
-	share := func(n *node) float64 { return wanted.warmth.nodes[n.name].worth() / first.worth() }
-	return choice{nodes: weigh(nodes, share), basis: basisBytes, why: why}
+	share := func(n *node) float64 { return data.cachedBytes.nodes[n.name].score() / first.score() }
+	return choice{nodes: withWeights(nodes, share), basis: basisBytes, explanation: explanation}
 }
 
-// weigh is given each node's use to the pod as a share of the first's.
-func weigh(nodes []*node, share func(*node) float64) []preferred {
+// withWeights gives the first node the top weight. share returns another node's score as a fraction of the first's.
+func withWeights(nodes []*node, share func(*node) float64) []preferred {
 	weighed := []preferred{{nodes[0].name, firstWeight}}
 	for _, n := range nodes[1:] {
 		weighed = append(weighed, preferred{n.name, max(1, int32(fallbackWeight*share(n)))})

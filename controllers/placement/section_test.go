@@ -46,21 +46,22 @@ func forClusters(t *testing.T, check func(t *testing.T, random *rand.Rand, file 
 	}
 }
 
-// assertShare allows five standard deviations around the count that a fair draw would give.
+// assertShare allows five standard deviations around the count that a uniform random choice would give.
 func assertShare(t *testing.T, share float64, count int, what string) {
 	t.Helper()
 	deviation := float64(count) - share*sections
-	assert.LessOrEqual(t, deviation*deviation, 25*sections*share*(1-share), "%s: %d of %d, and a fair share is %.0f", what, count, sections, share*sections)
+	assert.LessOrEqual(t, deviation*deviation, 25*sections*share*(1-share), "%s: %d of %d, and a fair share is %.0f",
+		what, count, sections, share*sections)
 }
 
 func TestOneNodeJoiningOrLeavingMovesOnlyItsShareOfPairs(t *testing.T) {
 	forClusters(t, func(t *testing.T, random *rand.Rand, file content.Key, nodes []*node) {
 		with := pairsOf(file, nodes)
 		random.Shuffle(len(nodes), func(i, j int) { nodes[i], nodes[j] = nodes[j], nodes[i] })
-		mover, moved := nodes[0], 0
+		leaver, moved := nodes[0], 0
 		for i, without := range pairsOf(file, nodes[1:]) {
-			stayers := slices.DeleteFunc(slices.Clone(with[i]), func(n *node) bool { return n == mover })
-			require.True(t, slices.Equal(stayers, without[:len(stayers)]), "section %d lost a node that stayed", i)
+			remaining := slices.DeleteFunc(slices.Clone(with[i]), func(n *node) bool { return n == leaver })
+			require.True(t, slices.Equal(remaining, without[:len(remaining)]), "section %d lost a node that stayed", i)
 			if !slices.Equal(with[i], without) {
 				moved++
 			}

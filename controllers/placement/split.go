@@ -19,16 +19,16 @@ import (
 
 // Split is the part of its volume that a pod says it will read.
 type Split struct {
-	// Item is the name of an item, and Path a place in it, or empty for the whole.
+	// Item is the name of an item. Path is a path inside the item, or empty for the whole item.
 	Item, Path string
 	Start      int64
-	// SectionSize is 0 if the pod leaves it to the JobCache.
+	// SectionSize is 0 if the pod uses the JobCache's setting.
 	SectionSize int64
 }
 
-// SplitOf reads a pod's annotations. It returns nil if they give no split.
+// SplitOf parses a pod's split annotations. It returns nil if the pod has none.
 func SplitOf(pod *corev1.Pod, mountPath string) (*Split, error) {
-	sectionSize, _, err := bytesIn(pod, v1alpha1.AnnotationSectionSize, 1)
+	sectionSize, _, err := byteAnnotation(pod, v1alpha1.AnnotationSectionSize, 1)
 	if err != nil {
 		return nil, err
 	}
@@ -41,61 +41,71 @@ func SplitOf(pod *corev1.Pod, mountPath string) (*Split, error) {
 	case !given && startKey == "":
 		return nil, nil
 	case !given:
-		return nil, fmt.Errorf("annotation %s: it does not say of which file; add %s", startKey, v1alpha1.AnnotationSplitOf)
+		return nil, fmt.Errorf("annotation %s: it does not say which file the split is in; add %s",
+			startKey, v1alpha1.AnnotationSplitOf)
 	case startKey == "":
-		return nil, fmt.Errorf("annotation %s: it does not say where the split starts; add %s, or on an Indexed Job or a StatefulSet %s",
+		return nil, fmt.Errorf("annotation %s: it does not say where the split starts; "+
+			"add %s, or on an Indexed Job or a StatefulSet %s",
 			v1alpha1.AnnotationSplitOf, v1alpha1.AnnotationSplitStart, v1alpha1.AnnotationSplitSize)
 	}
-	// The path as the container sees it means the same.
+	// Users may also give the full path, as the container sees it.
 	within := strings.TrimPrefix(path.Clean(strings.TrimSpace(of)), mountPath+"/")
 	item, rest, _ := strings.Cut(within, "/")
 	if item == "" || item == "." || item == ".." {
-		return nil, fmt.Errorf("annotation %s: %.256q is no path in the volume; begin it with an item's name", v1alpha1.AnnotationSplitOf, of)
+		return nil, fmt.Errorf("annotation %s: %.256q is not a path in the volume; begin it with an item's name",
+			v1alpha1.AnnotationSplitOf, of)
 	}
 	return &Split{Item: item, Path: rest, Start: start, SectionSize: sectionSize}, nil
 }
 
-// startOf also returns the annotation that gave the start, if one did.
+// startOf returns the offset at which the pod's split starts, and the annotation that gave it, or "" if none did.
 func startOf(pod *corev1.Pod) (start int64, key string, err error) {
-	start, hasStart, err := bytesIn(pod, v1alpha1.AnnotationSplitStart, 0)
+	start, hasStart, err := byteAnnotation(pod, v1alpha1.AnnotationSplitStart, 0)
 	if err != nil {
 		return 0, "", err
 	}
-	size, hasSize, err := bytesIn(pod, v1alpha1.AnnotationSplitSize, 1)
+	size, hasSize, err := byteAnnotation(pod, v1alpha1.AnnotationSplitSize, 1)
 	switch {
 	case err != nil:
 		return 0, "", err
 	case hasStart && hasSize:
-		return 0, "", fmt.Errorf("annotations %s and %s both say where the split starts; remove one", v1alpha1.AnnotationSplitStart, v1alpha1.AnnotationSplitSize)
+		return 0, "", fmt.Errorf("annotations %s and %s both say where the split starts; remove one",
+			v1alpha1.AnnotationSplitStart, v1alpha1.AnnotationSplitSize)
 	case hasStart:
 		return start, v1alpha1.AnnotationSplitStart, nil
 	case !hasSize:
 		return 0, "", nil
 	}
 	const jobIndex = batchv1.JobCompletionIndexAnnotation
-	index, err := strconv.ParseUint(cmp.Or(pod.Annotations[jobIndex], pod.Labels[jobIndex], pod.Labels[appsv1.PodIndexLabel]), 10, 63)
+	indexText := cmp.Or(pod.Annotations[jobIndex], pod.Labels[jobIndex], pod.Labels[appsv1.PodIndexLabel])
+	index, err := strconv.ParseUint(indexText, 10, 63)
 	if err != nil {
-		return 0, "", fmt.Errorf("annotation %s: the pod has no index to multiply it by; use a Job with completionMode: Indexed or a StatefulSet, or set %s instead",
+		return 0, "", fmt.Errorf("annotation %s: the pod has no index to multiply it by; "+
+			"use a Job with completionMode: Indexed or a StatefulSet, or set %s instead",
 			v1alpha1.AnnotationSplitSize, v1alpha1.AnnotationSplitStart)
 	}
 	if int64(index) > math.MaxInt64/size {
-		return 0, "", fmt.Errorf("annotation %s: times the pod's index, %d, it is past the end of any file; lower it", v1alpha1.AnnotationSplitSize, index)
+		return 0, "", fmt.Errorf("annotation %s: multiplied by the pod's index, %d, "+
+			"it is past the end of any file; lower it", v1alpha1.AnnotationSplitSize, index)
 	}
 	return int64(index) * size, v1alpha1.AnnotationSplitSize, nil
 }
 
-// byteCount leaves out the quantities that are surely mistakes, such as 64m, and exponents that take minutes to parse.
+// byteCount is stricter than a Kubernetes quantity. It rejects certain mistakes, such as 64m (which is 0.064), and huge
+// exponents, which take minutes to parse.
 var byteCount = regexp.MustCompile(`^[0-9]{1,19}(\.[0-9]{1,9})?([KMGTP]i|[kMGTP]|[eE]\+?[0-9]{1,2})?$`)
 
-func bytesIn(pod *corev1.Pod, key string, least int64) (bytes int64, given bool, err error) {
+func byteAnnotation(pod *corev1.Pod, key string, minimum int64) (bytes int64, given bool, err error) {
 	text, given := pod.Annotations[key]
 	if !given {
 		return 0, false, nil
 	}
 	if trimmed := strings.TrimSpace(text); byteCount.MatchString(trimmed) {
-		if quantity, err := resource.ParseQuantity(trimmed); err == nil && quantity.CmpInt64(least) >= 0 && quantity.CmpInt64(1<<60) <= 0 {
+		quantity, err := resource.ParseQuantity(trimmed)
+		if err == nil && quantity.CmpInt64(minimum) >= 0 && quantity.CmpInt64(1<<60) <= 0 {
 			return quantity.Value(), true, nil
 		}
 	}
-	return 0, true, fmt.Errorf("annotation %s: %.64q is no number of bytes from %d to 1Ei; write it like 67108864 or 64Mi", key, text, least)
+	return 0, true, fmt.Errorf("annotation %s: %.64q is not a number of bytes from %d to 1Ei; "+
+		"write it like 67108864 or 64Mi", key, text, minimum)
 }

@@ -14,17 +14,17 @@ import (
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
-// plan is what it takes to get from the requests that stand to the chosen nodes holding the items.
+// plan lists the requests to add and to withdraw, so that exactly the chosen nodes are asked for the items.
 type plan struct {
-	request  []wanted
+	request  []newRequest
 	withdraw []*v1alpha1.CacheEntry
 	// chosen and ready count nodes.
 	chosen, ready int
-	// failure is one node's complaint, the same for the same entries.
+	// failure is that of the first failing node by name, so that the same entries always give the same message.
 	failure *failure
 }
 
-type wanted struct {
+type newRequest struct {
 	node  *corev1.Node
 	entry content.Entry
 }
@@ -34,26 +34,27 @@ type failure struct {
 	condition  *metav1.Condition
 }
 
-func makePlan(nodes []corev1.Node, items []content.Item, asked requests) plan {
+func makePlan(nodes []corev1.Node, items []content.Item, existing requests) plan {
 	p := plan{chosen: len(nodes)}
 	current := map[content.Key]bool{}
 	items = slices.DeleteFunc(slices.Clone(items), func(item content.Item) bool {
-		twice := current[item.Key]
+		duplicate := current[item.Key]
 		current[item.Key] = true
-		return twice
+		return duplicate
 	})
-	// An older revision stays on a chosen node until the new one is whole there, unless it is in the way.
+	// A chosen node keeps an older revision until the new one is ready there, unless it has run out of space.
 	keepsOlder := map[string]bool{}
 	for i := range nodes {
-		whole, cramped := p.fill(&nodes[i], items, asked[nodes[i].Name])
-		if keepsOlder[nodes[i].Name] = !whole && !cramped; whole {
+		allReady, outOfSpace := p.addNode(&nodes[i], items, existing[nodes[i].Name])
+		keepsOlder[nodes[i].Name] = !allReady && !outOfSpace
+		if allReady {
 			p.ready++
 		}
 	}
-	for node, objects := range asked {
-		older, chosen := keepsOlder[node]
+	for node, objects := range existing {
+		keepOlder, chosen := keepsOlder[node]
 		for key, object := range objects {
-			if !chosen || !current[key] && (!older || census.StateOf(object) != census.Ready) {
+			if !chosen || !current[key] && (!keepOlder || census.StateOf(object) != census.Ready) {
 				p.withdraw = append(p.withdraw, object)
 			}
 		}
@@ -61,10 +62,10 @@ func makePlan(nodes []corev1.Node, items []content.Item, asked requests) plan {
 	return p
 }
 
-// halt is the plan while the spec or a source is at fault. Nodes keep what they have, so that a slip
-// in an edit empties no cache, and stop trying for the rest.
-func halt(asked requests) (p plan) {
-	for _, objects := range asked {
+// planOnError is the plan while the spec is invalid or a source fails. Nodes keep the entries that are ready, so that a
+// typo in an edit does not empty their caches, and stop fetching the others.
+func planOnError(existing requests) (p plan) {
+	for _, objects := range existing {
 		for _, object := range objects {
 			if census.StateOf(object) != census.Ready {
 				p.withdraw = append(p.withdraw, object)
@@ -74,42 +75,53 @@ func halt(asked requests) (p plan) {
 	return p
 }
 
-func (p *plan) fill(node *corev1.Node, items []content.Item, asked map[content.Key]*v1alpha1.CacheEntry) (whole, cramped bool) {
-	whole = true
+// addNode plans a request for each item that a node has not been asked for, and notes the node's failures.
+func (p *plan) addNode(
+	node *corev1.Node, items []content.Item, existing map[content.Key]*v1alpha1.CacheEntry,
+) (allReady, outOfSpace bool) {
+	allReady = true
 	for _, item := range items {
-		object := asked[item.Key]
+		object := existing[item.Key]
 		if object == nil {
-			p.request, whole = append(p.request, wanted{node, item.Entry}), false
+			p.request = append(p.request, newRequest{node, item.Entry})
+			allReady = false
 			continue
 		}
 		state := census.StateOf(object)
-		whole = whole && state == census.Ready
+		allReady = allReady && state == census.Ready
 		if state == census.Failed {
 			condition := meta.FindStatusCondition(object.Status.Conditions, v1alpha1.ConditionReady)
-			cramped = cramped || condition.Reason == string(fault.NoSpace)
+			outOfSpace = outOfSpace || condition.Reason == string(fault.NoSpace)
 			if p.failure == nil || node.Name < p.failure.node {
 				p.failure = &failure{node.Name, item.Name, condition}
 			}
 		}
 	}
-	return whole, cramped
+	return allReady, outOfSpace
 }
 
-// condition sums the plan up, for a JobCache that wants at least this many nodes.
-func (p *plan) condition(revision string, least int) metav1.Condition {
+// condition returns the Prefetched condition of a JobCache that wants at least minNodes nodes.
+func (p *plan) condition(revision string, minNodes int) metav1.Condition {
 	progress := fmt.Sprintf("%d of %d nodes hold revision %s", p.ready, p.chosen, revision)
 	switch {
 	case p.failure != nil:
-		return notPrefetched(p.failure.condition.Reason, fmt.Sprintf("%s; on %s, item %q: %s", progress, p.failure.node, p.failure.item, p.failure.condition.Message))
+		return notPrefetched(p.failure.condition.Reason,
+			fmt.Sprintf("%s; on %s, item %q: %s", progress, p.failure.node, p.failure.item, p.failure.condition.Message))
 	case p.ready < p.chosen:
 		return notPrefetched(v1alpha1.ReasonFetching, progress)
-	case p.chosen < least:
+	case p.chosen < minNodes:
 		return notPrefetched(v1alpha1.ReasonTooFewNodes, fmt.Sprintf(
-			"only %d nodes have an agent, match prefetch.nodeSelector and have no taint outside prefetch.tolerations, and %d are wanted", p.chosen, least))
+			"only %d nodes have an agent, match prefetch.nodeSelector "+
+				"and have no taint outside prefetch.tolerations, but %d are wanted", p.chosen, minNodes))
 	}
-	return metav1.Condition{Type: v1alpha1.ConditionPrefetched, Status: metav1.ConditionTrue, Reason: v1alpha1.ReasonCached, Message: progress}
+	return metav1.Condition{
+		Type: v1alpha1.ConditionPrefetched, Status: metav1.ConditionTrue,
+		Reason: v1alpha1.ReasonCached, Message: progress,
+	}
 }
 
 func notPrefetched(reason, message string) metav1.Condition {
-	return metav1.Condition{Type: v1alpha1.ConditionPrefetched, Status: metav1.ConditionFalse, Reason: reason, Message: message}
+	return metav1.Condition{
+		Type: v1alpha1.ConditionPrefetched, Status: metav1.ConditionFalse, Reason: reason, Message: message,
+	}
 }

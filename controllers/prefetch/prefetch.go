@@ -1,4 +1,5 @@
-// Package prefetch keeps chosen nodes filled with a JobCache's current revision, by asking for it in their CacheEntries.
+// Package prefetch keeps a JobCache's current revision on the nodes that its spec.prefetch selects. It asks a node for
+// an item by adding the JobCache to spec.requestedBy of that node's CacheEntry.
 package prefetch
 
 import (
@@ -33,48 +34,51 @@ import (
 )
 
 const (
-	// coalesce lets many nodes' news share one pass.
-	coalesce = 500 * time.Millisecond
-	workers  = 2
-	// A pass makes at most maxWrites, so that a JobCache with very many does not keep the others waiting.
-	maxWrites, writers = 512, 8
+	// batchDelay lets changes on many nodes share one reconcile.
+	batchDelay = 500 * time.Millisecond
+	workers    = 2
+	// maxWrites bounds one reconcile's writes, so that a JobCache with many nodes and items does not delay the others.
+	maxWrites        = 512
+	concurrentWrites = 8
 )
 
-// Reconciler makes and withdraws the requests, and keeps the Prefetched condition.
+// Reconciler adds and withdraws prefetch requests, and maintains the Prefetched condition.
 type Reconciler struct {
 	Client    kube.Client
 	Revisions *revision.Store
 
-	// driverLost holds, by node, when its driver was first seen to be missing.
+	// driverLost maps a node's name to the time when its CSI driver was first seen to be missing.
 	driverLost sync.Map
 }
 
-// Setup starts it on the leader.
+// Setup adds the controller to mgr. It runs on the leader.
 func (r *Reconciler) Setup(mgr manager.Manager) error {
 	relabelled := predicate.Funcs{UpdateFunc: func(e event.UpdateEvent) bool {
 		before, after := e.ObjectOld.(*corev1.Node), e.ObjectNew.(*corev1.Node)
-		return !maps.Equal(before.Labels, after.Labels) || !equality.Semantic.DeepEqual(before.Spec.Taints, after.Spec.Taints)
+		return !maps.Equal(before.Labels, after.Labels) ||
+			!equality.Semantic.DeepEqual(before.Spec.Taints, after.Spec.Taints)
 	}}
 	return builder.ControllerManagedBy(mgr).Named("prefetch").
 		WithOptions(controller.Options{MaxConcurrentReconciles: workers}).
 		For(&v1alpha1.JobCache{}).
-		Watches(&v1alpha1.CacheEntry{}, kube.EnqueueAfter(coalesce, requesters),
+		Watches(&v1alpha1.CacheEntry{}, kube.EnqueueAfter(batchDelay, requestersOf),
 			builder.WithPredicates(predicate.Or(census.StateChanged, predicate.GenerationChangedPredicate{}))).
-		Watches(&corev1.Node{}, kube.EnqueueAfter(coalesce, r.prefetching), builder.WithPredicates(relabelled)).
-		Watches(&storagev1.CSINode{}, kube.EnqueueAfter(coalesce, r.prefetching)).
+		Watches(&corev1.Node{}, kube.EnqueueAfter(batchDelay, r.jobCachesWithPrefetch), builder.WithPredicates(relabelled)).
+		Watches(&storagev1.CSINode{}, kube.EnqueueAfter(batchDelay, r.jobCachesWithPrefetch)).
 		Complete(r)
 }
 
-func requesters(_ context.Context, object client.Object) (all []reconcile.Request) {
+func requestersOf(_ context.Context, object client.Object) (all []reconcile.Request) {
 	for _, requester := range object.(*v1alpha1.CacheEntry).Spec.RequestedBy {
 		all = append(all, reconcile.Request{NamespacedName: client.ObjectKey(requester)})
 	}
 	return all
 }
 
-func (r *Reconciler) prefetching(ctx context.Context, _ client.Object) (all []reconcile.Request) {
+func (r *Reconciler) jobCachesWithPrefetch(ctx context.Context, _ client.Object) (all []reconcile.Request) {
 	var list v1alpha1.JobCacheList
-	_ = r.Client.List(ctx, &list, client.UnsafeDisableDeepCopy) // fails only while shutting down
+	// Reading the informer cache fails only during shutdown.
+	_ = r.Client.List(ctx, &list, client.UnsafeDisableDeepCopy)
 	for i := range list.Items {
 		if list.Items[i].Spec.Prefetch != nil {
 			all = append(all, reconcile.Request{NamespacedName: client.ObjectKeyFromObject(&list.Items[i])})
@@ -83,13 +87,13 @@ func (r *Reconciler) prefetching(ctx context.Context, _ client.Object) (all []re
 	return all
 }
 
-// Reconcile looks at one JobCache, which may be gone.
+// Reconcile updates the requests of one JobCache. If the JobCache was deleted, it withdraws them all.
 func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
 	jc := &v1alpha1.JobCache{}
 	if err := r.Client.Get(ctx, request.NamespacedName, jc); client.IgnoreNotFound(err) != nil {
 		return reconcile.Result{}, err
 	}
-	asked, err := requestsOf(ctx, r.Client, request.NamespacedName)
+	existing, err := requestsOf(ctx, r.Client, request.NamespacedName)
 	if err != nil {
 		return reconcile.Result{}, err
 	}
@@ -97,13 +101,16 @@ func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (
 	var changed bool
 	switch {
 	case jc.Spec.Prefetch == nil:
-		next, changed = makePlan(nil, nil, asked), meta.RemoveStatusCondition(&jc.Status.Conditions, v1alpha1.ConditionPrefetched)
+		next = makePlan(nil, nil, existing)
+		changed = meta.RemoveStatusCondition(&jc.Status.Conditions, v1alpha1.ConditionPrefetched)
 	case jc.Status.ObservedGeneration != jc.Generation:
-		return reconcile.Result{}, nil // its check will bring it back
+		// The check of the new spec will write the status, which causes another reconcile.
+		return reconcile.Result{}, nil
 	default:
 		var condition metav1.Condition
-		if next, condition, err = r.plan(ctx, jc, asked); err != nil {
-			return reconcile.Result{}, client.IgnoreNotFound(err) // so will that of a lost revision
+		if next, condition, err = r.plan(ctx, jc, existing); err != nil {
+			// If the revision was deleted, the check that recreates it causes another reconcile.
+			return reconcile.Result{}, client.IgnoreNotFound(err)
 		}
 		condition.ObservedGeneration = jc.Generation
 		changed = meta.SetStatusCondition(&jc.Status.Conditions, condition)
@@ -116,37 +123,44 @@ func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (
 	return r.apply(ctx, request.NamespacedName, next)
 }
 
-func (r *Reconciler) plan(ctx context.Context, jc *v1alpha1.JobCache, asked requests) (plan, metav1.Condition, error) {
-	// A resolved JobCache's TooLarge may be true of one node alone.
+func (r *Reconciler) plan(
+	ctx context.Context, jc *v1alpha1.JobCache, existing requests,
+) (plan, metav1.Condition, error) {
+	// TooLarge does not stop the prefetch of a resolved JobCache, because the item may be too large for only one node.
 	ready := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionReady)
-	if ready != nil && ready.Status != metav1.ConditionTrue && (ready.Reason != string(fault.TooLarge) || !revision.Resolved(jc)) {
-		return halt(asked), notPrefetched(ready.Reason, ready.Message), nil
+	if ready != nil && ready.Status != metav1.ConditionTrue &&
+		(ready.Reason != string(fault.TooLarge) || !revision.Resolved(jc)) {
+		return planOnError(existing), notPrefetched(ready.Reason, ready.Message), nil
 	}
 	owner, spec := client.ObjectKeyFromObject(jc), jc.Spec.Prefetch
 	record, err := r.Revisions.Load(ctx, owner, jc.Status.Revision)
 	if err != nil {
 		return plan{}, metav1.Condition{}, err
 	}
-	nodes, err := r.eligible(ctx, spec, asked)
+	nodes, err := r.eligible(ctx, spec, existing)
 	if fault.ReasonOf(err) == fault.InvalidSpec {
-		return halt(asked), notPrefetched(string(fault.InvalidSpec), err.Error()), nil
+		return planOnError(existing), notPrefetched(string(fault.InvalidSpec), err.Error()), nil
 	} else if err != nil {
 		return plan{}, metav1.Condition{}, err
 	}
-	items, least := record.Prefetchable(), 1
+	items, minNodes := record.Prefetchable(), 1
 	if spec.NodeCount != nil {
-		least = int(*spec.NodeCount)
-		warmth, err := census.Take(ctx, r.Client, items)
+		minNodes = int(*spec.NodeCount)
+		cached, err := census.Collect(ctx, r.Client, items)
 		if err != nil {
 			return plan{}, metav1.Condition{}, err
 		}
-		nodes = choose(nodes, least, owner, asked, func(node string) int64 { return readyBytes(items, warmth.Nodes[node]) })
+		nodes = choose(nodes, minNodes, owner, existing, func(node string) int64 {
+			return readyBytes(items, cached.Nodes[node])
+		})
 	}
-	next := makePlan(nodes, items, asked)
-	condition := next.condition(record.ID, least)
-	if i := slices.IndexFunc(record.Items, func(item revision.Item) bool { return item.Unversioned() }); i >= 0 && condition.Status == metav1.ConditionTrue {
+	next := makePlan(nodes, items, existing)
+	condition := next.condition(record.ID, minNodes)
+	i := slices.IndexFunc(record.Items, func(item revision.Item) bool { return item.Unversioned() })
+	if i >= 0 && condition.Status == metav1.ConditionTrue {
 		condition = notPrefetched(v1alpha1.ReasonUnversioned, fmt.Sprintf(
-			"item %q has no version, so each job fetches it anew; give it a sha256 to have it prefetched", record.Items[i].Name))
+			"item %q has no version, so each job fetches it again; give it a sha256 to have it prefetched",
+			record.Items[i].Name))
 	}
 	return next, condition, nil
 }
@@ -162,28 +176,29 @@ func readyBytes(items []content.Item, states []census.State) (bytes int64) {
 
 func (r *Reconciler) apply(ctx context.Context, owner client.ObjectKey, p plan) (reconcile.Result, error) {
 	if len(p.request)+len(p.withdraw) == 0 {
-		if p.chosen > 0 { // no event marks the end of a node's grace
+		if p.chosen > 0 {
+			// No event fires when a node's agentGrace ends.
 			return reconcile.Result{RequeueAfter: agentGrace}, nil
 		}
 		return reconcile.Result{}, nil
 	}
-	unlessRaced := func(err error) error {
+	ignoreRace := func(err error) error {
 		if apierrors.IsAlreadyExists(err) {
 			return nil
 		}
 		return kube.IgnoreStale(err)
 	}
 	var group errgroup.Group
-	group.SetLimit(writers)
+	group.SetLimit(concurrentWrites)
 	for _, w := range p.request[:min(len(p.request), maxWrites)] {
-		group.Go(func() error { return unlessRaced(request(ctx, r.Client, owner, w.node, w.entry)) })
+		group.Go(func() error { return ignoreRace(request(ctx, r.Client, owner, w.node, w.entry)) })
 	}
 	for _, object := range p.withdraw[:min(len(p.withdraw), maxWrites)] {
-		group.Go(func() error { return unlessRaced(withdraw(ctx, r.Client, owner, object)) })
+		group.Go(func() error { return ignoreRace(withdraw(ctx, r.Client, owner, object)) })
 	}
 	if err := group.Wait(); err != nil {
 		return reconcile.Result{}, err
 	}
-	// Another pass makes the writes that were raced, or left over.
-	return reconcile.Result{RequeueAfter: coalesce}, nil
+	// Another reconcile makes the writes that lost a race or were over maxWrites.
+	return reconcile.Result{RequeueAfter: batchDelay}, nil
 }

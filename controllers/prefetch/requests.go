@@ -27,52 +27,56 @@ func Index(ctx context.Context, indexer client.FieldIndexer) error {
 	})
 }
 
-// requests holds, by node and key, the CacheEntries that one JobCache asks for. They are the cache's own: do not change them.
+// requests has the CacheEntries that one JobCache has requested, by node and key. They are shared with the informer
+// cache, so they must not be changed.
 type requests map[string]map[content.Key]*v1alpha1.CacheEntry
 
 func requestsOf(ctx context.Context, cache client.Reader, owner client.ObjectKey) (requests, error) {
 	var list v1alpha1.CacheEntryList
-	if err := cache.List(ctx, &list, client.MatchingFields{byRequester: owner.String()}, client.UnsafeDisableDeepCopy); err != nil {
+	err := cache.List(ctx, &list, client.MatchingFields{byRequester: owner.String()}, client.UnsafeDisableDeepCopy)
+	if err != nil {
 		return nil, err
 	}
-	asked := requests{}
+	existing := requests{}
 	for i := range list.Items {
 		spec := &list.Items[i].Spec
-		if asked[spec.NodeName] == nil {
-			asked[spec.NodeName] = map[content.Key]*v1alpha1.CacheEntry{}
+		if existing[spec.NodeName] == nil {
+			existing[spec.NodeName] = map[content.Key]*v1alpha1.CacheEntry{}
 		}
-		asked[spec.NodeName][content.Key(spec.Key)] = &list.Items[i]
+		existing[spec.NodeName][content.Key(spec.Key)] = &list.Items[i]
 	}
-	return asked, nil
+	return existing, nil
 }
 
 // request asks a node for an entry.
 func request(ctx context.Context, c kube.Client, owner client.ObjectKey, node *corev1.Node, entry content.Entry) error {
 	object := entryobject.New(node, entry)
-	var existing v1alpha1.CacheEntry
-	switch err := c.Get(ctx, client.ObjectKeyFromObject(object), &existing); {
+	var current v1alpha1.CacheEntry
+	switch err := c.Get(ctx, client.ObjectKeyFromObject(object), &current); {
 	case apierrors.IsNotFound(err):
 		object.Spec.RequestedBy = []v1alpha1.JobCacheReference{v1alpha1.JobCacheReference(owner)}
 		return c.Create(ctx, object)
 	case err != nil:
 		return err
 	}
-	return setRequesters(ctx, c, &existing, append(others(&existing, owner), v1alpha1.JobCacheReference(owner)))
+	return setRequesters(ctx, c, &current, append(otherRequesters(&current, owner), v1alpha1.JobCacheReference(owner)))
 }
 
-// withdraw takes a request back. The entry then expires like any other, and its agent deletes the object.
+// withdraw removes a request. The entry then expires like any other, and its agent deletes the CacheEntry.
 func withdraw(ctx context.Context, c kube.Client, owner client.ObjectKey, object *v1alpha1.CacheEntry) error {
-	return setRequesters(ctx, c, object, others(object, owner))
+	return setRequesters(ctx, c, object, otherRequesters(object, owner))
 }
 
-func others(object *v1alpha1.CacheEntry, owner client.ObjectKey) []v1alpha1.JobCacheReference {
+func otherRequesters(object *v1alpha1.CacheEntry, owner client.ObjectKey) []v1alpha1.JobCacheReference {
 	return slices.DeleteFunc(slices.Clone(object.Spec.RequestedBy), func(requester v1alpha1.JobCacheReference) bool {
 		return client.ObjectKey(requester) == owner
 	})
 }
 
-func setRequesters(ctx context.Context, c kube.Client, object *v1alpha1.CacheEntry, requesters []v1alpha1.JobCacheReference) error {
+func setRequesters(
+	ctx context.Context, c kube.Client, object *v1alpha1.CacheEntry, refs []v1alpha1.JobCacheReference,
+) error {
 	changed := object.DeepCopy()
-	changed.Spec.RequestedBy = requesters
+	changed.Spec.RequestedBy = refs
 	return c.Patch(ctx, changed, client.MergeFromWithOptions(object, client.MergeFromWithOptimisticLock{}))
 }

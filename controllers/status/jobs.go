@@ -16,33 +16,35 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 )
 
-// These keep a status far below the size that etcd takes.
+// These limits keep a status well below etcd's limit on the size of an object.
 const (
-	shownJobs      = 32
-	shownRevisions = 64
-	shownItemBytes = 256 << 10
+	maxJobsShown      = 32
+	maxRevisionsShown = 64
+	maxItemBytesShown = 256 << 10
 )
 
-// pinnedJob is a job that has a pod, with the revision that it was given.
+// pinnedJob is a job that has a pod, together with its revision.
 type pinnedJob struct {
 	v1alpha1.JobStatus
 	serial string
 	since  metav1.Time
-	// inUse is false once only finished pods say which revision the job had.
+	// inUse is false if the job's pin is gone or unused, and only its finished pods still name the revision.
 	inUse bool
 }
 
-// setJobs lists the jobs that have pods, and the revisions in use. It returns the serial of the newest pin to the
-// current revision, under which its unversioned items were last fetched.
+// setJobs fills in the jobs that have pods and the revisions in use. It returns the serial of the newest pin to the
+// current revision, which determines the latest entry keys of its unversioned items.
 func (w *Writer) setJobs(ctx context.Context, jc *v1alpha1.JobCache) (serial string, err error) {
 	jobs, err := w.jobsOf(ctx, jc)
 	if err != nil {
 		return "", err
 	}
 	status := &jc.Status
-	status.JobCount, status.Jobs, status.Revisions = int32(len(jobs)), nil, nil
+	status.JobCount = int32(len(jobs))
+	status.Jobs = nil
+	status.Revisions = nil
 	for i, found := range jobs {
-		if i < shownJobs {
+		if i < maxJobsShown {
 			status.Jobs = append(status.Jobs, found.JobStatus)
 		}
 		if serial == "" && found.Revision == status.Revision {
@@ -51,16 +53,18 @@ func (w *Writer) setJobs(ctx context.Context, jc *v1alpha1.JobCache) (serial str
 		if !found.inUse {
 			continue
 		}
-		if at := slices.IndexFunc(status.Revisions, func(r v1alpha1.RevisionStatus) bool { return r.ID == found.Revision }); at >= 0 {
+		at := slices.IndexFunc(status.Revisions, func(r v1alpha1.RevisionStatus) bool { return r.ID == found.Revision })
+		if at >= 0 {
 			status.Revisions[at].JobCount++
-		} else if len(status.Revisions) < shownRevisions {
+		} else if len(status.Revisions) < maxRevisionsShown {
 			status.Revisions = append(status.Revisions, v1alpha1.RevisionStatus{ID: found.Revision, JobCount: 1})
 		}
 	}
-	return serial, w.setVersions(ctx, jc)
+	return serial, w.setRevisionItems(ctx, jc)
 }
 
-// jobsOf returns a JobCache's jobs, newest first: those whose pins are in use, and those whose pods have outlasted them.
+// jobsOf returns a JobCache's jobs, newest first. It includes the jobs whose pins are in use, and finished jobs that
+// still have pods.
 func (w *Writer) jobsOf(ctx context.Context, jc *v1alpha1.JobCache) (jobs []pinnedJob, err error) {
 	key := client.ObjectKeyFromObject(jc).String()
 	objects, err := pin.List(ctx, w.Client, pin.ByJobCache, key)
@@ -68,13 +72,15 @@ func (w *Writer) jobsOf(ctx context.Context, jc *v1alpha1.JobCache) (jobs []pinn
 		return nil, err
 	}
 	var pods corev1.PodList
-	if err := w.Client.List(ctx, &pods, client.MatchingFields{job.ByGivenCache: key}, client.UnsafeDisableDeepCopy); err != nil {
+	err = w.Client.List(ctx, &pods, client.MatchingFields{job.ByGivenCache: key}, client.UnsafeDisableDeepCopy)
+	if err != nil {
 		return nil, err
 	}
 	known := map[string]bool{}
 	add := func(j content.Job, revision, serial string, since metav1.Time, inUse bool) {
 		known[j.ID] = true
-		jobs = append(jobs, pinnedJob{v1alpha1.JobStatus{ID: j.ID, Kind: j.Kind, Name: j.Name, Revision: revision}, serial, since, inUse})
+		status := v1alpha1.JobStatus{ID: j.ID, Kind: j.Kind, Name: j.Name, Revision: revision}
+		jobs = append(jobs, pinnedJob{status, serial, since, inUse})
 	}
 	for i := range objects {
 		if metav1.HasAnnotation(objects[i].ObjectMeta, kube.AnnotationUnusedSince) {
@@ -86,23 +92,25 @@ func (w *Writer) jobsOf(ctx context.Context, jc *v1alpha1.JobCache) (jobs []pinn
 		}
 		add(pinned.Job, pinned.Revision, pinned.Serial, objects[i].CreationTimestamp, true)
 	}
-	// The cache's order varies, and the same pods must give the same status.
+	// The informer cache returns pods in any order, but the same pods must always give the same status.
 	slices.SortFunc(pods.Items, func(a, b corev1.Pod) int { return cmp.Compare(a.Name, b.Name) })
 	for i := range pods.Items {
 		pod := &pods.Items[i]
-		if podsJob, stamped := job.Stamped(pod); stamped && !known[podsJob.ID] && job.Finished(pod) {
+		if podJob, hasJob := job.Stamped(pod); hasJob && !known[podJob.ID] && job.Finished(pod) {
 			if pinCopy := job.PinCopyOf(pod, jc.Name); pinCopy != nil {
-				add(podsJob, pinCopy.Revision, pinCopy.Serial, pod.CreationTimestamp, false)
+				add(podJob, pinCopy.Revision, pinCopy.Serial, pod.CreationTimestamp, false)
 			}
 		}
 	}
-	slices.SortFunc(jobs, func(a, b pinnedJob) int { return cmp.Or(b.since.Compare(a.since.Time), cmp.Compare(a.ID, b.ID)) })
+	slices.SortFunc(jobs, func(a, b pinnedJob) int {
+		return cmp.Or(b.since.Compare(a.since.Time), cmp.Compare(a.ID, b.ID))
+	})
 	return jobs, nil
 }
 
-// setVersions gives each revision in the status its items.
-func (w *Writer) setVersions(ctx context.Context, jc *v1alpha1.JobCache) error {
-	room := shownItemBytes
+// setRevisionItems lists the items of each revision in the status, until the size limit is reached.
+func (w *Writer) setRevisionItems(ctx context.Context, jc *v1alpha1.JobCache) error {
+	bytesLeft := maxItemBytesShown
 	for i := range jc.Status.Revisions {
 		shown := &jc.Status.Revisions[i]
 		record, err := w.Revisions.Load(ctx, client.ObjectKeyFromObject(jc), shown.ID)
@@ -114,9 +122,9 @@ func (w *Writer) setVersions(ctx context.Context, jc *v1alpha1.JobCache) error {
 		var items []v1alpha1.ItemVersion
 		for _, item := range record.Items {
 			items = append(items, v1alpha1.ItemVersion{Name: item.Name, Version: item.Version})
-			room -= len(item.Name) + len(item.Version)
+			bytesLeft -= len(item.Name) + len(item.Version)
 		}
-		if room < 0 {
+		if bytesLeft < 0 {
 			break
 		}
 		shown.Items = items

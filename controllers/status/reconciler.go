@@ -33,54 +33,59 @@ const (
 	// A JobCache that is not ready is checked again at intervals that double, within these bounds.
 	minRetry = 2 * time.Second
 	maxRetry = time.Hour
-	// maxLocalRetry is the bound while the fault is in the cluster, as with a missing Secret.
+	// maxLocalRetry replaces maxRetry when the cause is inside the cluster, such as a missing Secret.
 	maxLocalRetry = time.Minute
-	// minPeriod is the least time between the regular checks that prefetch and staleIfError ask for.
-	minPeriod = 5 * time.Minute
-	// coalesce lets many nodes' and jobs' news share one write.
-	coalesce = 500 * time.Millisecond
-	workers  = 4
+	// minCheckPeriod is the shortest interval between the periodic checks for prefetch and staleIfError.
+	minCheckPeriod = 5 * time.Minute
+	// batchDelay lets changes from many nodes and jobs share one status write.
+	batchDelay = 500 * time.Millisecond
+	workers    = 4
 )
 
-// Reconciler keeps statuses up to date. It never waits for a source, so a slow one holds up no other JobCache.
+// Reconciler keeps statuses up to date. It never waits for a source, so a slow source delays no other JobCache.
 type Reconciler struct {
 	Writer  *Writer
 	Checker *revision.Checker
 
-	// asked holds the last attempt for each JobCache, since not every check leaves a trace in the status.
-	asked sync.Map
+	// lastAttempts has the last attempt for each JobCache. The status is not enough, since some checks do not change
+	// it.
+	lastAttempts sync.Map
 }
 
+// attempt is a check that the reconciler has started.
 type attempt struct {
 	at         time.Time
 	uid        string
 	generation int64
-	// edited is when this generation was first seen, or zero if its first check was another process's.
+	// edited is when this process first saw this generation. It is zero if another process checked it first.
 	edited time.Time
 }
 
-// Setup starts it on the leader.
+// Setup adds the controller to mgr. It runs on the leader.
 func (r *Reconciler) Setup(mgr manager.Manager) error {
 	return builder.ControllerManagedBy(mgr).Named("status").
 		WithOptions(controller.Options{MaxConcurrentReconciles: workers}).
 		For(&v1alpha1.JobCache{}).
-		Watches(&corev1.ConfigMap{}, kube.EnqueueAfter(coalesce, ownerOfPin)).
-		Watches(&corev1.Pod{}, kube.EnqueueAfter(coalesce, cachesOf), builder.WithPredicates(finishedPodGone)).
-		Watches(&appsv1.ControllerRevision{}, kube.EnqueueAfter(coalesce, r.ownerOfRevision)).
-		Watches(&v1alpha1.CacheEntry{}, kube.EnqueueAfter(coalesce, r.usersOf), builder.WithPredicates(census.StateChanged)).
+		Watches(&corev1.ConfigMap{}, kube.EnqueueAfter(batchDelay, ownerOfPin)).
+		Watches(&corev1.Pod{}, kube.EnqueueAfter(batchDelay, jobCachesOfPod), builder.WithPredicates(finishedPodGone)).
+		Watches(&appsv1.ControllerRevision{}, kube.EnqueueAfter(batchDelay, r.ownerOfRevision)).
+		Watches(&v1alpha1.CacheEntry{}, kube.EnqueueAfter(batchDelay, r.jobCachesOfEntry),
+			builder.WithPredicates(census.StateChanged)).
 		Complete(r)
 }
 
-// finishedPodGone passes the one change to a job's pods that may not show on its pin, which can end before they do.
+// finishedPodGone passes only the deletion of a finished pod. Every other change to a job also changes its pin, but the
+// pin can be deleted before the finished pods are.
 var finishedPodGone = predicate.Funcs{
 	CreateFunc: func(event.CreateEvent) bool { return false },
 	UpdateFunc: func(event.UpdateEvent) bool { return false },
 	DeleteFunc: func(e event.DeleteEvent) bool { return job.Finished(e.Object.(*corev1.Pod)) },
 }
 
-func cachesOf(_ context.Context, pod client.Object) (requests []reconcile.Request) {
+func jobCachesOfPod(_ context.Context, pod client.Object) (requests []reconcile.Request) {
 	for _, name := range job.Caches(pod.(*corev1.Pod)) {
-		requests = append(requests, reconcile.Request{NamespacedName: client.ObjectKey{Namespace: pod.GetNamespace(), Name: name}})
+		key := client.ObjectKey{Namespace: pod.GetNamespace(), Name: name}
+		requests = append(requests, reconcile.Request{NamespacedName: key})
 	}
 	return requests
 }
@@ -101,8 +106,9 @@ func (r *Reconciler) ownerOfRevision(_ context.Context, object client.Object) []
 	return []reconcile.Request{{NamespacedName: record.Owner()}}
 }
 
-// usersOf returns the JobCaches that a CacheEntry may serve. Reading the cache fails only while shutting down.
-func (r *Reconciler) usersOf(ctx context.Context, object client.Object) (requests []reconcile.Request) {
+// jobCachesOfEntry returns the JobCaches that a CacheEntry may serve. It ignores errors, because reading the informer
+// cache fails only during shutdown.
+func (r *Reconciler) jobCachesOfEntry(ctx context.Context, object client.Object) (requests []reconcile.Request) {
 	c := r.Writer.Client
 	for _, key := range census.Keys(object.(*v1alpha1.CacheEntry)) {
 		var revisions appsv1.ControllerRevisionList
@@ -122,51 +128,57 @@ func (r *Reconciler) usersOf(ctx context.Context, object client.Object) (request
 func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
 	jc := &v1alpha1.JobCache{}
 	if err := r.Writer.Client.Get(ctx, request.NamespacedName, jc); err != nil {
-		r.asked.Delete(request.NamespacedName)
+		r.lastAttempts.Delete(request.NamespacedName)
 		return reconcile.Result{}, client.IgnoreNotFound(err)
 	}
 	var record *revision.Record
 	if jc.Status.Revision != "" {
 		var err error
-		if record, err = r.Writer.Revisions.Load(ctx, request.NamespacedName, jc.Status.Revision); apierrors.IsNotFound(err) {
-			return r.checkEvery(jc, minRetry), nil // as after a reinstall
-		} else if err != nil {
+		record, err = r.Writer.Revisions.Load(ctx, request.NamespacedName, jc.Status.Revision)
+		if apierrors.IsNotFound(err) {
+			// The revision was deleted, as by a reinstall. A check creates it again.
+			return r.checkIfDue(jc, minRetry), nil
+		}
+		if err != nil {
 			return reconcile.Result{}, err
 		}
 	}
-	if jc.Status.ObservedGeneration != jc.Generation { // It stays so while the checks' results cannot be stored.
-		return r.checkEvery(jc, min(max(time.Since(r.edited(jc))/2, minRetry), maxLocalRetry)), nil
+	if jc.Status.ObservedGeneration != jc.Generation {
+		// The spec has not been checked yet. Back off, because that lasts while a check's result cannot be stored.
+		return r.checkIfDue(jc, min(max(time.Since(r.edited(jc))/2, minRetry), maxLocalRetry)), nil
 	}
 	if err := r.Writer.write(ctx, jc, jc.Status.DeepCopy(), record); err != nil {
 		return reconcile.Result{}, kube.IgnoreStale(err)
 	}
 	if interval := r.interval(jc); interval > 0 {
-		return r.checkEvery(jc, interval), nil
+		return r.checkIfDue(jc, interval), nil
 	}
 	return reconcile.Result{}, nil
 }
 
-// interval returns how long after a JobCache's last check the next is due, or 0 if only a job or an edit asks for one.
+// interval returns the time from a JobCache's last check to its next. It returns 0 if the JobCache needs no periodic
+// check, and is checked only for a new job or after an edit.
 func (r *Reconciler) interval(jc *v1alpha1.JobCache) time.Duration {
-	var due []time.Duration
+	var intervals []time.Duration
 	if jc.Spec.Prefetch != nil {
-		due = append(due, max(ptr.Deref(jc.Spec.MaxAge, metav1.Duration{}).Duration, minPeriod))
+		intervals = append(intervals, max(ptr.Deref(jc.Spec.MaxAge, metav1.Duration{}).Duration, minCheckPeriod))
 	}
 	ready := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionReady)
 	if ready != nil && ready.Status != metav1.ConditionTrue {
-		due = append(due, r.backOff(jc, ready))
+		intervals = append(intervals, r.retryInterval(jc, ready))
 	} else if stale := r.Checker.Resolver.StaleLimit(jc); stale > 0 {
-		// An outage then finds most of the time still to run, however rare jobs are.
-		due = append(due, max(stale/4, minPeriod))
+		// Check regularly, so that most of staleIfError is still left when an outage begins, even if jobs are rare.
+		intervals = append(intervals, max(stale/4, minCheckPeriod))
 	}
-	if len(due) == 0 {
+	if len(intervals) == 0 {
 		return 0
 	}
-	return slices.Min(due)
+	return slices.Min(intervals)
 }
 
-// backOff is as long as the JobCache had been failing at its last check, counted from its last edit.
-func (r *Reconciler) backOff(jc *v1alpha1.JobCache, ready *metav1.Condition) time.Duration {
+// retryInterval returns how long the JobCache had been failing when it was last checked, so that the interval doubles
+// with each retry. An edit resets it.
+func (r *Reconciler) retryInterval(jc *v1alpha1.JobCache, ready *metav1.Condition) time.Duration {
 	since := ready.LastTransitionTime.Time
 	if edited := r.edited(jc); edited.After(since) {
 		since = edited
@@ -178,15 +190,15 @@ func (r *Reconciler) backOff(jc *v1alpha1.JobCache, ready *metav1.Condition) tim
 	return min(max(ptr.Deref(jc.Status.LastCheckTime, metav1.Time{}).Sub(since), minRetry), limit)
 }
 
-// edited returns when this process first saw a spec that had not been checked, or zero if it never did.
+// edited returns when this process first saw the JobCache's unchecked spec, or zero if it never saw one.
 func (r *Reconciler) edited(jc *v1alpha1.JobCache) time.Time {
-	value, _ := r.asked.Load(client.ObjectKeyFromObject(jc))
+	value, _ := r.lastAttempts.Load(client.ObjectKeyFromObject(jc))
 	last, _ := value.(attempt)
 	return last.edited
 }
 
-// checkEvery starts a check, unless one of this spec began within interval or is still going.
-func (r *Reconciler) checkEvery(jc *v1alpha1.JobCache, interval time.Duration) reconcile.Result {
+// checkIfDue starts a check, unless a check of this spec is running or was started within interval.
+func (r *Reconciler) checkIfDue(jc *v1alpha1.JobCache, interval time.Duration) reconcile.Result {
 	key := client.ObjectKeyFromObject(jc)
 	var last time.Time
 	if jc.Status.ObservedGeneration == jc.Generation && jc.Status.LastCheckTime != nil {
@@ -196,7 +208,7 @@ func (r *Reconciler) checkEvery(jc *v1alpha1.JobCache, interval time.Duration) r
 	if jc.Status.ObservedGeneration != jc.Generation {
 		now.edited = now.at
 	}
-	if value, ok := r.asked.Load(key); ok {
+	if value, ok := r.lastAttempts.Load(key); ok {
 		if earlier := value.(attempt); earlier.uid == now.uid && earlier.generation == now.generation {
 			now.edited = earlier.edited
 			if r.Checker.Busy(key) {
@@ -210,7 +222,7 @@ func (r *Reconciler) checkEvery(jc *v1alpha1.JobCache, interval time.Duration) r
 	if wait := interval - now.at.Sub(last); wait > 0 {
 		return reconcile.Result{RequeueAfter: wait}
 	}
-	r.asked.Store(key, now)
+	r.lastAttempts.Store(key, now)
 	r.Checker.Start(key)
 	return reconcile.Result{RequeueAfter: interval}
 }

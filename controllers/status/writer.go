@@ -1,4 +1,4 @@
-// Package status keeps each JobCache's status and events, and checks its sources when no job does.
+// Package status writes each JobCache's status and events, and checks its sources when no new job has done so.
 package status
 
 import (
@@ -28,7 +28,7 @@ import (
 
 const maxMessage = 8 << 10
 
-// Writer writes statuses. Either replica's checks come through it, and the leader's reconciler.
+// Writer writes statuses. It is used by the checks on every replica, and by the Reconciler on the leader.
 type Writer struct {
 	Client    kube.Client
 	Revisions *revision.Store
@@ -39,7 +39,8 @@ type Writer struct {
 func (w *Writer) Report(ctx context.Context, outcome revision.Outcome) {
 	if outcome.Record != nil && outcome.Unchecked != nil {
 		w.event(outcome.JobCache, corev1.EventTypeWarning, string(fault.SourceUnavailable),
-			fmt.Sprintf("Revision %s has the last version of an item that could not be checked: %v", outcome.Record.ID, outcome.Unchecked))
+			fmt.Sprintf("Revision %s keeps the last known version of an item that could not be checked: %v",
+				outcome.Record.ID, outcome.Unchecked))
 	}
 	jc := outcome.JobCache.DeepCopy()
 	err := retry.RetryOnConflict(retry.DefaultBackoff, func() error {
@@ -49,12 +50,12 @@ func (w *Writer) Report(ctx context.Context, outcome revision.Outcome) {
 				return err
 			}
 		}
-		defer func() { jc = nil }()
-		if overtaken(jc, outcome) {
+		defer func() { jc = nil }() // A retry must read the JobCache again.
+		if isOutdated(jc, outcome) {
 			return nil
 		}
 		before := jc.Status.DeepCopy()
-		setChecked(jc, outcome)
+		applyOutcome(jc, outcome)
 		record := outcome.Record
 		if record == nil && jc.Status.Revision != "" {
 			var err error
@@ -66,35 +67,42 @@ func (w *Writer) Report(ctx context.Context, outcome revision.Outcome) {
 		return w.write(ctx, jc, before, record)
 	})
 	if client.IgnoreNotFound(err) != nil {
-		log.FromContext(ctx).Error(err, "Could not record a check", "jobCache", client.ObjectKeyFromObject(outcome.JobCache))
+		log.FromContext(ctx).Error(err, "Could not write the result of a check to the status",
+			"namespace", outcome.JobCache.Namespace, "jobCache", outcome.JobCache.Name)
 	}
 }
 
-// overtaken reports whether an edit, or the other replica's later check, has made an outcome old news.
-func overtaken(jc *v1alpha1.JobCache, outcome revision.Outcome) bool {
+// isOutdated reports whether the JobCache was edited, or checked again by another replica, after the outcome's check
+// began.
+func isOutdated(jc *v1alpha1.JobCache, outcome revision.Outcome) bool {
 	if outcome.LastSeen != nil && jc.Status.Revision != outcome.JobCache.Status.Revision {
-		return true // it fell back on a revision that is no longer the last
+		return true // The check fell back on a revision that is no longer the latest.
+	}
+	if jc.UID != outcome.JobCache.UID || jc.Generation != outcome.JobCache.Generation {
+		return true
 	}
 	last := jc.Status.LastCheckTime
-	return jc.UID != outcome.JobCache.UID || jc.Generation != outcome.JobCache.Generation ||
-		jc.ResourceVersion != outcome.JobCache.ResourceVersion && jc.Status.ObservedGeneration == jc.Generation && last != nil && last.After(outcome.Started)
+	return jc.ResourceVersion != outcome.JobCache.ResourceVersion && jc.Status.ObservedGeneration == jc.Generation &&
+		last != nil && last.After(outcome.Started)
 }
 
-func setChecked(jc *v1alpha1.JobCache, outcome revision.Outcome) {
+func applyOutcome(jc *v1alpha1.JobCache, outcome revision.Outcome) {
 	status := &jc.Status
 	if outcome.Record != nil && outcome.Record.ID != status.Revision {
-		meta.RemoveStatusCondition(&status.Conditions, v1alpha1.ConditionPrefetched) // it spoke of the last revision
+		// The Prefetched condition described the previous revision.
+		meta.RemoveStatusCondition(&status.Conditions, v1alpha1.ConditionPrefetched)
 	}
 	status.ObservedGeneration = jc.Generation
 	status.LastCheckTime = &metav1.Time{Time: outcome.Started.Truncate(time.Second)}
 	if outcome.Record != nil {
 		status.Revision, status.Items = outcome.Record.ID, itemsOf(outcome.Record)
-		set(jc, v1alpha1.ConditionResolved, true, v1alpha1.ReasonResolved, "Each item is pinned to a version.")
+		setCondition(jc, v1alpha1.ConditionResolved, true, v1alpha1.ReasonResolved, "Each item is pinned to a version.")
 	} else {
-		if outcome.LastSeen == nil { // After a refusal, no later outage may bring the revision back.
+		if outcome.LastSeen == nil {
+			// The source refused the item. Forget the revision, so that a later outage cannot fall back on it.
 			status.Revision, status.Items = "", nil
 		}
-		set(jc, v1alpha1.ConditionResolved, false, string(fault.ReasonOf(outcome.Err)), outcome.Err.Error())
+		setCondition(jc, v1alpha1.ConditionResolved, false, string(fault.ReasonOf(outcome.Err)), outcome.Err.Error())
 	}
 	for i := range status.Items {
 		item := &status.Items[i]
@@ -107,7 +115,9 @@ func setChecked(jc *v1alpha1.JobCache, outcome revision.Outcome) {
 
 func itemsOf(record *revision.Record) (items []v1alpha1.ItemStatus) {
 	for _, item := range record.Items {
-		shown := v1alpha1.ItemStatus{Name: item.Name, Version: item.Version, Visibility: entryobject.Visibility(item.Entry)}
+		shown := v1alpha1.ItemStatus{
+			Name: item.Name, Version: item.Version, Visibility: entryobject.Visibility(item.Entry),
+		}
 		if item.Size != content.UnknownSize {
 			shown.SizeBytes = &item.Size
 		}
@@ -116,30 +126,32 @@ func itemsOf(record *revision.Record) (items []v1alpha1.ItemStatus) {
 	return items
 }
 
-// write fills in what follows from pins and CacheEntries, and stores the status if it differs from before.
-// record is that of jc.Status.Revision, or nil if there is none.
-func (w *Writer) write(ctx context.Context, jc *v1alpha1.JobCache, before *v1alpha1.JobCacheStatus, record *revision.Record) error {
+// write fills in the fields that come from pins and CacheEntries, and stores the status if it differs from before.
+// record is the record of jc.Status.Revision, or nil if there is none.
+func (w *Writer) write(
+	ctx context.Context, jc *v1alpha1.JobCache, before *v1alpha1.JobCacheStatus, record *revision.Record,
+) error {
 	serial, err := w.setJobs(ctx, jc)
 	if err != nil {
 		return err
 	}
-	var nodes census.Census
+	var nodes census.Inventory
 	if record != nil {
 		items := record.Revision(serial).Items
-		if nodes, err = census.Take(ctx, w.Client, items); err != nil {
+		if nodes, err = census.Collect(ctx, w.Client, items); err != nil {
 			return err
 		}
 		setKeys(jc.Status.Items, items)
 	}
 	jc.Status.NodeCounts = nodes.Counts()
-	setReady(jc, before, nodes.Bad)
+	setReady(jc, before, nodes.BadContent)
 	if equality.Semantic.DeepEqual(before, &jc.Status) {
 		return nil
 	}
 	if err := w.Client.Status().Update(ctx, jc); err != nil {
 		return err
 	}
-	w.announce(jc, before, record)
+	w.emitEvents(jc, before, record)
 	return nil
 }
 
@@ -152,45 +164,52 @@ func setKeys(shown []v1alpha1.ItemStatus, items []content.Item) {
 	}
 }
 
-func setReady(jc *v1alpha1.JobCache, before *v1alpha1.JobCacheStatus, bad *census.Bad) {
+func setReady(jc *v1alpha1.JobCache, before *v1alpha1.JobCacheStatus, bad *census.BadContent) {
 	resolved := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionResolved)
 	was := meta.FindStatusCondition(before.Conditions, v1alpha1.ConditionReady)
 	switch {
 	case resolved == nil:
 	case resolved.Status != metav1.ConditionTrue:
-		set(jc, v1alpha1.ConditionReady, false, resolved.Reason, resolved.Message)
+		setCondition(jc, v1alpha1.ConditionReady, false, resolved.Reason, resolved.Message)
 	case bad != nil:
-		set(jc, v1alpha1.ConditionReady, false, bad.Reason, fmt.Sprintf("item %q: %s", bad.Item, bad.Message))
-	case was != nil && fault.Reason(was.Reason).Is(fault.BadContent) && before.Revision == jc.Status.Revision && jc.Status.NodeCounts.Ready == 0:
-		// The node that complained is trying again, or has let go. The bytes are still the same.
-		set(jc, v1alpha1.ConditionReady, false, was.Reason, was.Message)
+		setCondition(jc, v1alpha1.ConditionReady, false, bad.Reason, fmt.Sprintf("item %q: %s", bad.Item, bad.Message))
+	case was != nil && fault.Reason(was.Reason).Is(fault.BadContent) &&
+		before.Revision == jc.Status.Revision && jc.Status.NodeCounts.Ready == 0:
+		// The node that reported bad content is retrying, or has dropped the entry. The revision is the same, so its
+		// content is still bad.
+		setCondition(jc, v1alpha1.ConditionReady, false, was.Reason, was.Message)
 	default:
-		set(jc, v1alpha1.ConditionReady, true, v1alpha1.ReasonResolved, "Pods can use it.")
+		setCondition(jc, v1alpha1.ConditionReady, true, v1alpha1.ReasonResolved, "Pods can use it.")
 	}
 }
 
-func set(jc *v1alpha1.JobCache, kind string, holds bool, reason, message string) {
+func setCondition(jc *v1alpha1.JobCache, kind string, isTrue bool, reason, message string) {
 	condition := metav1.Condition{
 		Type: kind, Status: metav1.ConditionFalse, ObservedGeneration: jc.Status.ObservedGeneration,
 		Reason: reason, Message: text.Clip(message, maxMessage),
 	}
-	if holds {
+	if isTrue {
 		condition.Status = metav1.ConditionTrue
 	}
 	meta.SetStatusCondition(&jc.Status.Conditions, condition)
 }
 
-func (w *Writer) announce(jc *v1alpha1.JobCache, before *v1alpha1.JobCacheStatus, record *revision.Record) {
+func (w *Writer) emitEvents(jc *v1alpha1.JobCache, before *v1alpha1.JobCacheStatus, record *revision.Record) {
 	if record != nil && before.Revision != record.ID {
 		w.event(jc, corev1.EventTypeNormal, v1alpha1.ReasonNewRevision, "New jobs get revision "+record.ID)
 		if i := slices.IndexFunc(record.Items, func(item revision.Item) bool { return item.Unversioned() }); i >= 0 {
 			w.event(jc, corev1.EventTypeWarning, v1alpha1.ReasonUnversioned, fmt.Sprintf(
-				"item %q: the server sends neither ETag nor Last-Modified, so each job fetches it anew; set sha256 to share one copy", record.Items[i].Name))
+				"item %q: the server sends neither ETag nor Last-Modified, so each job fetches it again; "+
+					"set sha256 to share one copy",
+				record.Items[i].Name))
 		}
 	}
 	ready := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionReady)
 	was := meta.FindStatusCondition(before.Conditions, v1alpha1.ConditionReady)
-	if ready != nil && ready.Status == metav1.ConditionFalse && (was == nil || was.Reason != ready.Reason || was.ObservedGeneration != ready.ObservedGeneration) {
+	if ready == nil || ready.Status != metav1.ConditionFalse {
+		return
+	}
+	if was == nil || was.Reason != ready.Reason || was.ObservedGeneration != ready.ObservedGeneration {
 		w.event(jc, corev1.EventTypeWarning, ready.Reason, ready.Message)
 	}
 }

@@ -27,7 +27,7 @@ func oneName(cmd *cobra.Command, args []string) error {
 	return nil
 }
 
-// ifGiven is nil for a flag that was not typed.
+// ifGiven returns value, or nil if the flag was not on the command line.
 func ifGiven[T any](cmd *cobra.Command, flag string, value *T) *T {
 	if !cmd.Flags().Changed(flag) {
 		return nil
@@ -40,22 +40,27 @@ func (a *app) submit() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "submit NAME [options] [--image IMAGE -- COMMAND...]",
 		Short: "Make or update a JobCache, and start a Job that uses it",
-		Long:  "Make or update a JobCache, and start a Job that uses it. Hadoop's options work as they are typed: -files, -archives, -libjars, -fs, -conf and -D.",
+		Long: "Make or update a JobCache, and start a Job that uses it. " +
+			"Hadoop's options work as they are typed: -files, -archives, -libjars, -fs, -conf and -D.",
 		Example: `  kubectl jobcache submit wc --staging hdfs://namenode:8020/user/me/staging \
     -files mapper.py -archives 'hdfs://namenode:8020/envs/py.tgz#env' --image python:3 -- ./mapper.py`,
-		ValidArgsFunction: a.jobCacheName,
+		ValidArgsFunction: a.completeJobCacheName,
 	}
 	flags := cmd.Flags()
 	o.Hadoop.AddFlags(flags)
 	flags.StringVar(&o.Staging, "staging", "", "the directory in HDFS or S3 that local files are uploaded to")
-	flags.StringVar(&o.StagingEndpoint, "staging-endpoint", "", "the S3 server's address from this machine, if it is not the Secret's")
-	flags.StringArrayVar(&o.Secrets, "secret", nil, "the Secret for the upload and for every item; SCHEME=NAME is for one scheme's")
-	links := flags.Bool("working-dir-links", false, "show the items in the pods' workingDir too (default: with --image, or any of Hadoop's spellings)")
+	flags.StringVar(&o.StagingEndpoint, "staging-endpoint", "",
+		"the S3 server's address from this machine, if it is not the Secret's")
+	flags.StringArrayVar(&o.Secrets, "secret", nil,
+		"the Secret for the upload and for every item; SCHEME=NAME is for one scheme's")
+	links := flags.Bool("working-dir-links", false,
+		"show the items in the pods' workingDir too (default: with --image, or any of Hadoop's spellings)")
 	flags.StringVar(&o.Image, "image", "", "start a Job with this image")
-	flags.StringVar(&o.WorkingDir, "working-dir", "", "the Job's working directory in the image (default: an empty "+submit.DefaultWorkingDir+")")
-	flags.StringVar(&o.DryRun, "dry-run", submit.DryRunNone, "client or server, to upload and change nothing")
+	flags.StringVar(&o.WorkingDir, "working-dir", "",
+		"the Job's working directory in the image (default: an empty "+submit.DefaultWorkingDir+")")
+	flags.StringVar(&o.DryRun, "dry-run", submit.DryRunNone, "client or server: do not upload or change anything")
 	flags.Lookup("dry-run").NoOptDefVal = submit.DryRunClient
-	complete(cmd, "secret", a.names(corev1.SchemeGroupVersion.WithKind("Secret")))
+	registerCompletion(cmd, "secret", a.completeNames(corev1.SchemeGroupVersion.WithKind("Secret")))
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		if dash := cmd.ArgsLenAtDash(); dash >= 0 {
@@ -64,7 +69,8 @@ func (a *app) submit() *cobra.Command {
 		if err := oneName(cmd, args); err != nil {
 			return fmt.Errorf("%w; a list has commas and no spaces, and a command comes after --", err)
 		}
-		o.Name, o.Links = args[0], ifGiven(cmd, "working-dir-links", links)
+		o.Name = args[0]
+		o.Links = ifGiven(cmd, "working-dir-links", links)
 		s := a.offline()
 		if o.DryRun != submit.DryRunClient {
 			if s, err = a.connect(); err != nil {
@@ -79,10 +85,10 @@ func (a *app) submit() *cobra.Command {
 func (a *app) status() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "status NAME", Short: "Show a JobCache's items, jobs and nodes, and why its pods wait",
-		Args: oneName, ValidArgsFunction: a.jobCacheName,
+		Args: oneName, ValidArgsFunction: a.completeJobCacheName,
 	}
 	watch := cmd.Flags().BoolP("watch", "w", false, "keep it up to date, until interrupted")
-	cmd.RunE = a.connected(func(ctx context.Context, s *session.Session, name string) error {
+	cmd.RunE = a.withSession(func(ctx context.Context, s *session.Session, name string) error {
 		if !*watch {
 			return status.Run(ctx, s, name)
 		}
@@ -100,29 +106,33 @@ func (a *app) top() *cobra.Command {
 		Args: cobra.NoArgs, ValidArgsFunction: cobra.NoFileCompletions,
 	}
 	node := cmd.Flags().String("node", "", "only this node")
-	complete(cmd, "node", a.names(nodeKind))
-	cmd.RunE = a.connected(func(ctx context.Context, s *session.Session, _ string) error { return top.Run(ctx, s, a.Scrape, *node) })
+	registerCompletion(cmd, "node", a.completeNames(nodeKind))
+	cmd.RunE = a.withSession(func(ctx context.Context, s *session.Session, _ string) error {
+		return top.Run(ctx, s, a.Scrape, *node)
+	})
 	return cmd
 }
 
 func (a *app) prefetch() *cobra.Command {
 	var o prefetch.Options
 	cmd := &cobra.Command{
-		Use: "prefetch NAME", Short: "Fill nodes with a JobCache before any pod comes, and keep them filled",
-		Args: oneName, ValidArgsFunction: a.jobCacheName,
+		Use: "prefetch NAME", Short: "Fetch a JobCache onto nodes before any pod needs it, and keep it there",
+		Args: oneName, ValidArgsFunction: a.completeJobCacheName,
 	}
 	flags := cmd.Flags()
 	selector := flags.StringP("selector", "l", "", "only the nodes with these labels")
-	nodes := flags.Int32("nodes", 0, "how many of them to fill; 0 is all")
+	nodes := flags.Int32("nodes", 0, "how many of the matching nodes to fill; 0 means all")
 	flags.StringSliceVar(&o.Tolerate, "tolerate", nil, "the keys of taints to tolerate")
 	flags.BoolVar(&o.Wait, "wait", false, "show the progress, and return once the nodes are filled")
-	flags.DurationVar(&o.Timeout, "timeout", 30*time.Minute, "how long --wait waits; 0 is for ever")
+	flags.DurationVar(&o.Timeout, "timeout", 30*time.Minute, "how long --wait waits; 0 means no limit")
 	flags.BoolVar(&o.Stop, "stop", false, "stop prefetching it")
 	for _, other := range []string{"selector", "nodes", "tolerate", "wait"} {
 		cmd.MarkFlagsMutuallyExclusive("stop", other)
 	}
-	cmd.RunE = a.connected(func(ctx context.Context, s *session.Session, name string) error {
-		o.Name, o.Selector, o.Nodes = name, ifGiven(cmd, "selector", selector), ifGiven(cmd, "nodes", nodes)
+	cmd.RunE = a.withSession(func(ctx context.Context, s *session.Session, name string) error {
+		o.Name = name
+		o.Selector = ifGiven(cmd, "selector", selector)
+		o.Nodes = ifGiven(cmd, "nodes", nodes)
 		return prefetch.Run(ctx, s, o)
 	})
 	return cmd
@@ -131,24 +141,26 @@ func (a *app) prefetch() *cobra.Command {
 func (a *app) purge() *cobra.Command {
 	var o purge.Options
 	cmd := &cobra.Command{
-		Use: "purge NAME | --node NODE | --all", Short: "Delete cached entries, sparing those in use",
-		ValidArgsFunction: a.jobCacheName,
+		Use: "purge NAME | --node NODE | --all", Short: "Delete cached entries, except those in use",
+		ValidArgsFunction: a.completeJobCacheName,
 	}
 	flags := cmd.Flags()
 	all := flags.Bool("all", false, "every namespace's entries, on every node")
 	flags.StringVar(&o.Node, "node", "", "this node's entries; with NAME, only that JobCache's")
-	flags.BoolVar(&o.DryRun, "dry-run", false, "only say what would go")
-	flags.DurationVar(&o.Timeout, "timeout", 30*time.Second, "how long to wait for the agents; 0 is not at all")
-	complete(cmd, "node", a.names(nodeKind))
+	flags.BoolVar(&o.DryRun, "dry-run", false, "only print what would be deleted")
+	flags.DurationVar(&o.Timeout, "timeout", 30*time.Second, "how long to wait for the agents; 0 does not wait")
+	registerCompletion(cmd, "node", a.completeNames(nodeKind))
 	cmd.Args = func(cmd *cobra.Command, args []string) error {
-		if narrowed := len(args) > 0 || o.Node != ""; narrowed == *all {
+		narrowed := len(args) > 0 || o.Node != ""
+		if narrowed == *all {
 			return errors.New("say what to purge: a JobCache's NAME, --node NODE, both, or else --all")
-		} else if len(args) > 0 {
+		}
+		if len(args) > 0 {
 			return oneName(cmd, args)
 		}
 		return nil
 	}
-	cmd.RunE = a.connected(func(ctx context.Context, s *session.Session, name string) error {
+	cmd.RunE = a.withSession(func(ctx context.Context, s *session.Session, name string) error {
 		o.Name = name
 		return purge.Run(ctx, s, o)
 	})
@@ -157,8 +169,10 @@ func (a *app) purge() *cobra.Command {
 
 func (a *app) doctor() *cobra.Command {
 	return &cobra.Command{
-		Use: "doctor", Short: "Check the installation, and name the fix for each fault",
+		Use: "doctor", Short: "Check the installation, and print how to fix each problem",
 		Args: cobra.NoArgs, ValidArgsFunction: cobra.NoFileCompletions,
-		RunE: a.connected(func(ctx context.Context, s *session.Session, _ string) error { return doctor.Run(ctx, s, a.Scrape) }),
+		RunE: a.withSession(func(ctx context.Context, s *session.Session, _ string) error {
+			return doctor.Run(ctx, s, a.Scrape)
+		}),
 	}
 }

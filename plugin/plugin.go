@@ -27,7 +27,7 @@ import (
 	"github.com/jobcache/jobcache/plugin/session"
 )
 
-// Host is what the plugin takes from its process.
+// Host is what the plugin needs from its process. Tests supply their own.
 type Host struct {
 	Streams genericiooptions.IOStreams
 	Clock   clock.Clock
@@ -49,7 +49,7 @@ func Run(ctx context.Context, host Host, argv []string) error {
 	if at := slices.Index(args, "submit"); at >= 0 {
 		args = slices.Concat(args[:at], generic.Normalize(args[at:]))
 	}
-	// kubectl completes a plugin's words by running a program of this name, which may be a link to this one.
+	// For shell completion, kubectl runs a program with this name, which may be a link to this one.
 	if strings.HasPrefix(filepath.Base(argv[0]), "kubectl_complete-") {
 		args = slices.Concat([]string{cobra.ShellCompRequestCmd}, args)
 	}
@@ -68,23 +68,29 @@ func (a *app) command() *cobra.Command {
 	root.SetOut(a.Streams.Out)
 	root.SetErr(a.Streams.ErrOut)
 
-	// These are kubectl's flags. cli-runtime's ConfigFlags has the same ones, but links all of kustomize.
-	flags, names := root.PersistentFlags(), clientcmd.RecommendedConfigOverrideFlags("")
-	names.ClusterOverrideFlags.APIServer.ShortName = "s"
-	clientcmd.BindOverrideFlags(&a.overrides, flags, names)
+	// These are kubectl's flags. cli-runtime's ConfigFlags has them too, but would link all of kustomize into the
+	// binary.
+	flags := root.PersistentFlags()
+	flagNames := clientcmd.RecommendedConfigOverrideFlags("")
+	flagNames.ClusterOverrideFlags.APIServer.ShortName = "s"
+	clientcmd.BindOverrideFlags(&a.overrides, flags, flagNames)
 	a.kubeconfig = clientcmd.NewDefaultClientConfigLoadingRules()
-	flags.StringVar(&a.kubeconfig.ExplicitPath, clientcmd.RecommendedConfigPathFlag, "", "Path to the kubeconfig file to use")
+	flags.StringVar(&a.kubeconfig.ExplicitPath, clientcmd.RecommendedConfigPathFlag, "",
+		"Path to the kubeconfig file to use")
 	flags.VarP(&a.format, "output", "o", "Print json or yaml in place of text")
-	complete(root, "output", cobra.FixedCompletions([]string{string(session.JSON), string(session.YAML)}, cobra.ShellCompDirectiveNoFileComp))
-	complete(root, "namespace", a.names(corev1.SchemeGroupVersion.WithKind("Namespace")))
+	formats := []string{string(session.JSON), string(session.YAML)}
+	registerCompletion(root, "output", cobra.FixedCompletions(formats, cobra.ShellCompDirectiveNoFileComp))
+	registerCompletion(root, "namespace", a.completeNames(corev1.SchemeGroupVersion.WithKind("Namespace")))
 
 	root.AddCommand(a.submit(), a.status(), a.top(), a.prefetch(), a.purge(), a.doctor())
 	return root
 }
 
-// offline is a session with no cluster.
+// offline returns a session that has no connection to a cluster.
 func (a *app) offline() *session.Session {
-	return &session.Session{IOStreams: a.Streams, Namespace: a.overrides.Context.Namespace, Format: a.format, Clock: a.Clock}
+	return &session.Session{
+		IOStreams: a.Streams, Namespace: a.overrides.Context.Namespace, Format: a.format, Clock: a.Clock,
+	}
 }
 
 func (a *app) connect() (s *session.Session, err error) {
@@ -99,7 +105,9 @@ func (a *app) connect() (s *session.Session, err error) {
 		return nil, err
 	}
 	s.Config.WarningHandler = rest.NewWarningWriter(s.ErrOut, rest.WarningWriterOptions{Deduplicate: true})
-	s.Config.QPS = -1 // each command bounds its own requests, and the API server has its fairness
+	// Turn off client-side rate limiting. Each command limits its own concurrency, and the API server has its own
+	// limits.
+	s.Config.QPS = -1
 	scheme := runtime.NewScheme()
 	if err := errors.Join(clientgoscheme.AddToScheme(scheme), v1alpha1.AddToScheme(scheme)); err != nil {
 		return nil, err
@@ -108,8 +116,10 @@ func (a *app) connect() (s *session.Session, err error) {
 	return s, err
 }
 
-// connected makes a command of a function that needs a cluster.
-func (a *app) connected(run func(ctx context.Context, s *session.Session, name string) error) func(*cobra.Command, []string) error {
+// withSession turns a function that needs a cluster into a command's RunE.
+func (a *app) withSession(
+	run func(ctx context.Context, s *session.Session, name string) error,
+) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
 		s, err := a.connect()
 		if err != nil {
@@ -119,13 +129,13 @@ func (a *app) connected(run func(ctx context.Context, s *session.Session, name s
 	}
 }
 
-func complete(cmd *cobra.Command, flag string, with cobra.CompletionFunc) {
+func registerCompletion(cmd *cobra.Command, flag string, with cobra.CompletionFunc) {
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc(flag, with))
 }
 
-// names completes the name of an object. A user who may not list them gets no offer.
-func (a *app) names(kind schema.GroupVersionKind) cobra.CompletionFunc {
-	return func(cmd *cobra.Command, _ []string, typed string) (names []string, _ cobra.ShellCompDirective) {
+// completeNames completes the name of an object of a kind. It offers nothing to a user who may not list them.
+func (a *app) completeNames(kind schema.GroupVersionKind) cobra.CompletionFunc {
+	return func(cmd *cobra.Command, _ []string, typed string) (matches []string, _ cobra.ShellCompDirective) {
 		var list metav1.PartialObjectMetadataList
 		list.SetGroupVersionKind(kind)
 		if s, err := a.connect(); err == nil {
@@ -133,17 +143,19 @@ func (a *app) names(kind schema.GroupVersionKind) cobra.CompletionFunc {
 		}
 		for _, object := range list.Items {
 			if strings.HasPrefix(object.Name, typed) {
-				names = append(names, object.Name)
+				matches = append(matches, object.Name)
 			}
 		}
-		return names, cobra.ShellCompDirectiveNoFileComp
+		return matches, cobra.ShellCompDirectiveNoFileComp
 	}
 }
 
-// jobCacheName completes a command's one argument.
-func (a *app) jobCacheName(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+// completeJobCacheName completes a command's one argument.
+func (a *app) completeJobCacheName(
+	cmd *cobra.Command, args []string, typed string,
+) ([]string, cobra.ShellCompDirective) {
 	if len(args) > 0 {
 		return nil, cobra.ShellCompDirectiveNoFileComp
 	}
-	return a.names(v1alpha1.GroupVersion.WithKind("JobCache"))(cmd, args, typed)
+	return a.completeNames(v1alpha1.GroupVersion.WithKind("JobCache"))(cmd, args, typed)
 }

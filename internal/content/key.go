@@ -6,10 +6,10 @@ import (
 	"fmt"
 )
 
-// Key is 32 hex digits that stand for a list of strings. It is safe as a file name, an object name and a label value.
+// Key is a hash of a list of strings, in 32 hex digits. It is safe as a file name, an object name and a label value.
 type Key string
 
-// KeyOf hashes parts. No two different lists share an input, as each part carries its length.
+// KeyOf hashes parts. Each part is prefixed with its length, so ("ab", "c") and ("a", "bc") have different keys.
 func KeyOf(parts ...string) Key {
 	hash := sha256.New()
 	for _, part := range parts {

@@ -16,14 +16,14 @@ func (e Entry) hasScheme(schemes ...string) bool {
 // OverHTTP reports whether the entry's URI is http or https.
 func (e Entry) OverHTTP() bool { return e.hasScheme("http", "https") }
 
-// PublicOnHDFS reports whether the entry is public by its mode bits. Unlike other public entries,
-// it may have been fetched with credentials, from a cluster that other tenants cannot log in to.
+// PublicOnHDFS reports whether the entry is public because of its HDFS permissions. Unlike other public entries, it may
+// have been fetched with credentials, from a cluster that other tenants cannot log in to.
 func (e Entry) PublicOnHDFS() bool {
 	return e.Namespace == "" && e.hasScheme("hdfs", "webhdfs", "swebhdfs")
 }
 
-// OfferedDigestKey is the key under which items of other URIs may find the entry, or "".
-// A public HDFS entry that was stored with no DigestScope has a key that any tenant could make, and so offers none.
+// OfferedDigestKey returns the key by which items with other URIs may find the entry, or "" if they may not. A public
+// HDFS entry that was stored without a DigestScope offers none, because any tenant could compute its key.
 func (e Entry) OfferedDigestKey() Key {
 	if e.PublicOnHDFS() && e.DigestScope == "" {
 		return ""

@@ -21,19 +21,20 @@ import (
 )
 
 const (
-	// Neighbouring lines are what is alike, so a small window compresses as well as a large one.
+	// Similar lines are next to each other, so a small window compresses as well as a large one.
 	window = 256 << 10
-	// MaxPacked holds a million files whose paths are a thousand random letters.
+	// MaxPacked is the largest packed listing. It is enough for a million paths of a thousand random letters each.
 	MaxPacked = 1 << 30
-	// maxUnpacked is more than the lines of the longest listing take.
+	// maxUnpacked is above the size of any valid listing, and stops a decompression bomb.
 	maxUnpacked = 4 << 30
 )
 
-// ErrWrongDigest means that bytes are not the listing that they were said to be.
+// ErrWrongDigest means that a received listing does not have the expected digest.
 var ErrWrongDigest = errors.New("the listing does not have the pinned digest")
 
 var errTooLong = fault.New(fault.TooLarge,
-	"the directory's paths and versions compress to more than 1 GiB, which is the limit: narrow it with include or exclude")
+	"the directory's paths and versions compress to more than 1 GiB, which is the limit: "+
+		"narrow it with include or exclude")
 
 // Blobs yields a listing's blobs in order, and ends after an error. It can be ranged over more than once.
 type Blobs = iter.Seq2[content.Blob, error]
@@ -63,13 +64,13 @@ func Collect(blobs Blobs) ([]content.Blob, error) {
 
 // Listing is a packed listing, in memory or in a temporary file. It is safe for concurrent use.
 type Listing struct {
-	// Digest is that of the lines, so it does not depend on the compressor.
+	// Digest is the SHA-256 of the uncompressed lines, so it does not depend on the compressor.
 	Digest string
 	// Totals is set only by Write.
 	Totals
 
 	packed *spill.Buffer
-	// shares counts the users but the first.
+	// shares is the number of users beyond the first.
 	shares atomic.Int32
 }
 
@@ -107,7 +108,8 @@ func Write(dir *spill.Dir, blobs Blobs) (_ *Listing, err error) {
 		if l.packed.Size() > MaxPacked {
 			return nil, errTooLong
 		}
-		if l.Files++; l.Files == 1 {
+		l.Files++
+		if l.Files == 1 {
 			l.First = blob
 		}
 		l.FileBytes += max(blob.Size, 0)
@@ -122,7 +124,8 @@ func Write(dir *spill.Dir, blobs Blobs) (_ *Listing, err error) {
 
 func storageFault(err error) error {
 	return fault.New(fault.SourceUnavailable,
-		"its listing cannot be stored just now: %w; wait for other large directories, or check the controller's disk", err)
+		"its listing cannot be stored just now: %w; wait for other large directories, "+
+			"or check the controller's disk", err)
 }
 
 // Pack sorts a short list of blobs, and returns it packed, with its digest.
@@ -136,7 +139,7 @@ func Pack(blobs []content.Blob) (packed []byte, digest string, err error) {
 	return packed, l.Digest, nil
 }
 
-// FromBytes returns the Listing that was packed with a digest.
+// FromBytes returns a Listing for bytes that are already packed. It does not verify digest.
 func FromBytes(packed []byte, digest string) *Listing {
 	return &Listing{Digest: digest, packed: spill.FromBytes(packed)}
 }
@@ -173,7 +176,7 @@ func (l *Listing) Reader() *io.SectionReader { return l.packed.Reader() }
 // Blobs reads the listing.
 func (l *Listing) Blobs() Blobs { return Read(l.Reader()) }
 
-// Share returns the listing for one more user, who also closes it.
+// Share adds a user of the listing, who must also call Close.
 func (l *Listing) Share() *Listing {
 	l.shares.Add(1)
 	return l
@@ -204,7 +207,7 @@ func verify(packed io.Reader, digest string) error {
 // Read yields the blobs of a packed listing.
 func Read(packed *io.SectionReader) Blobs {
 	return func(yield func(content.Blob, error) bool) {
-		if packed.Size() == 0 { // That of an empty directory still has a frame.
+		if packed.Size() == 0 { // Even an empty directory's listing has a zstd frame.
 			yield(content.Blob{}, errors.New("the listing is missing"))
 			return
 		}

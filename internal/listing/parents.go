@@ -5,8 +5,8 @@ import (
 	"strings"
 )
 
-// NewParents yields the directories that path is in and previous is not, outermost first.
-// A listing has a directory's files in a row, so along one it yields each directory once.
+// NewParents yields the parent directories of path that are not parents of previous, outermost first. A directory's
+// files are adjacent in a listing, so calling it for each path and its predecessor yields each directory once.
 func NewParents(previous, path string) iter.Seq[string] {
 	return func(yield func(string) bool) {
 		for i := range len(path) {

@@ -9,8 +9,8 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 )
 
-// A sorted run is a series of blocks, each a length and about blockBytes of blobs, compressed.
-// A reader holds one block, so many runs can be merged at once.
+// A sorted run is a series of blocks. Each is a 4-byte length followed by about blockBytes of blobs, compressed. A
+// reader holds only one block in memory, so many runs can be merged at once.
 const blockBytes = 16 << 10
 
 // The options are valid, so there is no error.
@@ -23,7 +23,8 @@ var (
 func writeBlocks(w io.Writer, blobs []content.Blob) error {
 	var plain, block []byte
 	for i, blob := range blobs {
-		if plain = AppendBlob(plain, blob); len(plain) < blockBytes && i < len(blobs)-1 {
+		plain = AppendBlob(plain, blob)
+		if len(plain) < blockBytes && i < len(blobs)-1 {
 			continue
 		}
 		block = blockEncoder.EncodeAll(plain, append(block[:0], 0, 0, 0, 0))
@@ -39,7 +40,7 @@ func writeBlocks(w io.Writer, blobs []content.Blob) error {
 type runReader struct {
 	blocks  io.Reader
 	current content.Blob
-	// unread is the end of plain.
+	// plain is the current block, decompressed, and unread is the part of it that has not been decoded yet.
 	plain, unread []byte
 }
 
@@ -65,7 +66,8 @@ func (r *runReader) advance() (more bool, err error) {
 	return true, nil
 }
 
-// AppendBlob encodes a blob for a temporary file. That is much quicker than JSON, and no stored format.
+// AppendBlob encodes a blob for a temporary file. The encoding is much faster than JSON. It is never stored, so it may
+// change between releases.
 func AppendBlob(data []byte, blob content.Blob) []byte {
 	var unpack int64
 	if blob.Unpack {

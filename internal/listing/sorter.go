@@ -15,12 +15,12 @@ import (
 )
 
 const (
-	// batchBytes is how much a Sorter holds in memory, where each blob takes blobBytes beside its strings.
+	// batchBytes is how much a Sorter holds in memory. Each blob counts as blobBytes plus the length of its strings.
 	batchBytes = 512 << 10
 	blobBytes  = 96
 
-	// mergeBudget is the memory for all of a process's merges. Each takes mergeBytes, mostly for
-	// the compressor that it feeds, and runBytes for each run.
+	// mergeBudget is the memory that all merges in the process share. A merge takes mergeBytes, mostly for the
+	// compressor that it feeds, plus runBytes for each run.
 	mergeBudget = 64 << 20
 	mergeBytes  = 3 << 20
 	runBytes    = 2 * blockBytes
@@ -28,7 +28,7 @@ const (
 
 var mergeMemory = semaphore.NewWeighted(mergeBudget)
 
-// compare is the order of a listing. Packed blobs may share a path.
+// compare defines the order of a listing. The digest breaks ties, because blobs that are unpacked may share a path.
 func compare(a, b content.Blob) int {
 	return cmp.Or(strings.Compare(a.Path, b.Path), strings.Compare(a.Digest, b.Digest))
 }
@@ -42,7 +42,7 @@ type Sorter struct {
 	// spilled holds sorted runs end to end, and starts has the offset of each.
 	spilled *spill.Buffer
 	starts  []int64
-	// last ends the last run.
+	// last is the last blob of the last run.
 	last content.Blob
 	// failed is set once a run may be incomplete.
 	failed error
@@ -57,14 +57,15 @@ func (s *Sorter) Len() int { return s.count }
 // Close removes the temporary file.
 func (s *Sorter) Close() { s.spilled.Close() }
 
-// Add takes one more blob. After an error, the Sorter gives only that error.
+// Add adds a blob. After an error, every later call returns that error.
 func (s *Sorter) Add(blob content.Blob) error {
 	if s.failed != nil {
 		return s.failed
 	}
 	s.count++
 	s.batch = append(s.batch, blob)
-	if s.bytes += blobBytes + len(blob.Path) + len(blob.Version) + len(blob.Digest); s.bytes < batchBytes {
+	s.bytes += blobBytes + len(blob.Path) + len(blob.Version) + len(blob.Digest)
+	if s.bytes < batchBytes {
 		return nil
 	}
 	s.failed = s.spill()
@@ -112,7 +113,8 @@ func (s *Sorter) Unsorted() Blobs {
 	}
 }
 
-// Sorted yields the blobs in order. A long list waits its turn for memory, so the loop should not wait for the network.
+// Sorted yields the blobs in order. For a long list it waits for, and holds, part of mergeBudget, so the caller's loop
+// should not wait for the network.
 func (s *Sorter) Sorted(ctx context.Context) Blobs {
 	return func(yield func(content.Blob, error) bool) {
 		if len(s.starts) == 0 {
@@ -162,7 +164,7 @@ func (s *Sorter) merge(ctx context.Context, yield func(content.Blob, error) bool
 	return ctx.Err()
 }
 
-// runHeap has first the run whose current blob comes first.
+// runHeap is a min-heap of runs, ordered by their current blobs.
 type runHeap []*runReader
 
 func (h runHeap) Len() int           { return len(h) }

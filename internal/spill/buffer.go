@@ -27,7 +27,7 @@ func FromBytes(data []byte) *Buffer { return &Buffer{tail: data} }
 // Size is how many bytes have been written.
 func (b *Buffer) Size() int64 { return b.flushed + int64(len(b.tail)) }
 
-// Memory is how many bytes of memory it takes.
+// Memory is how many bytes of memory the Buffer uses.
 func (b *Buffer) Memory() int { return cap(b.tail) }
 
 // Bytes returns the contents, unless some are in a file.
@@ -38,7 +38,7 @@ func (b *Buffer) Bytes() (data []byte, inMemory bool) {
 	return b.tail, true
 }
 
-// Write appends p, whole or not at all.
+// Write appends all of p or, on an error, none of it.
 func (b *Buffer) Write(p []byte) (int, error) {
 	b.tail = append(b.tail, p...)
 	if b.dir != nil && len(b.tail) > MemoryLimit {
@@ -118,7 +118,7 @@ func (b *Buffer) Close() {
 		return
 	}
 	if b.dir.named {
-		_ = os.Remove(b.file.Name()) // The next process tries again.
+		_ = os.Remove(b.file.Name()) // If this fails, the next process's NewDir removes the file.
 	}
 	b.dir.used.Add(-b.flushed)
 }

@@ -16,25 +16,26 @@ var ErrFull = errors.New("the space for temporary files is used up")
 
 // Dir is where containers put their files. With a nil Dir they stay in memory.
 type Dir struct {
-	// Reclaim, if set, is called when the limit is reached. It closes some container, or reports that it has none.
+	// Reclaim, if set, is called when the limit is reached. It should close a container and return true, or return
+	// false if it has none to close.
 	Reclaim func() bool
-	// Growing, if set, is told the size that the files are about to have in all, and may refuse it.
+	// Growing, if set, is called with the total size that the files are about to have. An error refuses the write.
 	Growing func(total int64) error
 
 	create func() (*os.File, error)
-	// named files are removed when they are closed.
+	// named is true if the files have names, and so must be removed when they are closed.
 	named bool
 	// limit is 0 for none.
 	limit int64
 	used  atomic.Int64
 }
 
-// NewDir returns a Dir whose files take at most limit bytes. They have names, so that kubelet counts them
-// as this pod's. It removes those that an earlier process left.
+// NewDir returns a Dir whose files take at most limit bytes. The files have names, so that kubelet counts them towards
+// this pod's disk usage. It removes any that an earlier process left behind.
 func NewDir(path string, limit int64) *Dir {
 	stale, _ := fs.Glob(os.DirFS(path), filePattern) // The pattern is valid.
 	for _, name := range stale {
-		_ = os.Remove(filepath.Join(path, name)) // It may be another user's.
+		_ = os.Remove(filepath.Join(path, name)) // This fails for another user's file.
 	}
 	create := func() (*os.File, error) { return os.CreateTemp(path, filePattern) }
 	return &Dir{create: create, named: true, limit: limit}

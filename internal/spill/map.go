@@ -11,8 +11,8 @@ const (
 	bucketBytes = 36
 )
 
-// A record is a header, its key and its value. The header has the offset of the previous record
-// in its bucket plus one, the key's hash, and the lengths of the key and of the value.
+// A record is a header, a key and a value. The header has the offset of the bucket's previous record plus one (0 means
+// none), the key's hash, and the lengths of the key and the value.
 const headerSize = 8 + 8 + 4 + 4
 
 // Map is a hash table whose keys and values are in a Buffer. Calls of Get may run concurrently, but not with Put.
@@ -66,7 +66,7 @@ func (m *Map) Get(key string) (value []byte, found bool, err error) {
 	return nil, false, nil
 }
 
-// Memory is about how many bytes of memory it takes.
+// Memory is about how many bytes of memory the Map uses.
 func (m *Map) Memory() int { return m.records.Memory() + bucketBytes*len(m.newest) }
 
 // Close removes the file.

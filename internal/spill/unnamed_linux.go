@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Unnamed returns a Dir with no limit on path's filesystem. Its files have no name, so not even a crash leaves one.
+// Unnamed returns a Dir with no limit on path's filesystem. Its files have no names, so a crash leaves none behind.
 func Unnamed(path string) *Dir {
 	return &Dir{create: func() (*os.File, error) {
 		file, err := os.OpenFile(path, os.O_RDWR|unix.O_TMPFILE, 0o600)

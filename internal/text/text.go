@@ -3,7 +3,7 @@ package text
 
 import "strings"
 
-// MaxEventNote is the most bytes that an event may say.
+// MaxEventNote is the API server's limit on the length of an event's note, in bytes.
 const MaxEventNote = 1024
 
 // Clip cuts s to at most limit bytes of valid UTF-8.

@@ -22,7 +22,7 @@ const (
 	scrapesAtOnce = 32
 )
 
-// Ours selects all that the chart makes.
+// Ours selects the objects that the chart creates.
 var Ours = client.MatchingLabels{"app.kubernetes.io/name": "jobcache"}
 
 // Pods returns a component's pods, in whichever namespace they are.
@@ -51,10 +51,10 @@ func ThroughAPIServer(ctx context.Context, config *rest.Config, pod *corev1.Pod)
 	return core.Pods(pod.Namespace).ProxyGet("http", pod.Name, "8080", "/metrics", nil).DoRaw(ctx)
 }
 
-// Metrics are one agent's.
+// Metrics are the metrics of one agent.
 type Metrics struct {
 	Pod *corev1.Pod
-	// Err is why there are none.
+	// Err is set if the metrics could not be read.
 	Err     error
 	samples model.Vector
 }
@@ -71,11 +71,13 @@ func (scrape Scraper) All(ctx context.Context, config *rest.Config, pods []corev
 			return nil
 		})
 	}
-	_ = group.Wait() // each failure is its own node's
+	_ = group.Wait() // Each error is in its node's Metrics.
 	return all
 }
 
-func (scrape Scraper) one(ctx context.Context, config *rest.Config, pod *corev1.Pod) (samples model.Vector, err error) {
+func (scrape Scraper) one(
+	ctx context.Context, config *rest.Config, pod *corev1.Pod,
+) (samples model.Vector, err error) {
 	if !Ready(pod) {
 		return nil, fmt.Errorf("the agent %s is not ready", pod.Name)
 	}

@@ -1,4 +1,4 @@
-// Package doctor checks an installation, and names the fix for each fault.
+// Package doctor checks an installation, and says how to fix each problem that it finds.
 package doctor
 
 import (
@@ -13,7 +13,7 @@ import (
 	"github.com/jobcache/jobcache/plugin/session"
 )
 
-// Verdict is how a check went.
+// Verdict is the result of a check.
 type Verdict string
 
 // The verdicts. Only Failed fails the command.
@@ -41,7 +41,7 @@ type doctor struct {
 	*session.Session
 	scrape agents.Scraper
 	Report
-	// check is the name of the one under way.
+	// check is the name of the check that is running.
 	check string
 }
 
@@ -49,40 +49,47 @@ func (d *doctor) note(verdict Verdict, detail, fix string) {
 	d.Findings = append(d.Findings, Finding{Check: d.check, Verdict: verdict, Detail: detail, Fix: fix})
 }
 
-// noteAll makes one finding of the things that share a fault, if there are any.
-func (d *doctor) noteAll(verdict Verdict, fault string, names []string, fix string) {
+// noteAll adds one finding for all the named objects that have the same problem. It adds none if names is empty.
+func (d *doctor) noteAll(verdict Verdict, problem string, names []string, fix string) {
 	const shown = 5
 	if len(names) > shown {
 		names = append(names[:shown:shown], fmt.Sprintf("and %d more", len(names)-shown))
 	}
 	if len(names) > 0 {
-		d.note(verdict, fault+": "+strings.Join(names, ", "), fix)
+		d.note(verdict, problem+": "+strings.Join(names, ", "), fix)
 	}
 }
 
-// Run makes every check that the user has the rights for. It changes nothing.
+// Run runs every check that the user has permission for. It changes nothing in the cluster.
 func Run(ctx context.Context, s *session.Session, scrape agents.Scraper) error {
 	d := &doctor{Session: s, scrape: scrape}
 	for i, check := range []struct {
 		name string
-		// run notes each fault, and returns what to say if there was none.
+		// run adds a finding for each problem, and returns the text to show if it found none.
 		run func(context.Context) (string, error)
 	}{
-		{"Kubernetes", d.kubernetes}, {"API", d.api}, {"CSI driver", d.driver}, {"Controller", d.controller}, {"Webhook", d.webhook},
-		{"Agents", d.agents}, {"Keepers", d.keepers}, {"Disks", d.disks}, {"JobCaches", d.jobCaches},
+		{"Kubernetes", d.kubernetes},
+		{"API", d.api},
+		{"CSI driver", d.driver},
+		{"Controller", d.controller},
+		{"Webhook", d.webhook},
+		{"Agents", d.agents},
+		{"Keepers", d.keepers},
+		{"Disks", d.disks},
+		{"JobCaches", d.jobCaches},
 		{"Namespaces", d.namespaces},
 	} {
 		before := len(d.Findings)
 		d.check = check.name
-		switch well, err := check.run(ctx); {
+		switch okDetail, err := check.run(ctx); {
 		case apierrors.IsForbidden(err):
 			d.note(Skipped, "it needs more rights", "")
 		case err != nil && (i == 0 || ctx.Err() != nil):
-			return err // every other check would say the same
+			return err // The cluster cannot be reached, so every other check would fail too.
 		case err != nil:
 			d.note(Failed, session.Explain(err).Error(), "")
 		case len(d.Findings) == before:
-			d.note(OK, well, "")
+			d.note(OK, okDetail, "")
 		}
 	}
 	if err := s.Print(d.Report, d.write); err != nil {

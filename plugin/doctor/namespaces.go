@@ -19,11 +19,12 @@ import (
 	"github.com/jobcache/jobcache/plugin/agents"
 )
 
-// maxAliases bounds a chain of ExternalName Services.
+// maxAliases limits how many ExternalName Services are followed, since they could form a cycle.
 const maxAliases = 8
 
-// namespaces lists the JobCaches that reach into another namespace. An idle JobCache is not checked, and so has
-// no refusal in its status: its spec is judged here as well, which also works before an upgrade.
+// namespaces lists the JobCaches whose sources are in another namespace. The controller does not check an idle
+// JobCache, so its status may show no refusal. This check therefore examines each spec too, which also works before an
+// upgrade.
 func (d *doctor) namespaces(ctx context.Context) (string, error) {
 	var list v1alpha1.JobCacheList
 	err := d.Client.List(ctx, &list)
@@ -60,13 +61,14 @@ func refusedByNamespace(condition metav1.Condition) bool {
 	return strings.Contains(condition.Message, "sources.namespaces")
 }
 
-// namespaceGuard is the installed controller's guard, as far as the API server shows it.
+// namespaceGuard reproduces the installed controller's rule on which namespaces a tenant may reach, from the
+// controller's flags and its Secret.
 type namespaceGuard struct {
 	api     client.Client
 	open    []string
 	baseURI string
 	network *source.Network
-	// index is filled when a host first turns out to be an address.
+	// index is built only when a host turns out to be an IP address, since that lists every pod.
 	index *addresses.Index
 }
 
@@ -76,7 +78,9 @@ func (d *doctor) readGuard(ctx context.Context) (*namespaceGuard, error) {
 	if err != nil || len(pods) == 0 {
 		return nil, err
 	}
-	newest := slices.MaxFunc(pods, func(a, b corev1.Pod) int { return a.CreationTimestamp.Compare(b.CreationTimestamp.Time) })
+	newest := slices.MaxFunc(pods, func(a, b corev1.Pod) int {
+		return a.CreationTimestamp.Compare(b.CreationTimestamp.Time)
+	})
 	flags := map[string][]string{}
 	for _, arg := range newest.Spec.Containers[0].Args {
 		name, value, _ := strings.Cut(arg, "=")
@@ -124,21 +128,24 @@ func (g *namespaceGuard) refusedHosts(ctx context.Context, jc *v1alpha1.JobCache
 		}
 		if _, read := secrets[name]; !read && name != "" {
 			var secret corev1.Secret
-			_ = g.api.Get(ctx, client.ObjectKey{Namespace: jc.Namespace, Name: name}, &secret) // The URI alone may tell.
+			// If the Secret cannot be read, the hosts in the URI are still checked.
+			_ = g.api.Get(ctx, client.ObjectKey{Namespace: jc.Namespace, Name: name}, &secret)
 			secrets[name] = source.NewSecret(secret.Data, secret.Annotations)
 		}
 		hosts = append(hosts, schemes.Hosts(item.URI, base, secrets[name])...)
 	}
 	slices.Sort(hosts)
-	return slices.DeleteFunc(slices.Compact(hosts), func(host string) bool { return !g.refuses(ctx, jc.Namespace, host) })
+	return slices.DeleteFunc(slices.Compact(hosts), func(host string) bool {
+		return !g.refuses(ctx, jc.Namespace, host)
+	})
 }
 
 func (g *namespaceGuard) refuses(ctx context.Context, tenant, host string) bool {
-	addr, notAddress := netip.ParseAddr(host)
+	addr, parseErr := netip.ParseAddr(host)
 	if g.network.Exempts(host, addr) {
 		return false
 	}
-	if notAddress == nil {
+	if parseErr == nil {
 		return g.refusesAddress(ctx, tenant, addr)
 	}
 	for range maxAliases {
@@ -148,7 +155,8 @@ func (g *namespaceGuard) refuses(ctx context.Context, tenant, host string) bool 
 		}
 		if service.Spec.Type != corev1.ServiceTypeExternalName {
 			addr, _ := netip.ParseAddr(service.Spec.ClusterIP) // A headless Service has none.
-			return service.Namespace != tenant && !slices.Contains(g.open, service.Namespace) && !g.network.Exempts("", addr)
+			return service.Namespace != tenant && !slices.Contains(g.open, service.Namespace) &&
+				!g.network.Exempts("", addr)
 		}
 		host = service.Spec.ExternalName
 	}

@@ -31,7 +31,8 @@ func (d *doctor) agents(ctx context.Context) (string, error) {
 		return "", err
 	}
 	if len(pods) == 0 {
-		d.note(Failed, "there is none", install+"; if it is installed, let its namespace admit privileged pods with the label pod-security.kubernetes.io/enforce=privileged")
+		d.note(Failed, "there is none", install+"; if it is installed, "+
+			"let its namespace admit privileged pods with the label pod-security.kubernetes.io/enforce=privileged")
 		return "", nil
 	}
 	var nodes corev1.NodeList
@@ -60,9 +61,12 @@ func (d *doctor) agents(ctx context.Context) (string, error) {
 		}
 	}
 	d.noteUnready(Failed, pods)
-	d.noteAll(Failed, "Linux is older than 5.12", old, "upgrade these nodes, or leave them out with the chart's agent.nodeSelector")
-	d.noteAll(Failed, "kubelet does not know the driver", unregistered, "set the chart's kubeletDir to kubelet's --root-dir")
-	d.noteAll(Warning, "nodes without one, where a labelled pod would wait", without, "widen the chart's agent.nodeSelector and agent.tolerations, or keep such pods off these nodes")
+	d.noteAll(Failed, "Linux is older than 5.12", old,
+		"upgrade these nodes, or leave them out with the chart's agent.nodeSelector")
+	d.noteAll(Failed, "kubelet does not know the driver", unregistered,
+		"set the chart's kubeletDir to kubelet's --root-dir")
+	d.noteAll(Warning, "nodes without one, where a labelled pod would wait", without,
+		"widen the chart's agent.nodeSelector and agent.tolerations, or keep such pods off these nodes")
 	return "ready, and known to kubelet, on " + session.Count(len(pods), "node", "nodes"), nil
 }
 
@@ -83,9 +87,12 @@ func (d *doctor) keepers(ctx context.Context) (string, error) {
 		return "", err
 	}
 	keeperOn := byNode(keepers)
-	without := slices.DeleteFunc(slices.Sorted(maps.Keys(byNode(agentPods))), func(node string) bool { return node == "" || keeperOn[node] != nil })
+	without := slices.DeleteFunc(slices.Sorted(maps.Keys(byNode(agentPods))), func(node string) bool {
+		return node == "" || keeperOn[node] != nil
+	})
 	d.noteUnready(Warning, keepers)
-	d.noteAll(Warning, "nodes without one, where on-demand reads would not outlast the agent", without, "read the events of the DaemonSet jobcache-keeper")
+	d.noteAll(Warning, "nodes without one, where on-demand reads would not outlast the agent", without,
+		"read the events of the DaemonSet jobcache-keeper")
 	return "ready on " + session.Count(len(keepers), "node", "nodes"), nil
 }
 
@@ -94,26 +101,29 @@ func (d *doctor) disks(ctx context.Context) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if pods = slices.DeleteFunc(pods, func(pod corev1.Pod) bool { return !agents.Ready(&pod) }); len(pods) == 0 {
+	pods = slices.DeleteFunc(pods, func(pod corev1.Pod) bool { return !agents.Ready(&pod) })
+	if len(pods) == 0 {
 		d.note(Skipped, "no agent is ready to ask", "")
 	}
-	var silent, unavailable []string
+	var unreadable, unavailable []string
 	count := 0
 	for _, m := range d.scrape.All(ctx, d.Config, pods) {
 		if apierrors.IsForbidden(m.Err) {
 			return "", m.Err
 		} else if m.Err != nil {
-			silent = append(silent, m.Pod.Spec.NodeName)
+			unreadable = append(unreadable, m.Pod.Spec.NodeName)
 		}
 		for disk, healthy := range m.By("disk_healthy", "disk") {
-			if count++; healthy == 0 {
+			count++
+			if healthy == 0 {
 				unavailable = append(unavailable, fmt.Sprintf("%s on %s", disk, m.Pod.Spec.NodeName))
 			}
 		}
 	}
 	slices.Sort(unavailable)
 	d.noteAll(Failed, "full, read-only, failing or missing", unavailable,
-		"the event "+v1alpha1.ReasonDiskUnavailable+" in `kubectl describe node` says which; free space, lower the chart's cache.minFree, or create the directory")
-	d.noteAll(Warning, "the metrics cannot be read", silent, "let the control plane reach port 8080 of the agents' pods")
+		"the event "+v1alpha1.ReasonDiskUnavailable+" in `kubectl describe node` says which; "+
+			"free space, lower the chart's cache.minFree, or create the directory")
+	d.noteAll(Warning, "the metrics cannot be read", unreadable, "let the control plane reach port 8080 of the agents' pods")
 	return session.Count(count, "disk takes", "disks take") + " new entries", nil
 }

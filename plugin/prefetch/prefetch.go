@@ -20,11 +20,11 @@ import (
 	"github.com/jobcache/jobcache/plugin/status"
 )
 
-// Options are the command line. A nil field leaves the JobCache's setting as it is.
+// Options are the command's flags and arguments. A nil field leaves the JobCache's setting unchanged.
 type Options struct {
 	Name     string
 	Selector *string
-	// Nodes is 0 for all.
+	// Nodes is the number of nodes to fill, or 0 for all.
 	Nodes *int32
 	// Tolerate holds the keys of taints.
 	Tolerate []string
@@ -55,7 +55,8 @@ func Run(ctx context.Context, s *session.Session, o Options) error {
 		if o.Stop {
 			fmt.Fprintf(out, "JobCache %s is no longer prefetched. Its entries expire like any others.\n", o.Name)
 		} else {
-			fmt.Fprintf(out, "JobCache %s is being prefetched. Follow it with `kubectl jobcache status %[1]s --watch`.\n", o.Name)
+			fmt.Fprintf(out, "JobCache %s is being prefetched. "+
+				"Follow it with `kubectl jobcache status %[1]s --watch`.\n", o.Name)
 		}
 	})
 }
@@ -71,7 +72,8 @@ func (o Options) apply(spec *v1alpha1.Prefetch) (_ *v1alpha1.Prefetch, err error
 		}
 	}
 	if o.Nodes != nil {
-		if spec.NodeCount = o.Nodes; *o.Nodes == 0 {
+		spec.NodeCount = o.Nodes
+		if *o.Nodes == 0 {
 			spec.NodeCount = nil
 		}
 	}
@@ -87,7 +89,7 @@ func (o Options) apply(spec *v1alpha1.Prefetch) (_ *v1alpha1.Prefetch, err error
 	return spec, nil
 }
 
-// needsUser reports whether a condition's reason is one that no amount of waiting mends.
+// needsUser reports whether a condition's reason means that waiting will not help.
 func needsUser(reason string) bool {
 	return fault.Reason(reason).Is(fault.NeedsUser) || reason == v1alpha1.ReasonUnversioned
 }
@@ -95,7 +97,8 @@ func needsUser(reason string) bool {
 func (o Options) wait(ctx context.Context, s *session.Session) error {
 	began := s.Clock.Now()
 	return status.Watch(ctx, s, o.Name, func(r *status.Report) (bool, error) {
-		prefetched := cmp.Or(r.Condition(v1alpha1.ConditionPrefetched), &metav1.Condition{Reason: "Unchecked", Message: "the controller has not seen it yet"})
+		prefetched := cmp.Or(r.Condition(v1alpha1.ConditionPrefetched),
+			&metav1.Condition{Reason: "Unchecked", Message: "the controller has not seen it yet"})
 		if prefetched.Status == metav1.ConditionTrue {
 			return true, nil
 		}
@@ -105,7 +108,8 @@ func (o Options) wait(ctx context.Context, s *session.Session) error {
 			}
 		}
 		if o.Timeout > 0 && s.Clock.Since(began) >= o.Timeout {
-			return false, fmt.Errorf("not prefetched after %s, though the cluster keeps trying: %s: %s", o.Timeout, prefetched.Reason, prefetched.Message)
+			return false, fmt.Errorf("not prefetched after %s, though the cluster keeps trying: %s: %s",
+				o.Timeout, prefetched.Reason, prefetched.Message)
 		}
 		return false, nil
 	})

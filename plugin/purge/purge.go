@@ -1,4 +1,4 @@
-// Package purge has nodes delete the entries that nothing uses.
+// Package purge asks the agents to delete the entries that nothing uses.
 package purge
 
 import (
@@ -28,7 +28,7 @@ const (
 	pollInterval = 500 * time.Millisecond
 )
 
-// Options are the command line. With neither Name nor Node, every entry is meant.
+// Options are the command's flags and arguments. If both Name and Node are empty, all entries are selected.
 type Options struct {
 	Name, Node string
 	DryRun     bool
@@ -36,14 +36,14 @@ type Options struct {
 	Timeout time.Duration
 }
 
-// Outcome is what became of an entry.
+// Outcome is what happened to an entry.
 type Outcome string
 
 // The outcomes.
 const (
 	Purged Outcome = "Purged"
 	Spared Outcome = "Spared"
-	// Marked entries go once their agent finds them unused.
+	// Marked entries will be deleted when their agent finds them unused.
 	Marked Outcome = "Marked"
 	// Unused entries are those that a dry run would have purged.
 	Unused Outcome = "Unused"
@@ -54,7 +54,7 @@ type Report struct {
 	Entries []Entry `json:"entries"`
 }
 
-// Entry is one CacheEntry that was meant.
+// Entry is one of the selected CacheEntries.
 type Entry struct {
 	Name    string  `json:"name"`
 	Node    string  `json:"node"`
@@ -66,7 +66,7 @@ type Entry struct {
 	uid types.UID
 }
 
-// Run purges, and says what it spared.
+// Run purges the selected entries, and prints what happened to each.
 func Run(ctx context.Context, s *session.Session, o Options) error {
 	var onNode []client.ListOption
 	if o.Node != "" {
@@ -105,8 +105,9 @@ func Run(ctx context.Context, s *session.Session, o Options) error {
 	return s.Print(report, report.write)
 }
 
-// belongingTo matches the current revision's entries, and other versions where an entry's URI tells that it is one: of a public file or archive.
-// The URI does not show a private entry's query or endpoint, nor which of a directory's files were taken.
+// belongingTo returns a test for the entries of a JobCache. It matches the current revision's entries, and other
+// versions of the same public files and archives, which it recognizes by their URI. Other entries cannot be recognized
+// that way: the URI does not show a private entry's query or endpoint, nor which of a directory's files were included.
 func belongingTo(jc *v1alpha1.JobCache) func(*v1alpha1.CacheEntry) bool {
 	type origin struct {
 		uri      string
@@ -115,7 +116,8 @@ func belongingTo(jc *v1alpha1.JobCache) func(*v1alpha1.CacheEntry) bool {
 	}
 	origins := map[origin]bool{}
 	add := func(item v1alpha1.Item, kind content.Kind, policy v1alpha1.FetchPolicy) {
-		if uri, _, err := source.ParseURI(item.URI, jc.Spec.BaseURI); err == nil && item.SecretRef == nil && uri.User == nil && uri.RawQuery == "" && uri.Host != "" {
+		uri, _, err := source.ParseURI(item.URI, jc.Spec.BaseURI)
+		if err == nil && item.SecretRef == nil && uri.User == nil && uri.RawQuery == "" && uri.Host != "" {
 			origins[origin{source.Redact(uri), kind, policy == v1alpha1.OnDemand}] = true
 		}
 	}
@@ -129,12 +131,18 @@ func belongingTo(jc *v1alpha1.JobCache) func(*v1alpha1.CacheEntry) bool {
 		if owner := entry.Spec.TenantNamespace; owner != "" && owner != jc.Namespace {
 			return false
 		}
-		return entry.Spec.Visibility == v1alpha1.Public && origins[origin{entry.Spec.URI, content.Kind(entry.Spec.Type), entry.Spec.FetchPolicy == v1alpha1.OnDemand}] ||
-			slices.ContainsFunc(jc.Status.Items, func(item v1alpha1.ItemStatus) bool { return status.Serves(entry, item) })
+		from := origin{entry.Spec.URI, content.Kind(entry.Spec.Type), entry.Spec.FetchPolicy == v1alpha1.OnDemand}
+		if entry.Spec.Visibility == v1alpha1.Public && origins[from] {
+			return true
+		}
+		return slices.ContainsFunc(jc.Status.Items, func(item v1alpha1.ItemStatus) bool {
+			return status.Serves(entry, item)
+		})
 	}
 }
 
-// mark asks the agent, which alone knows for sure, to delete an entry once it is unused. A deleted CacheEntry would come back if the agent were down.
+// mark asks the agent to delete an entry once it is unused, which only the agent knows for sure. It does not delete the
+// CacheEntry, because an agent that is down at that moment would create it again.
 func mark(ctx context.Context, c client.Client, entry *v1alpha1.CacheEntry, dryRun bool) (result Entry, err error) {
 	stale := false
 	err = retry.RetryOnConflict(retry.DefaultBackoff, func() error {
@@ -146,7 +154,10 @@ func mark(ctx context.Context, c client.Client, entry *v1alpha1.CacheEntry, dryR
 			entry = newer
 		}
 		stale = true
-		result = Entry{Name: entry.Name, Node: entry.Spec.NodeName, URI: entry.Spec.URI, Bytes: entry.Status.DiskBytes + entry.Status.PackedBytes, Outcome: Marked, Why: use(entry), uid: entry.UID}
+		result = Entry{
+			Name: entry.Name, Node: entry.Spec.NodeName, URI: entry.Spec.URI, uid: entry.UID,
+			Bytes: entry.Status.DiskBytes + entry.Status.PackedBytes, Outcome: Marked, Why: whyInUse(entry),
+		}
 		switch {
 		case result.Why != "":
 			result.Outcome = Spared
@@ -162,24 +173,30 @@ func mark(ctx context.Context, c client.Client, entry *v1alpha1.CacheEntry, dryR
 	return result, client.IgnoreNotFound(err)
 }
 
-// use says what needs an entry, if anything does.
-func use(entry *v1alpha1.CacheEntry) string {
+// whyInUse says what still needs an entry. It returns "" if nothing does.
+func whyInUse(entry *v1alpha1.CacheEntry) string {
 	switch jobs, requesters := entry.Status.Jobs, entry.Spec.RequestedBy; {
 	case entry.Status.RefCount > 0:
 		var names []string
 		for _, job := range jobs[:min(len(jobs), 3)] {
 			names = append(names, fmt.Sprintf("%s %s/%s", job.Kind, job.Namespace, job.Name))
 		}
-		return fmt.Sprintf("in use by %s: %s", session.Count(int(entry.Status.RefCount), "job", "jobs"), strings.Join(names, ", "))
+		return fmt.Sprintf("in use by %s: %s",
+			session.Count(int(entry.Status.RefCount), "job", "jobs"), strings.Join(names, ", "))
 	case len(requesters) > 0:
-		return fmt.Sprintf("prefetched; end that with `kubectl jobcache prefetch %s --stop -n %s`", requesters[0].Name, requesters[0].Namespace)
+		return fmt.Sprintf("prefetched; end that with `kubectl jobcache prefetch %s --stop -n %s`",
+			requesters[0].Name, requesters[0].Namespace)
 	}
 	return ""
 }
 
-// await turns Marked into Purged as the CacheEntries go.
-func (r Report) await(ctx context.Context, s *session.Session, timeout time.Duration, onNode []client.ListOption) error {
-	for began := s.Clock.Now(); slices.ContainsFunc(r.Entries, func(e Entry) bool { return e.Outcome == Marked }) && s.Clock.Since(began) < timeout; {
+// await waits for the agents to delete the marked entries, and changes the outcome of each deleted one to Purged.
+func (r Report) await(
+	ctx context.Context, s *session.Session, timeout time.Duration, onNode []client.ListOption,
+) error {
+	began := s.Clock.Now()
+	isMarked := func(e Entry) bool { return e.Outcome == Marked }
+	for slices.ContainsFunc(r.Entries, isMarked) && s.Clock.Since(began) < timeout {
 		if err := s.Pause(ctx, pollInterval); err != nil {
 			return err
 		}
@@ -203,7 +220,7 @@ func (r Report) await(ctx context.Context, s *session.Session, timeout time.Dura
 
 func (r Report) write(out io.Writer) {
 	if len(r.Entries) == 0 {
-		fmt.Fprintln(out, "Nothing of that is cached.")
+		fmt.Fprintln(out, "No matching entry is cached.")
 		return
 	}
 	counts, bytes := map[Outcome]int{}, map[Outcome]int64{}
@@ -215,13 +232,13 @@ func (r Report) write(out io.Writer) {
 	}
 	for _, line := range []struct {
 		outcome Outcome
-		words   string
+		format  string
 	}{
 		{Purged, "Purged %s (%s)."}, {Unused, "Would purge %s (%s)."}, {Spared, "Spared %s (%s) in use."},
-		{Marked, "Marked %s (%s), to go once the agent is up and no job uses it."},
+		{Marked, "Marked %s (%s) for deletion once the agent is up and no job uses it."},
 	} {
 		if count := counts[line.outcome]; count > 0 {
-			fmt.Fprintf(out, line.words+"\n", session.Count(count, "entry", "entries"), session.Bytes(bytes[line.outcome]))
+			fmt.Fprintf(out, line.format+"\n", session.Count(count, "entry", "entries"), session.Bytes(bytes[line.outcome]))
 		}
 	}
 }

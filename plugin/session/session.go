@@ -1,4 +1,4 @@
-// Package session is what each of the plugin's commands is handed: its cluster, streams and clock.
+// Package session holds what every command of the plugin needs: a client, output streams and a clock.
 package session
 
 import (
@@ -24,10 +24,10 @@ import (
 	"github.com/jobcache/jobcache/api/v1alpha1"
 )
 
-// Format is the value of --output. The empty one is for people.
+// Format is the value of --output. The empty Format is human-readable text.
 type Format string
 
-// The formats for programs.
+// The machine-readable formats.
 const (
 	JSON Format = "json"
 	YAML Format = "yaml"
@@ -40,7 +40,8 @@ func (*Format) Type() string { return "json|yaml" }
 
 // Set implements pflag.Value.
 func (f *Format) Set(value string) error {
-	if *f = Format(strings.ToLower(value)); *f != JSON && *f != YAML {
+	*f = Format(strings.ToLower(value))
+	if *f != JSON && *f != YAML {
 		return errors.New("use json or yaml")
 	}
 	return nil
@@ -57,7 +58,7 @@ type Session struct {
 	Clock     clock.Clock
 }
 
-// JobCache reads one in the session's namespace.
+// JobCache reads a JobCache in the session's namespace.
 func (s *Session) JobCache(ctx context.Context, name string) (*v1alpha1.JobCache, error) {
 	jc := &v1alpha1.JobCache{}
 	err := s.Client.Get(ctx, client.ObjectKey{Namespace: s.Namespace, Name: name}, jc)
@@ -77,8 +78,8 @@ func (s *Session) Pause(ctx context.Context, length time.Duration) error {
 	}
 }
 
-// Print writes value in the chosen format, or else has forPeople write it.
-func (s *Session) Print(value any, forPeople func(io.Writer)) error {
+// Print writes value as JSON or YAML if --output asks for that, and otherwise calls writeText.
+func (s *Session) Print(value any, writeText func(io.Writer)) error {
 	var data []byte
 	var err error
 	switch s.Format {
@@ -88,7 +89,7 @@ func (s *Session) Print(value any, forPeople func(io.Writer)) error {
 	case YAML:
 		data, err = yaml.Marshal(value)
 	default:
-		data = []byte(Render(forPeople))
+		data = []byte(Render(writeText))
 	}
 	if err == nil {
 		_, err = s.Out.Write(data)
@@ -101,11 +102,12 @@ func Render(write func(io.Writer)) string {
 	var text strings.Builder
 	table := tabwriter.NewWriter(&text, 0, 0, 3, ' ', 0)
 	write(table)
-	_ = table.Flush() // a Builder takes everything
+	_ = table.Flush() // Writing to a strings.Builder cannot fail.
 	return text.String()
 }
 
-// Row writes one line of cells. Their text may be another tenant's, so it gets no control of the terminal.
+// Row writes one line of cells. It replaces control characters, because the text may come from another tenant and must
+// not control the user's terminal.
 func Row(out io.Writer, cells ...any) {
 	texts := make([]string, len(cells))
 	for i, cell := range cells {
@@ -122,10 +124,10 @@ func Row(out io.Writer, cells ...any) {
 	fmt.Fprintln(out, strings.Join(texts, "\t"))
 }
 
-// Bytes spells a size.
+// Bytes formats a size, such as "1.5 GiB".
 func Bytes(size int64) string { return humanize.IBytes(uint64(max(size, 0))) }
 
-// Count spells a number of things.
+// Count formats a number with the singular or plural of a noun.
 func Count(number int, one, many string) string {
 	if number == 1 {
 		return "1 " + one
@@ -133,7 +135,7 @@ func Count(number int, one, many string) string {
 	return fmt.Sprint(number, " ", many)
 }
 
-// Explain adds the remedy to an error that any command can meet.
+// Explain rewords the errors that any command can get, so that they say what to do.
 func Explain(err error) error {
 	if meta.IsNoMatchError(err) {
 		return errors.New("this cluster has no JobCache API; install the chart, or choose another --context")
@@ -141,7 +143,7 @@ func Explain(err error) error {
 	return err
 }
 
-// NeedsClusterRights words a refusal by the API server for a command that is for operators.
+// NeedsClusterRights explains a Forbidden error from a command that is meant for cluster operators.
 func NeedsClusterRights(command string, err error) error {
 	if apierrors.IsForbidden(err) {
 		return fmt.Errorf("%s needs cluster rights; `kubectl jobcache status NAME` does not: %w", command, err)

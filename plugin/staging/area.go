@@ -9,6 +9,7 @@ import (
 	"net/url"
 	"os"
 	"path"
+	"slices"
 	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
@@ -17,7 +18,7 @@ import (
 	"github.com/jobcache/jobcache/internal/source/hdfs"
 )
 
-// connections is how many of a folder's files go at once.
+// connections is how many of a folder's files are uploaded at the same time.
 const connections = 8
 
 // Area is a directory in HDFS or S3. It holds each file or folder as HASH/NAME.
@@ -25,22 +26,23 @@ type Area struct {
 	URI *url.URL
 	// Secret has the keys that an item's Secret has.
 	Secret source.Secret
-	// Private has an HDFS directory that is missing made for its owner alone.
+	// Private makes a missing HDFS directory readable only by its owner when it is created.
 	Private bool
 }
 
-// store is one connection to an area. A file there is whole or absent.
+// store is one connection to an area. A put is atomic, so a file is either complete or absent.
 type store interface {
 	has(ctx context.Context, name string, size int64) (bool, error)
 	put(ctx context.Context, name string, data io.Reader, size int64) error
 	io.Closer
 }
 
-// NewArea checks a URI, and dials nothing.
+// NewArea validates a URI. It does not connect.
 func NewArea(raw string) (*Area, error) {
 	uri, _, err := source.ParseURI(raw, "")
-	if err != nil || uri.Scheme != "hdfs" && uri.Scheme != "s3" && uri.Scheme != "s3a" || uri.User != nil || uri.RawQuery != "" {
-		return nil, errors.New("--staging takes a directory such as hdfs://namenode:8020/user/me/staging or s3://bucket/staging, or a path with -fs; credentials go in --secret")
+	if err != nil || !slices.Contains([]string{"hdfs", "s3", "s3a"}, uri.Scheme) || uri.User != nil || uri.RawQuery != "" {
+		return nil, errors.New("--staging takes a directory such as hdfs://namenode:8020/user/me/staging " +
+			"or s3://bucket/staging, or a path with -fs; credentials go in --secret")
 	}
 	return &Area{URI: uri}, nil
 }
@@ -56,11 +58,11 @@ func (a *Area) locate(l *Local) *url.URL {
 	return uri
 }
 
-// Sent is what an upload had to send.
-type Sent struct{ Files, Bytes int64 }
+// Uploaded counts what an upload sent.
+type Uploaded struct{ Files, Bytes int64 }
 
 // Upload sends those of l's files that the area lacks, so it also finishes an upload that was cut short.
-func (a *Area) Upload(ctx context.Context, l *Local) (Sent, error) {
+func (a *Area) Upload(ctx context.Context, l *Local) (Uploaded, error) {
 	var next, files, bytes atomic.Int64
 	group, ctx := errgroup.WithContext(ctx)
 	for range min(connections, len(l.files)) {
@@ -84,12 +86,13 @@ func (a *Area) Upload(ctx context.Context, l *Local) (Sent, error) {
 		})
 	}
 	if err := group.Wait(); err != nil {
-		return Sent{}, fmt.Errorf("uploading to %s: %w", source.Redact(a.URI), err)
+		return Uploaded{}, fmt.Errorf("uploading to %s: %w", source.Redact(a.URI), err)
 	}
-	return Sent{Files: files.Load(), Bytes: bytes.Load()}, nil
+	return Uploaded{Files: files.Load(), Bytes: bytes.Load()}, nil
 }
 
-// CheckReadable resolves l's upload to HDFS as the cluster will: with the items' Secret, and nothing that only this machine knows.
+// CheckReadable checks that the cluster will be able to read an upload in HDFS. It uses only the items' Secret, and
+// none of this machine's configuration.
 func (a *Area) CheckReadable(ctx context.Context, l *Local, secret source.Secret) error {
 	network, err := source.NewNetwork(source.Policy{})
 	if err != nil {
@@ -126,5 +129,5 @@ func (l *Local) upload(ctx context.Context, to store, f file) (sent bool, err er
 		return false, err
 	}
 	defer opened.Close()
-	return true, to.put(ctx, name, &checked{ctx: ctx, from: opened, file: f, sum: sha256.New()}, f.size)
+	return true, to.put(ctx, name, &verifyingReader{ctx: ctx, from: opened, file: f, sum: sha256.New()}, f.size)
 }

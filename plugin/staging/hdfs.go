@@ -21,7 +21,8 @@ import (
 type fileSystem struct {
 	*library.Client
 	root string
-	// mode is that of the area and of each upload's own directory. By Hadoop's rule it decides whether the upload is public.
+	// mode is the permission of the area and of each upload's own directory. As in Hadoop, it decides whether the
+	// upload is public.
 	mode fs.FileMode
 }
 
@@ -34,7 +35,8 @@ func openHDFS(ctx context.Context, config source.Config, private bool) (store, e
 	if private {
 		f.mode = 0o700
 	}
-	if err = f.makeDir(path.Dir(f.root), 0o755); err == nil {
+	err = f.makeDir(path.Dir(f.root), 0o755)
+	if err == nil {
 		err = f.makeDir(f.root, f.mode)
 	}
 	if err != nil {
@@ -60,24 +62,24 @@ func (f *fileSystem) has(_ context.Context, name string, size int64) (bool, erro
 }
 
 func (f *fileSystem) put(ctx context.Context, name string, data io.Reader, size int64) error {
-	// Beside the item and not in it, so that one left by a crash is never served.
+	// The temporary file goes next to the item, not inside it, so that one left by a crash is never served.
 	hash, _, _ := strings.Cut(name, "/")
-	partial, whole := path.Join(f.root, hash, "._COPYING_"+rand.Text()), path.Join(f.root, name)
+	partial, final := path.Join(f.root, hash, "._COPYING_"+rand.Text()), path.Join(f.root, name)
 	if err := f.makeDir(path.Dir(partial), f.mode); err != nil {
 		return f.explain(err)
 	}
-	if err := f.makeDir(path.Dir(whole), 0o755); err != nil {
+	if err := f.makeDir(path.Dir(final), 0o755); err != nil {
 		return f.explain(err)
 	}
 	if err := f.write(ctx, partial, data); err != nil {
 		_ = f.Remove(partial)
 		return f.explain(err)
 	}
-	// To replace a copy that another submit has made meanwhile would give it a new version, under that one's job.
+	// Keep a copy that another submit has uploaded meanwhile. Replacing it would change its version under that job.
 	if has, _ := f.has(ctx, name, size); has {
 		return f.Remove(partial)
 	}
-	return f.explain(f.Rename(partial, whole))
+	return f.explain(f.Rename(partial, final))
 }
 
 func (f *fileSystem) write(ctx context.Context, name string, data io.Reader) error {

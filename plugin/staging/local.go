@@ -26,7 +26,7 @@ type Local struct {
 	// Name is its last path element.
 	Name   string
 	Folder bool
-	// Hash is a file's SHA-256, or that of a folder's paths and their files' hashes.
+	// Hash is a file's SHA-256. For a folder, it is the SHA-256 of its files' paths and hashes.
 	Hash string
 
 	root  string
@@ -35,14 +35,14 @@ type Local struct {
 }
 
 type file struct {
-	// path is within the folder, with slashes, and empty for a lone file.
+	// path is the slash-separated path inside the folder. It is empty for a single file.
 	path   string
 	size   int64
 	sha256 string
 }
 
-// Read hashes a file or a folder. It follows symbolic links, as neither HDFS nor S3 could hold one.
-// If children are named, it takes only those of the folder.
+// Read hashes a file or a folder. It follows symbolic links, because neither HDFS nor S3 can store one. If children are
+// given, it includes only those entries of the folder.
 func Read(ctx context.Context, name string, children ...string) (*Local, error) {
 	root, err := filepath.Abs(name)
 	if err != nil {
@@ -63,7 +63,8 @@ func Read(ctx context.Context, name string, children ...string) (*Local, error) 
 	if err := group.Wait(); err != nil {
 		return nil, err
 	}
-	if l.Hash = l.files[0].sha256; l.Folder {
+	l.Hash = l.files[0].sha256
+	if l.Folder {
 		sum := sha256.New()
 		fmt.Fprint(sum, "folder-v1\x00")
 		for _, f := range l.files {
@@ -127,8 +128,9 @@ func (l *Local) hash(ctx context.Context, f *file) error {
 
 var errChanged = errors.New("it changed while it was being submitted; submit again")
 
-// checked holds back a file's last bytes unless all of them have its hash, so that no upload completes under a wrong name.
-type checked struct {
+// verifyingReader fails before a file's last bytes if the file no longer has its hash, so that an upload never
+// completes under the wrong name.
+type verifyingReader struct {
 	ctx  context.Context
 	from io.Reader
 	file file
@@ -136,7 +138,7 @@ type checked struct {
 	read int64
 }
 
-func (c *checked) Read(p []byte) (int, error) {
+func (c *verifyingReader) Read(p []byte) (int, error) {
 	left := c.file.size - c.read
 	if left == 0 {
 		return 0, io.EOF

@@ -16,7 +16,7 @@ import (
 	"github.com/jobcache/jobcache/internal/source/s3"
 )
 
-// partSize is held in memory by each connection. Files too large for 10,000 such parts get larger ones.
+// partSize is how much each connection buffers in memory. A file that needs more than 10,000 parts gets larger ones.
 const partSize = 16 << 20
 
 type bucket struct {
@@ -38,7 +38,8 @@ func openS3(config source.Config) (store, error) {
 	host, options := "s3.amazonaws.com", &minio.Options{
 		Creds: credentials.NewStaticV4(account.AccessKey, account.SecretKey, account.Token), Transport: transport, Secure: true, MaxRetries: 3,
 	}
-	if account.Region != "us-east-1" { // which is also what a Secret with no region reads as, so the server is asked
+	// A Secret without a region also reads as us-east-1, so in that case let the client ask the server.
+	if account.Region != "us-east-1" {
 		options.Region = account.Region
 	}
 	if endpoint := account.Endpoint; endpoint != nil {

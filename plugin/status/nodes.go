@@ -13,10 +13,10 @@ import (
 	"github.com/jobcache/jobcache/controllers/census"
 )
 
-// Node is how far one node is with the current revision.
+// Node is one node's progress with the current revision.
 type Node struct {
 	Name string `json:"name"`
-	// State is Ready, Fetching, Failed, or Partial for a node that has some items and is not asked for the others.
+	// State is Ready, Fetching, Failed or Partial. A Partial node has some of the items and is not fetching the others.
 	State string `json:"state"`
 	// DoneBytes and TotalBytes leave out the items that are read on demand.
 	DoneBytes      int64 `json:"doneBytes"`
@@ -29,18 +29,22 @@ type Node struct {
 	OnDemandBytes int64  `json:"onDemandBytes,omitempty"`
 	Message       string `json:"message,omitempty"`
 
-	// began is when the oldest fetch that still runs did, and fetched is what those fetches have got.
+	// began is when the oldest running fetch started, and fetched is how many bytes the running fetches have received.
 	began   time.Time
 	fetched int64
-	// sizeUnknown is set while an item whose source states no size is missing.
+	// sizeUnknown is set while the node lacks an item whose source does not state its size.
 	sizeUnknown bool
 }
 
-var stateNames = map[census.State]string{census.Absent: "Partial", census.Failed: "Failed", census.Fetching: "Fetching", census.Ready: "Ready"}
+var stateNames = map[census.State]string{
+	census.Absent: "Partial", census.Failed: "Failed", census.Fetching: "Fetching", census.Ready: "Ready",
+}
 
 // Serves reports whether an entry holds an item.
 func Serves(entry *v1alpha1.CacheEntry, item v1alpha1.ItemStatus) bool {
-	return slices.ContainsFunc(census.Keys(entry), func(key string) bool { return slices.Contains(item.Keys, key) })
+	return slices.ContainsFunc(census.Keys(entry), func(key string) bool {
+		return slices.Contains(item.Keys, key)
+	})
 }
 
 func nodesOf(jc *v1alpha1.JobCache, entries []v1alpha1.CacheEntry) (nodes []Node) {
@@ -50,7 +54,7 @@ func nodesOf(jc *v1alpha1.JobCache, entries []v1alpha1.CacheEntry) (nodes []Node
 			byKey[key] = append(byKey[key], i)
 		}
 	}
-	best := map[string][]*v1alpha1.CacheEntry{} // by node, then item
+	best := map[string][]*v1alpha1.CacheEntry{} // best has, for each node and item, the entry with the highest state.
 	for e := range entries {
 		entry := &entries[e]
 		for _, key := range census.Keys(entry) {
@@ -58,7 +62,8 @@ func nodesOf(jc *v1alpha1.JobCache, entries []v1alpha1.CacheEntry) (nodes []Node
 				if best[entry.Spec.NodeName] == nil {
 					best[entry.Spec.NodeName] = make([]*v1alpha1.CacheEntry, len(items))
 				}
-				if held := &best[entry.Spec.NodeName][i]; *held == nil || census.StateOf(*held) < census.StateOf(entry) {
+				held := &best[entry.Spec.NodeName][i]
+				if *held == nil || census.StateOf(*held) < census.StateOf(entry) {
 					*held = entry
 				}
 			}
@@ -77,7 +82,8 @@ func nodesOf(jc *v1alpha1.JobCache, entries []v1alpha1.CacheEntry) (nodes []Node
 }
 
 func (n *Node) add(item v1alpha1.ItemStatus, onDemand bool, entry *v1alpha1.CacheEntry) census.State {
-	state, ready := census.StateOf(entry), meta.FindStatusCondition(entry.Status.Conditions, v1alpha1.ConditionReady)
+	state := census.StateOf(entry)
+	ready := meta.FindStatusCondition(entry.Status.Conditions, v1alpha1.ConditionReady)
 	size := *cmp.Or(item.SizeBytes, &entry.Status.FetchedBytes)
 	if state == census.Failed {
 		n.Message = fmt.Sprintf("%s: item %q: %s", ready.Reason, item.Name, ready.Message)
@@ -104,7 +110,7 @@ func (n *Node) add(item v1alpha1.ItemStatus, onDemand bool, entry *v1alpha1.Cach
 	return state
 }
 
-// rateWindow spans several of an agent's reports.
+// rateWindow is the time over which a rate is averaged. It spans several of an agent's progress reports.
 const rateWindow = 10 * time.Second
 
 type sample struct {
@@ -112,18 +118,20 @@ type sample struct {
 	done int64
 }
 
-// meter has the recent progress of each node that is fetching.
-type meter map[string][]sample
+// rateMeter has the recent progress of each node that is fetching.
+type rateMeter map[string][]sample
 
-// measure sets the rates: over the last few seconds once it has seen that many, and until then since the fetch began.
-func (m meter) measure(nodes []Node, now time.Time) {
+// measure sets each node's rate and time left. It averages over rateWindow once it has samples that old, and until then
+// over the time since the fetch began.
+func (m rateMeter) measure(nodes []Node, now time.Time) {
 	for i := range nodes {
 		n := &nodes[i]
 		samples := m[n.Name]
 		if n.began.IsZero() || len(samples) > 0 && n.DoneBytes < samples[len(samples)-1].done {
 			samples = nil
 		}
-		if m[n.Name] = samples; n.began.IsZero() {
+		m[n.Name] = samples
+		if n.began.IsZero() {
 			continue
 		}
 		for len(samples) > 1 && now.Sub(samples[1].at) >= rateWindow {

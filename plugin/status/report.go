@@ -1,4 +1,4 @@
-// Package status shows a JobCache: its items and jobs, how far each node is, and why a pod waits.
+// Package status shows a JobCache: its items and jobs, each node's progress, and why its pods are waiting.
 package status
 
 import (
@@ -14,7 +14,7 @@ import (
 	"github.com/jobcache/jobcache/plugin/session"
 )
 
-// interval is half of that at which agents report.
+// interval is how often Watch refreshes. It is half the interval at which agents report.
 const interval = time.Second
 
 // Report is what -o prints.
@@ -23,7 +23,7 @@ type Report struct {
 	Name       string `json:"name"`
 	Generation int64  `json:"generation"`
 	v1alpha1.JobCacheStatus
-	// Revisions stands in for the field of that name in the status.
+	// Revisions replaces the status's field of the same name, and adds the pods.
 	Revisions []Revision `json:"revisions,omitempty"`
 	Nodes     []Node     `json:"nodes,omitempty"`
 	// NodesHidden is set if the user may not read CacheEntries.
@@ -31,7 +31,7 @@ type Report struct {
 	Waiting     []Waiting `json:"waiting,omitempty"`
 }
 
-// Condition returns one that speaks of the present spec, or nil.
+// Condition returns the condition of a type, or nil if there is none for the JobCache's current generation.
 func (r *Report) Condition(kind string) *metav1.Condition {
 	for i, condition := range r.Conditions {
 		if condition.Type == kind && condition.ObservedGeneration == r.Generation {
@@ -41,17 +41,17 @@ func (r *Report) Condition(kind string) *metav1.Condition {
 	return nil
 }
 
-// observer makes one report after another.
+// observer builds reports, and remembers enough between them to measure rates.
 type observer struct {
 	*session.Session
 	name string
 	// entries is nil if the user may not read them.
-	entries client.Reader
-	meter   meter
+	entries   client.Reader
+	rateMeter rateMeter
 }
 
 func newObserver(ctx context.Context, s *session.Session, name string) (*observer, error) {
-	o := &observer{Session: s, name: name, entries: s.Client, meter: meter{}}
+	o := &observer{Session: s, name: name, entries: s.Client, rateMeter: rateMeter{}}
 	err := s.Client.List(ctx, &v1alpha1.CacheEntryList{}, client.Limit(1))
 	if apierrors.IsForbidden(err) {
 		o.entries, err = nil, nil
@@ -64,14 +64,17 @@ func (o *observer) observe(ctx context.Context) (*Report, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &Report{Namespace: jc.Namespace, Name: jc.Name, Generation: jc.Generation, JobCacheStatus: jc.Status, NodesHidden: o.entries == nil}
+	r := &Report{
+		Namespace: jc.Namespace, Name: jc.Name, Generation: jc.Generation,
+		JobCacheStatus: jc.Status, NodesHidden: o.entries == nil,
+	}
 	if o.entries != nil {
 		var list v1alpha1.CacheEntryList
 		if err := o.entries.List(ctx, &list, client.UnsafeDisableDeepCopy); err != nil {
 			return nil, err
 		}
 		r.Nodes = nodesOf(jc, list.Items)
-		o.meter.measure(r.Nodes, o.Clock.Now())
+		o.rateMeter.measure(r.Nodes, o.Clock.Now())
 	}
 	if r.Revisions, err = o.revisions(ctx, jc); err != nil {
 		return nil, err
@@ -101,12 +104,14 @@ func Watch(ctx context.Context, s *session.Session, name string, done func(*Repo
 	if err != nil {
 		return err
 	}
-	if o.entries != nil { // a large cluster has too many to list each second
+	if o.entries != nil {
+		// Watch the CacheEntries, because a large cluster has too many to list every second.
 		if o.entries, err = watchEntries(ctx, s); err != nil {
 			return err
 		}
 	}
-	for shown := (screen{Session: s}); ; {
+	shown := screen{Session: s}
+	for {
 		r, err := o.observe(ctx)
 		if err == nil {
 			err = shown.show(r)
@@ -124,7 +129,9 @@ func Watch(ctx context.Context, s *session.Session, name string, done func(*Repo
 }
 
 func watchEntries(ctx context.Context, s *session.Session) (client.Reader, error) {
-	watched, err := cache.New(s.Config, cache.Options{Scheme: s.Client.Scheme(), Mapper: s.Client.RESTMapper(), DefaultTransform: cache.TransformStripManagedFields()})
+	watched, err := cache.New(s.Config, cache.Options{
+		Scheme: s.Client.Scheme(), Mapper: s.Client.RESTMapper(), DefaultTransform: cache.TransformStripManagedFields(),
+	})
 	if err != nil {
 		return nil, err
 	}

@@ -22,11 +22,14 @@ type Revision struct {
 	Pods []string `json:"pods,omitempty"`
 }
 
-// revisions adds the pods to the status's revisions, and any revision that only a pod names.
+// revisions returns the status's revisions with their pods, followed by any revision that only a pod names.
 func (o *observer) revisions(ctx context.Context, jc *v1alpha1.JobCache) (all []Revision, err error) {
 	var pods corev1.PodList
-	unfinished := client.MatchingFieldsSelector{Selector: fields.ParseSelectorOrDie("status.phase!=Succeeded,status.phase!=Failed")}
-	if err := o.Client.List(ctx, &pods, client.InNamespace(jc.Namespace), client.HasLabels{v1alpha1.LabelJobID}, unfinished); err != nil {
+	unfinished := client.MatchingFieldsSelector{
+		Selector: fields.ParseSelectorOrDie("status.phase!=Succeeded,status.phase!=Failed"),
+	}
+	err = o.Client.List(ctx, &pods, client.InNamespace(jc.Namespace), client.HasLabels{v1alpha1.LabelJobID}, unfinished)
+	if err != nil {
 		return nil, err
 	}
 	for _, shown := range jc.Status.Revisions {
@@ -47,12 +50,14 @@ func (o *observer) revisions(ctx context.Context, jc *v1alpha1.JobCache) (all []
 	return all, nil
 }
 
-// revisionOf returns the revision that a pod names, or else, if it runs, that of its job.
+// revisionOf returns the revision in a pod's copy of its pin. For a running pod without a copy, it returns its job's.
 func revisionOf(pod *corev1.Pod, jc *v1alpha1.JobCache) string {
 	if pinCopy := job.PinCopyOf(pod, jc.Name); pinCopy != nil {
 		return pinCopy.Revision
 	}
-	i := slices.IndexFunc(jc.Status.Jobs, func(j v1alpha1.JobStatus) bool { return j.ID == pod.Labels[v1alpha1.LabelJobID] })
+	i := slices.IndexFunc(jc.Status.Jobs, func(j v1alpha1.JobStatus) bool {
+		return j.ID == pod.Labels[v1alpha1.LabelJobID]
+	})
 	if i < 0 || pod.Status.Phase != corev1.PodRunning || !job.Mounts(pod, jc.Name) {
 		return ""
 	}
@@ -67,7 +72,7 @@ func (r *Report) writeRevisions(out io.Writer) {
 		}
 		fmt.Fprintln(out)
 		session.Row(out, fmt.Sprintf("%s. Jobs: %d. Pods: %s", heading, revision.JobCount, podList(revision.Pods)))
-		if revision.ID == r.Revision { // The table of items above is about it.
+		if revision.ID == r.Revision { // The table of items already shows its versions.
 			continue
 		}
 		for _, item := range revision.Items[:min(len(revision.Items), maxRows)] {

@@ -20,7 +20,7 @@ import (
 
 const (
 	barWidth = 20
-	// maxRows keeps a large job's report to a screen or two. -o has every row.
+	// maxRows keeps a large job's report to a screen or two. With -o, every row is printed.
 	maxRows = 20
 )
 
@@ -40,25 +40,33 @@ func (r *Report) write(out io.Writer) {
 		}
 		return []any{job.Kind + "/" + job.Name, job.Revision}
 	})
-	// Those that need a look come first.
-	nodes := slices.SortedStableFunc(slices.Values(r.Nodes), func(a, b Node) int { return cmp.Compare(a.State, b.State) })
-	table(out, nodes, []any{"NODE", "STATE", "PROGRESS", "DETAIL"}, func(n Node) []any { return []any{n.Name, n.State, n.progress(), n.detail()} })
+	// Sorting by the state's name puts Failed and Fetching nodes first.
+	nodes := slices.SortedStableFunc(slices.Values(r.Nodes), func(a, b Node) int {
+		return cmp.Compare(a.State, b.State)
+	})
+	table(out, nodes, []any{"NODE", "STATE", "PROGRESS", "DETAIL"}, func(n Node) []any {
+		return []any{n.Name, n.State, n.progress(), n.detail()}
+	})
 	if r.NodesHidden {
 		fmt.Fprint(out, "\nEach node's progress is shown to those who may list CacheEntries.\n")
 	}
-	table(out, r.Waiting, []any{"WAITING", "NODE", "WHY"}, func(w Waiting) []any { return []any{w.Kind + "/" + w.Name, cmp.Or(w.Node, "none"), w.Why} })
+	table(out, r.Waiting, []any{"WAITING", "NODE", "WHY"}, func(w Waiting) []any {
+		return []any{w.Kind + "/" + w.Name, cmp.Or(w.Node, "none"), w.Why}
+	})
 }
 
 func (r *Report) writeHeading(out io.Writer) {
 	switch ready := r.Condition(v1alpha1.ConditionReady); {
 	case ready == nil:
-		session.Row(out, fmt.Sprintf("JobCache %s has not been checked yet. If that lasts, run `kubectl jobcache doctor`.", r.Name))
+		session.Row(out, fmt.Sprintf("JobCache %s has not been checked yet. "+
+			"If that lasts, run `kubectl jobcache doctor`.", r.Name))
 	case ready.Status == metav1.ConditionTrue:
 		session.Row(out, fmt.Sprintf("JobCache %s is ready, at revision %s.", r.Name, r.Revision))
 	default:
 		session.Row(out, fmt.Sprintf("JobCache %s is not ready. %s: %s", r.Name, ready.Reason, ready.Message))
 	}
-	session.Row(out, fmt.Sprintf("Jobs: %d. Nodes: %d ready, %d fetching, %d failed.", r.JobCount, r.NodeCounts.Ready, r.NodeCounts.Fetching, r.NodeCounts.Failed))
+	session.Row(out, fmt.Sprintf("Jobs: %d. Nodes: %d ready, %d fetching, %d failed.",
+		r.JobCount, r.NodeCounts.Ready, r.NodeCounts.Fetching, r.NodeCounts.Failed))
 	if prefetched := r.Condition(v1alpha1.ConditionPrefetched); prefetched != nil {
 		session.Row(out, fmt.Sprintf("Prefetch: %s. %s", prefetched.Reason, prefetched.Message))
 	}
@@ -93,7 +101,8 @@ func (n Node) progress() string {
 		share = float64(n.DoneBytes) / float64(n.TotalBytes)
 	}
 	full := min(max(int(share*barWidth), 0), barWidth)
-	return fmt.Sprintf("[%s%s] %3d%% of %s", strings.Repeat("#", full), strings.Repeat("-", barWidth-full), int(share*100), session.Bytes(n.TotalBytes))
+	bar := strings.Repeat("#", full) + strings.Repeat("-", barWidth-full)
+	return fmt.Sprintf("[%s] %3d%% of %s", bar, int(share*100), session.Bytes(n.TotalBytes))
 }
 
 func (n Node) detail() string {
@@ -114,17 +123,18 @@ func (n Node) detail() string {
 	return strings.Join(parts, ", ")
 }
 
-// screen shows one report after another: in place on a terminal, and else each below the last.
+// screen shows a series of reports. On a terminal each replaces the last, and otherwise each is printed below it.
 type screen struct {
 	*session.Session
 	last *Report
-	// rows is how many the last one takes on the terminal.
+	// rows is how many terminal rows the last report takes.
 	rows int
 }
 
 func (s *screen) show(r *Report) error {
 	last := s.last
-	if s.last = r; reflect.DeepEqual(r, last) {
+	s.last = r
+	if reflect.DeepEqual(r, last) {
 		return nil
 	}
 	if file, ok := s.Out.(*os.File); ok && s.Format == "" {

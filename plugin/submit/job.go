@@ -17,11 +17,11 @@ import (
 const (
 	// DefaultWorkingDir is an empty directory that any user can write to, as a Hadoop task's is.
 	DefaultWorkingDir = "/task"
-	// retries makes four attempts in all, as in Hadoop.
+	// retries gives four attempts in all, as in Hadoop.
 	retries = 3
 )
 
-// startJob names the Job after the JobCache, with a suffix if an earlier one has that name.
+// startJob creates a Job with the JobCache's name, adding a random suffix if that name is taken.
 func startJob(ctx context.Context, s *session.Session, o Options) (*batchv1.Job, error) {
 	job, c := newJob(s.Namespace, o), s.Client
 	var err error
@@ -43,12 +43,15 @@ func newJob(namespace string, o Options) *batchv1.Job {
 	pod := corev1.PodSpec{RestartPolicy: corev1.RestartPolicyNever}
 	task := corev1.Container{Name: "task", Image: o.Image, WorkingDir: o.WorkingDir}
 	for _, word := range o.Command {
-		task.Command = append(task.Command, strings.ReplaceAll(word, "$", "$$")) // kubelet would expand $(NAME)
+		// Escape $, or kubelet would expand $(NAME).
+		task.Command = append(task.Command, strings.ReplaceAll(word, "$", "$$"))
 	}
 	if task.WorkingDir == "" {
 		task.WorkingDir = DefaultWorkingDir
 		task.VolumeMounts = []corev1.VolumeMount{{Name: "task", MountPath: DefaultWorkingDir}}
-		pod.Volumes = []corev1.Volume{{Name: "task", VolumeSource: corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}}}}
+		pod.Volumes = []corev1.Volume{{
+			Name: "task", VolumeSource: corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}},
+		}}
 	}
 	pod.Containers = []corev1.Container{task}
 	return &batchv1.Job{

@@ -26,14 +26,14 @@ import (
 	"github.com/jobcache/jobcache/plugin/session"
 )
 
-// The values of Options.DryRun, as kubectl has them.
+// The values of Options.DryRun, which are the same as kubectl's.
 const (
 	DryRunNone   = "none"
 	DryRunClient = "client"
 	DryRunServer = "server"
 )
 
-// Options are the command line.
+// Options are the command's flags and arguments.
 type Options struct {
 	Name   string
 	Hadoop generic.Options
@@ -47,14 +47,15 @@ type Options struct {
 	Image, WorkingDir string
 	Command           []string
 
-	// Getenv gives the HDFS user and configuration that a Secret leaves open.
+	// Getenv is used to find the HDFS user and configuration, if the Secret does not have them.
 	Getenv func(string) string
 }
 
 func (o *Options) check() error {
 	switch {
 	case len(validation.IsDNS1123Subdomain(o.Name)) > 0 || len(o.Name) > validation.LabelValueMaxLength:
-		return fmt.Errorf("%q cannot be a JobCache's name; use at most 63 lower-case letters, digits, dashes and dots", o.Name)
+		return fmt.Errorf("%q cannot be a JobCache's name; "+
+			"use at most 63 lower-case letters, digits, dashes and dots", o.Name)
 	case o.DryRun != DryRunNone && o.DryRun != DryRunClient && o.DryRun != DryRunServer:
 		return fmt.Errorf("--dry-run is %q; use client, server or none", o.DryRun)
 	case o.Image == "" && (len(o.Command) > 0 || o.WorkingDir != ""):
@@ -65,7 +66,7 @@ func (o *Options) check() error {
 	return nil
 }
 
-// Run submits. With DryRunClient the session needs no cluster.
+// Run creates or updates the JobCache, and starts the Job. With DryRunClient it does not need a cluster.
 func Run(ctx context.Context, s *session.Session, o Options) error {
 	if err := o.check(); err != nil {
 		return err
@@ -75,7 +76,8 @@ func Run(ctx context.Context, s *session.Session, o Options) error {
 		return err
 	}
 	if len(cache.Ignored) > 0 {
-		session.Row(s.ErrOut, "Warning: these do not concern the cache, and are ignored: "+strings.Join(cache.Ignored, ", "))
+		session.Row(s.ErrOut, "Warning: these do not concern the cache, and are ignored: "+
+			strings.Join(cache.Ignored, ", "))
 	}
 	p, err := makePlan(ctx, o, cache)
 	if err != nil {
@@ -84,10 +86,10 @@ func Run(ctx context.Context, s *session.Session, o Options) error {
 	p.spec.WorkingDirLinks = *cmp.Or(o.Links, cache.Links, new(o.Image != ""))
 
 	jc := &v1alpha1.JobCache{ObjectMeta: metav1.ObjectMeta{Namespace: s.Namespace, Name: o.Name}, Spec: p.spec}
-	done := "created"
+	action := "created"
 	if o.DryRun != DryRunClient {
-		// A refusal should come before the uploads, and the JobCache after them.
-		if jc, done, err = apply(ctx, client.NewDryRunClient(s.Client), jc); err != nil {
+		// Do a dry run first, so that a refusal comes before the uploads. The real write comes after them.
+		if jc, action, err = apply(ctx, client.NewDryRunClient(s.Client), jc); err != nil {
 			return err
 		}
 	}
@@ -95,26 +97,29 @@ func Run(ctx context.Context, s *session.Session, o Options) error {
 		if err := p.upload(ctx, s, o); err != nil {
 			return err
 		}
-		if jc, done, err = apply(ctx, s.Client, jc); err != nil {
+		if jc, action, err = apply(ctx, s.Client, jc); err != nil {
 			return err
 		}
 	}
 	jc.SetGroupVersionKind(v1alpha1.GroupVersion.WithKind("JobCache"))
-	results := []result{{jc, done}}
+	results := []result{{jc, action}}
 	if o.Image != "" {
 		job, err := startJob(ctx, s, o)
 		if err != nil {
 			return fmt.Errorf("JobCache %q is in place, but not its Job: %w", o.Name, err)
 		}
 		results = append(results, result{job, "created"})
-	} else if p.spec.WorkingDirLinks && o.DryRun == DryRunNone && done == "created" {
-		session.Row(s.ErrOut, fmt.Sprintf("Give each pod the label %s=%s and a workingDir, in which the items will also appear.", v1alpha1.LabelUse, o.Name))
+	} else if p.spec.WorkingDirLinks && o.DryRun == DryRunNone && action == "created" {
+		session.Row(s.ErrOut, fmt.Sprintf("Give each pod the label %s=%s and a workingDir, "+
+			"in which the items will also appear.", v1alpha1.LabelUse, o.Name))
 	}
 	return report(s, results, o.DryRun)
 }
 
-// apply sets the fields that a command line speaks of, and keeps the others.
-func apply(ctx context.Context, c client.Client, wanted *v1alpha1.JobCache) (jc *v1alpha1.JobCache, done string, err error) {
+// apply creates the JobCache, or updates the fields that the command line controls and keeps the others.
+func apply(
+	ctx context.Context, c client.Client, wanted *v1alpha1.JobCache,
+) (jc *v1alpha1.JobCache, action string, err error) {
 	raced := func(err error) bool { return apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) }
 	err = retry.OnError(retry.DefaultBackoff, raced, func() error {
 		jc = &v1alpha1.JobCache{ObjectMeta: metav1.ObjectMeta{Namespace: wanted.Namespace, Name: wanted.Name}}
@@ -127,21 +132,21 @@ func apply(ctx context.Context, c client.Client, wanted *v1alpha1.JobCache) (jc 
 		jc.Spec.BaseURI, jc.Spec.WorkingDirLinks = wanted.Spec.BaseURI, wanted.Spec.WorkingDirLinks
 		switch {
 		case missing != nil:
-			done = "created"
+			action = "created"
 			return c.Create(ctx, jc)
 		case equality.Semantic.DeepEqual(before.Spec, jc.Spec):
-			done = "unchanged"
+			action = "unchanged"
 			return nil
 		}
-		done = "configured"
+		action = "configured"
 		return c.Patch(ctx, jc, client.MergeFrom(before))
 	})
-	return jc, done, err
+	return jc, action, err
 }
 
 type result struct {
 	object client.Object
-	done   string
+	action string
 }
 
 func report(s *session.Session, results []result, dryRun string) error {
@@ -173,7 +178,7 @@ func report(s *session.Session, results []result, dryRun string) error {
 		suffix := map[string]string{DryRunClient: " (dry run)", DryRunServer: " (server dry run)"}[dryRun]
 		for _, r := range results {
 			kind := r.object.GetObjectKind().GroupVersionKind().GroupKind().String()
-			fmt.Fprintf(out, "%s/%s %s%s\n", strings.ToLower(kind), r.object.GetName(), r.done, suffix)
+			fmt.Fprintf(out, "%s/%s %s%s\n", strings.ToLower(kind), r.object.GetName(), r.action, suffix)
 		}
 	})
 }

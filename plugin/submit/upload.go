@@ -18,12 +18,13 @@ import (
 	"github.com/jobcache/jobcache/plugin/session"
 )
 
-// secrets gives a Secret's name by scheme. The one under "" is for the other schemes.
+// secrets maps a scheme to a Secret's name. The key "" is the default for all other schemes.
 type secrets map[string]string
 
-// family gives the schemes of one kind of source one name.
+// family maps each scheme to the scheme that stands for its kind of source.
 var family = map[string]string{
-	"": "", "hdfs": "hdfs", "webhdfs": "hdfs", "swebhdfs": "hdfs", "s3": "s3", "s3a": "s3", "http": "http", "https": "https", "hf": "hf", "oci": "oci",
+	"": "", "hdfs": "hdfs", "webhdfs": "hdfs", "swebhdfs": "hdfs", "s3": "s3", "s3a": "s3",
+	"http": "http", "https": "https", "hf": "hf", "oci": "oci",
 }
 
 func parseSecrets(flags []string) (secrets, error) {
@@ -35,7 +36,8 @@ func parseSecrets(flags []string) (secrets, error) {
 		}
 		kind, known := family[strings.ToLower(scheme)]
 		if !known || name == "" || all[kind] != "" {
-			return nil, errors.New("--secret takes a Secret's NAME once, and SCHEME=NAME once for each of hdfs, s3, http, https, hf and oci")
+			return nil, errors.New("--secret takes a Secret's NAME once, " +
+				"and SCHEME=NAME once for each of hdfs, s3, http, https, hf and oci")
 		}
 		all[kind] = name
 	}
@@ -52,7 +54,7 @@ func (p *plan) upload(ctx context.Context, s *session.Session, o Options) error 
 	if err != nil {
 		return err
 	}
-	if err := p.logIn(secret, o); err != nil {
+	if err := p.setCredentials(secret, o); err != nil {
 		return err
 	}
 	for _, local := range p.uploads {
@@ -63,20 +65,24 @@ func (p *plan) upload(ctx context.Context, s *session.Session, o Options) error 
 		case sent.Files == 0:
 			session.Row(s.ErrOut, local.Name+": already staged")
 		default:
-			session.Row(s.ErrOut, fmt.Sprintf("%s: uploaded %s in %s", local.Name, session.Bytes(sent.Bytes), session.Count(int(sent.Files), "file", "files")))
+			session.Row(s.ErrOut, fmt.Sprintf("%s: uploaded %s in %s",
+				local.Name, session.Bytes(sent.Bytes), session.Count(int(sent.Files), "file", "files")))
 		}
 		if p.area.URI.Scheme != "hdfs" {
 			continue
 		}
 		if err := p.area.CheckReadable(ctx, local, secret); err != nil {
-			return fmt.Errorf("%s is staged, but the nodes could not read it, as they have neither your user nor your $HADOOP_CONF_DIR; "+
-				"give --secret with HADOOP_USER_NAME, core-site.xml and hdfs-site.xml, or a --staging that names its NameNode and lets others in: %w", local.Name, err)
+			return fmt.Errorf("%s is staged, but the nodes could not read it, "+
+				"as they have neither your user nor your $HADOOP_CONF_DIR; "+
+				"give --secret with HADOOP_USER_NAME, core-site.xml and hdfs-site.xml, "+
+				"or a --staging that names its NameNode and lets others in: %w",
+				local.Name, err)
 		}
 	}
 	return nil
 }
 
-// stagingSecret is that of the staged items, or nil if they have none.
+// stagingSecret returns the Secret of the staged items, or nil if they have none.
 func (p *plan) stagingSecret(ctx context.Context, s *session.Session) (source.Secret, error) {
 	name := p.secrets.of(p.area.URI.Scheme)
 	if name == "" {
@@ -89,8 +95,9 @@ func (p *plan) stagingSecret(ctx context.Context, s *session.Session) (source.Se
 	return source.NewSecret(secret.Data, secret.Annotations), nil
 }
 
-// logIn gives the area the items' Secret. What that leaves open about HDFS comes from this machine, as for `hadoop fs`.
-func (p *plan) logIn(secret source.Secret, o Options) error {
+// setCredentials gives the area the items' Secret. For HDFS, anything missing from it comes from this machine's
+// environment, as it does for `hadoop fs`.
+func (p *plan) setCredentials(secret source.Secret, o Options) error {
 	data := source.Secret{}
 	maps.Copy(data, secret)
 	p.area.Secret = data
@@ -103,16 +110,19 @@ func (p *plan) logIn(secret source.Secret, o Options) error {
 	if o.StagingEndpoint != "" {
 		return errors.New("--staging-endpoint is for S3; an HDFS upload goes to the NameNode that --staging names")
 	}
-	// The nodes read as the Secret's user if it has one, and else as anybody.
-	if p.area.Private = data.Text("HADOOP_USER_NAME", "principal") != ""; !p.area.Private {
+	// If the Secret names a user, the nodes read as that user, so the upload can be private. Otherwise it must be
+	// public.
+	p.area.Private = data.Text("HADOOP_USER_NAME", "principal") != ""
+	if !p.area.Private {
 		data["HADOOP_USER_NAME"] = []byte(cmp.Or(o.Getenv("HADOOP_USER_NAME"), o.Getenv("USER")))
 	}
 	for _, name := range []string{"core-site.xml", "hdfs-site.xml"} {
 		if dir := o.Getenv("HADOOP_CONF_DIR"); dir != "" && data.Bytes(name) == nil {
-			var err error
-			if data[name], err = os.ReadFile(filepath.Join(dir, name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			site, err := os.ReadFile(filepath.Join(dir, name))
+			if err != nil && !errors.Is(err, fs.ErrNotExist) {
 				return err
 			}
+			data[name] = site
 		}
 	}
 	return nil

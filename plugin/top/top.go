@@ -1,4 +1,4 @@
-// Package top shows how full and how useful each node's cache is.
+// Package top shows each node's cache: how full it is, and how many bytes it has saved.
 package top
 
 import (
@@ -41,14 +41,14 @@ type Disk struct {
 	Space
 }
 
-// Space is what is cached.
+// Space is the size of a cache.
 type Space struct {
 	UsedBytes      int64 `json:"usedBytes"`
 	AvailableBytes int64 `json:"availableBytes"`
 	Entries        int   `json:"entries"`
 }
 
-// Usage adds to Space what has been read since the agents started.
+// Usage is Space, plus the bytes read since the agents started.
 type Usage struct {
 	Space
 	HitBytes    int64   `json:"hitBytes"`
@@ -56,7 +56,7 @@ type Usage struct {
 	HitRatio    float64 `json:"hitRatio"`
 	OriginBytes int64   `json:"originBytes"`
 	PeerBytes   int64   `json:"peerBytes"`
-	// SavedBytes is what pods asked for, less what came from the sources.
+	// SavedBytes is the bytes that pods asked for, minus those fetched from the sources.
 	SavedBytes int64 `json:"savedBytes"`
 }
 
@@ -73,7 +73,8 @@ func (u *Usage) count(m agents.Metrics) {
 	u.OriginBytes += fetched["origin"]
 	u.PeerBytes += fetched["peer"]
 	asked := u.HitBytes + u.MissedBytes
-	u.HitRatio, u.SavedBytes = float64(u.HitBytes)/float64(max(asked, 1)), max(asked-u.OriginBytes, 0)
+	u.HitRatio = float64(u.HitBytes) / float64(max(asked, 1))
+	u.SavedBytes = max(asked-u.OriginBytes, 0)
 }
 
 // Run reports on one node, or on all if node is empty.
@@ -110,7 +111,9 @@ func Run(ctx context.Context, s *session.Session, scrape agents.Scraper, node st
 		} else if m.Err != nil {
 			n.Error = m.Err.Error()
 		}
-		used, available, healthy := m.By("space_used_bytes", "disk"), m.By("space_available_bytes", "disk"), m.By("disk_healthy", "disk")
+		used := m.By("space_used_bytes", "disk")
+		available := m.By("space_available_bytes", "disk")
+		healthy := m.By("disk_healthy", "disk")
 		for _, path := range slices.Sorted(maps.Keys(used)) {
 			space := Space{UsedBytes: used[path], AvailableBytes: available[path], Entries: counts[place{n.Name, path}]}
 			n.Disks = append(n.Disks, Disk{Path: path, Healthy: healthy[path] == 1, Space: space})
@@ -138,7 +141,8 @@ func (r Report) write(out io.Writer) {
 			if len(n.Disks) == 1 {
 				n.row(out, n.Name, disk.Path, true)
 			} else {
-				session.Row(out, n.Name, disk.Path, session.Bytes(disk.UsedBytes), session.Bytes(disk.AvailableBytes), disk.Entries, "-", "-", "-", "-")
+				session.Row(out, n.Name, disk.Path, session.Bytes(disk.UsedBytes), session.Bytes(disk.AvailableBytes),
+					disk.Entries, "-", "-", "-", "-")
 			}
 		}
 	}
@@ -156,5 +160,6 @@ func (u Usage) row(out io.Writer, node, disk string, known bool) {
 		return
 	}
 	session.Row(out, node, disk, session.Bytes(u.UsedBytes), session.Bytes(u.AvailableBytes), u.Entries,
-		fmt.Sprintf("%.0f%%", 100*u.HitRatio), session.Bytes(u.SavedBytes), session.Bytes(u.OriginBytes), session.Bytes(u.PeerBytes))
+		fmt.Sprintf("%.0f%%", 100*u.HitRatio), session.Bytes(u.SavedBytes),
+		session.Bytes(u.OriginBytes), session.Bytes(u.PeerBytes))
 }

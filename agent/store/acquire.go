@@ -177,7 +177,7 @@ func (a *acquisition) failureLocked(b *binding) error {
 	if h.isPrefetch && e.fill != nil {
 		return nil
 	}
-	err := e.recent(h.scope(), h.store.config.now())
+	err := e.recentFailure(h.scope(), h.store.config.now())
 	switch {
 	case e.fill != nil:
 	case err == nil:

@@ -163,13 +163,13 @@ func (a *allocator) evictLocked(victims []room.Candidate) {
 }
 
 // takeLocked evicts the directories among the victims. It unlists the pages, which the caller must delete.
-func (a *allocator) takeLocked(victims []room.Candidate) (unlisted []room.Candidate) {
+func (a *allocator) takeLocked(victims []room.Candidate) (unlisted pages.Batch) {
 	for _, victim := range victims {
-		if page, ok := victim.ID.(*pages.Page); ok && page.Unlist() {
-			a.evictedBytes += victim.Size.Bytes
-			unlisted = append(unlisted, victim)
+		if batch, ok := victim.ID.(pages.Batch); ok {
+			unlisted = append(unlisted, batch.Unlist()...)
 		}
 	}
+	a.evictedBytes += unlisted.Size().Bytes
 	// Directories come second, so that pages which are evicted with their entry count once.
 	for _, victim := range victims {
 		if dir, ok := victim.ID.(*directory); ok {
@@ -256,10 +256,10 @@ func (a *allocator) admitPage(dir *directory, size room.Space, add func() bool) 
 		if plan.Cost == room.NoRoom {
 			break
 		}
-		// Reservations wait for background deletions to end, and with a busy reader they never would.
+		// Pages are deleted here. Reservations wait for background deletions, which a busy reader would keep going.
 		unlisted := a.takeLocked(plan.Victims)
-		s.unlocked(func() { deletePages(unlisted) })
-		replaced = len(unlisted) == len(plan.Victims)
+		replaced = !a.busyLocked() // No directory was among the victims.
+		s.unlocked(unlisted.Delete)
 	}
 	return done
 }

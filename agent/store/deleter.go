@@ -106,23 +106,15 @@ func (r *deleter) remove(dir *directory) (remains room.Space, err error) {
 }
 
 // deletePagesLocked deletes pages that have been unlisted.
-func (r *deleter) deletePagesLocked(unlisted []room.Candidate) {
+func (r *deleter) deletePagesLocked(unlisted pages.Batch) {
 	if r.store.closed() {
 		return
 	}
 	r.running++
 	r.store.workers.Go(func() {
-		freed := deletePages(unlisted)
-		r.store.locked(func() { r.doneLocked(freed) })
+		unlisted.Delete()
+		r.store.locked(func() { r.doneLocked(unlisted.Size()) })
 	})
-}
-
-func deletePages(unlisted []room.Candidate) (freed room.Space) {
-	for _, page := range unlisted {
-		page.ID.(*pages.Page).Delete()
-		freed = freed.Plus(page.Size)
-	}
-	return freed
 }
 
 func (r *deleter) doneLocked(freed room.Space) {

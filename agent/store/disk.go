@@ -191,7 +191,7 @@ func (d *disk) stateLocked() room.Disk {
 		state.Unwritten = state.Unwritten.Plus(pages.Unwritten)
 		if dir.entry != nil {
 			state.Listings = state.Listings.Plus(dir.size)
-			state.Queues = append(state.Queues, dir.pages.Candidates())
+			state.Queues = append(state.Queues, dir.pages.Candidates)
 		}
 	}
 	for f := range d.store.fills {

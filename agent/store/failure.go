@@ -71,8 +71,8 @@ func (e *entry) showLossLocked(cause error) {
 	}
 }
 
-// recent returns the failure whose back-off still applies to a scope, or nil.
-func (f *failures) recent(scope string, now time.Time) error {
+// recentFailure returns the failure whose back-off still applies to a scope, or nil.
+func (f *failures) recentFailure(scope string, now time.Time) error {
 	for _, last := range []failure{f.byScope[scope], f.byScope[everyone]} {
 		if now.Before(last.retryAt) {
 			return last.err
@@ -81,8 +81,8 @@ func (f *failures) recent(scope string, now time.Time) error {
 	return nil
 }
 
-// expire forgets the failures that nobody has retried for longer than any back-off. It reports whether any has gone.
-func (f *failures) expire(now time.Time, inUse bool) bool {
+// expireFailures forgets those that nobody has retried for longer than any back-off. It reports whether any has gone.
+func (f *failures) expireFailures(now time.Time, inUse bool) bool {
 	before := len(f.byScope)
 	maps.DeleteFunc(f.byScope, func(_ string, last failure) bool { return now.Sub(last.retryAt) > lastContentBackOff })
 	if !inUse && f.shown != nil && !now.Before(f.shownUntil) {

@@ -220,8 +220,8 @@ func (f *fill) commit(staging *os.File, found tree, p footprint) (size room.Spac
 	if err := os.Rename(staging.Name(), dir.readyPath()); err != nil {
 		return size, err
 	}
-	pages, err := dir.loadPages()
-	s.locked(func() { dir.area, dir.pages = entriesDir, pages })
+	pageSet, err := dir.loadPages()
+	s.locked(func() { dir.area, dir.pages = entriesDir, pageSet })
 	s.config.beforeWrite("flush parent")
 	return size, errors.Join(err, fsync(dir.disk.path(entriesDir)))
 }

@@ -104,7 +104,7 @@ func (e *entry) expireLocked(now time.Time) {
 	if !e.inUse() && !now.Before(e.expiry) && (e.ready != nil || e.staged != nil || e.shown != nil) {
 		e.clearLocked()
 	}
-	changed := e.failures.expire(now, e.inUse())
+	changed := e.expireFailures(now, e.inUse())
 	if e.demand != (demand{}) && now.After(e.demand.forgetAt) {
 		e.demand, changed = demand{}, true
 	}

@@ -51,13 +51,13 @@ func (h Handle) set() *Set {
 }
 
 // find returns a page that can be read, or nil.
-func (h Handle) find(number int64) *Page {
+func (h Handle) find(number int64) *page {
 	set := h.set()
 	if set == nil {
 		return nil
 	}
 	value, _ := set.byNumber.Load(number)
-	if p, ok := value.(*Page); ok && p.state.Load() != writing {
+	if p, ok := value.(*page); ok && p.state.Load() != writing {
 		return p
 	}
 	return nil
@@ -93,7 +93,7 @@ type File struct {
 	Data []byte
 	FD   int
 
-	page *Page
+	page *page
 }
 
 // Close ends the use of the page. Pass the error of a read that failed or fell short, and the page is dropped.
@@ -136,7 +136,7 @@ func (h Handle) Put(number int64, data []byte) bool {
 	if set == nil || h.Has(number) {
 		return set != nil
 	}
-	p := &Page{
+	p := &page{
 		set: set, number: number, length: int64(len(data)),
 		written: set.config.Now().UnixNano(), checksum: checksumOf(number, data),
 	}
@@ -178,7 +178,7 @@ func (h Handle) Verify(ctx context.Context, read func(path string) ([]byte, erro
 		return 0, nil
 	}
 	for _, value := range set.byNumber.Range {
-		p := value.(*Page)
+		p := value.(*page)
 		if p.state.Load() == writing {
 			continue
 		}
@@ -197,19 +197,19 @@ func (h Handle) Verify(ctx context.Context, read func(path string) ([]byte, erro
 
 func checksumOf(number int64, data []byte) uint64 { return xxh3.HashSeed(data, uint64(number)) }
 
-func (p *Page) check(data []byte) error {
+func (p *page) check(data []byte) error {
 	if int64(len(data)) != p.length || checksumOf(p.number, data) != p.checksum {
 		return errors.New("it does not match its checksum")
 	}
 	return nil
 }
 
-func (p *Page) open() (int, error) {
+func (p *page) open() (int, error) {
 	return unix.Open(p.path(), unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NOATIME, 0)
 }
 
 // readChecked reads a page that is not trusted yet. An unchecked one becomes trusted.
-func (p *Page) readChecked(fd int) ([]byte, error) {
+func (p *page) readChecked(fd int) ([]byte, error) {
 	wasUnchecked := p.state.Load() == unchecked
 	if wasUnchecked {
 		if err := writeBack(fd); err != nil {
@@ -227,7 +227,7 @@ func (p *Page) readChecked(fd int) ([]byte, error) {
 	return data, err
 }
 
-func (p *Page) write(data []byte) (*os.File, error) {
+func (p *page) write(data []byte) (*os.File, error) {
 	p.set.unwritten.Add(p.length)
 	defer p.set.unwritten.Add(-p.length)
 	file, err := os.OpenFile(p.path(), os.O_WRONLY|os.O_CREATE|os.O_EXCL|unix.O_NONBLOCK, 0o600)
@@ -238,7 +238,7 @@ func (p *Page) write(data []byte) (*os.File, error) {
 }
 
 // flush makes a new page trusted. Its file has been open since before the write, so it reports any failure.
-func (p *Page) flush(file *os.File) {
+func (p *page) flush(file *os.File) {
 	var err error
 	next := int64(unchecked)
 	select {

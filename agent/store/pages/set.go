@@ -27,6 +27,8 @@ const (
 	Size = 1 << 20
 	// nameBytes is charged for a page's name in its directory.
 	nameBytes = 128
+	// A Batch has this fraction of the pages that are evicted before it, and at least one.
+	batchShare = 16
 )
 
 // Config connects a Set to the store.
@@ -46,19 +48,19 @@ type Config struct {
 // Set is the cached pages of one copy of an entry.
 type Set struct {
 	config Config
-	// byNumber holds a *Page for each listed page.
+	// byNumber holds a *page for each listed page.
 	byNumber sync.Map
 	// A page counts in bytes and files from when it is admitted until its file is deleted.
 	bytes, files               atomic.Int64
 	listed, unwritten, fetched atomic.Int64
 	changed                    atomic.Bool
 	writeBacks                 chan struct{}
-	// sorted belongs to Candidates.
-	sorted []*Page
+	// sorted belongs to byLastUse.
+	sorted []*page
 }
 
-// Page is one file of a Set. Its name has all that a start needs to know, so that a start reads only the directory.
-type Page struct {
+// page is one file of a Set. Its name has all that a start needs to know, so that a start reads only the directory.
+type page struct {
 	set            *Set
 	number, length int64
 	// written is in Unix nanoseconds. It also tells a page that is being deleted from the one that replaces it.
@@ -86,13 +88,13 @@ const (
 func Load(config Config) (*Set, error) {
 	s := &Set{config: config, writeBacks: make(chan struct{}, maxWriteBacks)}
 	files, err := os.ReadDir(config.Dir)
-	var found []*Page
+	var found []*page
 	for _, file := range files {
 		if p := s.parseName(file.Name()); p != nil {
 			found = append(found, p)
 		}
 	}
-	slices.SortFunc(found, func(a, b *Page) int { return cmp.Compare(b.written, a.written) })
+	slices.SortFunc(found, func(a, b *page) int { return cmp.Compare(b.written, a.written) })
 	for _, p := range found {
 		p.state.Store(unchecked)
 		if !s.add(p) {
@@ -102,7 +104,7 @@ func Load(config Config) (*Set, error) {
 	return s, err
 }
 
-func (s *Set) parseName(name string) *Page {
+func (s *Set) parseName(name string) *page {
 	var fields []uint64
 	for field := range strings.SplitSeq(name, "-") {
 		value, err := strconv.ParseUint(field, 16, 64)
@@ -114,11 +116,11 @@ func (s *Set) parseName(name string) *Page {
 	if len(fields) != 4 || fields[1] > Size {
 		return nil
 	}
-	return &Page{set: s, number: int64(fields[0]), length: int64(fields[1]), written: int64(fields[2]), checksum: fields[3]}
+	return &page{set: s, number: int64(fields[0]), length: int64(fields[1]), written: int64(fields[2]), checksum: fields[3]}
 }
 
 // add lists a page, unless the set has one with its number.
-func (s *Set) add(p *Page) bool {
+func (s *Set) add(p *page) bool {
 	p.lastUse.Store(p.written)
 	p.sortedUse = -1
 	_, exists := s.byNumber.LoadOrStore(p.number, p)
@@ -129,7 +131,7 @@ func (s *Set) add(p *Page) bool {
 	return !exists
 }
 
-func (s *Set) charge(p *Page, sign int64) {
+func (s *Set) charge(p *page, sign int64) {
 	s.bytes.Add(sign * p.size().Bytes)
 	s.files.Add(sign)
 	s.changed.Store(true)
@@ -157,78 +159,113 @@ func (s *Set) Stats() Stats {
 // Changed reports whether pages have come or gone since the last call.
 func (s *Set) Changed() bool { return s.changed.Swap(false) }
 
-// Candidates yields the pages, the least recently used first, each with its *Page as the ID. Calls must not overlap.
+// Candidates yields the pages for eviction, the least recently used first, with a Batch as each ID. Batches grow with
+// the number of pages before them, so a large plan has few candidates and evicts little too much. Calls must not overlap.
+func (s *Set) Candidates(yield func(room.Candidate) bool) {
+	var batch Batch
+	var before int
+	for p := range s.byLastUse() {
+		batch = append(batch, p)
+		if len(batch) > before/batchShare {
+			if !yield(batch.candidate()) {
+				return
+			}
+			before, batch = before+len(batch), nil
+		}
+	}
+	if len(batch) > 0 {
+		yield(batch.candidate())
+	}
+}
+
+// byLastUse yields the pages, the least recently used first.
 //
 // Readers only note the time, so the order is made here. A page that was used or added after the last sort is newer
 // than all that were not. The sorted list therefore stays right if it skips them, and is extended when it runs out.
-func (s *Set) Candidates() iter.Seq[room.Candidate] {
-	outdated := func(p *Page) bool { return p.lastUse.Load() != p.sortedUse || !p.listed() }
-	return func(yield func(room.Candidate) bool) {
+func (s *Set) byLastUse() iter.Seq[*page] {
+	outdated := func(p *page) bool { return p.lastUse.Load() != p.sortedUse || !p.listed() }
+	return func(yield func(*page) bool) {
 		for len(s.sorted) > 0 && outdated(s.sorted[0]) {
 			s.sorted = s.sorted[1:]
 		}
 		for _, p := range s.sorted {
-			if !outdated(p) && !yield(p.candidate()) {
+			if !outdated(p) && !yield(p) {
 				return
 			}
 		}
 		s.sorted = slices.DeleteFunc(s.sorted, outdated)
-		var newer []*Page
+		var newer []*page
 		for _, value := range s.byNumber.Range {
-			if p := value.(*Page); outdated(p) {
+			if p := value.(*page); outdated(p) {
 				p.sortedUse = p.lastUse.Load()
 				newer = append(newer, p)
 			}
 		}
-		slices.SortFunc(newer, func(a, b *Page) int { return cmp.Compare(a.sortedUse, b.sortedUse) })
+		slices.SortFunc(newer, func(a, b *page) int { return cmp.Compare(a.sortedUse, b.sortedUse) })
 		s.sorted = append(s.sorted, newer...)
 		for _, p := range newer {
-			if !yield(p.candidate()) {
+			if !yield(p) {
 				return
 			}
 		}
 	}
 }
 
-func (p *Page) candidate() room.Candidate {
-	return room.Candidate{ID: p, Rank: room.Unused, LastUse: time.Unix(0, p.sortedUse), Size: p.size()}
+// Batch is pages that are evicted together.
+type Batch []*page
+
+func (b Batch) candidate() room.Candidate {
+	return room.Candidate{ID: b, Rank: room.Unused, LastUse: time.Unix(0, b[0].sortedUse), Size: b.Size()}
 }
 
-func (p *Page) size() room.Space {
+// Size returns the room that the pages take.
+func (b Batch) Size() (size room.Space) {
+	for _, p := range b {
+		size = size.Plus(p.size())
+	}
+	return size
+}
+
+// Unlist hides the pages from readers. It returns those that were still listed, which the caller must Delete.
+func (b Batch) Unlist() Batch {
+	return slices.DeleteFunc(b, func(p *page) bool {
+		if !p.set.byNumber.CompareAndDelete(p.number, p) {
+			return true
+		}
+		p.set.listed.Add(-p.size().Bytes)
+		return false
+	})
+}
+
+// Delete removes the files of unlisted pages. A reader that has one open reads on. A file that stays remains charged.
+func (b Batch) Delete() {
+	for _, p := range b {
+		if err := os.Remove(p.path()); err == nil || errors.Is(err, fs.ErrNotExist) {
+			p.set.charge(p, -1)
+		}
+	}
+}
+
+func (p *page) size() room.Space {
 	return room.Space{Bytes: content.WholeBlocks(p.length) + nameBytes, Inodes: 1}
 }
 
-func (p *Page) path() string {
+func (p *page) path() string {
 	return fmt.Sprintf("%s/%x-%x-%x-%x", p.set.config.Dir, p.number, p.length, p.written, p.checksum)
 }
 
-func (p *Page) listed() bool {
+func (p *page) listed() bool {
 	current, _ := p.set.byNumber.Load(p.number)
 	return current == p
 }
 
-// Unlist hides the page from readers. If it returns true, the caller must call Delete.
-func (p *Page) Unlist() bool {
-	unlisted := p.set.byNumber.CompareAndDelete(p.number, p)
-	if unlisted {
-		p.set.listed.Add(-p.size().Bytes)
-	}
-	return unlisted
-}
-
-// Delete removes an unlisted page's file. A reader that has it open reads on. A file that stays remains charged.
-func (p *Page) Delete() {
-	if err := os.Remove(p.path()); err == nil || errors.Is(err, fs.ErrNotExist) {
-		p.set.charge(p, -1)
-	}
-}
-
 // drop deletes a bad page, and reports whether it was still listed.
-func (p *Page) drop(cause error) bool {
-	if !p.Unlist() {
+func (p *page) drop(cause error) bool {
+	unlisted := Batch{p}.Unlist()
+	if len(unlisted) == 0 {
 		return false
 	}
-	p.Delete()
+	unlisted.Delete()
 	go p.set.config.Dropped(fmt.Errorf("page %d: %w", p.number, cause))
 	return true
 }

@@ -48,7 +48,7 @@ func load(t *testing.T, dir string) *fixture {
 func TestCandidatesAreAlwaysInTheOrderOfLastUse(t *testing.T) {
 	f, random, lastUse := load(t, t.TempDir()), rand.New(rand.NewPCG(1, 2)), map[int64]int{}
 	for step := range 1000 {
-		number := random.Int64N(20)
+		number := random.Int64N(60)
 		if file := f.Open(number); file != nil {
 			file.Close(nil)
 		} else {
@@ -58,16 +58,19 @@ func TestCandidatesAreAlwaysInTheOrderOfLastUse(t *testing.T) {
 		order := slices.SortedFunc(maps.Keys(lastUse), func(a, b int64) int { return cmp.Compare(lastUse[a], lastUse[b]) })
 		order = order[:1+random.IntN(len(order))]
 		var got []int64
-		for c := range f.set.Candidates() {
-			got = append(got, c.ID.(*Page).number)
-			if len(got) == len(order) {
+		for c := range f.set.Candidates {
+			for _, p := range c.ID.(Batch) {
+				got = append(got, p.number)
+			}
+			if len(got) >= len(order) {
 				break
 			}
 		}
-		require.Equal(t, order, got)
-		if oldest := f.find(order[0]); random.IntN(4) == 0 && oldest.Unlist() {
-			oldest.Delete()
-			delete(lastUse, oldest.number)
+		require.Equal(t, order, got[:len(order)])
+		require.LessOrEqual(t, len(got), len(order)+len(order)/batchShare)
+		if random.IntN(4) == 0 {
+			Batch{f.find(order[0])}.Unlist().Delete()
+			delete(lastUse, order[0])
 		}
 		require.EqualValues(t, len(lastUse), f.set.Stats().Size.Inodes)
 	}

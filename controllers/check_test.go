@@ -32,13 +32,13 @@ func withSecret(name string, spec v1alpha1.JobCacheSpec) v1alpha1.JobCacheSpec {
 	return spec
 }
 
-// refusal is why a new job of the JobCache "data" does not start.
+// refusal returns the error that a new job of the JobCache "data" gets.
 func (a *agent) refusal(podName string) fault.Reason {
 	_, err := a.tryGrant(a.tn.pod(podName, using("data"), on(a)), nil)
 	return fault.ReasonOf(err)
 }
 
-func TestMaxAgeSparesTheSourceButNeverHidesAnEdit(t *testing.T) {
+func TestMaxAgeSkipsTheCheckButNeverHidesAnEdit(t *testing.T) {
 	tn := newTenant(t)
 	first, second := tn.agents()
 	spec := files(tn.serve("a", "one"))
@@ -89,7 +89,7 @@ func TestABurstOfJobsSharesChecks(t *testing.T) {
 	assert.LessOrEqual(t, checks, 1+int64(time.Since(began)/time.Second))
 }
 
-// stall puts a server before the tenant's origin, which holds each answer back until release.
+// stall puts a proxy in front of the tenant's origin, which delays each response until release is called.
 func (tn *tenant) stall() (url string, asked *atomic.Int32, release func()) {
 	asked = &atomic.Int32{}
 	released := make(chan struct{})

@@ -27,7 +27,7 @@ import (
 	"github.com/jobcache/jobcache/internal/listing"
 )
 
-// bucket lists one-byte objects in S3's words, with a clock of its own. The S3 source has its tests against a real server.
+// bucket is a fake S3 bucket of one-byte objects, with its own clock. The S3 source's own tests use a real server.
 type bucket struct {
 	mu      sync.Mutex
 	clock   time.Time

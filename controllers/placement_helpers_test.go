@@ -24,13 +24,13 @@ import (
 
 const poolLabel = "test/pool"
 
-// pool is a tenant with nodes of its own, which its pods select.
+// pool is a tenant with its own nodes, which its pods select.
 type pool struct {
 	*tenant
 	agents []*agent
 }
 
-// newPool makes nodes that are ready and have the driver. The last is for a test to leave cold.
+// newPool creates nodes that are ready and have the driver. Tests cache nothing on the last one.
 func newPool(t *testing.T, size int) *pool {
 	p := &pool{tenant: newTenant(t)}
 	for range size {
@@ -65,7 +65,7 @@ func (p *pool) entries(jobCache string) (entries []content.Entry) {
 	return entries
 }
 
-// warm makes the JobCache "data", of one file, and puts that file on the nodes with these indexes.
+// warm creates the JobCache "data" with one file, and reports that file as cached on the nodes with these indexes.
 func (p *pool) warm(settings v1alpha1.Placement, indexes ...int) *v1alpha1.JobCache {
 	spec := files(p.serve("file", "bytes"))
 	spec.Placement = settings
@@ -77,7 +77,7 @@ func (p *pool) warm(settings v1alpha1.Placement, indexes ...int) *v1alpha1.JobCa
 	return jc
 }
 
-// draft is a pod of the pool that uses the JobCache "data", unless an option says otherwise.
+// draft returns a pod that selects the pool's nodes and uses the JobCache "data". It does not create it.
 func (p *pool) draft(options ...podOption) *corev1.Pod {
 	pod := newPod("", using("data"))
 	pod.Namespace, pod.GenerateName, pod.Spec.NodeSelector = p.namespace, "pod-", map[string]string{poolLabel: p.namespace}
@@ -87,16 +87,16 @@ func (p *pool) draft(options ...podOption) *corev1.Pod {
 	return pod
 }
 
-// placed creates a pod, and returns it once its gate is lifted.
+// placed creates a pod, and returns it once its gate has been removed.
 func (p *pool) placed(options ...podOption) *corev1.Pod {
 	p.Helper()
 	pod := p.draft(options...)
 	p.create(pod)
 	require.True(p, placement.Gated(pod))
-	return p.awaitLifted(pod)
+	return p.awaitUngated(pod)
 }
 
-func (p *pool) awaitLifted(pod *corev1.Pod) (lifted *corev1.Pod) {
+func (p *pool) awaitUngated(pod *corev1.Pod) (lifted *corev1.Pod) {
 	p.Helper()
 	eventually(p.T, func(c *assert.CollectT) {
 		lifted = &corev1.Pod{}
@@ -106,8 +106,8 @@ func (p *pool) awaitLifted(pod *corev1.Pod) (lifted *corev1.Pod) {
 	return lifted
 }
 
-// probe tries one pod after another until check passes, since the controller hears of a change a moment after it is made.
-// It returns the pod that passed, deleted.
+// probe creates pods one after another until check passes, because the controller sees a change only after a delay. It
+// deletes each pod, and returns the one that passed.
 func (p *pool) probe(want any, check func(*corev1.Pod) bool, options ...podOption) *corev1.Pod {
 	p.Helper()
 	for deadline := time.Now().Add(patience); ; time.Sleep(tick) {
@@ -116,31 +116,31 @@ func (p *pool) probe(want any, check func(*corev1.Pod) bool, options ...podOptio
 		if check(pod) {
 			return pod
 		} else if time.Now().After(deadline) {
-			p.Fatalf("want %q, but the last pod's event says: %s", want, p.why(pod))
+			p.Fatalf("want %q, but the last pod's event says: %s", want, p.eventNote(pod))
 		}
 	}
 }
 
-// awaitWhy waits until the event of such a pod matches a pattern.
-func (p *pool) awaitWhy(pattern string, options ...podOption) *corev1.Pod {
+// awaitEventNote waits until a pod with these options gets a placement event that matches a pattern.
+func (p *pool) awaitEventNote(pattern string, options ...podOption) *corev1.Pod {
 	p.Helper()
-	return p.probe(pattern, func(pod *corev1.Pod) bool { return regexp.MustCompile(pattern).MatchString(p.why(pod)) }, options...)
+	return p.probe(pattern, func(pod *corev1.Pod) bool { return regexp.MustCompile(pattern).MatchString(p.eventNote(pod)) }, options...)
 }
 
-// awaitPreference waits until such a pod prefers exactly these nodes, in this order.
+// awaitPreference waits until a pod with these options prefers exactly these nodes, in this order.
 func (p *pool) awaitPreference(nodes []string, options ...podOption) *corev1.Pod {
 	p.Helper()
 	return p.probe(nodes, func(pod *corev1.Pod) bool { return slices.Equal(nodes, preferenceOf(pod)) }, options...)
 }
 
-// awaitPreferenceFor is awaitPreference in any order.
+// awaitPreferenceFor is like awaitPreference, but ignores the order.
 func (p *pool) awaitPreferenceFor(nodes []string, options ...podOption) {
 	p.Helper()
 	p.probe(nodes, func(pod *corev1.Pod) bool { return sets.New(nodes...).Equal(sets.New(preferenceOf(pod)...)) }, options...)
 }
 
-// why returns what a placed pod's event says.
-func (p *pool) why(pod *corev1.Pod) string {
+// eventNote returns the note of a placed pod's event.
+func (p *pool) eventNote(pod *corev1.Pod) string {
 	p.Helper()
 	if len(preferenceOf(pod)) == 0 {
 		return p.awaitEvent(pod, v1alpha1.ReasonNoPreferredNodes).Note
@@ -186,7 +186,7 @@ func (p *pool) setStatus(pod *corev1.Pod, status corev1.PodStatus) {
 	require.NoError(p, cluster.api.Status().Patch(p.Context(), pod, client.MergeFrom(before)))
 }
 
-// bind does the scheduler's part.
+// bind binds a pod to a node, as the scheduler would.
 func (p *pool) bind(pod *corev1.Pod, node string) {
 	p.Helper()
 	binding := &corev1.Binding{ObjectMeta: metav1.ObjectMeta{Name: pod.Name}, Target: corev1.ObjectReference{Kind: "Node", Name: node}}

@@ -19,7 +19,7 @@ import (
 	"github.com/jobcache/jobcache/test/hub"
 )
 
-// sectioned makes the JobCache "data", and waits until the controller knows all the pool's nodes.
+// sectioned creates the JobCache "data", and waits until the controller has seen all of the pool's nodes.
 func (p *pool) sectioned(spec v1alpha1.JobCacheSpec) {
 	everywhere := files(p.serve("probe", "probe"))
 	everywhere.Placement.NodesPerSection = int32(len(p.agents))
@@ -28,10 +28,10 @@ func (p *pool) sectioned(spec v1alpha1.JobCacheSpec) {
 	p.probe("every node", func(pod *corev1.Pod) bool { return len(preferenceOf(pod)) == len(p.agents) }, using("everywhere"), splitAt("probe", 0))
 }
 
-// pair returns the nodes of the section that such a pod's event names.
+// pair returns the two nodes of the section that a pod with these options starts in.
 func (p *pool) pair(section string, options ...podOption) []string {
 	p.Helper()
-	nodes := preferenceOf(p.awaitWhy("split starts in "+section+"$", options...))
+	nodes := preferenceOf(p.awaitEventNote("split starts in "+section+"$", options...))
 	require.Len(p, nodes, 2)
 	return nodes
 }

@@ -28,7 +28,7 @@ func TestPlacementPrefersTheMostBytesWhoeverBroughtThem(t *testing.T) {
 	p.resolved("other", files(large, small))
 	entries := p.entries("other")
 	p.resolved("data", files(small+"#renamed", large))
-	assert.Nil(t, p.awaitWhy("no node that the pod can run on has any of its data").Spec.Affinity, "a cold JobCache")
+	assert.Nil(t, p.awaitEventNote("no node that the pod can run on has any of its data").Spec.Affinity, "a cold JobCache")
 
 	p.agents[0].report(entries[1], v1alpha1.ReasonCached, "")
 	p.agents[1].report(entries[0], v1alpha1.ReasonFetching, "")
@@ -38,7 +38,7 @@ func TestPlacementPrefersTheMostBytesWhoeverBroughtThem(t *testing.T) {
 	terms := softTerms(pod)
 	assert.IsDecreasing(t, []int32{terms[0].Weight, terms[1].Weight, terms[2].Weight})
 	assert.Nil(t, pod.Spec.Affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution)
-	assert.Equal(t, fmt.Sprintf("Preferred %s: %s holds 900 B of the pod's 1000 B", strings.Join(p.names(2, 1, 0), ", "), p.names(2)[0]), p.why(pod))
+	assert.Equal(t, fmt.Sprintf("Preferred %s: %s holds 900 B of the pod's 1000 B", strings.Join(p.names(2, 1, 0), ", "), p.names(2)[0]), p.eventNote(pod))
 
 	copied := p.draft(func(copied *corev1.Pod) { copied.Annotations, copied.Spec = pod.Annotations, pod.Spec })
 	p.create(copied)
@@ -114,8 +114,8 @@ func TestPlacementYieldsToThePodsOwnPreferences(t *testing.T) {
 		}
 	}
 	p.awaitPreferenceFor(p.names(0, 1), spreads(corev1.DoNotSchedule))
-	assert.Contains(t, p.why(p.placed(spreads(corev1.ScheduleAnyway))), "comes first")
-	assert.Contains(t, p.why(p.placed(func(pod *corev1.Pod) {
+	assert.Contains(t, p.eventNote(p.placed(spreads(corev1.ScheduleAnyway))), "comes first")
+	assert.Contains(t, p.eventNote(p.placed(func(pod *corev1.Pod) {
 		pod.Spec.Affinity = &corev1.Affinity{PodAntiAffinity: &corev1.PodAntiAffinity{PreferredDuringSchedulingIgnoredDuringExecution: []corev1.WeightedPodAffinityTerm{
 			{Weight: 1, PodAffinityTerm: corev1.PodAffinityTerm{TopologyKey: "zone"}},
 		}}}
@@ -125,7 +125,7 @@ func TestPlacementYieldsToThePodsOwnPreferences(t *testing.T) {
 func TestPlacementLeavesEquallyWarmNodesToTheScheduler(t *testing.T) {
 	p := newPool(t, 2)
 	p.warm(v1alpha1.Placement{}, 0, 1)
-	assert.Nil(t, p.awaitWhy("Preferred no node: every node that the pod can run on has the same amount").Spec.Affinity)
+	assert.Nil(t, p.awaitEventNote("Preferred no node: every node that the pod can run on has the same amount").Spec.Affinity)
 }
 
 func TestPlacementGatesOnlyPodsThatItCanSteer(t *testing.T) {
@@ -176,17 +176,17 @@ func TestPlacementWaitsForAnotherControllersGate(t *testing.T) {
 		require.Nil(t, pod.Spec.Affinity)
 		pod.Spec.SchedulingGates, pod.Spec.NodeSelector["flavor"] = pod.Spec.SchedulingGates[:1], "spot"
 	})
-	assert.Equal(t, p.names(1), preferenceOf(p.awaitLifted(pod)))
+	assert.Equal(t, p.names(1), preferenceOf(p.awaitUngated(pod)))
 }
 
 func TestPlacementRemovesTheGateWithNoNodesAndWhateverTheSourceDoes(t *testing.T) {
 	p := newPool(t, 0)
 	p.resolved("data", files(p.serve("file", "bytes")))
-	assert.Contains(t, p.why(p.placed()), "no node that the pod can run on has a jobcache agent")
+	assert.Contains(t, p.eventNote(p.placed()), "no node that the pod can run on has a jobcache agent")
 
 	p.origin.ForceStatus("missing", http.StatusNotFound)
 	p.awaitReady(p.jobCache("missing", files(p.origin.URL("missing"))), "NotFound")
-	assert.Contains(t, p.why(p.placed(using("missing"))), "not resolved")
+	assert.Contains(t, p.eventNote(p.placed(using("missing"))), "not resolved")
 
 	silent, err := net.Listen("tcp", loopback+":0")
 	require.NoError(t, err)
@@ -211,7 +211,7 @@ func TestPlacementSkipsBusyNodes(t *testing.T) {
 	p.awaitPreference(p.names(0))
 
 	first := p.pod("first", using("other"), on(p.agents[0]))
-	assert.Contains(t, p.why(p.awaitPreference(nil)), "busy (maxPodsPerNode 2, maxPendingPodsPerNode 1)")
+	assert.Contains(t, p.eventNote(p.awaitPreference(nil)), "busy (maxPodsPerNode 2, maxPendingPodsPerNode 1)")
 	p.setStatus(first, corev1.PodStatus{Phase: corev1.PodRunning})
 	p.awaitPreference(p.names(0))
 
@@ -236,7 +236,7 @@ func TestPlacementCountsABurstAsItSteersIt(t *testing.T) {
 	require.NoError(t, group.Wait())
 	steered := map[string][]*corev1.Pod{}
 	for _, pod := range pods {
-		pod = p.awaitLifted(pod)
+		pod = p.awaitUngated(pod)
 		if nodes := preferenceOf(pod); len(nodes) > 0 {
 			steered[nodes[0]] = append(steered[nodes[0]], pod)
 		}
@@ -305,7 +305,7 @@ func TestPlacementRemovesTheGateIfAPolicyRefusesThePreference(t *testing.T) {
 	require.NoError(t, cluster.api.Create(t.Context(), &admissionv1.ValidatingAdmissionPolicyBinding{ObjectMeta: named, Spec: admissionv1.ValidatingAdmissionPolicyBindingSpec{
 		PolicyName: p.namespace, ValidationActions: []admissionv1.ValidationAction{admissionv1.Deny},
 	}}))
-	pod := p.awaitWhy("refused the preference.*no affinity here")
+	pod := p.awaitEventNote("refused the preference.*no affinity here")
 	assert.Nil(t, pod.Spec.Affinity)
 	assert.Empty(t, pod.Status.NominatedNodeName)
 }

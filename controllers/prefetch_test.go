@@ -18,8 +18,8 @@ import (
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
-// fillable makes a node that has the driver and that only this tenant's prefetch selects.
-func (tn *tenant) fillable(taints ...corev1.Taint) *agent {
+// prefetchNode creates a node that has the driver, and that only this tenant's prefetch selects.
+func (tn *tenant) prefetchNode(taints ...corev1.Taint) *agent {
 	a := tn.agent()
 	tn.edit(a.node, func() { a.node.Labels, a.node.Spec.Taints = map[string]string{tn.namespace: "yes"}, taints })
 	require.NoError(tn, cluster.api.Create(tn.Context(), &storagev1.CSINode{
@@ -35,7 +35,7 @@ func (tn *tenant) prefetching(uris ...string) v1alpha1.JobCacheSpec {
 	return spec
 }
 
-// awaitRequests waits until exactly these URIs are asked of the node, and returns their CacheEntries in that order.
+// awaitRequests waits until exactly these URIs are requested of the node, and returns their CacheEntries in that order.
 func (a *agent) awaitRequests(uris ...string) []v1alpha1.CacheEntry {
 	a.tn.Helper()
 	var list v1alpha1.CacheEntryList
@@ -75,7 +75,7 @@ func (tn *tenant) awaitPrefetched(jc *v1alpha1.JobCache, reason string) (message
 
 func TestPrefetchKeepsAnOlderRevisionUntilItIsInTheWay(t *testing.T) {
 	tn := newTenant(t)
-	node := tn.fillable()
+	node := tn.prefetchNode()
 	one, two := tn.serve("one", "1"), tn.serve("two", "2")
 	jc := tn.jobCache("model", tn.prefetching(one, one+"#again"))
 	node.answer(node.awaitRequests(one)[0], metav1.ConditionTrue, v1alpha1.ReasonCached)
@@ -90,7 +90,7 @@ func TestPrefetchKeepsAnOlderRevisionUntilItIsInTheWay(t *testing.T) {
 	assert.Contains(t, tn.awaitPrefetched(jc, string(fault.NoSpace)), node.node.Name)
 	node.answer(node.awaitRequests(two)[0], metav1.ConditionFalse, string(fault.ChecksumMismatch))
 	tn.awaitPrefetched(jc, string(fault.ChecksumMismatch))
-	node.awaitRequests() // or every node would download the bad bytes for ever
+	node.awaitRequests() // Otherwise every node would download the bad bytes for ever.
 
 	tn.edit(jc, func() { jc.Spec.Files = files(one).Files })
 	node.awaitRequests(one)
@@ -101,9 +101,9 @@ func TestPrefetchKeepsAnOlderRevisionUntilItIsInTheWay(t *testing.T) {
 	})
 }
 
-func TestPrefetchHeedsTaintsAndSharesAnEntry(t *testing.T) {
+func TestPrefetchRespectsTaintsAndSharesAnEntry(t *testing.T) {
 	tn := newTenant(t)
-	plain, gpu := tn.fillable(), tn.fillable(corev1.Taint{Key: "gpu", Effect: corev1.TaintEffectNoSchedule})
+	plain, gpu := tn.prefetchNode(), tn.prefetchNode(corev1.Taint{Key: "gpu", Effect: corev1.TaintEffectNoSchedule})
 	uri := tn.serve("model", "weights")
 	first := tn.jobCache("first", tn.prefetching(uri))
 	assert.Contains(t, tn.awaitPrefetched(first, v1alpha1.ReasonFetching), "0 of 1 nodes")
@@ -121,7 +121,7 @@ func TestPrefetchHeedsTaintsAndSharesAnEntry(t *testing.T) {
 
 func TestPrefetchSaysWhatItCannotDo(t *testing.T) {
 	tn := newTenant(t)
-	tn.fillable()
+	tn.prefetchNode()
 	tn.origin.SetValidators(false)
 	jc := tn.jobCache("model", tn.prefetching(tn.serve("model", "weights")))
 	assert.Contains(t, tn.awaitPrefetched(jc, v1alpha1.ReasonUnversioned), "sha256")
@@ -135,7 +135,7 @@ func TestPrefetchSaysWhatItCannotDo(t *testing.T) {
 
 func TestPrefetchGivesAccessOnlyToAChosenNode(t *testing.T) {
 	tn := newTenant(t)
-	chosen, other := tn.fillable(), tn.agent()
+	chosen, other := tn.prefetchNode(), tn.agent()
 	uri := tn.serve("model", "weights")
 	tn.jobCache("model", tn.prefetching(uri))
 	tn.resolved("unasked", files(uri))

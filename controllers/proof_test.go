@@ -23,7 +23,8 @@ import (
 	"github.com/jobcache/jobcache/test/s3server"
 )
 
-// guarded is a directory whose last file the key "restricted" may not read. The e2e tests have MinIO's real policies.
+// guarded is a directory whose last file the access key "restricted" may not read. The e2e tests use MinIO's real
+// policies instead.
 type guarded struct {
 	*s3server.Synthetic
 	tn       *tenant
@@ -64,7 +65,7 @@ func (g *guarded) readers() *corev1.Secret {
 	return &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: ownNamespace, Name: revision.ReadersName(item)}}
 }
 
-// fewReads is more than a few checks make, at one each.
+// fewReads is more than the reads of a few checks, which make one each.
 const fewReads = 10
 
 func TestAccessToEachFileIsProvedOnce(t *testing.T) {
@@ -84,7 +85,7 @@ func TestAccessToEachFileIsProvedOnce(t *testing.T) {
 	assert.Contains(t, tn.awaitReady(refused, string(fault.AccessDenied)).Message, g.dir.Path(299))
 }
 
-func TestTheOnlyCredentialOfALargeDirectoryProvesNothingUntilAnotherComes(t *testing.T) {
+func TestALargeDirectorysProofIsDeferredUntilASecondCredential(t *testing.T) {
 	tn := newTenant(t)
 	first, second := tn.agents()
 	g := tn.guarded(content.FewFiles + 1)
@@ -98,7 +99,7 @@ func TestTheOnlyCredentialOfALargeDirectoryProvesNothingUntilAnotherComes(t *tes
 	assert.Greater(t, g.reads(), content.FewFiles)
 	require.Equal(t, grant.Revision.Items[0].Key, other.Revision.Items[0].Key)
 
-	// The node now has the entry, by the other key.
+	// The node now has the entry, which it fetched with the other access key.
 	require.EventuallyWithT(t, func(t *assert.CollectT) {
 		assert.Equal(t, fault.AccessDenied, fault.ReasonOf(first.settle(pod, grant, "digest")))
 	}, time.Minute, 10*time.Millisecond)
@@ -127,7 +128,7 @@ func TestPagesAreKeptFromPodsThatProvedNothing(t *testing.T) {
 	assert.NotContains(t, []content.Key{running.Revision.Items[0].Key, copied.Revision.Items[0].Key}, other.Revision.Items[0].Key)
 }
 
-func TestProofsGoWithTheLastRevisionOfTheirDirectory(t *testing.T) {
+func TestProofsAreDeletedWithTheLastRevisionOfTheirDirectory(t *testing.T) {
 	tn := newTenant(t)
 	g := tn.guarded(3)
 	jc, record := tn.resolved("data", g.spec("full", v1alpha1.Eager)), g.readers()
@@ -139,7 +140,7 @@ func TestProofsGoWithTheLastRevisionOfTheirDirectory(t *testing.T) {
 }
 
 // As after an upgrade, or a restore of the cluster.
-func TestALargeDirectoryThatIsCachedFromNobodyKnowsWhomNeedsAProof(t *testing.T) {
+func TestALargeDirectoryCachedByAnUnknownCredentialNeedsAProof(t *testing.T) {
 	tn := newTenant(t)
 	agent, _ := tn.agents()
 	g := tn.guarded(content.FewFiles + 1)

@@ -16,7 +16,7 @@ import (
 
 const someDigest = "9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08"
 
-func TestTheSchemaJudgesAJobCache(t *testing.T) {
+func TestTheSchemaValidatesAJobCache(t *testing.T) {
 	tn := newTenant(t)
 	const one = "files: [{uri: a}]\n"
 	items := func(field string, count int) string {

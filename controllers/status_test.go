@@ -78,7 +78,7 @@ func TestAnUnresolvedJobCacheSaysWhy(t *testing.T) {
 	}
 }
 
-func TestAMendedSourceIsNoticedWithNoJob(t *testing.T) {
+func TestARepairedSourceIsNoticedWithNoJob(t *testing.T) {
 	tn := newTenant(t)
 	tn.origin.RequireToken("right")
 	jc := tn.jobCache("data", withSecret("login", files(tn.serve("a", "one"))))
@@ -91,7 +91,7 @@ func TestAMendedSourceIsNoticedWithNoJob(t *testing.T) {
 
 func TestASpecTooLargeToRecordSaysSo(t *testing.T) {
 	tn := newTenant(t)
-	// Each byte is stored twice, and as three.
+	// Each byte is stored twice, and is percent-encoded as three.
 	url := strings.Replace(tn.serve(strings.Repeat(" ", 2000)+"a", "one"), "%20", " ", 2000)
 	var spec v1alpha1.JobCacheSpec
 	for i := range 128 {

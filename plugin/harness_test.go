@@ -41,7 +41,7 @@ func TestMain(m *testing.M) {
 	envtest.Main(m)
 }
 
-// user runs the plugin in a namespace of its own. The test plays the controller and the agents.
+// user runs the plugin in its own namespace. The test acts as the controller and the agents.
 type user struct {
 	*testing.T
 	api        client.Client
@@ -62,7 +62,7 @@ func newUser(t *testing.T) *user {
 	return u
 }
 
-// editor returns the flag that leaves only the rights of the namespace's editors.
+// editor returns the flag that limits a command to the permissions of the namespace's editors.
 func (u *user) editor() string {
 	name := metav1.ObjectMeta{Namespace: u.namespace, Name: "editor"}
 	u.create(&rbacv1.Role{ObjectMeta: name, Rules: []rbacv1.PolicyRule{{
@@ -87,7 +87,7 @@ func (o *output) Write(p []byte) (int, error) {
 	return o.text.Write(p)
 }
 
-// String has one space between columns.
+// String returns the output with a single space between columns.
 func (o *output) String() string {
 	var lines []string
 	for line := range strings.Lines(o.raw()) {
@@ -140,7 +140,7 @@ func (c *command) paused() {
 	require.Eventually(c.u, c.u.clock.HasWaiters, patience, tick, "it has printed: %s", &c.out)
 }
 
-// shows wakes the command, a second at a time, until it has printed text.
+// shows advances the clock a second at a time, until the command has printed text.
 func (c *command) shows(text string) {
 	c.u.Helper()
 	for deadline := time.Now().Add(patience); ; c.u.clock.Step(time.Second) {

@@ -68,7 +68,8 @@ func (u *user) served(name string, secret source.Secret) (data map[string]string
 	return data, pins
 }
 
-// stagesOnce submits files and a folder several times. lose deletes a path from the staging area.
+// stagesOnce submits files and a folder several times, and checks that each is uploaded once. lose deletes a path from
+// the staging area.
 func stagesOnce(u *user, secret source.Secret, large int, lose func(path string), flags ...string) {
 	want := map[string]string{"mapper.py": "one", "50% off?.txt": "odd", "empty": "", "large": strings.Repeat("0123456789", large/10), "lib/a": "a", "lib/deep/b #c": "b"}
 	local := folder(u.T, want)

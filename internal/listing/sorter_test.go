@@ -35,7 +35,7 @@ func liveHeap() int64 {
 }
 
 func TestALongListingKeepsItsDigestAndTakesLittleMemory(t *testing.T) {
-	// Entry keys depend on it. It is what the release that sorted in memory gave.
+	// Entry keys depend on this digest. It comes from the release that sorted listings in memory.
 	const count, digest = 100_000, "b0a4398ddd69ac791620dc8b906b987b07e37ca7bb9738b566946e1c2203d14f"
 	dir := spill.NewDir(t.TempDir(), 1<<30)
 	before, sorter := liveHeap(), listing.NewSorter(dir)

@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// exact reads as an S3 client does: the stated size, and never on to the end.
+// exact is a store that reads as an S3 client does: exactly the stated size, and never on to io.EOF.
 type exact struct{ store }
 
 func (exact) has(context.Context, string, int64) (bool, error) { return false, nil }

@@ -27,14 +27,17 @@ const (
 	accessAge = time.Minute
 	// minProgress is the least that counts as a sign of life. A reader cannot be killed while it waits for a drip.
 	minProgress = 64 << 10
+	// slowServerFactor times the patience is how long a server that is not known to be prompt may take to begin.
+	slowServerFactor = 10
 )
 
 var errStalled = fault.New(fault.SourceUnavailable, "the source has stopped sending, or nearly: check the server, and any proxy before it")
 
 // origin is a view's way to its source. The credentials are those of any pod that has the view, and are only ever in memory.
 type origin struct {
-	view     *view
-	renewals singleflight.Group
+	view      *view
+	renewals  singleflight.Group
+	firstByte source.FirstByteTimer
 	// lifetime ends with the mount.
 	lifetime context.Context
 	end      context.CancelFunc
@@ -103,10 +106,11 @@ func (o *origin) try(began time.Time, from source.Opener, blob content.Blob, off
 	for _, page := range pages {
 		length += int64(len(page))
 	}
-	body, err := from.Open(ctx, blob, offset, length)
+	body, err := o.firstByte.Open(ctx, from, blob, offset, length, watchdog, stall, slowServerFactor*o.view.Patience)
 	if err != nil {
 		return err
 	}
+	watchdog.Reset(stall)
 	defer body.Close()
 	progress := 0
 	for _, rest := range pages {

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/source"
 )
 
 // Timings say how patient a download is.
@@ -42,6 +43,7 @@ type Gate struct {
 	most    int
 	// mustPause may be nil.
 	mustPause func() bool
+	firstByte source.FirstByteTimer
 	// failingSince is nil unless a request has failed since the last new byte.
 	failingSince atomic.Pointer[time.Time]
 

@@ -35,7 +35,9 @@ func (d *Download) transfer(parent context.Context, s *span, from, length int64,
 	defer watchdog.Stop()
 
 	var result attempt
-	body, err := d.From.Open(ctx, d.Blob, from, length)
+	began := time.Now()
+	body, err := d.Gate.firstByte.Open(ctx, d.From, d.Blob, from, length, watchdog, stall, source.FirstByteTimeout)
+	silent := stall
 	if err == nil {
 		defer body.Close()
 		if served != nil && from > 0 {
@@ -45,6 +47,7 @@ func (d *Download) transfer(parent context.Context, s *span, from, length int64,
 		result.gained, err = d.receive(s, from, d.slowInPauses(ctx, watched, length))
 	} else {
 		result.refused = true
+		silent = max(stall, time.Since(began).Truncate(time.Second))
 	}
 	_, ours := err.(localError) //nolint:errorlint // receive returns it bare.
 	switch {
@@ -52,8 +55,8 @@ func (d *Download) transfer(parent context.Context, s *span, from, length int64,
 	case parent.Err() != nil:
 		err = context.Cause(parent)
 	case ctx.Err() != nil:
-		result.silent = stall
-		err = fault.New(fault.SourceUnavailable, "the source sent nothing for %v: check the server, and the network to it", stall)
+		result.silent = silent
+		err = fault.New(fault.SourceUnavailable, "the source sent nothing for %v: check the server, and the network to it", silent)
 	}
 	result.err = err
 	return result

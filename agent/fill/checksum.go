@@ -2,7 +2,6 @@ package fill
 
 import (
 	"crypto/sha1"
-	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
 	"hash"
@@ -13,6 +12,7 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/download"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/source"
 )
 
 const (
@@ -39,7 +39,7 @@ func checksumsOf(userSHA256 string, blob content.Blob) (checksums, error) {
 	}
 	algorithm, digits, _ := strings.Cut(strings.ToLower(blob.Digest), ":")
 	switch {
-	case algorithm != algorithmSHA256 && algorithm != algorithmGitSHA1:
+	case algorithm != algorithmSHA256 && algorithm != algorithmGitSHA1 && !source.IsDigest(algorithm, digits):
 		return nil, fault.New(fault.InvalidSpec, "the source gives a digest of kind %.20q, which cannot be verified: publish it with sha256", algorithm)
 	case algorithm == algorithmSHA256 && userSHA256 != "":
 		return wanted, wanted[0].compare(digits) // No download could satisfy two that differ.
@@ -53,6 +53,8 @@ func (c checksum) compare(got string) error {
 		return nil
 	case c.fromUser:
 		return fault.New(fault.ChecksumMismatch, "the source's bytes have sha256 %s, but the spec demands %s: correct the item's sha256, or restore the file", got, c.hex)
+	case c.algorithm != algorithmSHA256 && c.algorithm != algorithmGitSHA1:
+		return fault.New(fault.ChecksumMismatch, "the source's bytes have %s %s, but the URI demands %s: correct the URI, or restore the file", c.algorithm, got, c.hex)
 	}
 	return fault.New(fault.ChecksumMismatch, "the source's bytes have %s %s, but the source lists %s: publish the file again, or check any proxy or mirror before it", c.algorithm, got, c.hex)
 }
@@ -86,8 +88,8 @@ func (wanted checksums) verify(running *download.Download) error {
 }
 
 func (c checksum) start(running *download.Download) (hash.Hash, error) {
-	if c.algorithm == algorithmSHA256 {
-		return sha256.New(), nil
+	if c.algorithm != algorithmGitSHA1 {
+		return source.NewHash(c.algorithm), nil
 	}
 	// A git blob id covers the size first, which only the end may tell. Git holds only small files.
 	result, err := running.Wait()

@@ -47,7 +47,10 @@ type Blob struct {
 	// ModTime is in Unix seconds, or 0 if the source states none.
 	ModTime int64 `json:"modTime,omitempty"`
 	// Digest is what the source says the bytes hash to, if it does: "sha256:HEX", or "git-sha1:HEX" for a git blob id.
+	// It may also be the digest in the item's URI, such as "sha512:HEX".
 	Digest string `json:"digest,omitempty"`
+	// Target is a digest of where an HTTP redirect led, if Version alone would not tell that file from another.
+	Target Key `json:"target,omitempty"`
 	// Unpack marks a directory's blob that is a tar archive, whose members are served in its stead.
 	// Their names start at the directory's root, and Path is only a label, which need not be unique.
 	Unpack bool `json:"unpack,omitempty"`

@@ -8,7 +8,7 @@ type Expected struct {
 	Name string `json:"name,omitempty"`
 	// Archive is true if the file is to be unpacked.
 	Archive bool `json:"archive,omitempty"`
-	// Checksummed is true if the caller verifies the whole file against a sha256. HTTP then ignores validators.
+	// Checksummed is true if the caller verifies the whole file against a digest. HTTP then ignores validators.
 	Checksummed bool `json:"checksummed,omitempty"`
 }
 

@@ -156,7 +156,7 @@ func checkRedirect(next *http.Request, via []*http.Request) error {
 	if len(via) > maxRedirects {
 		return fault.New(fault.SourceUnavailable, "%s redirected more than %d times: check the URI, and whether it needs a login", via[0].URL.Host, maxRedirects)
 	}
-	next.URL.RawQuery = escapeQuery(next.URL.RawQuery)
+	next.URL.RawQuery = EscapeQuery(next.URL.RawQuery)
 	next.Header.Del("Referer")
 	if slices.ContainsFunc(via, func(hop *http.Request) bool { return !SameOrigin(hop.URL, next.URL) }) {
 		for name := range next.Header {

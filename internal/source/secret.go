@@ -37,6 +37,16 @@ func (s Secret) Bytes(keys ...string) []byte {
 // Text is Bytes as text, without what editors and shells leave around it.
 func (s Secret) Text(keys ...string) string { return trimSaved(s.Bytes(keys...)) }
 
+// Lines is Text line by line, each trimmed. Blank lines stay, so that a message can give a line's number.
+func (s Secret) Lines(key string) []string {
+	lines := strings.Split(decodeSaved(s.Bytes(key)), "\n")
+	for i, line := range lines {
+		// Files that were joined each bring their own mark.
+		lines[i] = strings.TrimSpace(strings.TrimPrefix(line, "\ufeff"))
+	}
+	return lines
+}
+
 // Flag returns a key's truth value, or unset if it has none.
 func (s Secret) Flag(key string, unset bool) (bool, error) {
 	switch strings.ToLower(s.Text(key)) {
@@ -59,11 +69,13 @@ func SameKey(a, b string) bool {
 
 var lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")
 
-// trimSaved decodes what a byte order mark announces, and drops the white space around it. Bytes with no mark stay
-// as they are, because a server compares a password's bytes.
-func trimSaved(saved []byte) string {
+func trimSaved(saved []byte) string { return strings.TrimSpace(decodeSaved(saved)) }
+
+// decodeSaved decodes what a byte order mark announces. Bytes with no mark stay as they are, because a server
+// compares a password's bytes.
+func decodeSaved(saved []byte) string {
 	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), saved) // Bad UTF-16 is replaced, not refused.
-	return strings.TrimSpace(lineEnds.Replace(string(text)))
+	return lineEnds.Replace(string(text))
 }
 
 var pemBoundary = regexp.MustCompile(`-----(BEGIN|END) [A-Z0-9 ]+-----`)

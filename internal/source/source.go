@@ -34,6 +34,7 @@ type Source interface {
 	Opener
 	// Resolve pins what the URI names now, and proves that the credentials may read it.
 	// Of a directory it lists the files that keep accepts. An unreachable source fails within seconds.
+	// An HTTP server that has taken the request gets FirstByteTimeout: see OnRequestSent.
 	Resolve(ctx context.Context, keep func(path string) bool) (Resolution, error)
 	// Close drops the source's connections.
 	Close() error
@@ -85,4 +86,6 @@ type Config struct {
 	Expected Expected
 	// Previous, if set, is what the last check found. HTTP resolves that again while a server behind the address has it.
 	Previous *content.Blob
+	// ConfirmSize lets HTTP spend a request on testing a size that differs from Previous's.
+	ConfirmSize bool
 }

@@ -78,9 +78,18 @@ func parseReference(what, raw string) (*url.URL, string, error) {
 	uri.Scheme = strings.ToLower(scheme)
 	uri.RawPath = escape(rest, pathMarks)
 	uri.Path = unescape(rest)
-	uri.RawQuery = escapeQuery(strings.TrimPrefix(query, "?"))
+	uri.RawQuery = EscapeQuery(strings.TrimPrefix(query, "?"))
 	foldHost(uri)
 	return uri, unescape(fragment), nil
+}
+
+// ResolveLocation returns where a redirect from base leads. Servers write Location as loosely as users type URIs.
+func ResolveLocation(base *url.URL, location string) (*url.URL, error) {
+	reference, _, err := parseReference("its Location", location)
+	if err != nil {
+		return nil, fault.New(fault.SourceUnavailable, "%s redirected with a Location that is no URL: check the server", base.Host)
+	}
+	return base.ResolveReference(reference), nil
 }
 
 // foldHost lowers a host that is surely a DNS name. A name service, a bucket or an owner keeps its case.
@@ -103,8 +112,8 @@ func escape(text, marks string) string {
 	})
 }
 
-// escapeQuery touches only what cannot be sent at all, as a signature may cover the query's spelling.
-func escapeQuery(query string) string {
+// EscapeQuery touches only what cannot be sent at all, as a signature may cover the query's spelling.
+func EscapeQuery(query string) string {
 	return escapeUnless(query, func(i int) bool { return ' ' < query[i] && query[i] <= '~' })
 }
 

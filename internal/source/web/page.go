@@ -3,6 +3,7 @@ package web
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"compress/gzip"
 	"context"
 	"fmt"
@@ -40,10 +41,7 @@ func holdsHead(resp *http.Response) bool {
 func peek(resp *http.Response, n int) []byte {
 	reader := bufio.NewReaderSize(resp.Body, n)
 	head, _ := reader.Peek(n)
-	resp.Body = struct {
-		io.Reader
-		io.Closer
-	}{reader, resp.Body}
+	resp.Body = readCloser{reader, resp.Body}
 	return head
 }
 
@@ -83,50 +81,49 @@ func (f *file) refusePage(resp *http.Response) error {
 	if sample.Labelled {
 		came += " (" + mediaType(resp) + ")"
 	}
-	if resp.Request.Response != nil {
+	if targetOf(resp).redirects > 0 {
 		came += " after a redirect"
 	}
-	return fault.New(reason, "%s sent %s, not the file: %s", resp.Request.URL.Host, came, webpage.Remedy)
+	// Some servers send a page to all but the download tools that they know.
+	return &rejection{error: fault.New(reason, "%s sent %s, not the file: %s", resp.Request.URL.Host, came, webpage.Remedy)}
 }
 
 // askIfPage is refusePage with a request of its own, for when a response did not hold the file's head.
-func (f *file) askIfPage(ctx context.Context, to target) (refusal, err error) {
-	resp, err := f.get(ctx, to, fmt.Sprintf("bytes=0-%d", webpage.HeadSize-1), "")
-	if err != nil {
-		return nil, err
-	}
-	defer resp.Body.Close()
-	switch resp.StatusCode {
-	case http.StatusOK, http.StatusPartialContent:
-		return f.refusePage(resp), nil
-	case http.StatusRequestedRangeNotSatisfiable: // The file is empty.
-		return nil, nil
-	}
-	return nil, f.refusal(resp)
+func (f *file) askIfPage(ctx context.Context) (refusal, err error) {
+	head := request{to: f.origin, byteRange: fmt.Sprintf("bytes=0-%d", webpage.HeadSize-1)}
+	err = f.withFallback(ctx, head, false, func(r request) error {
+		resp, err := f.get(ctx, r)
+		if err != nil {
+			return err
+		}
+		defer resp.Body.Close()
+		if resp.StatusCode != http.StatusOK && resp.StatusCode != http.StatusPartialContent {
+			return f.refusal(resp)
+		}
+		refusal = f.refusePage(resp)
+		return nil
+	})
+	return refusal, err
 }
 
 // checkNotPage fails if a response to a read of a file of that size is an unwanted web page, or a part of one.
 func (f *file) checkNotPage(ctx context.Context, resp *http.Response, size int64) error {
-	otherSize := resp.StatusCode == http.StatusRequestedRangeNotSatisfiable || size >= 0 && sizeOf(resp) >= 0 && sizeOf(resp) != size
+	otherSize := size >= 0 && sizeOf(resp) >= 0 && sizeOf(resp) != size
 	switch {
 	case !f.refusesPages(), f.expected.Checksummed && !otherSize:
 		return nil
 	case holdsHead(resp):
 		return f.refusePage(resp)
-	case resp.StatusCode == http.StatusRequestedRangeNotSatisfiable,
-		resp.StatusCode == http.StatusPartialContent && labelledAsPage(resp) && (otherSize || !f.mislabelled.Load()):
-		refusal, err := f.askIfPage(ctx, targetOf(resp))
-		if err != nil {
-			return source.GoneIsChanged(err)
-		}
-		return refusal
+	case labelledAsPage(resp) && (otherSize || !f.mislabelled.Load()):
+		refusal, err := f.askIfPage(ctx)
+		return cmp.Or(err, refusal)
 	}
 	return nil
 }
 
 // sizeOf returns the size of the whole file, which is negative if the response does not say.
 func sizeOf(resp *http.Response) int64 {
-	if _, total, ranged := source.ContentRange(resp.Header); ranged {
+	if _, total, ranged := source.ContentRange(resp.Header); ranged && resp.StatusCode == http.StatusPartialContent {
 		return total
 	}
 	return resp.ContentLength

@@ -4,11 +4,9 @@ import (
 	"context"
 	"io"
 	"math/rand/v2"
-	"net"
-	"net/http"
-	"net/http/httptrace"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
@@ -21,8 +19,9 @@ const (
 	// triesPerVersion, for each other version that is seen, makes it very unlikely that the pinned one is overlooked.
 	triesPerVersion = 16
 	maxTries        = 256
-	// maxProbes bounds what a check spends on looking for the previous version.
-	maxProbes = 64
+	// maxProbes and searchTimeout bound what a check spends on looking for the previous version.
+	maxProbes     = 64
+	searchTimeout = 12 * time.Second
 )
 
 // search counts the responses of other versions since the last of the pinned one. All ranges of a download share it,
@@ -50,12 +49,12 @@ func (s *search) hit(body io.ReadCloser) io.ReadCloser {
 	}
 	s.misses, s.others = 0, nil
 	s.reading++
-	return &notifyingBody{ReadCloser: body, closed: sync.OnceFunc(func() {
+	return &notifyingBody{ReadCloser: body, closed: func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.misses = 0
 		s.reading--
-	})}
+	}}
 }
 
 // miss notes a response of another version. It returns nil to ask again, and changed once the pinned one must be gone.
@@ -82,55 +81,50 @@ func (s *search) miss(other validators, changed error) error {
 type notifyingBody struct {
 	io.ReadCloser
 	closed func()
+	once   sync.Once
 }
 
 func (b *notifyingBody) Close() error {
-	defer b.closed()
+	defer b.once.Do(b.closed)
 	return b.ReadCloser.Close()
 }
 
-// connection notes where the last response of a request's redirects came from.
-type connection struct{ conn net.Conn }
-
-func (c *connection) watch(ctx context.Context) context.Context {
-	return httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(got httptrace.GotConnInfo) { c.conn = got.Conn }})
-}
-
-// drop keeps later requests off the connection, as many balancers choose a replica once for each.
-func (c *connection) drop() {
-	if c.conn != nil {
-		_ = c.conn.Close()
-	}
-}
-
-// nextTarget is where to ask for another replica. The redirect may be what chooses one. But if each try took the same
+// nextReplica is where to ask for another replica. The redirect may be what chooses one. But if each try took the same
 // number of requests, a round-robin balancer could give it the same replica every time.
-func (f *file) nextTarget(last target) target {
-	if rand.N(2) == 0 {
+func (f *file) nextReplica(last target) target {
+	if rand.N(2) == 0 && f.links.mayReuse(last) {
 		return last
 	}
 	return f.origin
-}
-
-func targetOf(resp *http.Response) target {
-	return target{url: resp.Request.URL, authorization: resp.Request.Header.Get("Authorization")}
 }
 
 // preferPrevious returns the version of the last check if a replica still serves it, and else found. Otherwise each
 // check would pin whichever replica answered, and nodes would download the same bytes again.
 // If no two responses have the same validators, they are no version at all.
 func (f *file) preferPrevious(ctx context.Context, found probe, previous content.Blob) probe {
-	isPrevious := func(p probe) bool { return previous.Version != "" && p.size == previous.Size && p.match(previous) }
+	isPrevious := func(p probe) bool {
+		return p.page == nil && previous.Version != "" && p.size == previous.Size && p.match(previous)
+	}
 	if found.size != previous.Size || found.version(found.size) == "" || isPrevious(found) {
 		return found
 	}
-	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+	if found.slow {
+		again, err := f.probe(ctx, f.origin)
+		if err == nil && isPrevious(again) {
+			return again
+		}
+		if err == nil && again.tag != found.tag {
+			found.validators = validators{}
+		}
+		return found
+	}
+	ctx, cancel := context.WithTimeout(ctx, searchTimeout)
 	defer cancel()
 	seen := map[validators]bool{found.validators: true}
 	for probes, last := 1, found; probes < min(triesPerVersion*len(seen), maxProbes); probes++ {
-		f.client.CloseIdleConnections()
+		f.transport.CloseIdleConnections()
 		var err error
-		if last, err = f.probe(ctx, f.nextTarget(last.reached)); err != nil {
+		if last, err = f.probe(ctx, f.nextReplica(last.reached)); err != nil {
 			return found
 		}
 		if isPrevious(last) {

@@ -2,9 +2,9 @@ package web
 
 import (
 	"context"
-	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"time"
 
 	"github.com/jobcache/jobcache/internal/content"
@@ -12,114 +12,162 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-const probeTimeout = 12 * time.Second
+// slowAnswer is the time from which a server is taken to build the file for each request, and so is asked sparingly.
+const slowAnswer = 3 * time.Second
 
 // probe is what one response says of the file.
 type probe struct {
 	validators
 	size int64
-	// fresh is true if the file was modified in the very second of the response.
+	// ranged is true if the size is from a Content-Range.
+	ranged bool
+	// fresh is true if the file was modified in the very second of the response, or while a slow one was awaited.
 	fresh bool
+	slow  bool
 	// reached is where redirects led.
 	reached target
 	// page is the refusal of a response that was an unwanted web page.
 	page error
-	// undecided is true if it may be one, but too little came to tell.
-	undecided bool
 }
 
 func (f *file) Resolve(ctx context.Context, _ func(string) bool) (source.Resolution, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, source.FirstByteTimeout, fault.New(fault.SourceUnavailable,
+		"%s took the request, and sent nothing for %v: check the server, and any proxy before it", f.origin.url.Host, source.FirstByteTimeout))
+	defer cancel()
 	found, err := f.probe(ctx, f.origin)
-	if err == nil && found.fresh && found.countsSeconds() {
+	if err == nil && found.fresh && found.countsSeconds() && !found.slow {
 		// A second write within this second would get the same label, so pin only once it has passed.
-		select {
-		case <-time.After(time.Second):
-		case <-ctx.Done():
-		}
+		sleep(ctx, time.Second)
 		found, err = f.probe(ctx, f.origin)
 	}
 	if err != nil {
 		return source.Resolution{}, err
 	}
-	if found.fresh && found.countsSeconds() {
-		found.modified = 0 // The server stamps each response with the time of day.
-	}
-	if found.page == nil && f.previous != nil && !f.expected.Checksummed {
-		found = f.preferPrevious(ctx, found, *f.previous)
-	}
-	if found.undecided {
-		ctx, cancel := context.WithTimeout(ctx, probeTimeout)
-		defer cancel()
-		if found.page, err = f.askIfPage(ctx, f.origin); err != nil {
-			return source.Resolution{}, err
-		}
-	}
 	if found.page != nil && !f.expected.Checksummed {
 		return source.Resolution{}, found.page
 	}
-	// Two targets of a "latest" link can have one size and time, and so one label.
-	origin := f.origin.url.String() + " " + found.reached.url.Path
-	return source.Resolution{
-		Origin:  origin,
+	found = f.withTrueSize(ctx, found)
+	if found.fresh && found.countsSeconds() {
+		found.modified = 0 // The server stamps each response with the time of day.
+	}
+	if f.previous != nil && !f.expected.Checksummed {
+		found = f.preferPrevious(ctx, found, *f.previous)
+	}
+	return f.pin(ctx, found)
+}
+
+func (f *file) pin(ctx context.Context, found probe) (source.Resolution, error) {
+	link := found.reached.url
+	place, variant := link.Path, f.credentials.selection()
+	var pinned content.Key
+	if found.reached.redirects > 0 && !f.expected.Checksummed && found.version(found.size) != "" {
+		var err error
+		if pinned, err = f.lastingTarget(ctx, found.reached); err != nil {
+			return source.Resolution{}, err
+		}
+		switch {
+		case pinned == "" && found.tellsFilesApart(found.size):
+			place = ""
+		case pinned == "":
+			place, found.validators = "", validators{} // Nothing would show that the next link is to the same file.
+		case pinned == fileKey(link) && !slices.Equal(selector(link), selector(f.origin.url)):
+			variant = append(variant, selector(link)...)
+		}
+	}
+	resolution := source.Resolution{
+		Origin:  f.origin.url.String() + " " + place,
 		Version: found.shown(),
 		Private: f.private,
 		WebPage: found.page != nil,
-		Blobs:   []content.Blob{{Version: found.version(found.size), Size: found.size, ModTime: found.modified}},
-	}, nil
+		Blobs:   []content.Blob{{Version: found.version(found.size), Size: found.size, ModTime: found.modified, Target: pinned}},
+	}
+	if len(variant) > 0 && !f.expected.Checksummed && !found.isHash(found.size) {
+		resolution.Origin += " " + string(content.KeyOf(variant...))
+	}
+	return resolution, nil
 }
 
 // probe uses GET, since a presigned URL is signed for that method alone.
 func (f *file) probe(ctx context.Context, to target) (probe, error) {
-	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
-	defer cancel()
-	resp, err := f.get(ctx, to, "bytes=0-0", "")
+	return f.probeWith(ctx, request{to: to, byteRange: "bytes=0-0"})
+}
+
+func (f *file) probeWith(ctx context.Context, first request) (probe, error) {
+	var found probe
+	err := f.withFallback(ctx, first, false, func(r request) error {
+		next, err := f.probeOnce(ctx, r)
+		if err != nil {
+			return err
+		}
+		found = next
+		return found.page
+	})
+	if found.page != nil {
+		return found, nil
+	}
+	return found, err
+}
+
+func (f *file) probeOnce(ctx context.Context, r request) (probe, error) {
+	began := time.Now()
+	resp, err := f.get(ctx, r)
 	if err != nil {
 		return probe{}, err
 	}
 	defer resp.Body.Close()
-	_, total, ranged := source.ContentRange(resp.Header)
+	found := probe{
+		validators: validatorsOf(resp.Header), size: sizeOf(resp), reached: targetOf(resp),
+		ranged: resp.StatusCode == http.StatusPartialContent,
+	}
 	switch {
-	case resp.StatusCode == http.StatusPartialContent && ranged:
-		found := f.probeOf(resp, total)
-		_, _ = io.CopyN(io.Discard, resp.Body, 1) // That frees the connection for another request.
-		return found, nil
-	case resp.StatusCode == http.StatusOK && resp.Header.Get("Content-Range") == "":
-		return f.probeOf(resp, resp.ContentLength), nil
-	case resp.StatusCode != http.StatusOK && resp.StatusCode != http.StatusPartialContent && resp.StatusCode != http.StatusRequestedRangeNotSatisfiable:
+	case resp.StatusCode != http.StatusOK && !found.ranged:
 		return probe{}, f.refusal(resp)
+	case found.ranged && !isSoundPart(resp, 0, 1):
+		return probe{}, errBadRange
+	case r.byteRange == "":
+	case found.size == 0, found.size == 1, !found.ranged && resp.Header.Get("Content-Range") != "":
+		return probe{}, errBadRange // Some servers give the size of the part as that of the whole.
 	}
-
-	// An empty file has no byte 0.
-	whole, err := f.get(ctx, to, "", "")
-	if err != nil {
-		return probe{}, err
-	}
-	defer whole.Body.Close()
-	if whole.StatusCode != http.StatusOK {
-		return probe{}, f.refusal(whole)
-	}
-	return f.probeOf(whole, whole.ContentLength), nil
-}
-
-func (f *file) probeOf(resp *http.Response, size int64) probe {
-	found := probe{validators: validatorsOf(resp.Header), size: size, reached: targetOf(resp)}
+	undecided := false
 	if f.refusesPages() && holdsHead(resp) {
 		found.page = f.refusePage(resp)
 	} else if f.refusesPages() {
-		found.undecided = mayBePage(resp)
+		undecided = mayBePage(resp)
 	}
+	took := time.Since(began)
+	found.slow = took > slowAnswer
 	now, err := http.ParseTime(resp.Header.Get("Date"))
 	if err != nil {
 		now = time.Now()
 	}
-	found.fresh = found.modified == now.Unix()
-	return found
+	age := now.Sub(time.Unix(found.modified, 0))
+	found.fresh = found.modified == now.Unix() || found.slow && age.Abs() <= took+time.Second
+
+	if found.ranged {
+		_, _ = io.CopyN(io.Discard, resp.Body, 1) // That frees the connection for another request.
+	}
+	if undecided {
+		_ = resp.Body.Close()
+		if found.page, err = f.askIfPage(ctx); err != nil {
+			return probe{}, err
+		}
+	}
+	return found, nil
 }
 
-func (f *file) refusal(resp *http.Response) error {
-	err := source.StatusFault(resp)
-	if err.Reason == fault.AccessDenied && f.unusedSecret {
-		return fmt.Errorf("%w; the Secret has none of the keys token, username and password", err)
+// withTrueSize tests a size that is new and from a Content-Range. Were it wrong, no node could fetch the file,
+// or each would cut it short.
+func (f *file) withTrueSize(ctx context.Context, found probe) probe {
+	known := f.previous != nil && f.previous.Size == found.size
+	if !f.confirmSize || !found.ranged || found.size < 2 || found.slow || known {
+		return found
 	}
-	return err
+	if right, err := f.endsAt(ctx, found.size, f.wantsPlain.Load()); right || isThrottling(err) {
+		return found
+	}
+	whole, err := f.probeWith(ctx, request{to: f.origin})
+	if err != nil || whole.page != nil || whole.size == found.size {
+		return found
+	}
+	return whole
 }

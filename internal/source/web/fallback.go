@@ -1,0 +1,109 @@
+package web
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net/http"
+	"regexp"
+	"strconv"
+
+	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/source"
+)
+
+// Ranges and our own headers only make a download faster, and servers object to them in every possible way.
+// So a failure is believed only once the request that curl would make has failed too.
+
+// rejection is a failure that a plainer request might not meet.
+type rejection struct {
+	error
+	// ofRange is true if the server plainly mishandled the Range header, and no other.
+	ofRange bool
+}
+
+func (r *rejection) Unwrap() error { return r.error }
+
+func isRejection(err error) bool {
+	_, ok := errors.AsType[*rejection](err)
+	return ok
+}
+
+var errBadRange = &rejection{ofRange: true, error: fault.New(fault.SourceUnavailable,
+	"the source answered a request for the whole with a part: check the server, and any proxy before it")}
+
+// saysNothingOfHeaders is true of the statuses after which another request at once would only do harm:
+// a failed login may count towards a lockout, and a server that is overloaded has asked for a pause.
+func saysNothingOfHeaders(status int) bool {
+	switch status {
+	case http.StatusUnauthorized, http.StatusProxyAuthRequired, http.StatusTooManyRequests, http.StatusServiceUnavailable:
+		return true
+	}
+	return false
+}
+
+// withFallback calls try with ever plainer forms of r, for as long as it returns a rejection: at most three times.
+// If needsRange is set, the range is the last thing to be given up.
+func (f *file) withFallback(ctx context.Context, r request, needsRange bool, try func(request) error) error {
+	r.plain = r.plain || f.wantsPlain.Load()
+	first := try(r)
+	err := first
+	for ctx.Err() == nil {
+		rejected, ok := errors.AsType[*rejection](err)
+		if !ok || r.plain && r.byteRange == "" && r.ifMatch == "" {
+			break
+		}
+		r.ifMatch = ""
+		if r.plain || rejected.ofRange && r.byteRange != "" {
+			r.byteRange = ""
+		} else {
+			r.plain = true
+			if !needsRange {
+				r.byteRange = ""
+			}
+		}
+		err = try(r)
+	}
+	f.wantsPlain.Store(r.plain && !isRejection(err))
+	if isRejection(err) && fault.ReasonOf(err) == fault.AccessDenied && isOutage(first) {
+		return first // A server that bars curl is having an outage.
+	}
+	return err
+}
+
+func isOutage(err error) bool {
+	rejected, ok := errors.AsType[*rejection](err)
+	return ok && !rejected.ofRange && fault.ReasonOf(err) == fault.SourceUnavailable
+}
+
+var lastOfRange = regexp.MustCompile(`-(\d+)/`)
+
+// isSoundPart reports whether a 206 response starts at offset, and its headers agree with each other or with
+// the length that was asked for. Some servers label the whole file as the part.
+func isSoundPart(resp *http.Response, offset, length int64) bool {
+	start, _, ok := source.ContentRange(resp.Header)
+	if !ok || start != offset {
+		return false
+	}
+	last, _ := strconv.ParseInt(lastOfRange.FindStringSubmatch(resp.Header.Get("Content-Range"))[1], 10, 64)
+	return resp.ContentLength < 0 || resp.ContentLength == length || resp.ContentLength == last-start+1
+}
+
+// endsAt reports whether a request for all from the last byte of a file of that size brings exactly one byte.
+// If so, the size is right and the server honours offsets.
+func (f *file) endsAt(ctx context.Context, size int64, plain bool) (bool, error) {
+	last := source.Range{Size: size, Offset: size - 1, Length: -1}
+	resp, err := f.get(ctx, request{to: f.origin, byteRange: last.Header(), plain: plain})
+	if err != nil {
+		return false, err
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode >= http.StatusMultipleChoices {
+		return false, f.refusal(resp)
+	}
+	if resp.StatusCode != http.StatusPartialContent || !isSoundPart(resp, last.Offset, 1) {
+		return false, nil
+	}
+	rest, err := io.ReadAll(io.LimitReader(resp.Body, 2))
+	return err == nil && len(rest) == 1, nil
+}

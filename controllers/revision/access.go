@@ -59,6 +59,9 @@ func (a *Access) To(ctx context.Context, record *Record, item *Item) (brokerapi.
 	}
 	if item.Blob != nil {
 		access.Expected = source.ExpectedOf(item.Item)
+		if item.OverHTTP() && item.Blob.Digest != "" { // The URI has a digest other than sha256.
+			access.Expected.Checksummed = true
+		}
 		access.Listing, _, err = listing.Pack([]content.Blob{*item.Blob})
 	} else if access.Listing, err = a.stored(ctx, record, item); access.Listing == nil {
 		access.ListingDigest = item.Directory.Digest

@@ -2,6 +2,7 @@ package revision
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -12,6 +13,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
@@ -48,6 +50,8 @@ type Checker struct {
 	Access   *Access
 	// Report is told each outcome that says something of the sources, before the JobCache's next check.
 	Report func(context.Context, Outcome)
+
+	retryAfters retryAfters
 
 	mu sync.Mutex
 	// next has a key while that JobCache's worker runs. The value is the check that has not begun yet, or nil.
@@ -183,10 +187,13 @@ func (c *Checker) run(ctx context.Context, key client.ObjectKey) Outcome {
 		return Outcome{Started: started, Err: err}
 	}
 	outcome := Outcome{JobCache: jc, Started: started}
-	found, err := c.Resolver.resolve(ctx, jc, c.previousItems(ctx, jc))
+	found, err := c.Resolver.resolve(ctx, jc, c.previousItems(ctx, jc), c.hook(jc, started))
 	if err != nil {
 		outcome.Err = err
 		return outcome
+	}
+	if errors.Is(errors.Join(found.failures...), errEdited) {
+		return c.run(ctx, key)
 	}
 	var last *Record
 	if outcome.Err = worst(found.failures); unreachable(outcome.Err) {
@@ -199,6 +206,16 @@ func (c *Checker) run(ctx context.Context, key client.ObjectKey) Outcome {
 		outcome.Record = found.record
 	}
 	return outcome
+}
+
+// hook makes a check honour Retry-After, and watch for silent servers.
+func (c *Checker) hook(jc *v1alpha1.JobCache, started time.Time) askHook {
+	watch := &silenceWatch{checker: c, jobCache: jc, started: started}
+	return func(ctx context.Context, request *Request, secrets string, ask func(context.Context) error) error {
+		// Other credentials may have another rate limit.
+		key := content.KeyOf(jc.Namespace, request.location.URI, request.location.Secret, secrets)
+		return c.retryAfters.run(key, func() error { return watch.run(ctx, request, secrets, ask) })
+	}
 }
 
 // keep stores a record with its listings. last is the revision that some of its items were taken from, or nil.

@@ -25,22 +25,14 @@ func (r *Resolver) StaleLimit(jc *v1alpha1.JobCache) time.Duration {
 // fallBack gives each unreachable item of found its last version, where that is allowed, and updates the outcome.
 // It returns the last revision, or nil if there is none that was found with the present Secrets.
 func (c *Checker) fallBack(ctx context.Context, found finding, outcome *Outcome) *Record {
-	jc, key := outcome.JobCache, found.record.Owner()
-	if jc.Status.Revision == "" {
-		return nil
-	}
-	last, err := c.Store.foundWith(ctx, key, jc.Status.Revision, found.secrets)
-	if last != nil {
-		last, err = c.Resolver.withURIs(ctx, last)
-	}
+	jc := outcome.JobCache
+	last, err := c.lastFoundWith(ctx, jc, found.secrets)
 	if err != nil { // This is not reported, so the status keeps the revision for the next check.
 		outcome.Err = err
 	}
 	if last == nil {
 		return nil
 	}
-	limit := c.Resolver.StaleLimit(jc)
-	maxAge := ptr.Deref(jc.Spec.MaxAge, metav1.Duration{}).Duration
 	var failures, unchecked, stale []error
 	outcome.LastSeen = map[string]time.Time{}
 	for i, failure := range found.failures {
@@ -48,17 +40,15 @@ func (c *Checker) fallBack(ctx context.Context, found finding, outcome *Outcome)
 			continue
 		}
 		request := &found.requests[i]
-		at, seen := slices.IndexFunc(last.Items, request.asksFor), lastSeen(jc, request.Name)
-		age := outcome.Started.Sub(seen)
-		switch {
-		case at >= 0 && (request.immutable() || age <= maxAge):
-		case at >= 0 && limit > 0 && age <= maxAge+limit:
-			stale = append(stale, failure)
-		default:
+		at, isStale := c.lastVersion(jc, last, request, outcome.Started)
+		if at < 0 {
 			failures = append(failures, failure)
 			continue
 		}
-		found.record.Items[i], outcome.LastSeen[request.Name] = last.Items[at], seen
+		if isStale {
+			stale = append(stale, failure)
+		}
+		found.record.Items[i], outcome.LastSeen[request.Name] = last.Items[at], lastSeen(jc, request.Name)
 		unchecked = append(unchecked, failure)
 	}
 	outcome.Err, outcome.Unchecked, outcome.Stale = worst(failures), worst(unchecked), worst(stale)
@@ -73,15 +63,43 @@ func (c *Checker) fallBack(ctx context.Context, found finding, outcome *Outcome)
 	return last
 }
 
+// lastFoundWith returns the status's revision if it was found with exactly these Secrets, and else nil.
+func (c *Checker) lastFoundWith(ctx context.Context, jc *v1alpha1.JobCache, secrets string) (*Record, error) {
+	if jc.Status.Revision == "" {
+		return nil, nil
+	}
+	last, err := c.Store.foundWith(ctx, client.ObjectKeyFromObject(jc), jc.Status.Revision, secrets)
+	if last == nil {
+		return nil, err
+	}
+	return c.Resolver.withURIs(ctx, last)
+}
+
+// lastVersion returns the index of the item of last that may serve while request's source is unreachable, or -1.
+// It is stale if only staleIfError allows it.
+func (c *Checker) lastVersion(jc *v1alpha1.JobCache, last *Record, request *Request, now time.Time) (at int, stale bool) {
+	limit := c.Resolver.StaleLimit(jc)
+	maxAge := ptr.Deref(jc.Spec.MaxAge, metav1.Duration{}).Duration
+	at, age := slices.IndexFunc(last.Items, request.asksFor), now.Sub(lastSeen(jc, request.Name))
+	switch {
+	case at >= 0 && (request.immutable() || age <= maxAge):
+		return at, false
+	case at >= 0 && limit > 0 && age <= maxAge+limit:
+		return at, true
+	}
+	return -1, false
+}
+
 // asksFor reports whether an earlier item was made from a request like this one.
 func (r *Request) asksFor(item Item) bool {
 	return item.Name == r.Name && reflect.DeepEqual(item.Location, r.location) && item.SHA256 == r.sha256 &&
 		(item.Kind == content.Archive) == r.Archive && item.StripComponents == r.stripComponents &&
-		item.OnDemand == r.onDemand && (len(item.Classpath) > 0) == r.classpath
+		item.OnDemand == r.onDemand && (len(item.Classpath) > 0) == r.classpath &&
+		(r.digest == "" || item.Blob != nil && item.Blob.Digest == r.digest)
 }
 
 // immutable reports whether the spec alone decides the item's bytes.
-func (r *Request) immutable() bool { return r.sha256 != "" || schemes.Immutable(r.uri) }
+func (r *Request) immutable() bool { return r.checksummed() || schemes.Immutable(r.uri) }
 
 // lastSeen returns when the source last showed the version that the status has of an item. It is zero if there is none.
 func lastSeen(jc *v1alpha1.JobCache, name string) time.Time {

@@ -30,7 +30,7 @@ func (r *Resolver) resolveItem(ctx context.Context, namespace string, request Re
 	network := r.network(namespace, false)
 	resolution, err := r.ask(ctx, request.location, source.Config{
 		URI: request.uri, Secret: secret, Network: network, Expected: request.expected(), Previous: request.previousBlob(),
-		PreviousVersion: request.sameURI.Version,
+		PreviousVersion: request.sameURI.Version, ConfirmSize: true,
 	})
 	if err != nil {
 		return Item{}, nil, err
@@ -115,6 +115,12 @@ func (r *Request) pin(namespace string, found source.Resolution) (item Item, pac
 	}
 	if r.Archive {
 		item.Kind = content.Archive
+	}
+	if r.digest != "" {
+		if found.Directory {
+			return Item{}, nil, fault.New(fault.InvalidSpec, "it is a directory, and #%s= is for one file; remove that from the URI", r.digestName())
+		}
+		found.Blobs[0].Digest = r.digest
 	}
 	if found.Directory {
 		packed, err = r.pinDirectory(&item, found)

@@ -49,14 +49,17 @@ func (r *Request) previousBlob() *content.Blob {
 	return r.previous.Blob
 }
 
-// keepPrevious gives an item its earlier version and key if the bytes are the same: by their ETag, or by their sha256.
+// keepPrevious gives an item its earlier version and key if the bytes are the same: by their ETag, or by a digest.
 func (r *Request) keepPrevious(item *Item) {
 	old := r.previous
 	if old == nil {
 		return
 	}
-	sameDigest := item.SHA256 != "" && old.DigestKey == item.DigestKey && old.Namespace == item.Namespace && old.Size == item.Size
+	sameDigest := r.checksummed() && old.DigestKey == item.DigestKey && old.Blob.Digest == item.Blob.Digest &&
+		old.Namespace == item.Namespace && old.Size == item.Size
 	if sameDigest || old.Key == item.Key {
-		item.Key, item.Version, item.Blob, item.Origin = old.Key, old.Version, old.Blob, old.Origin
+		blob := *old.Blob
+		blob.Target = item.Blob.Target // It is no part of the key.
+		item.Key, item.Version, item.Blob, item.Origin = old.Key, old.Version, &blob, old.Origin
 	}
 }

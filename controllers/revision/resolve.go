@@ -52,8 +52,11 @@ type finding struct {
 	secrets string
 }
 
-// resolve asks every item's source. Its own error is about the spec or a Secret.
-func (r *Resolver) resolve(ctx context.Context, jc *v1alpha1.JobCache, previous []Item) (finding, error) {
+// askHook runs ask, which asks one item's source. It may skip or cancel it. secrets is the finding's.
+type askHook func(ctx context.Context, request *Request, secrets string, ask func(context.Context) error) error
+
+// resolve asks every item's source, through hook if that is set. Its own error is about the spec or a Secret.
+func (r *Resolver) resolve(ctx context.Context, jc *v1alpha1.JobCache, previous []Item, hook askHook) (finding, error) {
 	requests, err := Parse(&jc.Spec, r.BaseURI)
 	if err != nil {
 		return finding{}, err
@@ -80,10 +83,14 @@ func (r *Resolver) resolve(ctx context.Context, jc *v1alpha1.JobCache, previous 
 		request.findSameURI(previous)
 		request.lastRevision = ObjectName(record.Owner(), jc.Status.Revision)
 		group.Go(func() error {
-			var err error
-			record.Items[i], packed[i], err = r.resolveItem(ctx, jc.Namespace, request, secrets[request.location.Secret])
-			if err != nil {
-				failures[i] = fmt.Errorf("item %q (%s): %w", request.Name, source.Redact(request.uri), err)
+			ask := func(ctx context.Context) (err error) {
+				record.Items[i], packed[i], err = r.resolveItem(ctx, jc.Namespace, request, secrets[request.location.Secret])
+				return err
+			}
+			if hook == nil {
+				failures[i] = request.failure(ask(ctx))
+			} else {
+				failures[i] = request.failure(hook(ctx, &request, fingerprint, ask))
 			}
 			return nil
 		})
@@ -97,6 +104,14 @@ func (r *Resolver) resolve(ctx context.Context, jc *v1alpha1.JobCache, previous 
 		}
 	}
 	return found, nil
+}
+
+// failure names the item in an error, unless that is nil.
+func (r *Request) failure(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("item %q (%s): %w", r.Name, source.Redact(r.uri), err)
 }
 
 // MountPath is where a spec's labelled pods see the items.

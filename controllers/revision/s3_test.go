@@ -48,7 +48,7 @@ func newS3Check(t *testing.T, uri string, secret *corev1.Secret) *s3Check {
 func (c *s3Check) run() *Record {
 	c.t.Helper()
 	resolver := c.access.resolver
-	found, err := resolver.resolve(c.t.Context(), c.jc, c.last)
+	found, err := resolver.resolve(c.t.Context(), c.jc, c.last, nil)
 	require.NoError(c.t, err)
 	require.NoError(c.t, found.failures[0])
 	checker := Checker{Resolver: resolver, Access: c.access, Store: &Store{client: resolver.Client}}

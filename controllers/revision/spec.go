@@ -22,10 +22,12 @@ type Request struct {
 	Name    string
 	Archive bool
 
-	field           string
-	uri             *url.URL
-	location        Location
-	sha256          string
+	field    string
+	uri      *url.URL
+	location Location
+	sha256   string
+	// digest is one of another algorithm that the URI carries, as in "sha512:HEX".
+	digest          string
 	stripComponents int
 	classpath       bool
 	onDemand        bool
@@ -68,13 +70,24 @@ func Parse(spec *v1alpha1.JobCacheSpec, defaultBaseURI string) ([]Request, error
 }
 
 func (r *Request) parse(item v1alpha1.Item, baseURI string) error {
-	uri, fragment, err := source.ParseURI(item.URI, baseURI)
+	uri, afterHash, err := source.ParseURI(item.URI, baseURI)
+	if err != nil {
+		return err
+	}
+	fragment, err := source.ParseFragment(afterHash)
 	if err != nil {
 		return err
 	}
 	r.uri, r.location.URI = uri, uri.String()
-	r.Name = cmp.Or(strings.TrimSpace(item.Name), fragment, schemes.DefaultName(uri))
-	r.sha256 = strings.TrimPrefix(strings.ToLower(strings.TrimSpace(item.SHA256)), "sha256:")
+	givenName := cmp.Or(strings.TrimSpace(item.Name), fragment.Name)
+	r.Name = cmp.Or(givenName, schemes.DefaultName(uri))
+	if err := r.parseDigests(item.SHA256, fragment); err != nil {
+		return err
+	}
+	if looksLikeWebDirectory(uri) && (r.location.filtered() || givenName == "" && !r.Archive && !r.checksummed()) {
+		return fault.New(fault.InvalidSpec, "the URI looks like a directory, and HTTP cannot list one; "+
+			"list each file, or an archive of them; if the URI does give one file, set the item's name")
+	}
 	if item.SecretRef != nil {
 		r.location.Secret = item.SecretRef.Name
 	}
@@ -84,11 +97,39 @@ func (r *Request) parse(item v1alpha1.Item, baseURI string) error {
 	if r.classpath = item.Classpath; r.classpath && (strings.Contains(r.Name, ":") || r.Name == "*") {
 		return fault.New(fault.InvalidSpec, "the name %q cannot be on a class path, where : and * have a meaning; set the item's name", r.Name)
 	}
-	if r.onDemand && r.sha256 != "" {
-		return fault.New(fault.InvalidSpec, "sha256 cannot be checked with fetchPolicy OnDemand, which never has the whole file; remove one of the two")
-	}
 	_, err = r.location.filter()
 	return err
+}
+
+// parseDigests reads the item's field sha256, and the digests in its URI.
+func (r *Request) parseDigests(field string, fragment source.Fragment) error {
+	field = strings.TrimPrefix(strings.ToLower(strings.TrimSpace(field)), "sha256:")
+	r.sha256, r.digest = cmp.Or(field, fragment.SHA256), fragment.Digest
+	switch {
+	case fragment.SHA256 != "" && fragment.SHA256 != r.sha256:
+		return fault.New(fault.InvalidSpec, "its sha256 is %.64s, but its URI ends in #sha256=%s; remove the wrong one", field, fragment.SHA256)
+	case r.digest != "" && (r.uri.Scheme == "hf" || r.uri.Scheme == "oci"):
+		return fault.New(fault.InvalidSpec, "%s:// files are verified with the source's own digests, and take no other than sha256; remove #%s=",
+			r.uri.Scheme, r.digestName())
+	case r.onDemand && r.checksummed():
+		return fault.New(fault.InvalidSpec, "%s cannot be checked with fetchPolicy OnDemand, which never has the whole file; remove one of the two",
+			r.digestName())
+	}
+	return nil
+}
+
+// checksummed reports whether the spec has a digest of the whole file.
+func (r *Request) checksummed() bool { return r.sha256 != "" || r.digest != "" }
+
+// digestName is the algorithm of a checksummed request.
+func (r *Request) digestName() string {
+	name, _, _ := strings.Cut(cmp.Or(r.digest, "sha256"), ":")
+	return name
+}
+
+func looksLikeWebDirectory(uri *url.URL) bool {
+	return (uri.Scheme == "http" || uri.Scheme == "https") && uri.Host != "" && uri.RawQuery == "" &&
+		(uri.Path == "" || strings.HasSuffix(uri.EscapedPath(), "/"))
 }
 
 func nameProblem(name string) string {

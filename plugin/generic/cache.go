@@ -36,8 +36,8 @@ type Item struct {
 	// Location is a URI, a path on the default file system or, if Local, a path on this machine.
 	Location string
 	Local    bool
-	// Name is the #fragment.
-	Name               string
+	// Name is from the #fragment. Digests is the rest of that, such as "#sha256=HEX".
+	Name, Digests      string
 	Archive, Classpath bool
 }
 
@@ -182,18 +182,19 @@ func isFileURI(text string) bool { return strings.HasPrefix(strings.ToLower(text
 // parse reads one element of a list. If it has no scheme, it is local if like is.
 func (c *Cache) parse(text string, like Item) (Item, error) {
 	item := like
-	item.Location, item.Name, _ = strings.Cut(text, "#")
+	location, fragment, _ := strings.Cut(text, "#")
+	item.Location = location
 	if item.Location == "" {
 		return Item{}, fmt.Errorf("%.80q has nothing before its #; write it as path#name", text)
 	}
 	if item.Local = like.Local && !hasScheme(text); item.Local {
-		return item, nil
+		return item.withFragment(fragment)
 	}
-	uri, name, err := source.ParseURI(text, cmp.Or(c.FS, "hdfs:///"))
+	uri, fragment, err := source.ParseURI(text, cmp.Or(c.FS, "hdfs:///"))
 	if err != nil {
 		return Item{}, fmt.Errorf("the item %q: %w", hidePassword(item.Location), err)
 	}
-	switch item.Name = name; {
+	switch {
 	case uri.Scheme == "file" && (uri.Host != "" && uri.Host != "localhost" || uri.Path == ""):
 		return Item{}, fmt.Errorf("%s names a host; write a local file as file:///path", source.Redact(uri))
 	case uri.Scheme == "file":
@@ -201,7 +202,16 @@ func (c *Cache) parse(text string, like Item) (Item, error) {
 	case hostless.MatchString(text):
 		item.Location = c.Complete(item.Location)
 	}
-	return item, nil
+	return item.withFragment(fragment)
+}
+
+func (i Item) withFragment(text string) (Item, error) {
+	fragment, err := source.ParseFragment(text)
+	if err != nil {
+		return Item{}, fmt.Errorf("the item %q: %w", hidePassword(i.Location), err)
+	}
+	i.Name, i.Digests = fragment.Name, fragment.Digests()
+	return i, nil
 }
 
 // hidePassword keeps only the last element of what may be a URI with a credential.
@@ -226,7 +236,7 @@ func (c *Cache) add(item Item) {
 			continue
 		}
 		marks := item.Classpath && item.Name == "" && !item.Local && c.samePlace(item.Location, other.Location)
-		if marks || other.Location == item.Location && other.Name == item.Name {
+		if marks || other.Location == item.Location && other.Name == item.Name && other.Digests == item.Digests {
 			c.Items[i].Classpath = other.Classpath || item.Classpath
 			return
 		}

@@ -110,6 +110,7 @@ func (p *plan) add(ctx context.Context, listed wanted) error {
 	} else if dir, wild := strings.CutSuffix(file.URI, "/*"); wild && listed.Classpath && !listed.Archive {
 		file.URI, file.Include = dir+"/", []string{"/*.jar", "/*.JAR"}
 	}
+	file.URI += listed.Digests
 	uri, _, err := source.ParseURI(file.URI, cmp.Or(p.spec.BaseURI, anyBaseURI))
 	if err != nil {
 		return err

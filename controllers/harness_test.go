@@ -193,9 +193,9 @@ func awaitReplicas(t *testing.T) {
 			require.NoError(c, err)
 			require.NoError(c, response.Body.Close())
 		}
-		probe := newPod("probe", using("none"))
+		probe := newPod("probe", using(""))
 		probe.Namespace = metav1.NamespaceDefault
-		require.ErrorContains(c, cluster.api.Create(t.Context(), probe, client.DryRunAll), "there is no JobCache")
+		require.ErrorContains(c, cluster.api.Create(t.Context(), probe, client.DryRunAll), "set it to the name of a JobCache")
 	})
 }
 

@@ -73,7 +73,7 @@ func TestAPodThatCannotBeServedIsRefused(t *testing.T) {
 	tn := newTenant(t)
 	tn.jobCache("data", files(tn.serve("a", "one")))
 	anotherTenant(t).jobCache("theirs", files(tn.origin.URL("a")))
-	assert.ErrorContains(t, tn.try(newPod("pod", using("theirs"))), `there is no JobCache "theirs" in namespace "`+tn.namespace)
+	assert.ErrorContains(t, tn.try(newPod("pod", using("theirs"), ownedBy("ReplicaSet", "retries"))), `there is no JobCache "theirs" in namespace "`+tn.namespace)
 	assert.ErrorContains(t, tn.try(newPod("pod", using(""))), "set it to the name of a JobCache")
 	assert.ErrorContains(t, tn.try(newPod("pod", using("data"), func(pod *corev1.Pod) {
 		pod.Spec.Volumes = []corev1.Volume{{Name: "scratch"}}

@@ -205,7 +205,7 @@ func TestAPodAlsoUsesOtherJobCaches(t *testing.T) {
 		"same": "another mountPath", "below": "another mountPath", "other/libs": "cannot be a JobCache's name", many: "at most 16",
 		"missing": `annotation jobcache.dev/also-use: there is no JobCache "missing"`,
 	} {
-		err := tn.try(newPod("refused", using("data"), also(names)))
+		err := tn.try(newPod("refused", using("data"), also(names), ownedBy("ReplicaSet", "retries")))
 		assert.ErrorContains(t, err, refusal)
 		assert.ErrorContains(t, err, `JobCache "data"`)
 	}

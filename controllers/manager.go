@@ -9,7 +9,6 @@ import (
 	"net/http"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	clientgoscheme "k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/rest"
@@ -36,6 +35,7 @@ import (
 	"github.com/jobcache/jobcache/controllers/prefetch"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/controllers/status"
+	"github.com/jobcache/jobcache/controllers/validate"
 	"github.com/jobcache/jobcache/internal/source"
 )
 
@@ -149,7 +149,10 @@ func addParts(ctx context.Context, mgr manager.Manager, c kube.Client, keeper *c
 	pinner := &pin.Pinner{Client: c, Checker: checker, Revisions: revisions, Launchers: launchers, Events: events, PeerHas: lines.Has}
 
 	server := mgr.GetWebhookServer()
-	server.Register(inject.Path, admission.WithDefaulter[*corev1.Pod](mgr.GetScheme(), &inject.Webhook{Client: c, Pinner: pinner, BaseURI: options.BaseURI}))
+	injector := &inject.Webhook{Client: c, Pinner: pinner, BaseURI: options.BaseURI}
+	server.Register(inject.Path, injector.Handler(mgr.GetScheme()))
+	server.Register(validate.PathJobCache, admission.WithValidator[*v1alpha1.JobCache](mgr.GetScheme(), validate.JobCaches{Resolver: resolver}))
+	server.Register(validate.PathMetadata, validate.Metadata())
 	agentUser := fmt.Sprintf("system:serviceaccount:%s:jobcache-agent", options.Namespace)
 	for path, handler := range (&broker.Broker{Client: c, Pinner: pinner, Access: access, Events: events, Lines: lines, Authority: keeper.Peers}).Handlers(agentUser) {
 		server.Register(path, handler)
@@ -157,6 +160,7 @@ func addParts(ctx context.Context, mgr manager.Manager, c kube.Client, keeper *c
 
 	return errors.Join(
 		mgr.Add(pinner.AtBinding(mgr.GetCache())),
+		(&inject.Gate{Webhook: injector, Events: events}).Setup(ctx, mgr),
 		(&pin.Restorer{Pinner: pinner}).Setup(mgr),
 		(&status.Reconciler{Writer: writer, Checker: checker}).Setup(mgr),
 		(&placement.Placer{Client: c, Pinner: pinner, Revisions: revisions, Access: access, Events: events}).Setup(mgr),

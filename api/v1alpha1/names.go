@@ -48,7 +48,12 @@ const (
 	AnnotationLinks = "jobcache.dev/links"
 	// AnnotationEnvironmentChanged holds the time when those values were corrected on a pod that already had a node.
 	AnnotationEnvironmentChanged = "jobcache.dev/environment-changed"
+	// AnnotationAwaited lists the JobCaches that did not exist when the pod was created, so that its mounts are a guess.
+	AnnotationAwaited = "jobcache.dev/awaited"
 )
+
+// GateJobCache is the scheduling gate that holds a pod until the JobCaches in AnnotationAwaited exist.
+const GateJobCache = "jobcache.dev/wait-for-jobcache"
 
 // TaintAgentNotReady keeps pods off a new node. The agent removes it once kubelet knows the driver.
 const TaintAgentNotReady = "jobcache.dev/agent-not-ready"

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"fmt"
 
 	"github.com/spf13/cobra"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -12,15 +13,23 @@ import (
 )
 
 func uninstallCommand() *cobra.Command {
-	var namespace string
+	var namespace, release string
+	var revision int
 	check := step("check", "Fail while a pod needs the agent", func(ctx context.Context, c client.Client) error {
-		return uninstall.Check(ctx, c)
+		if err := uninstall.Check(ctx, c); err != nil {
+			// Helm has marked the release as uninstalling, and upgrades no such release.
+			return fmt.Errorf("%w. To keep jobcache instead, run `helm rollback %s %d --namespace %s`, or Helm will refuse to upgrade it",
+				err, release, revision, namespace)
+		}
+		return nil
 	})
+	check.Flags().StringVar(&release, "release", "jobcache", "the name of the Helm release")
+	check.Flags().IntVar(&revision, "revision", 1, "the release's current revision")
 	clean := step("clean", "Delete the controller's revisions, pins and lease", func(ctx context.Context, c client.Client) error {
 		return uninstall.Clean(ctx, c, namespace, controllers.Lease)
 	})
-	clean.Flags().StringVar(&namespace, "namespace", "jobcache", "the namespace that jobcache was installed in")
 	command := &cobra.Command{Use: "uninstall", Short: "The steps that the chart runs around helm uninstall"}
+	command.PersistentFlags().StringVar(&namespace, "namespace", "jobcache", "the namespace that jobcache was installed in")
 	command.AddCommand(check, clean)
 	return command
 }

@@ -38,8 +38,18 @@ rules:
   - admissionregistration.k8s.io
   resourceNames:
   - jobcache
+  - zz-jobcache
   resources:
   - mutatingwebhookconfigurations
+  verbs:
+  - get
+  - update
+- apiGroups:
+  - admissionregistration.k8s.io
+  resourceNames:
+  - jobcache
+  resources:
+  - validatingwebhookconfigurations
   verbs:
   - get
   - update

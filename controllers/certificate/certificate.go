@@ -35,6 +35,9 @@ import (
 // SecretName is the Secret that the replicas share the certificate in. The chart creates it empty.
 const SecretName = "jobcache-tls"
 
+// lateConfiguration is the chart's second mutating configuration, for pods that another webhook labels.
+const lateConfiguration = "zz-jobcache"
+
 const (
 	lifetime    = 365 * 24 * time.Hour
 	renewBefore = 90 * 24 * time.Hour
@@ -49,7 +52,7 @@ var (
 	errImmutable = errors.New("the Secret was immutable, so it has been deleted and will be made again")
 )
 
-// Keeper issues and renews the certificate, and publishes its CA in the webhook's configuration, where agents find it too.
+// Keeper issues and renews the certificate, and publishes its CA in the webhooks' configurations, where agents find it too.
 // It reads the Secret from the API server rather than a volume, which kubelet would take a minute to refresh.
 type Keeper struct {
 	Client kube.Client
@@ -88,6 +91,7 @@ func (k *Keeper) Sync(ctx context.Context, now time.Time) error {
 	if err := k.Client.Live.Get(ctx, client.ObjectKey{Name: brokerapi.WebhookConfiguration}, &config); err != nil {
 		return err
 	}
+	others, othersErr := k.otherConfigurations(ctx)
 	secret, err := k.secret(ctx, &config)
 	if err != nil {
 		return err
@@ -104,6 +108,9 @@ func (k *Keeper) Sync(ctx context.Context, now time.Time) error {
 	if err := k.publish(ctx, &config, bundle); err != nil {
 		return err
 	}
+	for _, other := range others {
+		othersErr = errors.Join(othersErr, kube.IgnoreStale(k.publish(ctx, other, bundle)))
+	}
 	peers, err := peercert.NewAuthority([ed25519.SeedSize]byte(secret.Data[keyPeerSeed]))
 	if err != nil {
 		return err
@@ -113,7 +120,22 @@ func (k *Keeper) Sync(ctx context.Context, now time.Time) error {
 	if old := k.serving.Load(); old == nil || !justPublished || !k.trusted(old, bundle) {
 		k.serving.Store(&pair)
 	}
-	return nil
+	return othersErr
+}
+
+// otherConfigurations reads the webhook configurations that pods can start without, so a missing one is no failure.
+func (k *Keeper) otherConfigurations(ctx context.Context) (found []client.Object, failure error) {
+	for name, config := range map[string]client.Object{
+		lateConfiguration:              &admissionv1.MutatingWebhookConfiguration{},
+		brokerapi.WebhookConfiguration: &admissionv1.ValidatingWebhookConfiguration{},
+	} {
+		err := k.Client.Live.Get(ctx, client.ObjectKey{Name: name}, config)
+		if err == nil {
+			found = append(found, config)
+		}
+		failure = errors.Join(failure, client.IgnoreNotFound(err))
+	}
+	return found, failure
 }
 
 // secret reads the Secret. If it has been deleted, it makes an empty one that Helm takes for its own.
@@ -202,12 +224,21 @@ func authority(pair *tls.Certificate) *x509.Certificate {
 	return ca
 }
 
-func (k *Keeper) publish(ctx context.Context, config *admissionv1.MutatingWebhookConfiguration, bundle []byte) error {
+func (k *Keeper) publish(ctx context.Context, config client.Object, bundle []byte) error {
 	stale := false
-	for i := range config.Webhooks {
-		field := &config.Webhooks[i].ClientConfig.CABundle
-		stale = stale || !bytes.Equal(*field, bundle)
-		*field = bundle
+	set := func(webhook *admissionv1.WebhookClientConfig) {
+		stale = stale || !bytes.Equal(webhook.CABundle, bundle)
+		webhook.CABundle = bundle
+	}
+	switch config := config.(type) {
+	case *admissionv1.MutatingWebhookConfiguration:
+		for i := range config.Webhooks {
+			set(&config.Webhooks[i].ClientConfig)
+		}
+	case *admissionv1.ValidatingWebhookConfiguration:
+		for i := range config.Webhooks {
+			set(&config.Webhooks[i].ClientConfig)
+		}
 	}
 	if !stale {
 		return nil

@@ -1,7 +1,9 @@
 package inject
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"maps"
 	"slices"
 	"time"
@@ -33,17 +35,15 @@ func Align(ctx context.Context, c client.Writer, pod *corev1.Pod, record *revisi
 		return 0, nil
 	}
 	wanted := layoutOf(record)
-	wanted.mountPath = layouts[i].mountPath
+	if !slices.Contains(awaited(pod), record.JobCache) {
+		wanted.mountPath = layouts[i].mountPath // It was the spec's when the pod was created.
+	}
+	if misfit := wanted.checkFit(pod, layouts[i].mountPath); misfit != nil {
+		return 0, cmp.Or(end(ctx, c, pod), misfit)
+	}
 	layouts[i] = wanted
-	if change := wanted.misfit(pod); change != "" {
-		return 0, end(ctx, c, pod, change)
-	}
 	aligned := pod.DeepCopy()
-	for _, list := range []pathList{fileList, archiveList, classpath} {
-		if metav1.HasAnnotation(pod.ObjectMeta, list.annotation) {
-			list.write(aligned, layouts)
-		}
-	}
+	rewriteLists(aligned, layouts)
 	if !maps.Equal(aligned.Annotations, pod.Annotations) {
 		if pod.Spec.NodeName != "" {
 			aligned.Annotations[v1alpha1.AnnotationEnvironmentChanged] = time.Now().UTC().Format(time.RFC3339)
@@ -57,31 +57,44 @@ func Align(ctx context.Context, c client.Writer, pod *corev1.Pod, record *revisi
 	return max(0, time.Until(changed.Add(kubeletRereads))), nil
 }
 
-// misfit says what the layout needs that can no longer be given to the pod, if anything.
-func (l *layout) misfit(pod *corev1.Pod) string {
+// rewriteLists corrects the annotations that the pod's variables refer to.
+func rewriteLists(pod *corev1.Pod, layouts []layout) {
+	for _, list := range []pathList{fileList, archiveList, classpath} {
+		if metav1.HasAnnotation(pod.ObjectMeta, list.annotation) {
+			list.write(pod, layouts)
+		}
+	}
+}
+
+// checkFit fails with LayoutChanged if the layout needs what can no longer be given to a pod that has it at mountedAt.
+func (l *layout) checkFit(pod *corev1.Pod, mountedAt string) error {
 	has := linkList.read(pod, l.mountPath)
 	lacks := func(list []string) func(string) bool {
 		return func(name string) bool { return !slices.Contains(list, name) }
 	}
+	var need string
 	switch {
+	case l.mountPath != mountedAt:
+		need = fmt.Sprintf("its items go in %s, and not in %s", l.mountPath, mountedAt)
 	case slices.ContainsFunc(has, lacks(l.names())), slices.ContainsFunc(l.links(), lacks(has)):
-		return "the names in the working directory have changed"
+		need = "it puts other names in the working directory"
 	case l.needsClasspath && !metav1.HasAnnotation(pod.ObjectMeta, classpath.annotation):
-		return "its first classpath item was added"
+		need = "it has a classpath item"
+	default:
+		return nil
 	}
-	return ""
+	return fault.New(LayoutChanged, "it was created or edited after this pod, and %s. A pod cannot take other mounts or "+
+		"variables, so this one is being ended; create it again unless its owner does", need)
 }
 
 // end has kubelet fail the pod, which takes no right to delete pods.
-func end(ctx context.Context, c client.Writer, pod *corev1.Pod, change string) error {
-	if deadline := pod.Spec.ActiveDeadlineSeconds; deadline == nil || *deadline > 1 {
-		ended := pod.DeepCopy()
-		ended.Spec.ActiveDeadlineSeconds = new(int64(1))
-		if err := c.Patch(ctx, ended, client.MergeFromWithOptions(pod, client.MergeFromWithOptimisticLock{})); err != nil {
-			return err
-		}
+func end(ctx context.Context, c client.Writer, pod *corev1.Pod) error {
+	if deadline := pod.Spec.ActiveDeadlineSeconds; deadline != nil && *deadline <= 1 {
+		return nil
 	}
-	return fault.New(LayoutChanged, "%s since this pod was created, and a pod cannot take other mounts or variables; it is being ended, so create it again unless its owner does", change)
+	ended := pod.DeepCopy()
+	ended.Spec.ActiveDeadlineSeconds = new(int64(1))
+	return c.Patch(ctx, ended, client.MergeFromWithOptions(pod, client.MergeFromWithOptimisticLock{}))
 }
 
 // injected reads back the layouts that the webhook gave the pod, without their links.

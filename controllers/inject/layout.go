@@ -27,8 +27,10 @@ type layout struct {
 	linked                     bool
 	// needsClasspath is set even if the classpath items are among those left out.
 	needsClasspath bool
-	// partial is set if an invalid spec has left some items out.
-	partial bool
+	// invalid is why the spec's items are not all here, if they are not.
+	invalid error
+	// guessed is set if the JobCache does not exist.
+	guessed bool
 	// strategy is empty if the job has outlived the JobCache.
 	strategy v1alpha1.PlacementStrategy
 }
@@ -69,10 +71,16 @@ func layoutOf(record *revision.Record) layout {
 }
 
 // layout is that of the job's pinned revision if it has one, and else that of the spec as it is now.
+// If there is neither, it is empty and marked as guessed.
 func (w *Webhook) layout(ctx context.Context, podsJob content.Job, name string, waitUntil time.Time) (l layout, err error) {
 	key := client.ObjectKey{Namespace: podsJob.Namespace, Name: name}
 	jc := &v1alpha1.JobCache{}
-	defer func() { l.strategy = jc.Spec.Placement.Strategy }()
+	defer func() {
+		l.strategy = jc.Spec.Placement.Strategy
+		if l.guessed { // A gate cannot be added later, and the placer reads the real strategy.
+			l.strategy = v1alpha1.SoftAffinity
+		}
+	}()
 	pinned, unpinned := w.Pinner.Cached(ctx, podsJob, name)
 	if unpinned == nil && pinned.Settled {
 		return layoutOf(pinned.Record), client.IgnoreNotFound(w.Client.Get(ctx, key, jc))
@@ -88,7 +96,7 @@ func (w *Webhook) layout(ctx context.Context, podsJob content.Job, name string, 
 		}
 	}
 	if missing != nil {
-		return layout{}, revision.Missing(key)
+		return layout{jobCache: name, guessed: true}, nil
 	}
 	return w.layoutOfSpec(ctx, jc, waitUntil)
 }
@@ -100,17 +108,17 @@ func (w *Webhook) layoutOfSpec(ctx context.Context, jc *v1alpha1.JobCache, waitU
 		return layout{}, fmt.Errorf("JobCache %q has workingDirLinks, so its spec must be mended before its pods are created: %w", jc.Name, invalid)
 	}
 	l := layout{
-		jobCache: jc.Name, mountPath: revision.MountPath(&jc.Spec), linked: jc.Spec.WorkingDirLinks, partial: invalid != nil,
+		jobCache: jc.Name, mountPath: revision.MountPath(&jc.Spec), linked: jc.Spec.WorkingDirLinks, invalid: invalid,
 		needsClasspath: slices.ContainsFunc(jc.Spec.Files, func(file v1alpha1.File) bool { return file.Classpath }) ||
 			slices.ContainsFunc(jc.Spec.Archives, func(archive v1alpha1.Archive) bool { return archive.Classpath }),
 	}
-	guessed := false
+	unsure := false
 	for _, request := range requests {
 		classpath, sure := request.Classpath()
 		l.add(request.Name, request.Archive, classpath)
-		guessed = guessed || !sure
+		unsure = unsure || !sure
 	}
-	if guessed && !l.partial {
+	if unsure && invalid == nil {
 		if record := w.checked(ctx, jc, waitUntil); record != nil {
 			return layoutOf(record), nil
 		}

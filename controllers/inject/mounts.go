@@ -49,6 +49,16 @@ func mount(pod *corev1.Pod, chosen []*corev1.Container, layouts []layout) error 
 	return nil
 }
 
+// makeReadOnly is for volumes that a pod names itself. Without the flag kubelet asks for a writable mount, and
+// runc 1.2 and later then make the shared files writable.
+func makeReadOnly(pod *corev1.Pod) {
+	for _, volume := range pod.Spec.Volumes {
+		if job.IsOurs(volume) {
+			volume.CSI.ReadOnly = new(true)
+		}
+	}
+}
+
 // forgetMounts takes off what an earlier pass, perhaps on a pod that this one is a copy of, added and this one may not.
 func forgetMounts(pod *corev1.Pod, volumes int) {
 	_, linked := pod.Annotations[v1alpha1.AnnotationLinks]

@@ -4,12 +4,15 @@ package inject
 import (
 	"context"
 	"fmt"
+	"net/http"
 	"slices"
 	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/validation"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
@@ -17,6 +20,8 @@ import (
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/pin"
 	"github.com/jobcache/jobcache/controllers/placement"
+	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/controllers/validate"
 )
 
 // Path is where the webhook is served.
@@ -31,8 +36,28 @@ type Webhook struct {
 	BaseURI string
 }
 
+// warningsKey finds in a context the warnings of its request, since an admission.Defaulter cannot return any.
+type warningsKey struct{}
+
+// Handler returns what is served at Path.
+func (w *Webhook) Handler(scheme *runtime.Scheme) http.Handler {
+	defaulter := admission.WithDefaulter[*corev1.Pod](scheme, w).Handler
+	return &admission.Webhook{Handler: admission.HandlerFunc(func(ctx context.Context, request admission.Request) admission.Response {
+		var warnings []string
+		response := defaulter.Handle(context.WithValue(ctx, warningsKey{}, &warnings), request)
+		return response.WithWarnings(warnings...)
+	})}
+}
+
+func warn(ctx context.Context, more ...string) {
+	if warnings, ok := ctx.Value(warningsKey{}).(*[]string); ok {
+		*warnings = append(*warnings, more...)
+	}
+}
+
 // Default implements admission.Defaulter.
 func (w *Webhook) Default(ctx context.Context, pod *corev1.Pod) error {
+	makeReadOnly(pod)
 	name, labelled := pod.Labels[v1alpha1.LabelUse]
 	if !labelled {
 		return nil
@@ -40,6 +65,7 @@ func (w *Webhook) Default(ctx context.Context, pod *corev1.Pod) error {
 	if name == "" {
 		return fmt.Errorf("the label %s is empty; set it to the name of a JobCache, or remove it", v1alpha1.LabelUse)
 	}
+	warn(ctx, validate.PodWarnings(&pod.ObjectMeta)...)
 	// Every refusal names the JobCache, which is how `kubectl jobcache status` finds it.
 	err := w.inject(ctx, pod)
 	if named := fmt.Sprintf("JobCache %q", name); err != nil && !strings.Contains(err.Error(), named) {
@@ -67,7 +93,16 @@ func (w *Webhook) inject(ctx context.Context, pod *corev1.Pod) error {
 		if layouts[i], err = w.layout(ctx, podsJob, name, waitUntil); err != nil {
 			return fmt.Errorf("%s: %w", namedBy(i), err)
 		}
+		if layouts[i].guessed {
+			missing := fmt.Errorf("%s: %w", namedBy(i), revision.Missing(client.ObjectKey{Namespace: pod.Namespace, Name: name}))
+			if retriedIfRefused(pod) {
+				return missing
+			}
+			warn(ctx, missing.Error()+". The pod waits until then")
+		}
 	}
+	guessLayouts(pod, layouts)
+	removeWrongGuesses(pod, layouts)
 	if err := layouts[0].checkSplit(pod); err != nil {
 		return err
 	}
@@ -79,7 +114,9 @@ func (w *Webhook) inject(ctx context.Context, pod *corev1.Pod) error {
 		return err
 	}
 	setEnvironment(pod, chosen, layouts)
+	excludeFromBackup(pod)
 	job.Stamp(pod, podsJob)
+	holdForJobCaches(pod, layouts)
 	placement.Admit(pod, layouts[0].strategy)
 	return nil
 }
@@ -133,8 +170,11 @@ func userList(text string) []string { return strings.Fields(strings.ReplaceAll(t
 
 // checkSplit refuses split annotations that are malformed, or that name none of the items.
 func (l *layout) checkSplit(pod *corev1.Pod) error {
+	if l.guessed {
+		return nil // The placer reports a split that it cannot use.
+	}
 	split, err := placement.SplitOf(pod, l.mountPath)
-	if split == nil || l.partial {
+	if split == nil || l.invalid != nil {
 		return err
 	}
 	if names := l.names(); !slices.Contains(names, split.Item) {

@@ -47,14 +47,14 @@ func Gated(pod *corev1.Pod) bool {
 	return slices.Contains(pod.Spec.SchedulingGates, gate)
 }
 
-// kueueGates are the only gates that we wait for without limit. Kueue may add a node selector as it lifts one,
+// kueueGates are the only others' gates that we wait for without limit. Kueue may add a node selector as it lifts one,
 // and never waits for ours. Any other gate's owner may be waiting for its own to be the last.
 var kueueGates = []string{"kueue.x-k8s.io/admission", "kueue.x-k8s.io/topology", "kueue.x-k8s.io/elastic-job"}
 
-// due reports whether a pod has our gate, and none of Kueue's.
+// due reports whether a pod has our gate, and waits neither for its JobCache nor for Kueue.
 func due(pod *corev1.Pod) bool {
 	return Gated(pod) && !slices.ContainsFunc(pod.Spec.SchedulingGates, func(other corev1.PodSchedulingGate) bool {
-		return slices.Contains(kueueGates, other.Name)
+		return other.Name == v1alpha1.GateJobCache || slices.Contains(kueueGates, other.Name)
 	})
 }
 

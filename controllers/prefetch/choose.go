@@ -22,14 +22,23 @@ import (
 
 const agentGrace = 5 * time.Minute
 
+// NodeSelector parses spec's node selector. With none, every node matches.
+func NodeSelector(spec *v1alpha1.Prefetch) (labels.Selector, error) {
+	if spec.NodeSelector == nil {
+		return labels.Everything(), nil
+	}
+	selector, err := metav1.LabelSelectorAsSelector(spec.NodeSelector)
+	if err != nil {
+		return nil, fault.New(fault.InvalidSpec, "correct prefetch.nodeSelector: %w", err)
+	}
+	return selector, nil
+}
+
 // eligible returns the nodes that spec admits. They are the cache's own: do not change them.
 func (r *Reconciler) eligible(ctx context.Context, spec *v1alpha1.Prefetch, asked requests) ([]corev1.Node, error) {
-	selector := labels.Everything()
-	if spec.NodeSelector != nil {
-		var err error
-		if selector, err = metav1.LabelSelectorAsSelector(spec.NodeSelector); err != nil {
-			return nil, fault.New(fault.InvalidSpec, "correct prefetch.nodeSelector: %w", err)
-		}
+	selector, err := NodeSelector(spec)
+	if err != nil {
+		return nil, err
 	}
 	var nodes corev1.NodeList
 	if err := r.Client.List(ctx, &nodes, client.MatchingLabelsSelector{Selector: selector}, client.UnsafeDisableDeepCopy); err != nil {

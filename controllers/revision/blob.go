@@ -11,10 +11,12 @@ import (
 // maxVersion bounds what a server can make us store for an item.
 const maxVersion = 2048
 
+var errFilteredFile = fault.New(fault.InvalidSpec, "include and exclude choose among a directory's files, but this is one file; remove them, or name the directory")
+
 func (r *Request) pinBlob(item *Item, namespace string, found source.Resolution) error {
 	blob := found.Blobs[0]
 	if r.location.filtered() {
-		return fault.New(fault.InvalidSpec, "include and exclude choose among a directory's files, but this is one file; remove them, or name the directory")
+		return errFilteredFile
 	}
 	if len(blob.Version) > maxVersion {
 		return fault.New(fault.TooLarge, "the source's version of it has %d bytes, and the limit is %d; have the server send a shorter ETag", len(blob.Version), maxVersion)

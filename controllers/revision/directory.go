@@ -8,13 +8,22 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-func (r *Request) pinDirectory(item *Item, found source.Resolution) ([]byte, error) {
+// checkDirectory refuses the settings that only a file can have.
+func (r *Request) checkDirectory() error {
 	switch {
 	case r.Archive:
-		return nil, fault.New(fault.InvalidSpec, "it is a directory, not an archive; list it under files, or add /<path> to the URI to name an archive in it")
+		return fault.New(fault.InvalidSpec, "it is a directory, not an archive; list it under files, or add /<path> to the URI to name an archive in it")
 	case r.sha256 != "":
-		return nil, fault.New(fault.InvalidSpec, "it is a directory, and sha256 is for one file; remove sha256")
-	case found.Listing.Files == 0 && r.location.filtered():
+		return fault.New(fault.InvalidSpec, "it is a directory, and sha256 is for one file; remove sha256")
+	}
+	return nil
+}
+
+func (r *Request) pinDirectory(item *Item, found source.Resolution) ([]byte, error) {
+	if err := r.checkDirectory(); err != nil {
+		return nil, err
+	}
+	if found.Listing.Files == 0 && r.location.filtered() {
 		return nil, fault.New(fault.NotFound, "include and exclude leave none of its files; correct the patterns")
 	}
 	files, digest := found.Listing, found.Listing.Digest

@@ -16,10 +16,12 @@ import (
 
 const rangeTimeout = 15 * time.Second
 
+var errNoOnDemand = fault.New(fault.InvalidSpec, "fetchPolicy OnDemand is turned off in this cluster; use Eager, or set the chart's onDemand.enabled")
+
 // checkOnDemand refuses an item whose pages could not be fetched apart and be known to belong together.
 func (r *Resolver) checkOnDemand(ctx context.Context, network *source.Network, request Request, secret source.Secret, blobs listing.Blobs) error {
 	if r.NoOnDemand {
-		return fault.New(fault.InvalidSpec, "fetchPolicy OnDemand is turned off in this cluster; use Eager, or set the chart's onDemand.enabled")
+		return errNoOnDemand
 	}
 	var largest content.Blob
 	for blob, err := range blobs {

@@ -107,17 +107,19 @@ func (d *doctor) noteUnready(verdict Verdict, pods []corev1.Pod) {
 	}
 }
 
-// webhook has the API server call it, with a dry run of a pod that it must refuse.
+// webhook has the API server call it, with a dry run of a pod that it must refuse, since its label is empty.
 func (d *doctor) webhook(ctx context.Context) (string, error) {
 	name := "jobcache-doctor-" + strings.ToLower(rand.Text())
 	err := d.Client.Create(ctx, &corev1.Pod{
-		ObjectMeta: metav1.ObjectMeta{Namespace: d.Namespace, Name: name, Labels: map[string]string{v1alpha1.LabelUse: name}},
+		ObjectMeta: metav1.ObjectMeta{Namespace: d.Namespace, Name: name, Labels: map[string]string{v1alpha1.LabelUse: ""}},
 		Spec:       corev1.PodSpec{Containers: []corev1.Container{{Name: "probe", Image: "none"}}},
 	}, client.DryRunAll)
 	switch {
 	case err == nil:
 		d.note(Failed, "a labelled pod would start without its items", install)
-	case strings.Contains(err.Error(), "there is no JobCache"):
+	case strings.Contains(err.Error(), `"inject.jobcache.dev" denied the request`):
+	case strings.Contains(err.Error(), "'jobcache-pods'"):
+		d.note(Failed, "it is not called, so labelled pods are refused", install)
 	case strings.Contains(err.Error(), `failed calling webhook "inject.jobcache.dev"`):
 		d.note(Failed, err.Error(), "get a controller ready, and let the control plane reach port 9443 of its pods through any firewall")
 	default:

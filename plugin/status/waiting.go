@@ -115,6 +115,9 @@ func (r *Report) pinnedElsewhere(pod *corev1.Pod) bool {
 
 func whyUnscheduled(pod *corev1.Pod) string {
 	for _, gate := range pod.Spec.SchedulingGates {
+		if gate.Name == v1alpha1.GateJobCache {
+			return "it waits for these JobCaches to exist and be valid: " + pod.Annotations[v1alpha1.AnnotationAwaited]
+		}
 		if gate.Name != v1alpha1.GatePlacement {
 			return fmt.Sprintf("the scheduling gate %s holds it, which is not jobcache's", gate.Name)
 		}

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"regexp"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -115,7 +116,11 @@ func TestChartUninstallStrandsNothing(t *testing.T) {
 
 	_, err := sandbox.Run("helm", "uninstall", sandbox.Release, "--namespace", sandbox.Release)
 	require.Error(t, err)
-	assert.Contains(t, w.Kubectl(t, "logs", "job/jobcache-uninstall-check", "--namespace", sandbox.Release), w.ns+"/user")
+	assert.ErrorContains(t, err, w.ns+"/user")
+	rollback := regexp.MustCompile(`helm (rollback jobcache \d+ --namespace jobcache)`).FindStringSubmatch(err.Error())
+	require.NotNil(t, rollback, "Helm printed no remedy: %v", err)
+	w.Helm(t, strings.Fields(rollback[1])...)
+	w.reinstall(nil)
 	assert.Equal(t, "rows", w.Exec(t, pod, "cat /jobcache/table"))
 
 	w.Delete(t, pod)
@@ -123,7 +128,8 @@ func TestChartUninstallStrandsNothing(t *testing.T) {
 	w.Helm(t, "uninstall", sandbox.Release, "--namespace", sandbox.Release)
 	sandbox.Eventually(t, "only the JobCaches to be left", func(context.Context) error {
 		left := w.Kubectl(t, "get", "--output", "name", "--namespace", sandbox.Release,
-			"all,secrets,configmaps,controllerrevisions,leases,roles,clusterroles,clusterrolebindings,crds,csidrivers,mutatingwebhookconfigurations,validatingadmissionpolicies")
+			"all,secrets,configmaps,controllerrevisions,leases,roles,clusterroles,clusterrolebindings,crds,csidrivers,"+
+				"mutatingwebhookconfigurations,validatingwebhookconfigurations,validatingadmissionpolicies,validatingadmissionpolicybindings")
 		for name := range strings.Lines(left) {
 			if !strings.Contains(name, "/jobcaches.") && (strings.Contains(name, "jobcache") || strings.Contains(name, "/pin-") || strings.Contains(name, "/revision-")) {
 				return fmt.Errorf("%s is left", name)

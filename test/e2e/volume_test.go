@@ -121,12 +121,6 @@ func TestRootCannotWriteInAVolumeThatItNamesItself(t *testing.T) {
 	assert.Empty(t, w.mounts(pod))
 }
 
-func TestPodThatNamesAMissingJobCacheIsRefused(t *testing.T) {
-	t.Parallel()
-	w := newWorld(t)
-	require.ErrorContains(t, w.Client.Create(t.Context(), w.pod("lost", "nowhere", "true")), `no JobCache "nowhere"`)
-}
-
 func TestBadItemSaysWhyAndItsPodStartsOnceFixed(t *testing.T) {
 	t.Parallel()
 	archive, digest := packedTree(t, 20)

@@ -65,6 +65,13 @@ spec:
       containers:
         - name: {{ .step }}
           {{- include "jobcache.image" $ | nindent 10 }}
-          args: [uninstall, {{ .step }}{{ if eq .step "clean" }}, --namespace={{ $.Release.Namespace }}{{ end }}]
+          args:
+            - uninstall
+            - {{ .step }}
+            - --namespace={{ $.Release.Namespace }}
+            {{- if eq .step "check" }}
+            - --release={{ $.Release.Name }}
+            - --revision={{ $.Release.Revision }}
+            {{- end }}
           {{- include "jobcache.restricted" $ | nindent 10 }}
 {{- end }}

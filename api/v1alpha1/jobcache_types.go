@@ -105,7 +105,7 @@ type JobCacheSpec struct {
 // Item is what files and archives have in common.
 type Item struct {
 	// uri says where the item is: http, https, hdfs, webhdfs, swebhdfs, s3, s3a, hf or oci.
-	// A #fragment sets its name.
+	// A #fragment sets its name, or a digest to verify, as in #sha256=HEX.
 	// +kubebuilder:validation:MinLength=1
 	// +kubebuilder:validation:MaxLength=4096
 	// +required

@@ -129,7 +129,7 @@ spec:
                     uri:
                       description: |-
                         uri says where the item is: http, https, hdfs, webhdfs, swebhdfs, s3, s3a, hf or oci.
-                        A #fragment sets its name.
+                        A #fragment sets its name, or a digest to verify, as in #sha256=HEX.
                       maxLength: 4096
                       minLength: 1
                       type: string
@@ -211,7 +211,7 @@ spec:
                     uri:
                       description: |-
                         uri says where the item is: http, https, hdfs, webhdfs, swebhdfs, s3, s3a, hf or oci.
-                        A #fragment sets its name.
+                        A #fragment sets its name, or a digest to verify, as in #sha256=HEX.
                       maxLength: 4096
                       minLength: 1
                       type: string

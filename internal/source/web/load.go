@@ -25,6 +25,26 @@ func mayMeanBusy(resp *http.Response) bool {
 	return (resp.StatusCode/100 == 4 || resp.StatusCode == http.StatusServiceUnavailable) && resp.Header.Get("Retry-After") == ""
 }
 
+// closeIdleWhileQueued is for the time that a request awaits its answer. A server that serves one connection at a
+// time would otherwise wait on an idle one of ours, and not get to that request.
+func (f *file) closeIdleWhileQueued() (stop func()) {
+	stopped := make(chan struct{})
+	timer := time.AfterFunc(queuedAfter, func() {
+		for {
+			f.transport.CloseIdleConnections()
+			select {
+			case <-time.After(queuedAfter / 4):
+			case <-stopped:
+				return
+			}
+		}
+	})
+	return func() {
+		timer.Stop()
+		close(stopped)
+	}
+}
+
 // load counts the requests that are open.
 type load struct {
 	mu          sync.Mutex

@@ -140,11 +140,9 @@ func (f *file) send(ctx context.Context, r request) (*http.Response, error) {
 			source.RequestSent(ctx, r.to.url.Host)
 		},
 	})
-	// A server that serves one connection at a time would wait on an idle one of ours, and never get to this.
-	unblock := time.AfterFunc(queuedAfter, f.transport.CloseIdleConnections)
-	defer unblock.Stop()
-
+	stop := f.closeIdleWhileQueued()
 	resp, err := f.transport.RoundTrip(f.build(r).WithContext(traced))
+	stop()
 	if err != nil {
 		err = source.TransportFault(&url.Error{Op: "Get", URL: source.Redact(r.to.url), Err: err})
 		if sent.conn != nil {

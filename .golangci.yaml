@@ -27,7 +27,7 @@ linters:
           files: ["**/plugin/**", "!$test"]
           deny:
             - {pkg: github.com/jobcache/jobcache/agent, desc: "the plugin builds without cgo, and for macOS"}
-            - {pkg: github.com/jobcache/jobcache/internal/unpack, desc: "the plugin builds without cgo, and for macOS"}
+            - {pkg: github.com/jobcache/jobcache/agent/unpack, desc: "the plugin builds without cgo, and for macOS"}
         store:
           files: ["**/agent/store/**"]
           deny:

@@ -16,8 +16,9 @@ import (
 	ctrlmetrics "sigs.k8s.io/controller-runtime/pkg/metrics"
 
 	"github.com/jobcache/jobcache/agent/brokerclient"
+	"github.com/jobcache/jobcache/agent/budget"
 	"github.com/jobcache/jobcache/agent/csi"
-	"github.com/jobcache/jobcache/agent/fetch"
+	"github.com/jobcache/jobcache/agent/fill"
 	"github.com/jobcache/jobcache/agent/localize"
 	"github.com/jobcache/jobcache/agent/metrics"
 	"github.com/jobcache/jobcache/agent/mount"
@@ -25,9 +26,11 @@ import (
 	"github.com/jobcache/jobcache/agent/peer"
 	"github.com/jobcache/jobcache/agent/prefetch"
 	"github.com/jobcache/jobcache/agent/report"
+	"github.com/jobcache/jobcache/agent/scrub"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/agent/taint"
 	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/source/schemes"
 )
 
 // Options configure the agent.
@@ -42,7 +45,9 @@ type Options struct {
 	Disks     []store.Disk
 	MinFree   store.Amount
 	Retention time.Duration
-	Network   *source.Network
+	// ScrubInterval is how often each entry's bytes are checked. If it is 0, they never are.
+	ScrubInterval time.Duration
+	Network       *source.Network
 
 	BrokerURL, BrokerTokenFile string
 	// PeerAddress is where to serve other agents. If it is empty, this one neither gives nor takes.
@@ -74,14 +79,14 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 
 	counts := metrics.New(ctrlmetrics.Registry, cache.Stats)
 	broker := &brokerclient.Client{URL: options.BrokerURL, TokenFile: options.BrokerTokenFile, CABundle: caBundle(mgr.GetAPIReader())}
-	network := options.Network.WithLocator(brokerclient.NewLocator(broker))
-	fetcher := &fetch.Fetcher{Broker: broker, Network: network, Metrics: counts}
+	open := schemes.Opener(options.Network.WithLocator(brokerclient.NewLocator(broker)))
+	filler := &fill.Filler{Broker: broker, Open: open, Budget: budget.New(), Metrics: counts}
 	if options.PeerAddress != "" {
-		fetcher.Peers = peer.New(broker, cache, counts.SentToPeer)
+		filler.Peers = peer.New(broker, cache, counts.SentToPeer)
 	}
-	entries.Requested = (&prefetch.Prefetcher{Lifetime: ctx, Store: cache, Broker: broker, Fill: fetcher.For}).Request
+	entries.Requested = (&prefetch.Prefetcher{Lifetime: ctx, Store: cache, Broker: broker, Fill: filler.For}).Request
 	onDemand := &ondemand.Service{
-		Dir: options.KeeperDir, Store: cache, Broker: broker, Network: network, Metrics: counts,
+		Dir: options.KeeperDir, Store: cache, Broker: broker, Open: open, Budget: filler.Budget, Metrics: counts,
 		Log: log.FromContext(ctx).WithName("ondemand"), Patience: ondemand.DefaultPatience,
 	}
 	// The keeper must get the mounts that are made while the CSI server stops.
@@ -90,7 +95,7 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 	registered := make(chan struct{})
 	server := &csi.Server{
 		NodeName: options.NodeName, KubeletDir: options.KubeletDir, Registered: func() { close(registered) },
-		Localizer: &localize.Localizer{Store: cache, Broker: broker, Fill: fetcher.For, OnDemand: onDemand, Metrics: counts},
+		Localizer: &localize.Localizer{Store: cache, Broker: broker, Fill: filler.For, OnDemand: onDemand, Metrics: counts},
 	}
 	err = errors.Join(
 		onDemand.Start(untilReturn),
@@ -105,14 +110,19 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 	}
 
 	group, ctx := errgroup.WithContext(ctx)
-	if fetcher.Peers != nil {
+	if filler.Peers != nil {
 		listener, err := net.Listen("tcp", options.PeerAddress)
 		if err != nil {
 			return err
 		}
-		group.Go(func() error { return fetcher.Peers.Serve(ctx, listener) })
+		group.Go(func() error { return filler.Peers.Serve(ctx, listener) })
 	}
 	group.Go(func() error { return cache.Run(ctx) })
+	scrubber := &scrub.Scrubber{
+		Interval: options.ScrubInterval, Store: cache, Filler: filler, Broker: broker, Metrics: counts,
+		PagesDamaged: onDemand.Retire,
+	}
+	group.Go(func() error { return scrubber.Run(log.IntoContext(ctx, log.FromContext(ctx).WithName("scrub"))) })
 	group.Go(func() error { return server.Run(ctx) })
 	group.Go(func() error { return mgr.Start(ctx) })
 	return group.Wait()

@@ -161,6 +161,7 @@ func addParts(ctx context.Context, mgr manager.Manager, c kube.Client, keeper *c
 	return errors.Join(
 		mgr.Add(pinner.AtBinding(mgr.GetCache())),
 		(&inject.Gate{Webhook: injector, Events: events}).Setup(ctx, mgr),
+		mgr.Add(manager.RunnableFunc(lines.RecordManifests)),
 		(&pin.Restorer{Pinner: pinner}).Setup(mgr),
 		(&status.Reconciler{Writer: writer, Checker: checker}).Setup(mgr),
 		(&placement.Placer{Client: c, Pinner: pinner, Revisions: revisions, Access: access, Events: events}).Setup(mgr),

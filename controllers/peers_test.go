@@ -12,11 +12,14 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/peers"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/entryobject"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/peercert"
 )
@@ -26,6 +29,7 @@ type fetcher struct {
 	*agent
 	pod    *corev1.Pod
 	ticket uint64
+	want   brokerapi.Want
 }
 
 // fleet is nodes that take turns at the replicas. Nothing dials the addresses in its EndpointSlice.
@@ -59,7 +63,7 @@ func (tn *tenant) fleet(spec v1alpha1.JobCacheSpec, zones ...string) *fleet {
 
 func (n *fetcher) ask(key content.Key, avoid ...string) (answer brokerapi.Peers, err error) {
 	for {
-		request := brokerapi.PeersRequest{AccessRequest: brokerapi.AccessRequest{Claim: claimOf(n.pod), Key: key}, Ticket: n.ticket, Avoid: avoid}
+		request := brokerapi.PeersRequest{AccessRequest: brokerapi.AccessRequest{Claim: claimOf(n.pod), Key: key}, Ticket: n.ticket, Avoid: avoid, Want: n.want}
 		request.PublicKey = make([]byte, ed25519.PublicKeySize)
 		answer = brokerapi.Peers{}
 		if err = n.call(brokerapi.PathPeers, request, &answer); err != nil {
@@ -86,6 +90,73 @@ func (f *fleet) awaitParents(n *fetcher, avoid []string, want ...*fetcher) {
 		}
 		assert.Equal(c, wanted, got)
 	})
+}
+
+// join puts a node in line, and returns its answer.
+func (f *fleet) join(n *fetcher) brokerapi.Peers {
+	f.Helper()
+	n.ticket = 0
+	answer, err := n.ask(f.entry.Key)
+	require.NoError(f, err)
+	return answer
+}
+
+// finish reports that a node has the whole entry.
+func (f *fleet) finish(n *fetcher, manifestDigest string, packedBytes int64) {
+	f.Helper()
+	object := entryobject.New(n.node, f.entry)
+	require.NoError(f, client.IgnoreAlreadyExists(cluster.api.Create(f.Context(), object.DeepCopy())))
+	// An update would conflict with the controller's annotations.
+	patch := fmt.Appendf(nil, `{"status": {"manifestDigest": %q, "packedBytes": %d, "conditions": [
+		{"type": "Ready", "status": "True", "reason": "Cached", "message": "", "lastTransitionTime": "2020-01-01T00:00:00Z"}]}}`,
+		manifestDigest, packedBytes)
+	require.NoError(f, cluster.api.Status().Patch(f.Context(), object, client.RawPatch(types.MergePatchType, patch)))
+}
+
+func (f *fleet) awaitManifest(n *fetcher, want string) {
+	f.Helper()
+	eventually(f.T, func(c *assert.CollectT) {
+		answer, err := n.ask(f.entry.Key)
+		require.NoError(c, err)
+		assert.Equal(c, want, answer.ManifestDigest)
+	})
+}
+
+func TestOnlyNodesThatFetchedAnEntryServeItAndOnlyTheOriginsManifestCounts(t *testing.T) {
+	tn := newTenant(t)
+	f := tn.fleet(files(tn.serve("model", "weights")), "", "", "", "", "")
+	claimant, first, liar, follower, me := f.nodes[0], f.nodes[1], f.nodes[2], f.nodes[3], f.nodes[4]
+	cacheEntry := func(n *fetcher) *v1alpha1.CacheEntry {
+		return &v1alpha1.CacheEntry{ObjectMeta: metav1.ObjectMeta{Name: v1alpha1.CacheEntryName(n.node.Name, string(f.entry.Key))}}
+	}
+
+	f.finish(claimant, "right", 0)
+	answer := f.join(first)
+	require.Empty(t, answer.Parents, "a node that only says that it has the entry is no peer")
+	assert.NotEmpty(t, answer.Permit)
+	assert.Empty(t, f.join(liar).Permit)
+	assert.Empty(t, f.join(follower).Permit)
+
+	f.finish(liar, "a wrong one", 0)
+	f.finish(follower, "right", 0)
+	assert.Empty(t, f.join(me).ManifestDigest, "neither was sent to the origin")
+	f.finish(first, "right", 0)
+	f.awaitManifest(me, "right")
+	f.awaitParents(me, []string{first.node.Name}, follower)
+
+	// The record outlasts the first node's copy, and a node that goes to the origin later cannot replace it.
+	eventually(t, func(c *assert.CollectT) {
+		object := cacheEntry(follower)
+		require.NoError(c, cluster.api.Get(t.Context(), client.ObjectKeyFromObject(object), object))
+		assert.Equal(c, "right", object.Annotations["jobcache.dev/manifest"])
+	})
+	require.NoError(t, cluster.api.Delete(t.Context(), cacheEntry(first)))
+	liar.want = brokerapi.NoPeers
+	require.NotEmpty(t, f.join(liar).Permit)
+	f.finish(liar, "a second wrong one", 0)
+	f.join(me)
+	f.awaitManifest(me, "right")
+	f.awaitParents(me, nil, follower)
 }
 
 func TestNodesThatMissTogetherAgreeOnOneForTheOrigin(t *testing.T) {
@@ -129,11 +200,9 @@ func TestPeersAreNearAliveAndAbleToLend(t *testing.T) {
 	tn := newTenant(t)
 	f := tn.fleet(v1alpha1.JobCacheSpec{Archives: []v1alpha1.Archive{{Item: v1alpha1.Item{URI: tn.serve("env.tar", "packed")}}}}, "a", "b", "b")
 	far, near, me := f.nodes[0], f.nodes[1], f.nodes[2]
-	holds := func(n *fetcher, packedBytes int64) {
-		object := n.report(f.entry, v1alpha1.ReasonCached, "")
-		object.Status.PackedBytes = packedBytes
-		require.NoError(t, cluster.api.Status().Update(t.Context(), object))
-	}
+	f.join(far)
+	f.join(near)
+	holds := func(n *fetcher, packedBytes int64) { f.finish(n, "the manifest", packedBytes) }
 	holds(far, 1)
 	holds(near, 1)
 	f.awaitParents(me, nil, near)
@@ -141,6 +210,9 @@ func TestPeersAreNearAliveAndAbleToLend(t *testing.T) {
 
 	holds(near, 0)
 	f.awaitParents(me, nil, far)
+	me.want = brokerapi.Unpacked
+	f.awaitParents(me, nil, near)
+	me.want = 0
 	tn.edit(f.slice, func() { f.slice.Endpoints[0].Conditions.Serving = new(false) })
 	f.awaitParents(me, nil)
 
@@ -180,10 +252,10 @@ func TestGrantIsOnlyForAClaimOfThatNode(t *testing.T) {
 		return certificate
 	}
 	assert.Equal(t, []string{peercert.ServerName(stranger.node.Name)}, parse(identity.Certificate).DNSNames)
-	require.NoError(t, parse(answer.Grant).CheckSignatureFrom(parse(identity.Authority)))
-	grant, err := peercert.GrantOf(parse(answer.Grant))
+	require.NoError(t, parse(answer.ClientCert).CheckSignatureFrom(parse(identity.Authority)))
+	grant, err := peercert.ClientOf(parse(answer.ClientCert))
 	require.NoError(t, err)
-	assert.Equal(t, peercert.Grant{Node: mine.node.Name, Key: f.entry.Key, Ticket: answer.Ticket}, grant)
+	assert.Equal(t, peercert.Client{Node: mine.node.Name, Key: f.entry.Key, Ticket: answer.Ticket}, grant)
 
 	_, err = stranger.ask(f.entry.Key)
 	assert.Equal(t, brokerapi.ClaimEnded, fault.ReasonOf(err), "another node's pod")

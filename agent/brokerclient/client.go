@@ -8,7 +8,6 @@ import (
 	"crypto/x509"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -28,7 +27,7 @@ const (
 	callTimeout   = time.Minute
 )
 
-// Client calls the broker. An error with the reason fault.Internal is a passing one: call again.
+// Client calls the broker. If that gives no answer, the error is fault.ControllerUnavailable.
 type Client struct {
 	// URL is the broker's scheme, host and port.
 	URL string
@@ -56,15 +55,22 @@ func (c *Client) Settle(ctx context.Context, request brokerapi.SettleRequest) er
 	return c.call(ctx, brokerapi.PathSettle, request, &struct{}{})
 }
 
-// Access returns what it takes to fetch an entry.
+var errPending = fault.New(brokerapi.Pending, "the broker has not been asked yet")
+
+// Access returns what it takes to fetch an entry. It waits while the controller is asking the source.
 func (c *Client) Access(ctx context.Context, request brokerapi.AccessRequest) (access brokerapi.Access, err error) {
-	err = c.call(ctx, brokerapi.PathAccess, request, &access)
+	for err = errPending; fault.ReasonOf(err) == brokerapi.Pending; {
+		err = c.call(ctx, brokerapi.PathAccess, request, &access)
+	}
 	return access, err
 }
 
 // Listing opens the packed listing of an entry whose Access has none. ctx bounds the transfer.
-func (c *Client) Listing(ctx context.Context, request brokerapi.AccessRequest) (io.ReadCloser, error) {
-	return c.open(ctx, brokerapi.PathListing, request)
+func (c *Client) Listing(ctx context.Context, request brokerapi.AccessRequest) (body io.ReadCloser, err error) {
+	for err = errPending; fault.ReasonOf(err) == brokerapi.Pending; {
+		body, err = c.open(ctx, brokerapi.PathListing, request)
+	}
+	return body, err
 }
 
 // Prefetch returns the entry that a JobCache asks this node for.
@@ -76,6 +82,11 @@ func (c *Client) Prefetch(ctx context.Context, request brokerapi.AccessRequest) 
 // ReadFailed has a pod told why its read failed.
 func (c *Client) ReadFailed(ctx context.Context, failure brokerapi.ReadFailure) error {
 	return c.call(ctx, brokerapi.PathReadFailed, failure, &struct{}{})
+}
+
+// Damaged has a pod told that its files were damaged on the disk, or have been repaired.
+func (c *Client) Damaged(ctx context.Context, damage brokerapi.Damage) error {
+	return c.call(ctx, brokerapi.PathDamaged, damage, &struct{}{})
 }
 
 // Identity returns the certificates with which the agent serves its peers.
@@ -98,14 +109,17 @@ func (c *Client) call(ctx context.Context, path string, in, out any) error {
 		return err
 	}
 	defer body.Close()
-	return json.NewDecoder(body).Decode(out)
+	if err := json.NewDecoder(body).Decode(out); err != nil {
+		return fault.New(fault.ControllerUnavailable, "the jobcache controller's answer was cut short: %w", err)
+	}
+	return nil
 }
 
 // open returns the body of a successful answer.
 func (c *Client) open(ctx context.Context, path string, in any) (io.ReadCloser, error) {
 	response, err := c.post(ctx, path, in)
 	if err != nil {
-		return nil, fmt.Errorf("the jobcache controller cannot be reached: %w", err)
+		return nil, fault.New(fault.ControllerUnavailable, "the jobcache controller cannot be reached: %w", err)
 	}
 	if response.StatusCode == http.StatusOK {
 		return response.Body, nil
@@ -113,7 +127,10 @@ func (c *Client) open(ctx context.Context, path string, in any) (io.ReadCloser, 
 	defer response.Body.Close()
 	var answer brokerapi.Error
 	if err := json.NewDecoder(response.Body).Decode(&answer); err != nil || answer.Reason == "" {
-		return nil, fmt.Errorf("the jobcache controller answered %s", response.Status)
+		return nil, fault.New(fault.ControllerUnavailable, "the jobcache controller answered %s", response.Status)
+	}
+	if answer.Reason == fault.Internal {
+		answer.Reason = fault.ControllerUnavailable
 	}
 	return nil, fault.New(answer.Reason, "%s", answer.Message)
 }

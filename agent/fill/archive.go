@@ -4,105 +4,59 @@ import (
 	"context"
 	"errors"
 	"io"
+	"io/fs"
 	"os"
+	"path/filepath"
 
+	"github.com/jobcache/jobcache/agent/blob"
+	"github.com/jobcache/jobcache/agent/unpack"
 	"github.com/jobcache/jobcache/internal/content"
-	"github.com/jobcache/jobcache/internal/download"
-	"github.com/jobcache/jobcache/internal/fault"
-	"github.com/jobcache/jobcache/internal/unpack"
 )
 
-// archive downloads to a spool, while one reader behind the download unpacks into dir and another verifies.
-func (f *filler) archive(ctx context.Context, dir string, blob content.Blob, wanted checksums) (download.Result, error) {
-	spool, err := os.OpenFile(f.spoolPath(blob), os.O_RDWR|os.O_CREATE, 0o600)
-	if err != nil {
-		return download.Result{}, err
-	}
-	defer spool.Close()
+// archiveError marks the failure to get a blob that is unpacked. A peer may still have its files.
+type archiveError struct{ error }
 
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	request := f.request(blob, spool, wanted, f.journalPath(blob))
-	request.Durable = f.keepsPacked() // The commit may flush the whole filesystem.
-	running := download.Start(ctx, request)
-	verified := make(chan error, 1)
-	go func() {
-		err := wanted.verify(running)
-		if err != nil {
-			cancel(err)
-		}
-		verified <- err
-	}()
-	unpackErr := f.unpackBehind(ctx, dir, running)
-	// A bad archive may be the sign of a wrong or changed file, which only the last byte tells.
-	if unpackErr != nil && fault.ReasonOf(unpackErr) != fault.BadArchive {
-		cancel(unpackErr)
+func (e archiveError) Unwrap() error { return e.error }
+
+// archive downloads a blob into a file of its own, and unpacks it into dir as it arrives.
+func (l *layout) archive(ctx context.Context, dir string, pinned content.Blob) (blob.Hashes, error) {
+	if err := makeEmptyDirectory(dir); err != nil {
+		return blob.Hashes{}, err
 	}
-	result, downloadErr := running.Wait()
-	for _, err := range []error{<-verified, downloadErr, unpackErr} {
-		if err != nil {
-			return download.Result{}, err
-		}
+	packed, err := os.OpenFile(l.packedPath(pinned), os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return blob.Hashes{}, err
 	}
-	if f.keepsPacked() {
-		return result, remove(f.journalPath(blob))
+	defer packed.Close()
+	hashes, err := l.download(ctx, pinned, packed, func(ctx context.Context, running *blob.Blob) error {
+		return unpack.Into(ctx, dir, arriving{&blob.Reader{Blob: running}}, unpack.Options{
+			StripComponents: l.entry.StripComponents, Grow: l.room.grow, GrowInodes: l.room.growUnpacked,
+		})
+	})
+	if err != nil {
+		return hashes, archiveError{err}
 	}
-	// Removed before the commit's flush, the packed bytes need never reach the disk.
-	return result, errors.Join(remove(f.journalPath(blob)), os.Remove(f.spoolPath(blob)))
+	if l.offered == nil { // Removed before the store's flush, the packed bytes need never reach the disk.
+		err = os.Remove(packed.Name())
+	}
+	return hashes, errors.Join(err, os.RemoveAll(l.journalPath(pinned)))
 }
 
-// unpackBehind unpacks into an emptied dir, and does so again whenever the download begins again.
-func (f *filler) unpackBehind(ctx context.Context, dir string, running *download.Download) error {
-	for {
-		if err := makeEmptyDirectory(dir); err != nil {
-			return err
-		}
-		var unpacked, inodes int64
-		in := arriving{Reader: running.Follow(), download: running}
-		err := unpack.Into(ctx, dir, in, unpack.Options{
-			StripComponents: f.entry.StripComponents,
-			Grow: func(bytes int64) error {
-				err := f.space.grow(bytes)
-				if err == nil {
-					unpacked += bytes
-				}
-				return err
-			},
-			GrowInodes: func(count int64) error {
-				inodes += count
-				return f.space.growInodes(count)
-			},
-		})
-		if err == nil || fault.ReasonOf(err) == fault.BadArchive {
-			_, _ = running.Wait() // The verdict holds only for bytes that stay. The caller reports a failure.
-		}
-		if !in.Stale() || ctx.Err() != nil {
-			return err
-		}
-		f.space.release(unpacked)
-		if err := f.space.growInodes(-inodes); err != nil {
-			return err
-		}
+// packedPath is in the packed directory if the blob is to stay for peers.
+func (l *layout) packedPath(pinned content.Blob) string {
+	if l.offered != nil {
+		return filepath.Join(l.staging.PackedDir(), blob.FileKey(pinned))
 	}
+	return filepath.Join(l.staging.ScratchDir(), "spool-"+blob.FileKey(pinned))
 }
 
 // arriving is a download as an unpack.Input.
-type arriving struct {
-	*download.Reader
-	download *download.Download
-}
+type arriving struct{ *blob.Reader }
 
-func (a arriving) Whole(ctx context.Context) (io.ReaderAt, int64, error) {
-	select {
-	case <-a.download.Done():
-	case <-ctx.Done():
-		return nil, 0, context.Cause(ctx)
-	}
-	result, err := a.download.Wait()
-	if err == nil && a.Stale() {
-		err = download.ErrRestarted
-	}
-	return a.download.File, result.Size, err
+// Whole need not watch its context, since the download ends with that too.
+func (a arriving) Whole(context.Context) (io.ReaderAt, int64, error) {
+	hashes, err := a.Blob.Wait()
+	return a.Blob.File, hashes.Size, err
 }
 
 func makeEmptyDirectory(path string) error {
@@ -113,8 +67,13 @@ func makeEmptyDirectory(path string) error {
 }
 
 func makeDataDirectory(path string) error {
-	if err := os.MkdirAll(path, content.DirectoryMode); err != nil {
+	return errors.Join(os.MkdirAll(path, content.DirectoryMode), os.Chmod(path, content.DirectoryMode))
+}
+
+// makeDirectoryIn creates a directory with the right mode whatever the umask, or takes the one that is there.
+func makeDirectoryIn(root *os.Root, name string) error {
+	if err := root.Mkdir(name, content.DirectoryMode); err != nil && !errors.Is(err, fs.ErrExist) {
 		return err
 	}
-	return os.Chmod(path, content.DirectoryMode)
+	return root.Chmod(name, content.DirectoryMode)
 }

@@ -7,10 +7,9 @@ import (
 	"hash"
 	"io"
 	"strings"
-	"sync"
 
+	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/internal/content"
-	"github.com/jobcache/jobcache/internal/download"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
 )
@@ -29,15 +28,15 @@ type checksum struct {
 // checksums has at most one of each algorithm.
 type checksums []checksum
 
-func checksumsOf(userSHA256 string, blob content.Blob) (checksums, error) {
+func checksumsOf(userSHA256 string, pinned content.Blob) (checksums, error) {
 	var wanted checksums
 	if userSHA256 != "" {
 		wanted = append(wanted, checksum{algorithm: algorithmSHA256, hex: strings.ToLower(userSHA256), fromUser: true})
 	}
-	if blob.Digest == "" {
+	if pinned.Digest == "" {
 		return wanted, nil
 	}
-	algorithm, digits, _ := strings.Cut(strings.ToLower(blob.Digest), ":")
+	algorithm, digits, _ := strings.Cut(strings.ToLower(strings.TrimPrefix(pinned.Digest, content.SelectionDigestPrefix)), ":")
 	switch {
 	case algorithm != algorithmSHA256 && algorithm != algorithmGitSHA1 && !source.IsDigest(algorithm, digits):
 		return nil, fault.New(fault.InvalidSpec, "the source gives a digest of kind %.20q, which cannot be verified: publish it with sha256", algorithm)
@@ -59,10 +58,8 @@ func (c checksum) compare(got string) error {
 	return fault.New(fault.ChecksumMismatch, "the source's bytes have %s %s, but the source lists %s: publish the file again, or check any proxy or mirror before it", c.algorithm, got, c.hex)
 }
 
-var copyBuffers = sync.Pool{New: func() any { return new([128 << 10]byte) }}
-
 // verify hashes behind the download. It returns the download's error, if that fails.
-func (wanted checksums) verify(running *download.Download) error {
+func (wanted checksums) verify(running *blob.Blob) error {
 	if len(wanted) == 0 {
 		return nil
 	}
@@ -74,9 +71,7 @@ func (wanted checksums) verify(running *download.Download) error {
 		}
 		writers[i] = hashes[i]
 	}
-	buffer := copyBuffers.Get().(*[128 << 10]byte)
-	defer copyBuffers.Put(buffer)
-	if _, err := io.CopyBuffer(io.MultiWriter(writers...), running.Follow(), buffer[:]); err != nil {
+	if _, err := blob.Copy(io.MultiWriter(writers...), &blob.Reader{Blob: running}); err != nil {
 		return err
 	}
 	for i, c := range wanted {
@@ -87,7 +82,7 @@ func (wanted checksums) verify(running *download.Download) error {
 	return nil
 }
 
-func (c checksum) start(running *download.Download) (hash.Hash, error) {
+func (c checksum) start(running *blob.Blob) (hash.Hash, error) {
 	if c.algorithm != algorithmGitSHA1 {
 		return source.NewHash(c.algorithm), nil
 	}

@@ -3,16 +3,15 @@ package fill
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"io/fs"
 	"iter"
 	"math"
 	"os"
-	"path/filepath"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/listing"
@@ -21,54 +20,48 @@ import (
 )
 
 const (
-	// directoryConnections bounds both the files in flight and the connections of all their ranges.
-	directoryConnections = 64
+	// filesAtOnce is how many of a directory's files are downloaded at once.
+	filesAtOnce = 64
 	// journalFrom is the size from which a directory's file is worth resuming midway.
 	journalFrom = 32 << 20
 )
 
 // tree is a directory being filled. Each step reads the listing anew, as that may not fit in memory.
 type tree struct {
-	*filler
+	*layout
 	root *os.Root
 	// files are the blobs that are served as they are.
-	files    listing.Blobs
-	receipts *receiptWriter
+	files listing.Blobs
 	// have marks the files that need no fetching.
 	have []bool
 	// byPath indexes the files and their parents. It is built only if there is something to reuse.
 	byPath *spill.Map
+
+	checkPredecessor  sync.Once
+	predecessorIntact bool
 }
 
-func (f *filler) directory(ctx context.Context, blobs listing.Blobs) (err error) {
+// directory makes a directory. earlier is the path of the records of an earlier try.
+func (l *layout) directory(ctx context.Context, blobs listing.Blobs, earlier string) error {
 	needs, err := measure(ctx, blobs)
 	if err != nil {
 		return err
 	}
-	if err := f.space.grow(needs.bytes); err != nil {
+	if err := l.room.grow(needs.bytes); err != nil {
 		return err
 	}
-	if err := f.space.growInodes(int64(needs.files + needs.parents + needs.workFiles)); err != nil {
+	if err := l.room.growInodes(int64(needs.files + needs.parents + needs.workFiles)); err != nil {
 		return err
 	}
-	if err := makeDataDirectory(f.staging.DataPath()); err != nil {
+	if err := makeDataDirectory(l.staging.DataPath()); err != nil {
 		return err
 	}
-	t := &tree{filler: f, files: withoutLayers(blobs), have: make([]bool, needs.files)}
+	t := &tree{layout: l, files: withoutLayers(blobs), have: make([]bool, needs.files)}
 	defer t.dropIndex()
-	if t.root, err = os.OpenRoot(f.staging.DataPath()); err != nil {
+	if t.root, err = os.OpenRoot(l.staging.DataPath()); err != nil {
 		return err
 	}
 	defer t.root.Close()
-
-	earlier := filepath.Join(f.staging.ScratchDir(), receiptsName)
-	if err := os.Rename(filepath.Join(f.staging.MetaDir(), receiptsName), earlier); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	if t.receipts, err = createReceipts(f.staging.MetaDir()); err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, t.receipts.close()) }()
 
 	if err := t.keepFinished(ctx, earlier); err != nil {
 		return err
@@ -96,7 +89,7 @@ func (f *filler) directory(ctx context.Context, blobs listing.Blobs) (err error)
 type directoryNeeds struct {
 	// parents counts the directories below the root.
 	files, parents int
-	// workFiles counts the journals, spools and lists that are written beside them.
+	// workFiles counts the journals, packed copies and lists that are written beside them.
 	workFiles int
 	bytes     int64
 	// layers are the blobs to unpack. One that is listed twice counts once.
@@ -108,28 +101,28 @@ func measure(ctx context.Context, blobs listing.Blobs) (directoryNeeds, error) {
 	needs := directoryNeeds{bytes: content.BlockSize}
 	seenLayers := map[string]bool{}
 	var previous string
-	for blob, err := range source.CheckListing(blobs) {
+	for pinned, err := range source.CheckListing(blobs) {
 		if err := cmp.Or(err, context.Cause(ctx)); err != nil {
 			return needs, err
 		}
-		if blob.Size > math.MaxInt64/2-needs.bytes {
+		if pinned.Size > math.MaxInt64/2-needs.bytes {
 			return needs, fault.New(fault.TooLarge, "the directory lists more bytes than any disk holds: check the source")
 		}
-		needs.bytes += content.WholeBlocks(blob.Size) + bookkeeping(blob) + indexBytes(blob)
-		if !blob.Unpack {
+		needs.bytes += content.WholeBlocks(pinned.Size) + bookkeeping(pinned)
+		if !pinned.Unpack {
 			needs.files++
-			if blob.Size >= journalFrom {
+			if pinned.Size >= journalFrom {
 				needs.workFiles++
 			}
-			for range listing.NewParents(previous, blob.Path) {
+			for range listing.NewParents(previous, pinned.Path) {
 				needs.parents++
 				needs.bytes += content.BlockSize
 			}
-			previous = blob.Path
-		} else if !seenLayers[blobKey(blob)] {
-			seenLayers[blobKey(blob)] = true
-			needs.layers = append(needs.layers, blob)
-			needs.workFiles += 4 // its directory, spool, journal and list of members
+			previous = pinned.Path
+		} else if !seenLayers[blob.FileKey(pinned)] {
+			seenLayers[blob.FileKey(pinned)] = true
+			needs.layers = append(needs.layers, pinned)
+			needs.workFiles += 4 // its directory, packed copy, journal and list of members
 		}
 	}
 	return needs, nil
@@ -137,8 +130,8 @@ func measure(ctx context.Context, blobs listing.Blobs) (directoryNeeds, error) {
 
 func withoutLayers(blobs listing.Blobs) listing.Blobs {
 	return func(yield func(content.Blob, error) bool) {
-		for blob, err := range blobs {
-			if !blob.Unpack && !yield(blob, err) {
+		for file, err := range blobs {
+			if !file.Unpack && !yield(file, err) {
 				return
 			}
 		}
@@ -163,10 +156,7 @@ func (t *tree) eachFile(ctx context.Context, visit func(index int, file content.
 func (t *tree) makeParents(ctx context.Context) error {
 	return t.eachFile(ctx, func(_ int, _ content.Blob, newParents iter.Seq[string]) error {
 		for dir := range newParents {
-			if err := t.root.Mkdir(dir, content.DirectoryMode); err != nil && !errors.Is(err, fs.ErrExist) {
-				return err
-			}
-			if err := t.root.Chmod(dir, content.DirectoryMode); err != nil {
+			if err := makeDirectoryIn(t.root, dir); err != nil {
 				return err
 			}
 		}
@@ -174,9 +164,10 @@ func (t *tree) makeParents(ctx context.Context) error {
 	})
 }
 
+// fetchRest has a few long-lived workers, since growing a new goroutine's stack costs more than a small file does.
 func (t *tree) fetchRest(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
-	missing := make(chan content.Blob, directoryConnections)
+	missing := make(chan content.Blob, filesAtOnce)
 	group.Go(func() error {
 		defer close(missing)
 		return t.eachFile(ctx, func(index int, file content.Blob, _ iter.Seq[string]) error {
@@ -191,10 +182,10 @@ func (t *tree) fetchRest(ctx context.Context) error {
 			}
 		})
 	})
-	for range min(directoryConnections, len(t.have)) {
+	for range min(filesAtOnce, len(t.have)) {
 		group.Go(func() error {
 			for file := range missing {
-				if err := t.fetchBlob(ctx, file); err != nil {
+				if _, err := t.file(ctx, t.root, file.Path, file); err != nil {
 					return fmt.Errorf("file %q: %w", file.Path, err)
 				}
 			}
@@ -202,20 +193,4 @@ func (t *tree) fetchRest(ctx context.Context) error {
 		})
 	}
 	return group.Wait()
-}
-
-func (t *tree) fetchBlob(ctx context.Context, blob content.Blob) error {
-	wanted, err := checksumsOf("", blob)
-	if err != nil {
-		return err
-	}
-	var journal string
-	if blob.Size >= journalFrom {
-		journal = t.journalPath(blob)
-	}
-	result, err := t.fetchFile(ctx, t.root, blob.Path, blob, wanted, journal)
-	if err != nil {
-		return t.dropIfWrong(err, filepath.Join(t.root.Name(), blob.Path), blob)
-	}
-	return t.record(t.receipts, blob, result)
 }

@@ -15,10 +15,12 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/jobcache/jobcache/agent/manifest"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/test/fixed"
 )
 
 // bucket is a directory in memory, since HTTP has none. It finds a blob by its version.
@@ -69,7 +71,7 @@ func (b *bucket) fill(ctx context.Context, s *stage) error {
 	blobs, err := listing.Unpack(packed)
 	require.NoError(b.t, err)
 	clear(b.opened)
-	_, err = Run(ctx, s, aDir, listing.Of(blobs...), b, Sharing{})
+	_, err = s.run(ctx, aDir, listing.Of(blobs...), fixed.Config(b))
 	return err
 }
 
@@ -100,7 +102,7 @@ func TestManySmallFiles(t *testing.T) {
 
 func TestNamesCannotLeaveTheDirectory(t *testing.T) {
 	s := newStage(t)
-	for _, name := range []string{"../out", "a/../../out", "../meta/" + receiptsName, filepath.Join(s.dir, "out"), "", ".", "fine/below"} {
+	for _, name := range []string{"../out", "a/../../out", "../meta/" + manifest.RecordsFile, filepath.Join(s.dir, "out"), "", ".", "fine/below"} {
 		err := newBucket(t).put(files{"fine": "1", name: "2"}).fill(t.Context(), s)
 		requireFault(t, err, fault.InvalidSpec, "the directory lists")
 		written, _ := filepath.Glob(filepath.Join(s.dir, "*"))
@@ -135,7 +137,7 @@ func TestARetryKeepsTheFilesThatAreWhole(t *testing.T) {
 	require.NoError(t, os.Chmod(filepath.Join(s.DataPath(), "a"), 0o555)) // as an earlier release left it
 	dir.requireFills(s, want, "sub/b", "d")
 
-	require.NoError(t, os.Truncate(filepath.Join(s.MetaDir(), receiptsName), 10))
+	require.NoError(t, os.Truncate(filepath.Join(s.MetaDir(), manifest.RecordsFile), 10))
 	dir.requireFills(s, want, want.names()...)
 }
 
@@ -172,7 +174,6 @@ func TestTheSourcesDigests(t *testing.T) {
 	for _, digest := range []string{"sha256:" + sha256Of([]byte(hello)), "git-sha1:ce013625030ba8dba906f756967f9e9ca394464a"} {
 		blob, s := content.Blob{Path: "sub/f", Digest: digest}, newStage(t)
 		requireFault(t, newBucket(t).add(blob, []byte("jello\n")).fill(t.Context(), s), fault.ChecksumMismatch, `file "sub/f"`)
-		s.requireTree(t, files{})
 		dir := newBucket(t).add(blob, []byte(hello))
 		dir.requireFills(s, files{"sub/f": hello}, "sub/f")
 

@@ -1,204 +1,205 @@
-// Package fill turns an entry's blobs into its data: a file, an unpacked archive or a directory.
+// Package fill makes an entry: it lays downloaded blobs out as a file, an unpacked archive or a directory,
+// and writes the manifest.
 package fill
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
-	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"time"
 
+	"sigs.k8s.io/controller-runtime/pkg/log"
+
+	"github.com/jobcache/jobcache/agent/budget"
+	"github.com/jobcache/jobcache/agent/download"
+	"github.com/jobcache/jobcache/agent/manifest"
+	"github.com/jobcache/jobcache/agent/metrics"
+	"github.com/jobcache/jobcache/agent/origin"
+	"github.com/jobcache/jobcache/agent/peer"
+	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
-	"github.com/jobcache/jobcache/internal/download"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/listing"
-	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/spill"
 )
 
-// Staging is where an entry is made. Its methods are called from several goroutines, but only one reserves at a time.
-type Staging interface {
-	// DataPath is where the file, or the directory, goes. It may hold the remains of an earlier try, also of a dead process.
-	DataPath() string
-	// ScratchDir exists. It is kept between tries, and dropped at commit.
-	ScratchDir() string
-	// MetaDir exists, and is kept with the entry.
-	MetaDir() string
-	// Reserve says that this fill will take bytes of disk in all (data, scratch and meta). Only growth counts,
-	// and the entry's Size is reserved already. Errors are fault.NoSpace or fault.TooLarge.
-	Reserve(bytes int64) error
-	// ReserveInodes is Reserve for the number of files, directories and links. A few are reserved already.
-	ReserveInodes(inodes int64) error
-	// MustPause reports whether other downloads need the network more, for now.
-	MustPause() bool
-	// Fetched reports bytes just received from the source.
-	Fetched(bytes int64)
-	// Predecessor is an earlier version of this directory on the same disk, safe from eviction until the fill ends.
-	Predecessor() (dataPath, metaDir string, ok bool)
+// Filler fills the entries of a node.
+type Filler struct {
+	Broker  Broker
+	Open    origin.Opener
+	Budget  *budget.Budget
+	Metrics *metrics.Metrics
+	// Peers is nil if they are turned off.
+	Peers *peer.Node
 }
 
-// Run fills staging, going on from what an earlier try left, and flushes nothing. It returns the size
-// and a digest of the bytes as published, which are equal on every node, and zero for a directory.
-func Run(ctx context.Context, staging Staging, entry content.Entry, blobs listing.Blobs, from source.Opener, sharing Sharing) (download.Summary, error) {
-	return newFiller(staging, entry, from, sharing).run(ctx, blobs, download.DefaultTimings())
+// For returns the function that fills a claim's entries.
+func (f *Filler) For(claim brokerapi.Claim) store.FillFunc {
+	return func(ctx context.Context, entry content.Entry, staging *store.Staging) (store.Result, error) {
+		logger := log.FromContext(ctx).WithValues("namespace", claim.Namespace, "jobCache", claim.JobCache, "uri", entry.URI)
+		ctx = log.IntoContext(ctx, logger)
+		a := &attempt{Filler: f, entry: entry, staging: staging, access: f.newAccess(claim, entry.Key)}
+		if entry.OnDemand {
+			return a.saveListingAsData(ctx)
+		}
+		start := time.Now()
+		result, err := a.run(ctx)
+		if ctx.Err() == nil {
+			f.Metrics.Fetched(time.Since(start), err)
+			logger.Info("Fetch ended", "key", entry.Key, "took", time.Since(start).String(), "error", err)
+		}
+		return result, err
+	}
 }
 
-// filler is one try at one entry.
-type filler struct {
-	staging Staging
+// attempt is one try at one entry.
+type attempt struct {
+	*Filler
 	entry   content.Entry
-	from    source.Opener
-	gate    *download.Gate
-	space   *ledger
-	sharing Sharing
+	staging *store.Staging
+	access  *access
+	// recordedManifest is the digest of the entry's manifest, if the controller has one.
+	recordedManifest string
 }
 
-func newFiller(staging Staging, entry content.Entry, from source.Opener, sharing Sharing) *filler {
-	return &filler{staging: staging, entry: entry, from: from, space: &ledger{staging: staging, fits: sharing.Fits}, sharing: sharing}
-}
+// usedPeersFile is in the scratch directory if this try or an earlier one took bytes from peers.
+const usedPeersFile = "borrowed"
 
-func (f *filler) run(ctx context.Context, listed listing.Blobs, timings download.Timings) (summary download.Summary, err error) {
-	staging, entry := f.staging, f.entry
-	if entry.Kind == content.Directory {
-		f.gate = download.NewGate(directoryConnections, timings)
-		f.gate.PauseWhile(staging.MustPause)
-		return summary, f.directory(ctx, listed)
+func (a *attempt) run(ctx context.Context) (store.Result, error) {
+	result, err := a.fromBlobs(ctx, 0)
+	if ctx.Err() != nil || a.Peers == nil {
+		return result, err
 	}
-	blobs, err := listing.Collect(listed)
-	if err != nil {
-		return summary, err
+	_, notUsed := os.Stat(filepath.Join(a.staging.ScratchDir(), usedPeersFile))
+	if notUsed == nil && (fault.Is(err, fault.BadContent) || errors.Is(err, download.ErrPeersDisagree)) {
+		// Only the origin's own bytes can show that an item is bad.
+		log.FromContext(ctx).Info("Bytes from peers are bad, so the origin is asked", "error", err)
+		if err := a.discard(); err != nil {
+			return result, err
+		}
+		result, err = a.fromBlobs(ctx, brokerapi.NoPeers)
 	}
-	if len(blobs) != 1 {
-		return summary, fmt.Errorf("an entry of kind %q has %d blobs, not one", entry.Kind, len(blobs))
-	}
-	f.gate = download.NewGate(download.MaxRanges, timings)
-	f.gate.PauseWhile(staging.MustPause)
-	blob := blobs[0]
-	wanted, err := checksumsOf(entry.SHA256, blob)
-	if err != nil {
-		return summary, err
-	}
-	if err := f.space.grow(max(blob.Size, 0) + bookkeeping(blob)); err != nil {
-		return summary, err
-	}
-
-	var result download.Result
-	switch entry.Kind {
-	case content.File:
-		result, err = f.file(ctx, blob, wanted)
-	case content.Archive:
-		result, err = f.archive(ctx, staging.DataPath(), blob, wanted)
-	default:
-		err = fmt.Errorf("this agent does not know entries of kind %q: upgrade it", entry.Kind)
-	}
-	if err != nil {
-		return summary, f.dropIfWrong(err, staging.DataPath(), blob)
-	}
-	receipts, err := createReceipts(staging.MetaDir())
-	if err != nil {
-		return summary, err
-	}
-	if err := errors.Join(f.record(receipts, blob, result), receipts.close()); err != nil {
-		return summary, err
-	}
-	return result.Summary(), nil
-}
-
-func (f *filler) file(ctx context.Context, blob content.Blob, wanted checksums) (download.Result, error) {
-	parent, err := os.OpenRoot(filepath.Dir(f.staging.DataPath()))
-	if err != nil {
-		return download.Result{}, err
-	}
-	defer parent.Close()
-	return f.fetchFile(ctx, parent, filepath.Base(f.staging.DataPath()), blob, wanted, f.journalPath(blob))
-}
-
-// fetchFile makes name in root the finished file of blob.
-func (f *filler) fetchFile(ctx context.Context, root *os.Root, name string, blob content.Blob, wanted checksums, journal string) (download.Result, error) {
-	file, err := root.OpenFile(name, os.O_RDWR|os.O_CREATE, 0o600)
-	if err != nil {
-		return download.Result{}, err
-	}
-	request := f.request(blob, file, wanted, journal)
-	request.Durable = true
-	result, err := fetch(ctx, request, wanted)
-	if err == nil {
-		err = file.Chmod(content.FileMode)
-	}
-	if err = errors.Join(err, file.Close()); err == nil && blob.ModTime != 0 {
-		err = root.Chtimes(name, time.Time{}, time.Unix(blob.ModTime, 0))
+	unpacked := a.entry.Kind == content.Archive || errors.As(err, new(archiveError))
+	if unpacked && fault.Is(err, fault.AsksPeers) && a.recordedManifest != "" {
+		return a.fromUnpacked(ctx, err)
 	}
 	return result, err
 }
 
-func (f *filler) request(blob content.Blob, file *os.File, wanted checksums, journal string) download.Request {
-	return download.Request{
-		From:     f.from,
-		Peers:    f.sharing.Peers,
-		Blob:     blob,
-		File:     file,
-		Gate:     f.gate,
-		Journal:  journal,
-		Verified: len(wanted) > 0,
-		Fetched:  f.staging.Fetched,
-		Grow:     f.space.grow,
-		Began:    func(running *download.Download) { f.sharing.Shelf.put(blob, Copy{running: running}) },
+// fromBlobs makes the entry out of its blobs as they were published, and lets other nodes follow.
+func (a *attempt) fromBlobs(ctx context.Context, want brokerapi.Want) (result store.Result, err error) {
+	l := newLayout(a.staging, a.entry)
+	var offer *peer.Offer
+	var peers *peer.Client
+	if a.Peers != nil {
+		if offer, err = a.Peers.Offer(a.entry.Key, a.staging); err != nil {
+			return result, err
+		}
+		defer func() { offer.End(err) }()
+		peers = a.newClient(ctx, want, offer)
+		defer peers.Close()
+		defer func() { a.recordedManifest = peers.ManifestDigest() }()
+		l.offered, l.downloader.Peers = offer.Blobs, peers
+		if !peers.Exhausted() || peers.TransientError() != nil {
+			if err := os.WriteFile(filepath.Join(a.staging.ScratchDir(), usedPeersFile), nil, 0o600); err != nil {
+				return result, err
+			}
+		}
 	}
-}
+	l.downloader.Origin = a.newOrigin(offer)
+	defer l.downloader.Origin.Close()
 
-func fetch(ctx context.Context, request download.Request, wanted checksums) (download.Result, error) {
-	if len(wanted) == 0 {
-		return download.Fetch(ctx, request)
+	var files *listing.Listing
+	err = l.downloader.Try(ctx, func() (err error) {
+		files, err = peers.Listing(ctx, a.listingDir())
+		return err
+	}, func() (err error) {
+		files, err = a.access.listing(ctx, a.listingDir())
+		return err
+	})
+	if err != nil {
+		return result, err
 	}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	running := download.Start(ctx, request)
-	verifyErr := wanted.verify(running)
-	cancel() // The download is over, unless reading the file back failed.
-	result, err := running.Wait()
-	if verifyErr != nil {
-		err = verifyErr
+	defer files.Close()
+	if offer != nil && a.entry.Kind == content.Directory {
+		if err := a.saveListing(files, filepath.Join(a.staging.MetaDir(), peer.ListingFile)); err != nil {
+			return result, err
+		}
+		offer.PublishListing()
+	}
+	result, err = l.run(ctx, files.Blobs())
+	if err == nil && peers != nil && peers.Contradicts(result.ManifestDigest) {
+		err = download.ErrPeersDisagree
 	}
 	return result, err
 }
 
-// dropIfWrong returns err. If that says that blob's bytes are wrong, it leaves none for a later try to resume.
-func (f *filler) dropIfWrong(err error, data string, blob content.Blob) error {
-	if fault.ReasonOf(err) != fault.ChecksumMismatch {
+// newOrigin takes a nil offer if peers are turned off.
+func (a *attempt) newOrigin(offer *peer.Offer) *origin.Origin {
+	return origin.New(origin.Config{
+		Connect: a.access.connect, Timeouts: origin.DefaultTimeouts(), Budget: a.Budget,
+		Received: func(bytes int64) {
+			a.staging.Fetched(bytes)
+			a.Metrics.Received(bytes)
+			if offer != nil {
+				offer.Progressed()
+			}
+		},
+		// A pod may be waiting on a node that follows this one.
+		MustPause: func() bool { return a.staging.MustPause() && (offer == nil || !offer.Followed()) },
+	})
+}
+
+func (a *attempt) newClient(ctx context.Context, want brokerapi.Want, offer *peer.Offer) *peer.Client {
+	return a.Peers.NewClient(ctx, peer.Options{
+		Request: a.access.request, Want: want, Offer: offer, MetaDir: a.staging.MetaDir(),
+		Received: func(bytes int64) {
+			a.staging.FetchedFromPeer(bytes)
+			a.Metrics.ReceivedFromPeer(bytes)
+		},
+	})
+}
+
+// discard removes all that has been fetched, so that the next try resumes none of it.
+func (a *attempt) discard() error {
+	staging := a.staging
+	return errors.Join(
+		os.RemoveAll(staging.DataPath()), os.RemoveAll(staging.PackedDir()),
+		os.RemoveAll(filepath.Join(staging.MetaDir(), manifest.RecordsFile)),
+		os.RemoveAll(staging.ScratchDir()), os.Mkdir(staging.ScratchDir(), 0o700),
+	)
+}
+
+// saveListingAsData fills an on-demand entry. Its pages come as they are read.
+func (a *attempt) saveListingAsData(ctx context.Context) (result store.Result, err error) {
+	files, err := a.access.listing(ctx, a.listingDir())
+	if err != nil {
+		return result, err
+	}
+	defer files.Close()
+	if err := a.saveListing(files, a.staging.DataPath()); err != nil {
+		return result, err
+	}
+	result.ManifestDigest, err = newLayout(a.staging, a.entry).writeManifest(ctx)
+	return result, err
+}
+
+func (a *attempt) saveListing(files *listing.Listing, path string) error {
+	if err := a.staging.ReserveListing(files.Reader().Size()); err != nil {
 		return err
 	}
-	return errors.Join(err, os.RemoveAll(data), remove(f.spoolPath(blob)), remove(f.journalPath(blob)))
-}
-
-func (f *filler) spoolPath(blob content.Blob) string {
-	if f.keepsPacked() {
-		return filepath.Join(f.sharing.Shelf.packed.Name(), blobKey(blob))
-	}
-	return filepath.Join(f.staging.ScratchDir(), "spool-"+blobKey(blob))
-}
-
-func (f *filler) journalPath(blob content.Blob) string {
-	return filepath.Join(f.staging.ScratchDir(), "journal-"+blobKey(blob))
-}
-
-// blobKey names a blob's own files. Packed blobs may share a path, so that alone would not do.
-func blobKey(blob content.Blob) string {
-	if !blob.Unpack {
-		return string(content.KeyOf(blob.Path))
-	}
-	if blob.Selection != nil {
-		selection, _ := json.Marshal(blob.Selection) // Strings and a bool always encode.
-		return string(content.KeyOf(blob.Path, blob.Version, blob.Digest, string(selection)))
-	}
-	return string(content.KeyOf(blob.Path, blob.Version, blob.Digest))
-}
-
-// remove succeeds if the file is not there.
-func remove(path string) error {
-	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
 		return err
 	}
-	return nil
+	return files.Save(file)
+}
+
+// listingDir is where a listing waits until it is saved with the entry. It reserves room for both copies.
+func (a *attempt) listingDir() *spill.Dir {
+	dir := spill.Unnamed(a.staging.MetaDir())
+	dir.Growing = func(total int64) error { return a.staging.ReserveListing(2 * total) }
+	return dir
 }

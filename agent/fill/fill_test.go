@@ -19,12 +19,13 @@ import (
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 
+	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/internal/content"
-	"github.com/jobcache/jobcache/internal/download"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/listing"
+	"github.com/jobcache/jobcache/test/fixed"
 	"github.com/jobcache/jobcache/test/need"
-	"github.com/jobcache/jobcache/test/origin"
+	testorigin "github.com/jobcache/jobcache/test/origin"
 )
 
 func zipOf(t *testing.T, members files) []byte {
@@ -41,19 +42,20 @@ func zipOf(t *testing.T, members files) []byte {
 }
 
 func TestAFileComesOnce(t *testing.T) {
-	for _, size := range []int{0, 1, download.PieceSize, 2 * download.PieceSize, 2*download.PieceSize + 1, len(large)} {
+	for _, size := range []int{0, 1, blob.PieceSize, 2 * blob.PieceSize, 2*blob.PieceSize + 1, len(large)} {
 		data, site, s := large[:size], newSite(t, nil), newStage(t)
 		file := site.publish(t, data)
 		site.ResetCounts()
-		summary, err := Run(t.Context(), s, aFile, listing.Of(file.blobs...), file, Sharing{})
+		summary, err := s.run(t.Context(), aFile, listing.Of(file.blobs...), fixed.Config(file))
 		require.NoError(t, err)
 		s.requireFile(t, data)
 		assert.InDelta(t, size, site.Sent("file").Bytes, 1)
 		assert.GreaterOrEqual(t, s.reserved.Load(), int64(size))
 
-		pieces, err := download.HashPieces(t.Context(), bytes.NewReader(data))
+		pieces, err := blob.HashAll(t.Context(), bytes.NewReader(data))
 		require.NoError(t, err)
-		assert.Equal(t, download.Summary{Size: int64(size), Digest: pieces.Digest()}, summary)
+		assert.EqualValues(t, size, summary.Size)
+		assert.Equal(t, pieces.Digest(), summary.Digest)
 		info, err := os.Stat(s.DataPath())
 		require.NoError(t, err)
 		assert.Equal(t, file.blobs[0].ModTime, info.ModTime().Unix())
@@ -103,9 +105,7 @@ func TestSHA256(t *testing.T) {
 				file := site.publish(t, archive)
 				err := file.fill(t.Context(), s, content.Entry{Kind: kind, SHA256: sha256Of(nil)})
 				requireFault(t, err, fault.ChecksumMismatch, sha256Of(archive))
-				assert.Empty(t, readFiles(t, scratchOf(t, s)))
-				_, err = os.Lstat(s.DataPath())
-				require.ErrorIs(t, err, os.ErrNotExist)
+				assert.False(t, fault.Is(err, fault.KeepsStaging), "the store deletes the wrong bytes")
 
 				require.NoError(t, file.fill(t.Context(), s, content.Entry{Kind: kind, SHA256: strings.ToUpper(sha256Of(archive))}))
 			}
@@ -113,7 +113,7 @@ func TestSHA256(t *testing.T) {
 	})
 }
 
-func chunked(w http.ResponseWriter, r *http.Request, _ int64, plain *origin.Server) {
+func chunked(w http.ResponseWriter, r *http.Request, _ int64, plain *testorigin.Server) {
 	r.Header.Del("Range")
 	plain.ServeHTTP(withoutLength(w), r)
 }
@@ -151,7 +151,7 @@ func TestARefusedReservationEndsTheFillAtOnce(t *testing.T) {
 	assert.Zero(t, s.fetched.Load())
 
 	// The spool fits but its content does not, which is known long before the last range, which never comes.
-	file = newSite(t, holdingFrom(3*download.PieceSize, new(holding))).publish(t, archive)
+	file = newSite(t, holdingFrom(3*blob.PieceSize, new(holding))).publish(t, archive)
 	s.capacity = int64(len(archive)) + 1<<20
 	requireFault(t, file.fill(t.Context(), s, anArchive), fault.TooLarge, "capacity")
 }
@@ -195,7 +195,7 @@ func TestCancelLeavesNoGoroutine(t *testing.T) {
 					file.blobs = []content.Blob{file.blobs[0], file.blobs[0]}
 					file.blobs[0].Unpack, file.blobs[1].Unpack, file.blobs[1].Path = true, true, "again"
 				}
-				gate := site.Hold("file", 2*download.PieceSize)
+				gate := site.Hold("file", 2*blob.PieceSize)
 				ctx, cancel := context.WithCancel(t.Context())
 				go func() { <-gate.Reached(); cancel() }()
 				require.ErrorIs(t, file.fill(ctx, newStage(t), content.Entry{Kind: kind}), context.Canceled)

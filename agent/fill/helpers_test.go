@@ -22,20 +22,23 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/jobcache/jobcache/agent/blob"
+	"github.com/jobcache/jobcache/agent/origin"
+	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/content"
-	"github.com/jobcache/jobcache/internal/download"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/internal/source/sourcetest"
 	"github.com/jobcache/jobcache/internal/source/web"
-	"github.com/jobcache/jobcache/test/origin"
+	"github.com/jobcache/jobcache/test/fixed"
+	testorigin "github.com/jobcache/jobcache/test/origin"
 )
 
 var (
 	small = sourcetest.Bytes(1, 700_000)
 	// large is fetched in four ranges.
-	large = sourcetest.Bytes(2, 3*download.PieceSize+12345)
+	large = sourcetest.Bytes(2, 3*blob.PieceSize+12345)
 	sizes = map[string][]byte{"small": small, "large": large}
 
 	aFile     = content.Entry{Kind: content.File}
@@ -61,10 +64,18 @@ func stageIn(t *testing.T, dir string) *stage {
 	return s
 }
 
-func (s *stage) DataPath() string    { return filepath.Join(s.dir, "data") }
-func (s *stage) ScratchDir() string  { return filepath.Join(s.dir, "scratch") }
-func (s *stage) MetaDir() string     { return filepath.Join(s.dir, "meta") }
-func (s *stage) Fetched(bytes int64) { s.fetched.Add(bytes) }
+func (s *stage) DataPath() string   { return filepath.Join(s.dir, "data") }
+func (s *stage) ScratchDir() string { return filepath.Join(s.dir, "scratch") }
+func (s *stage) MetaDir() string    { return filepath.Join(s.dir, "meta") }
+func (s *stage) PackedDir() string  { return filepath.Join(s.dir, "packed") }
+func (s *stage) Fits(int64) bool    { return true }
+
+func (s *stage) run(ctx context.Context, entry content.Entry, blobs listing.Blobs, config origin.Config) (store.Result, error) {
+	config.Received, config.MustPause = func(bytes int64) { s.fetched.Add(bytes) }, s.paused.Load
+	l := newLayout(s, entry)
+	l.downloader.Origin = origin.New(config)
+	return l.run(ctx, blobs)
+}
 
 func (s *stage) Reserve(bytes int64) error {
 	if s.capacity > 0 && bytes > s.capacity {
@@ -78,8 +89,6 @@ func (s *stage) ReserveInodes(inodes int64) error {
 	s.inodes.Store(max(inodes, s.inodes.Load()))
 	return nil
 }
-
-func (s *stage) MustPause() bool { return s.paused.Load() }
 
 func (s *stage) Predecessor() (dataPath, metaDir string, ok bool) {
 	if s.predecessor == nil {
@@ -166,17 +175,17 @@ func requireFault(t *testing.T, err error, reason fault.Reason, text string) {
 }
 
 // quirk answers a request in the origin's stead. The request that pins a file is number 1.
-type quirk func(w http.ResponseWriter, r *http.Request, number int64, plain *origin.Server)
+type quirk func(w http.ResponseWriter, r *http.Request, number int64, plain *testorigin.Server)
 
 // site is an origin behind a quirk.
 type site struct {
-	*origin.Server
+	*testorigin.Server
 	url string
 }
 
 func newSite(t *testing.T, answer quirk) site {
 	t.Helper()
-	plain, err := origin.Start("127.0.0.1:0")
+	plain, err := testorigin.Start("127.0.0.1:0")
 	require.NoError(t, err)
 	t.Cleanup(plain.Down)
 	if answer == nil {
@@ -216,15 +225,15 @@ func pin(t *testing.T, raw string, secret source.Secret) pinned {
 }
 
 func (p pinned) fill(ctx context.Context, s *stage, entry content.Entry) error {
-	_, err := Run(ctx, s, entry, listing.Of(p.blobs...), p, Sharing{})
+	_, err := s.run(ctx, entry, listing.Of(p.blobs...), fixed.Config(p))
 	return err
 }
 
 // fillWithin is fill with less patience.
 func (p pinned) fillWithin(ctx context.Context, s *stage, stall, giveUp time.Duration) error {
-	timings := download.DefaultTimings()
-	timings.Stall, timings.GiveUp = stall, giveUp
-	_, err := newFiller(s, aFile, p, Sharing{}).run(ctx, listing.Of(p.blobs...), timings)
+	config := fixed.Config(p)
+	config.Timeouts.Stall, config.Timeouts.GiveUp = stall, giveUp
+	_, err := s.run(ctx, aFile, listing.Of(p.blobs...), config)
 	return err
 }
 

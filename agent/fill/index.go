@@ -30,9 +30,9 @@ func (t *tree) find(ctx context.Context, path string) (listed, error) {
 		return listed{isDir: found}, err
 	}
 	index, length := binary.Uvarint(value)
-	blob, _ := listing.CutBlob(value[length:])
-	blob.Path = path
-	return listed{isFile: true, index: int(index), blob: blob}, nil
+	file, _ := listing.CutBlob(value[length:])
+	file.Path = path
+	return listed{isFile: true, index: int(index), blob: file}, nil
 }
 
 // buildIndex maps a file's path to its index and its blob, and a directory's to no bytes.
@@ -57,10 +57,4 @@ func (t *tree) dropIndex() {
 		t.byPath.Close()
 		t.byPath = nil
 	}
-}
-
-// indexBytes estimates a file's share of the temporary files of this index, and of the shelf's.
-func indexBytes(file content.Blob) int64 {
-	const perFile = 128
-	return perFile + int64(len(file.Path)+len(file.Version)+len(file.Digest))
 }

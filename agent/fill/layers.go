@@ -10,25 +10,25 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
-	"strings"
 	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"github.com/jobcache/jobcache/agent/blob"
+	"github.com/jobcache/jobcache/agent/manifest"
 	"github.com/jobcache/jobcache/internal/content"
-	"github.com/jobcache/jobcache/internal/download"
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
-// layersAtOnce bounds the spools on disk, and the unpackers in memory.
+// layersAtOnce bounds the packed copies on disk, and the unpackers in memory.
 const layersAtOnce = 8
 
 // childrenAtOnce is how many of a directory's names are read into memory.
 const childrenAtOnce = 1024
 
 func (t *tree) layerPath(layer content.Blob) string {
-	return filepath.Join(t.staging.ScratchDir(), "layer-"+blobKey(layer))
+	return filepath.Join(t.staging.ScratchDir(), "layer-"+blob.FileKey(layer))
 }
 
 // addLayers builds each layer apart, where it cannot meet another's files or links, and then moves them in.
@@ -99,30 +99,27 @@ func (t *tree) checkNotEmpty(layers []content.Blob) error {
 		"the image has no files in /%s: put them there, or mount it with a Kubernetes image volume", selection.Root)
 }
 
+// buildLayer links a layer's files from the predecessor or, failing that, unpacks the layer.
 func (t *tree) buildLayer(ctx context.Context, layer content.Blob) (members int64, err error) {
-	wanted, err := checksumsOf("", content.Blob{Digest: strings.TrimPrefix(layer.Digest, content.SelectionDigestPrefix)})
-	if err != nil {
+	dir, packedSize := t.layerPath(layer), content.WholeBlocks(layer.Size)
+	if size, hashes, err := t.linkMembers(ctx, layer, dir); err == nil {
+		t.room.release(packedSize)
+		if err := errors.Join(t.room.grow(size), t.record(layer, hashes)); err != nil {
+			return 0, err
+		}
+		return t.listMembers(ctx, layer, dir)
+	}
+	if _, err := t.archive(ctx, dir, layer); err != nil {
 		return 0, err
 	}
-	dir := t.layerPath(layer)
-	if size, err := t.linkMembers(ctx, layer, dir); err == nil {
-		t.sharing.Shelf.put(layer, Copy{result: download.Result{Size: content.UnknownSize}})
-		t.space.release(content.WholeBlocks(layer.Size))
-		if err := t.space.grow(size); err != nil {
-			return 0, err
-		}
+	if t.offered != nil {
+		t.room.addSpare(t.packedPath(layer), packedSize)
 	} else {
-		result, err := t.archive(ctx, dir, layer, wanted)
-		if err != nil {
-			return 0, t.dropIfWrong(err, dir, layer)
-		}
-		if err := t.settleSpool(layer, result); err != nil {
+		t.room.release(packedSize)
+	}
+	if layer.Selection != nil {
+		if err := t.selectMembers(ctx, layer.Selection, dir); err != nil {
 			return 0, err
-		}
-		if layer.Selection != nil {
-			if err := t.selectMembers(ctx, layer.Selection, dir); err != nil {
-				return 0, err
-			}
 		}
 	}
 	return t.listMembers(ctx, layer, dir)
@@ -140,9 +137,9 @@ func (t *tree) merge(ctx context.Context, from *os.Root, dir string) error {
 		case there.IsDir() && child.IsDir():
 			return t.merge(ctx, from, name)
 		case there.Mode().IsRegular() && child.Type().IsRegular():
-			ours, ourErr := hashFile(ctx, t.root, name)
-			theirs, theirErr := hashFile(ctx, from, name)
-			if err := errors.Join(ourErr, theirErr); err != nil || slices.Equal(ours, theirs) {
+			ours, ourErr := manifest.Tree{}.Hash(ctx, t.root, name)
+			theirs, theirErr := manifest.Tree{}.Hash(ctx, from, name)
+			if err := errors.Join(ourErr, theirErr); err != nil || ours.Sum() == theirs.Sum() {
 				return err
 			}
 		}

@@ -2,7 +2,8 @@ package fill
 
 import (
 	"os"
-	"path/filepath"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -10,6 +11,8 @@ import (
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
+	"github.com/jobcache/jobcache/test/fixed"
 )
 
 func (b *bucket) layer(label string, members files) *bucket {
@@ -64,7 +67,6 @@ func TestALayerIsVerified(t *testing.T) {
 	dir.data[dir.blobs[0].Version] = tarGzOf(t, files{"x": "2"})
 	requireFault(t, dir.fill(t.Context(), s), fault.ChecksumMismatch, `layer "l"`)
 	s.requireTree(t, files{})
-	assert.Empty(t, readFiles(t, scratchOf(t, s)))
 }
 
 func TestANewVersionFetchesOnlyTheLayersThatChanged(t *testing.T) {
@@ -80,7 +82,6 @@ func TestANewVersionFetchesOnlyTheLayersThatChanged(t *testing.T) {
 	first.requireTree(t, old)
 
 	for name, damage := range map[string]func(*stage) error{
-		"a member is missing": func(s *stage) error { return os.Remove(filepath.Join(s.DataPath(), "d/link")) },
 		"the list is torn": func(s *stage) error {
 			return os.Truncate(membersPath(s.MetaDir(), dir.blobs[0]), int64(len(membersHeader+"\x00d\x00")))
 		},
@@ -93,6 +94,35 @@ func TestANewVersionFetchesOnlyTheLayersThatChanged(t *testing.T) {
 			dir.requireFills(next, current, "kept")
 		})
 	}
+}
+
+func TestNoLayerIsLinkedFromADamagedVersion(t *testing.T) {
+	members := files{"d/kept": "1", "d/link": linkTo + "kept"}
+	for name, damage := range map[string]func(data string) error{
+		"a member is missing": func(data string) error { return os.Remove(data + "/d/link") },
+		"a byte has changed":  func(data string) error { return os.WriteFile(data+"/d/kept", []byte("2"), 0) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			dir, damaged, next := newBucket(t).layer("kept", members), newStage(t), newStage(t)
+			dir.requireFills(damaged, members, "kept")
+			require.NoError(t, damage(damaged.DataPath()))
+			next.predecessor = damaged
+			dir.requireFills(next, members, "kept")
+		})
+	}
+}
+
+func TestLinkedAndFetchedCopiesHaveOneManifest(t *testing.T) {
+	dir := newBucket(t).put(files{"plain": "1"}).layer("l", files{"d/a": "2", "d/b": linkTo + "a"})
+	slices.SortFunc(dir.blobs, func(a, b content.Blob) int { return strings.Compare(a.Path, b.Path) })
+	fetched, linked := newStage(t), newStage(t)
+	linked.predecessor = fetched
+	first, err := fetched.run(t.Context(), aDir, listing.Of(dir.blobs...), fixed.Config(dir))
+	require.NoError(t, err)
+	second, err := linked.run(t.Context(), aDir, listing.Of(dir.blobs...), fixed.Config(dir))
+	require.NoError(t, err)
+	assert.Zero(t, linked.fetched.Load())
+	assert.Equal(t, first.ManifestDigest, second.ManifestDigest)
 }
 
 func TestALayerIsNotTakenForTheFileOfTheSameBytes(t *testing.T) {

@@ -10,6 +10,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/jobcache/jobcache/agent/blob"
+	"github.com/jobcache/jobcache/agent/manifest"
 	"github.com/jobcache/jobcache/internal/content"
 )
 
@@ -20,7 +22,7 @@ const membersHeader = "jobcache-members 1"
 var errNotReusable = errors.New("the predecessor has no whole list of this layer's members")
 
 func membersPath(metaDir string, layer content.Blob) string {
-	return filepath.Join(metaDir, "members-"+blobKey(layer))
+	return filepath.Join(metaDir, "members-"+blob.FileKey(layer))
 }
 
 // listMembers writes the list of the layer that is built in dir, and returns how many members are no directory.
@@ -51,41 +53,57 @@ func (t *tree) listMembers(ctx context.Context, layer content.Blob, dir string) 
 	add(membersHeader)
 	if err = eachChild(ctx, root, ".", visit); err == nil {
 		add("")
-		err = t.space.grow(content.WholeBlocks(size))
+		err = t.room.grow(content.WholeBlocks(size))
 	}
 	return count, errors.Join(err, list.Flush(), file.Close())
 }
 
-// linkMembers builds a layer in dir out of the predecessor's files, and returns the disk that they take.
-// After any error the layer can still be fetched.
-func (t *tree) linkMembers(ctx context.Context, layer content.Blob, dir string) (size int64, err error) {
+// linkMembers builds a layer in dir out of the predecessor's files. It returns the disk that they take, and the hashes
+// that the layer had as published, if the predecessor has them. After any error the layer can still be fetched.
+func (t *tree) linkMembers(ctx context.Context, layer content.Blob, dir string) (size int64, hashes blob.Hashes, err error) {
 	dataPath, metaDir, ok := t.staging.Predecessor()
-	if !ok || layer.Version == "" && layer.Digest == "" {
-		return 0, errNotReusable
+	if !ok || layer.Version == "" && layer.Digest == "" || !t.predecessorIsIntact(ctx, dataPath, metaDir) {
+		return 0, hashes, errNotReusable
 	}
 	list, err := os.Open(membersPath(metaDir, layer))
 	if err != nil {
-		return 0, err
+		return 0, hashes, err
 	}
 	defer list.Close()
 	names := bufio.NewReader(list)
 	if header, _ := names.ReadString(0); header != membersHeader+"\x00" {
-		return 0, errNotReusable
+		return 0, hashes, errNotReusable
+	}
+	for record := range manifest.ReadRecords(filepath.Join(metaDir, manifest.RecordsFile)) {
+		if record.Unpack && blob.FileKey(record.Blob) == blob.FileKey(layer) {
+			hashes = record.Hashes()
+		}
 	}
 	from, err := os.OpenRoot(dataPath)
 	if err != nil {
-		return 0, err
+		return 0, hashes, err
 	}
 	defer from.Close()
 	if err := makeEmptyDirectory(dir); err != nil {
-		return 0, err
+		return 0, hashes, err
 	}
 	to, err := os.OpenRoot(dir)
 	if err != nil {
-		return 0, err
+		return 0, hashes, err
 	}
 	defer to.Close()
-	return t.linkListed(ctx, names, from, to)
+	size, err = t.linkListed(ctx, names, from, to)
+	return size, hashes, err
+}
+
+// predecessorIsIntact reads all of the predecessor, once. Linked members are hashed for the new manifest,
+// which would otherwise approve of any damage that they have.
+func (t *tree) predecessorIsIntact(ctx context.Context, dataPath, metaDir string) bool {
+	t.checkPredecessor.Do(func() {
+		damaged, err := manifest.Check(ctx, manifest.Tree{Path: dataPath}, metaDir, "")
+		t.predecessorIntact = err == nil && len(damaged) == 0
+	})
+	return t.predecessorIntact
 }
 
 func (t *tree) linkListed(ctx context.Context, names *bufio.Reader, from, to *os.Root) (size int64, err error) {
@@ -104,11 +122,11 @@ func (t *tree) linkListed(ctx context.Context, names *bufio.Reader, from, to *os
 		}
 		size += content.WholeBlocks(info.Size())
 		if info.IsDir() {
-			if err := t.space.growInodes(1); err != nil {
+			if err := t.room.growInodes(1); err != nil {
 				return 0, err
 			}
 			dirs = append(dirs, name)
-			err = errors.Join(to.Mkdir(name, content.DirectoryMode), to.Chmod(name, content.DirectoryMode))
+			err = makeDirectoryIn(to, name)
 		} else {
 			err = link(from, to, name)
 		}

@@ -70,7 +70,7 @@ func (o *overlay) dropStaleLists(metaDir string, layers []content.Blob) error {
 	}
 	for index, layer := range layers {
 		if o.lostMember(membersPath(metaDir, layer), index) {
-			if err := remove(membersPath(metaDir, layer)); err != nil {
+			if err := os.RemoveAll(membersPath(metaDir, layer)); err != nil {
 				return err
 			}
 		}

@@ -12,6 +12,7 @@ import (
 	"github.com/jobcache/jobcache/internal/pathfilter"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/internal/source/oci"
+	"github.com/jobcache/jobcache/test/fixed"
 	"github.com/jobcache/jobcache/test/registry"
 )
 
@@ -89,7 +90,7 @@ func TestTheFilesOfImagesAndArtifactsInARegistry(t *testing.T) {
 			defer resolved.Listing.Close()
 
 			s := newStage(t)
-			_, err = Run(t.Context(), s, aDir, resolved.Listing.Blobs(), from, Sharing{})
+			_, err = s.run(t.Context(), aDir, resolved.Listing.Blobs(), fixed.Config(from))
 			require.NoError(t, err)
 			s.requireTree(t, c.want)
 		})

@@ -14,17 +14,18 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/internal/content"
-	"github.com/jobcache/jobcache/internal/download"
 	"github.com/jobcache/jobcache/internal/listing"
-	"github.com/jobcache/jobcache/test/origin"
+	"github.com/jobcache/jobcache/test/fixed"
+	testorigin "github.com/jobcache/jobcache/test/origin"
 )
 
 type holding struct{ released atomic.Bool }
 
 // holdingFrom never answers for the ranges from offset on, until they are released.
 func holdingFrom(offset int64, hold *holding) quirk {
-	return func(w http.ResponseWriter, r *http.Request, _ int64, plain *origin.Server) {
+	return func(w http.ResponseWriter, r *http.Request, _ int64, plain *testorigin.Server) {
 		var start int64
 		if _, _ = fmt.Sscanf(r.Header.Get("Range"), "bytes=%d-", &start); start >= offset && !hold.released.Load() {
 			<-r.Context().Done()
@@ -44,7 +45,7 @@ const (
 // interrupted cancels a fill midway. It also returns a copy of the staging as a crash would have left it then.
 func interrupted(t *testing.T, entry content.Entry, data []byte) (file pinned, cancelled, crashed *stage) {
 	var hold holding
-	file = newSite(t, holdingFrom(finishedPieces*download.PieceSize, &hold)).publish(t, data)
+	file = newSite(t, holdingFrom(finishedPieces*blob.PieceSize, &hold)).publish(t, data)
 	cancelled, crashed = newStage(t), &stage{dir: t.TempDir()}
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
@@ -62,7 +63,7 @@ func interrupted(t *testing.T, entry content.Entry, data []byte) (file pinned, c
 	return file, cancelled, crashed
 }
 
-func journalOf(s *stage) string { return (&filler{staging: s}).journalPath(content.Blob{}) }
+func journalOf(s *stage) string { return (&layout{staging: s}).journalPath(content.Blob{}) }
 
 func TestResumeFetchesOnlyWhatIsMissing(t *testing.T) {
 	members := files{"a": string(large)}
@@ -73,7 +74,7 @@ func TestResumeFetchesOnlyWhatIsMissing(t *testing.T) {
 			file, cancelled, crashed := interrupted(t, entry, archive)
 			for _, s := range []*stage{cancelled, crashed} {
 				require.NoError(t, file.fill(t.Context(), s, entry))
-				assert.EqualValues(t, len(archive)-finishedPieces*download.PieceSize, s.fetched.Load())
+				assert.EqualValues(t, len(archive)-finishedPieces*blob.PieceSize, s.fetched.Load())
 				if kind == content.File {
 					s.requireFile(t, archive)
 				} else {
@@ -86,10 +87,10 @@ func TestResumeFetchesOnlyWhatIsMissing(t *testing.T) {
 
 func TestAFinishedFileIsNotFetchedAgain(t *testing.T) {
 	file, s := newSite(t, nil).publish(t, large), newStage(t)
-	first, err := Run(t.Context(), s, aFile, listing.Of(file.blobs...), file, Sharing{})
+	first, err := s.run(t.Context(), aFile, listing.Of(file.blobs...), fixed.Config(file))
 	require.NoError(t, err)
 	s.fetched.Store(0)
-	second, err := Run(t.Context(), s, aFile, listing.Of(file.blobs...), file, Sharing{})
+	second, err := s.run(t.Context(), aFile, listing.Of(file.blobs...), fixed.Config(file))
 	require.NoError(t, err)
 	s.requireFile(t, large)
 	assert.Equal(t, first, second)
@@ -109,8 +110,8 @@ func TestDamagedRemainsNeverGiveWrongBytes(t *testing.T) {
 		damage func([]byte) []byte
 		kept   int
 	}{
-		"flipped data":    {(*stage).DataPath, flip(download.PieceSize + 5), 1},
-		"short data":      {(*stage).DataPath, cut(download.PieceSize + 5), 1},
+		"flipped data":    {(*stage).DataPath, flip(blob.PieceSize + 5), 1},
+		"short data":      {(*stage).DataPath, cut(blob.PieceSize + 5), 1},
 		"lost data":       {(*stage).DataPath, cut(0), 0},
 		"long data":       {(*stage).DataPath, func(data []byte) []byte { return slices.Concat(data, small) }, 2},
 		"flipped header":  {journalOf, flip(journalHeader - 3), 0},
@@ -127,7 +128,7 @@ func TestDamagedRemainsNeverGiveWrongBytes(t *testing.T) {
 			require.NoError(t, os.WriteFile(c.path(s), c.damage(data), 0o600))
 			require.NoError(t, file.fill(t.Context(), s, aFile))
 			s.requireFile(t, large)
-			assert.InDelta(t, len(large)-c.kept*download.PieceSize, s.fetched.Load(), 1)
+			assert.InDelta(t, len(large)-c.kept*blob.PieceSize, s.fetched.Load(), 1)
 		})
 	}
 }

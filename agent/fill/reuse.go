@@ -12,8 +12,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/jobcache/jobcache/agent/manifest"
 	"github.com/jobcache/jobcache/internal/content"
-	"github.com/jobcache/jobcache/internal/download"
 )
 
 // sameBytes reports whether two blobs of one path are known to be equal.
@@ -27,9 +27,9 @@ func sameBytes(a, b content.Blob) bool {
 	return a.Version != "" && a.Version == b.Version
 }
 
-// reuse offers take each receipt in a file that is still wanted. If take puts its file in place, it is not fetched.
-func (t *tree) reuse(ctx context.Context, receipts string, take func(receipt) bool) error {
-	for old := range readReceipts(receipts) {
+// reuse calls take with each record in a file whose blob is still wanted. If take puts it in place, it is not fetched.
+func (t *tree) reuse(ctx context.Context, records string, take func(manifest.Record) bool) error {
+	for old := range manifest.ReadRecords(records) {
 		if ctx.Err() != nil {
 			break
 		}
@@ -41,7 +41,7 @@ func (t *tree) reuse(ctx context.Context, receipts string, take func(receipt) bo
 			continue
 		}
 		t.have[wanted.index] = true
-		if err := t.record(t.receipts, wanted.blob, download.Result{Size: old.Size, Pieces: old.Pieces}); err != nil {
+		if err := t.record(wanted.blob, old.Hashes()); err != nil {
 			return err
 		}
 	}
@@ -49,17 +49,16 @@ func (t *tree) reuse(ctx context.Context, receipts string, take func(receipt) bo
 }
 
 // keepFinished keeps the files of an earlier try. They were never flushed, so each is hashed again.
-func (t *tree) keepFinished(ctx context.Context, receipts string) error {
-	err := t.reuse(ctx, receipts, func(old receipt) bool {
+func (t *tree) keepFinished(ctx context.Context, records string) error {
+	return t.reuse(ctx, records, func(old manifest.Record) bool {
 		info, err := t.root.Lstat(old.Path)
 		if err != nil || !unshared(info) || old.ModTime != 0 && info.ModTime().Unix() != old.ModTime {
 			return false
 		}
-		pieces, err := hashFile(ctx, t.root, old.Path)
+		hashes, err := manifest.Tree{}.Hash(ctx, t.root, old.Path)
 		// A crash, or an earlier release, may have left the file with another mode.
-		return err == nil && slices.Equal(pieces, old.Pieces) && t.root.Chmod(old.Path, content.FileMode) == nil
+		return err == nil && slices.Equal(hashes.Pieces, old.Pieces) && t.root.Chmod(old.Path, content.FileMode) == nil
 	})
-	return errors.Join(err, remove(receipts))
 }
 
 // unshared reports whether a file may be written to without harm to the predecessor.
@@ -102,7 +101,7 @@ func (t *tree) linkUnchanged(ctx context.Context) error {
 		return nil // Then all is fetched.
 	}
 	defer predecessor.Close()
-	return t.reuse(ctx, filepath.Join(metaDir, receiptsName), func(old receipt) bool {
+	return t.reuse(ctx, filepath.Join(metaDir, manifest.RecordsFile), func(old manifest.Record) bool {
 		info, err := predecessor.Lstat(old.Path)
 		if err != nil || info.Mode() != content.FileMode || info.Size() != old.Size {
 			return false
@@ -133,14 +132,4 @@ func across(from, to *os.Root, name string, do func(fromDir, toDir int, base str
 	}
 	defer toDir.Close()
 	return do(int(fromDir.Fd()), int(toDir.Fd()), path.Base(name))
-}
-
-// hashFile returns the piece hashes of the file at name.
-func hashFile(ctx context.Context, root *os.Root, name string) (download.Pieces, error) {
-	file, err := root.Open(name)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	return download.HashPieces(ctx, file)
 }

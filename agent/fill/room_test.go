@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/jobcache/jobcache/test/origin"
+	testorigin "github.com/jobcache/jobcache/test/origin"
 )
 
 func TestInodesAreReserved(t *testing.T) {
@@ -52,7 +52,7 @@ func TestLayerWithAVeryLongPath(t *testing.T) {
 
 func TestPauseClosesTheConnectionsAndLosesNothing(t *testing.T) {
 	var open atomic.Int64
-	site := newSite(t, func(w http.ResponseWriter, r *http.Request, _ int64, plain *origin.Server) {
+	site := newSite(t, func(w http.ResponseWriter, r *http.Request, _ int64, plain *testorigin.Server) {
 		open.Add(1)
 		defer open.Add(-1)
 		plain.ServeHTTP(w, r)

@@ -61,7 +61,7 @@ func (t *tree) removeUnwanted(ctx context.Context, layer *os.Root, dir string, w
 			return nil
 		}
 		if info, err := layer.Lstat(name); err == nil && unshared(info) {
-			t.space.release(usedBytes(info))
+			t.room.release(usedBytes(info))
 		}
 		return layer.Remove(name)
 	})

@@ -15,11 +15,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/jobcache/jobcache/agent/manifest"
 	"github.com/jobcache/jobcache/internal/content"
-	"github.com/jobcache/jobcache/internal/download"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
-	"github.com/jobcache/jobcache/test/origin"
+	testorigin "github.com/jobcache/jobcache/test/origin"
 )
 
 func eachSize(t *testing.T, test func(t *testing.T, data []byte)) {
@@ -57,7 +57,7 @@ func TestServersThatMishandleRanges(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			newSite(t, func(w http.ResponseWriter, r *http.Request, number int64, plain *origin.Server) {
+			newSite(t, func(w http.ResponseWriter, r *http.Request, number int64, plain *testorigin.Server) {
 				change(r, number)
 				plain.ServeHTTP(w, r)
 			}).publish(t, large).requireFills(t, large)
@@ -67,7 +67,7 @@ func TestServersThatMishandleRanges(t *testing.T) {
 
 func TestCutsAreResumed(t *testing.T) {
 	eachSize(t, func(t *testing.T, data []byte) {
-		file := newSite(t, func(w http.ResponseWriter, r *http.Request, _ int64, plain *origin.Server) {
+		file := newSite(t, func(w http.ResponseWriter, r *http.Request, _ int64, plain *testorigin.Server) {
 			plain.ServeHTTP(&broken{ResponseWriter: w, left: max(len(data)/10, 300_000)}, r)
 		}).publish(t, data)
 		s := newStage(t)
@@ -79,7 +79,7 @@ func TestCutsAreResumed(t *testing.T) {
 
 func TestCutOfAServerWithoutRanges(t *testing.T) {
 	eachSize(t, func(t *testing.T, data []byte) {
-		newSite(t, func(w http.ResponseWriter, r *http.Request, number int64, plain *origin.Server) {
+		newSite(t, func(w http.ResponseWriter, r *http.Request, number int64, plain *testorigin.Server) {
 			r.Header.Del("Range")
 			if number < 5 {
 				w = &broken{ResponseWriter: w, left: len(data) / 2}
@@ -91,7 +91,7 @@ func TestCutOfAServerWithoutRanges(t *testing.T) {
 
 func TestStallsAreResumed(t *testing.T) {
 	eachSize(t, func(t *testing.T, data []byte) {
-		file := newSite(t, func(w http.ResponseWriter, r *http.Request, number int64, plain *origin.Server) {
+		file := newSite(t, func(w http.ResponseWriter, r *http.Request, number int64, plain *testorigin.Server) {
 			if number == 2 {
 				w = &broken{ResponseWriter: w, left: 500_000, end: func() { <-r.Context().Done() }}
 			}
@@ -110,7 +110,7 @@ func TestAFileThatAlwaysEndsShortFails(t *testing.T) {
 		"without a length": withoutLength,
 	} {
 		t.Run(name, func(t *testing.T) {
-			file := newSite(t, func(w http.ResponseWriter, r *http.Request, _ int64, plain *origin.Server) {
+			file := newSite(t, func(w http.ResponseWriter, r *http.Request, _ int64, plain *testorigin.Server) {
 				r.Header.Del("Range")
 				plain.ServeHTTP(wrap(&broken{ResponseWriter: w, left: len(small) - 1}), r)
 			}).publish(t, small)
@@ -137,7 +137,7 @@ func TestAChangeIsNoticedAndNeverMixed(t *testing.T) {
 	for name, label := range labels {
 		t.Run(name, func(t *testing.T) {
 			eachSize(t, func(t *testing.T, data []byte) {
-				site := newSite(t, func(w http.ResponseWriter, r *http.Request, number int64, plain *origin.Server) {
+				site := newSite(t, func(w http.ResponseWriter, r *http.Request, number int64, plain *testorigin.Server) {
 					if number == 3 {
 						w = &broken{ResponseWriter: w, left: 300_000, end: func() { plain.Put("file", otherThan(data)) }}
 					}
@@ -162,7 +162,7 @@ func TestAFileWithNoVersionStartsAgainAfterACut(t *testing.T) {
 	for _, entry := range []content.Entry{aFile, anArchive} {
 		t.Run(string(entry.Kind), func(t *testing.T) {
 			replacement := tarGzOf(t, current)
-			site := newSite(t, func(w http.ResponseWriter, r *http.Request, number int64, plain *origin.Server) {
+			site := newSite(t, func(w http.ResponseWriter, r *http.Request, number int64, plain *testorigin.Server) {
 				if number == 2 {
 					w = &broken{ResponseWriter: w, left: 600_000, end: func() { plain.Put("file", replacement) }}
 				}
@@ -185,7 +185,7 @@ func TestThrottlingIsWaitedOut(t *testing.T) {
 		t.Run(fmt.Sprint(status), func(t *testing.T) {
 			var mu sync.Mutex
 			var asked []time.Time
-			newSite(t, func(w http.ResponseWriter, r *http.Request, number int64, plain *origin.Server) {
+			newSite(t, func(w http.ResponseWriter, r *http.Request, number int64, plain *testorigin.Server) {
 				mu.Lock()
 				defer mu.Unlock()
 				asked = append(asked, time.Now())
@@ -203,13 +203,13 @@ func TestThrottlingIsWaitedOut(t *testing.T) {
 			defer mu.Unlock()
 			require.Len(t, asked, 4)
 			assert.GreaterOrEqual(t, asked[2].Sub(asked[1]), time.Second)
-			assert.GreaterOrEqual(t, asked[3].Sub(asked[2]), download.DefaultTimings().MinBackoff)
+			assert.GreaterOrEqual(t, asked[3].Sub(asked[2]), 200*time.Millisecond)
 		})
 	}
 }
 
 func TestAPauseOfHoursIsHandedToTheCaller(t *testing.T) {
-	file := newSite(t, func(w http.ResponseWriter, r *http.Request, number int64, plain *origin.Server) {
+	file := newSite(t, func(w http.ResponseWriter, r *http.Request, number int64, plain *testorigin.Server) {
 		if number == 1 {
 			plain.ServeHTTP(w, r)
 			return
@@ -224,7 +224,7 @@ func TestAPauseOfHoursIsHandedToTheCaller(t *testing.T) {
 
 func TestAServerThatBearsOneConnection(t *testing.T) {
 	var open atomic.Int64
-	newSite(t, func(w http.ResponseWriter, r *http.Request, _ int64, plain *origin.Server) {
+	newSite(t, func(w http.ResponseWriter, r *http.Request, _ int64, plain *testorigin.Server) {
 		defer open.Add(-1)
 		if open.Add(1) > 1 {
 			w.WriteHeader(http.StatusServiceUnavailable)
@@ -237,7 +237,7 @@ func TestAServerThatBearsOneConnection(t *testing.T) {
 func TestContentEncodingIsNotUndone(t *testing.T) {
 	members := files{"a": string(small)}
 	archive := tarGzOf(t, members)
-	file := newSite(t, func(w http.ResponseWriter, r *http.Request, _ int64, plain *origin.Server) {
+	file := newSite(t, func(w http.ResponseWriter, r *http.Request, _ int64, plain *testorigin.Server) {
 		plain.ServeHTTP(edited{w, func(h http.Header) { h.Set("Content-Encoding", "gzip") }}, r)
 	}).publish(t, archive)
 	file.requireFills(t, archive)
@@ -247,12 +247,12 @@ func TestContentEncodingIsNotUndone(t *testing.T) {
 }
 
 func TestCredentialsStayBehindOnARedirect(t *testing.T) {
-	storage := newSite(t, func(w http.ResponseWriter, r *http.Request, _ int64, plain *origin.Server) {
+	storage := newSite(t, func(w http.ResponseWriter, r *http.Request, _ int64, plain *testorigin.Server) {
 		assert.Empty(t, r.Header.Get("Authorization")+r.Header.Get("Referer"))
 		plain.ServeHTTP(w, r)
 	})
 	storage.Put("file", large)
-	portal := newSite(t, func(w http.ResponseWriter, r *http.Request, _ int64, _ *origin.Server) {
+	portal := newSite(t, func(w http.ResponseWriter, r *http.Request, _ int64, _ *testorigin.Server) {
 		assert.Equal(t, "Bearer hush", r.Header.Get("Authorization"))
 		http.Redirect(w, r, storage.url+"file", http.StatusFound)
 	})
@@ -261,7 +261,7 @@ func TestCredentialsStayBehindOnARedirect(t *testing.T) {
 
 func TestARedirectWhoseSignatureExpires(t *testing.T) {
 	var used sync.Map
-	newSite(t, func(w http.ResponseWriter, r *http.Request, number int64, plain *origin.Server) {
+	newSite(t, func(w http.ResponseWriter, r *http.Request, number int64, plain *testorigin.Server) {
 		if r.URL.RawQuery == "" {
 			http.Redirect(w, r, fmt.Sprint("/file?once=", number), http.StatusTemporaryRedirect)
 		} else if _, again := used.LoadOrStore(r.URL.RawQuery, true); again {
@@ -274,7 +274,7 @@ func TestARedirectWhoseSignatureExpires(t *testing.T) {
 
 func TestASignedURL(t *testing.T) {
 	const query = "X-Amz-Signature=hush%2B%2f&b=2&a=1"
-	site := newSite(t, func(w http.ResponseWriter, r *http.Request, _ int64, plain *origin.Server) {
+	site := newSite(t, func(w http.ResponseWriter, r *http.Request, _ int64, plain *testorigin.Server) {
 		assert.Equal(t, "GET "+query, r.Method+" "+r.URL.RawQuery)
 		plain.ServeHTTP(w, r)
 	})
@@ -283,7 +283,7 @@ func TestASignedURL(t *testing.T) {
 	s := newStage(t)
 	require.NoError(t, file.fill(t.Context(), s, aFile))
 	s.requireFile(t, large)
-	stored, err := os.ReadFile(filepath.Join(s.MetaDir(), receiptsName))
+	stored, err := os.ReadFile(filepath.Join(s.MetaDir(), manifest.RecordsFile))
 	require.NoError(t, err)
 	assert.NotContains(t, string(stored), "hush")
 

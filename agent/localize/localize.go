@@ -14,6 +14,7 @@ import (
 	"github.com/jobcache/jobcache/agent/ondemand"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/fault"
 )
 
 // ErrBusy is the answer to a call for a volume that another call is still working on.
@@ -88,7 +89,7 @@ func (l *Localizer) begin(id string) (*wait, error) {
 	maps.DeleteFunc(l.waits, func(_ string, w *wait) bool { return !w.busy && time.Since(w.lastCall) > forgetAfter })
 	w := l.waits[id]
 	if w == nil {
-		w = &wait{began: time.Now()}
+		w = &wait{began: time.Now(), failingSince: map[fault.Reason]time.Time{}}
 		l.waits[id] = w
 	}
 	if w.busy {

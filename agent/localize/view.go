@@ -11,24 +11,25 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 )
 
-// manifest tells a pod what its volume holds. It is written only once the job's pin is settled, so it also marks a view as fit to mount.
-type manifest struct {
-	Format   int            `json:"format"`
-	Revision string         `json:"revision"`
-	Items    []manifestItem `json:"items"`
+// summary is the file that tells a pod what its volume holds.
+// It is written only once the job's pin is committed, so it also shows that a view may be mounted.
+type summary struct {
+	Format   int           `json:"format"`
+	Revision string        `json:"revision"`
+	Items    []summaryItem `json:"items"`
 }
 
-type manifestItem struct {
+type summaryItem struct {
 	Name      string `json:"name"`
 	URI       string `json:"uri"`
 	Version   string `json:"version"`
 	SizeBytes int64  `json:"sizeBytes"`
 }
 
-func writeManifest(revision content.Revision, lease *store.Lease) error {
-	m := manifest{Format: 1, Revision: revision.ID}
+func writeSummary(revision content.Revision, lease *store.Lease) error {
+	m := summary{Format: 1, Revision: revision.ID}
 	for i, item := range revision.Items {
-		m.Items = append(m.Items, manifestItem{Name: item.Name, URI: item.URI, Version: item.Version, SizeBytes: lease.Entries[i].Size})
+		m.Items = append(m.Items, summaryItem{Name: item.Name, URI: item.URI, Version: item.Version, SizeBytes: lease.Entries[i].Size})
 	}
 	data, err := json.MarshalIndent(m, "", "  ")
 	if err != nil {
@@ -37,8 +38,8 @@ func writeManifest(revision content.Revision, lease *store.Lease) error {
 	return os.WriteFile(filepath.Join(lease.ViewDir, v1alpha1.ManifestName), append(data, '\n'), content.FileMode)
 }
 
-// hasManifest is false for one that a crash or a power loss cut short.
-func hasManifest(lease *store.Lease) bool {
+// hasSummary is false for one that a crash or a power loss cut short.
+func hasSummary(lease *store.Lease) bool {
 	data, err := os.ReadFile(filepath.Join(lease.ViewDir, v1alpha1.ManifestName))
 	return err == nil && json.Valid(data)
 }

@@ -1,6 +1,7 @@
 package localize
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/clock"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
@@ -23,23 +25,25 @@ const (
 )
 
 const (
-	// slice is how long the store is waited for before asking whether the pod still is. kubelet does not cancel the call when it is deleted.
-	slice = 2 * time.Second
+	// checkInterval is how long the store is waited for before the broker is asked whether the pod still exists.
+	// kubelet does not cancel its call when a pod is deleted.
+	checkInterval = 2 * time.Second
 	// A try that failed is repeated after a quarter of the time waited so far, within these bounds.
-	minPause = 200 * time.Millisecond
-	maxPause = 5 * time.Second
-	// tolerance is how long a passing failure, such as a controller's restart, is kept from the pod's events.
-	tolerance = 10 * time.Second
-	// noSpaceTolerance is that for NoSpace. A pod that has just ended keeps its entries until kubelet unmounts them.
-	noSpaceTolerance = 5 * time.Second
+	minPause, maxPause = 200 * time.Millisecond, 5 * time.Second
 )
+
+// quietFor is how long a failure that often passes is kept out of the pod's events.
+var quietFor = map[fault.Reason]time.Duration{
+	fault.Internal: 10 * time.Second, // The controller may be restarting.
+	fault.NoSpace:  5 * time.Second,  // A pod that has just ended keeps its entries until kubelet unmounts them.
+}
 
 // wait is one volume on its way to being mounted. It outlasts kubelet's calls.
 type wait struct {
 	*Localizer
 	Volume
 
-	// busy and lastCall belong to Localizer.mu, and the rest to the call that set busy.
+	// Localizer.mu guards busy and lastCall. The rest belongs to the call that has set busy.
 	busy     bool
 	lastCall time.Time
 
@@ -49,79 +53,61 @@ type wait struct {
 	notBefore time.Time
 	// failure is why the grant could not be served. The broker hears it with each try, and may move the job.
 	failure *brokerapi.Failure
-	// told is the last failure that kubelet was given.
-	told         string
-	failingSince time.Time
-	firstNoSpace time.Time
+	// reported is the last failure that kubelet was given, and failingSince when each reason began.
+	reported     string
+	failingSince map[fault.Reason]time.Time
 }
 
 func (w *wait) run(ctx context.Context) error {
-	var last error
-	for {
+	for last := error(nil); ; {
 		err := w.try(ctx)
-		if err == nil {
-			return nil
+		if err != nil && ctx.Err() != nil {
+			return cmp.Or(last, err)
 		}
-		if ctx.Err() != nil && last != nil {
-			return last
-		}
-		last = err
-		pause, tell := w.judge(err)
-		if tell {
+		pause, report := w.afterTry(err)
+		if report || clock.Sleep(ctx, pause) != nil {
 			return err
 		}
-		select {
-		case <-ctx.Done():
-			return last
-		case <-time.After(pause):
-		}
+		last = err
 	}
 }
 
-// judge says what follows a try that did not mount: a pause and another try, or telling kubelet.
-func (w *wait) judge(err error) (pause time.Duration, tell bool) {
+// afterTry says whether to return a try's outcome to kubelet and, if not, how long to pause before the next try.
+func (w *wait) afterTry(err error) (pause time.Duration, report bool) {
 	reason := fault.ReasonOf(err).Public()
 	pause = min(max(time.Since(w.began)/4, minPause), maxPause)
 	switch reason {
-	case brokerapi.ClaimEnded:
+	case "", brokerapi.ClaimEnded:
 		return 0, true
 	case reasonFetching, brokerapi.Pending, brokerapi.Superseded:
-		w.failingSince = time.Time{}
+		delete(w.failingSince, fault.Internal)
 		return 0, false
 	case reasonEnvironmentChanged:
 		pause = min(pause, time.Until(w.notBefore))
-	case fault.NoSpace:
-		if w.firstNoSpace.IsZero() {
-			w.firstNoSpace = time.Now()
-		}
-		if time.Since(w.firstNoSpace) < noSpaceTolerance {
-			return pause, false
-		}
-	case fault.Internal:
-		if w.failingSince.IsZero() {
-			w.failingSince = time.Now()
-		}
-		if time.Since(w.failingSince) < tolerance {
-			return minPause, false
-		}
 	}
-	// Figures in a message change from try to try, so news is another reason, or another grant.
-	news := string(reason)
+	if w.failingSince[reason].IsZero() {
+		w.failingSince[reason] = time.Now()
+	}
+	if time.Since(w.failingSince[reason]) < quietFor[reason] {
+		return minPause, false
+	}
+	// Figures in a message change from try to try, so only another reason or another grant is worth a new event.
+	failure := string(reason)
 	if w.grant != nil {
-		news += w.grant.Serial
+		failure += w.grant.Serial
 	}
-	tell, w.told = news != w.told, news
-	return pause, tell
+	report, w.reported = failure != w.reported, failure
+	return pause, report
 }
 
-// try gets as far as it can within about one slice.
+// try gets as far as it can within about one checkInterval.
 func (w *wait) try(ctx context.Context) error {
 	if w.grant == nil {
 		if done, err := w.remount(ctx); done {
 			return err
 		}
 	}
-	if err := w.consult(ctx); err != nil {
+	if err := w.askBroker(ctx); err != nil {
 		return err
 	}
 	err := w.serve(ctx)
@@ -130,11 +116,11 @@ func (w *wait) try(ctx context.Context) error {
 		w.failure = nil
 	case brokerapi.Superseded:
 		w.grant, w.failure = nil, nil
-	case fault.Internal, brokerapi.Pending, brokerapi.ClaimEnded:
+	case fault.Internal, brokerapi.Pending, brokerapi.ClaimEnded: // These say nothing about the items.
 	default:
 		first := w.failure == nil
 		w.failure = &brokerapi.Failure{Serial: w.grant.Serial, Reason: reason}
-		if first { // the broker may have a cure, and then the pod need never hear of it
+		if first { // The broker may move the job to bytes that can be had, and then the pod need not hear of this.
 			return w.try(ctx)
 		}
 		return explain(err, w.grant)
@@ -142,28 +128,28 @@ func (w *wait) try(ctx context.Context) error {
 	return err
 }
 
-// explain words a failure to get a grant's items for the pod's own job.
+// explain adds to an item's failure what it means for the pod's own job.
 func explain(err error, grant *brokerapi.Grant) error {
 	failed, ofItem := errors.AsType[*store.EntryError](err)
 	if ofItem && grant.Settled && fault.ReasonOf(err) == fault.ChecksumMismatch {
-		// The digest once matched, and to edit it would not reach a pinned job.
+		// The digest once matched, and editing it would not change a pinned job.
 		err = fmt.Errorf("%s: %w", failed.Item.Name, source.Changed("its bytes no longer have the pinned digest"))
 	}
-	if fault.ReasonOf(err).Is(fault.MovesJob) && grant.Remedy != "" {
+	if fault.Is(err, fault.MovesJob) && grant.Remedy != "" {
 		return fmt.Errorf("%w. %s", err, grant.Remedy)
 	}
 	return err
 }
 
-// consult gets a grant, or makes sure that the one we have is still wanted. With a grant in hand, a controller that is down holds nothing up.
-func (w *wait) consult(ctx context.Context) error {
-	var err error
+// askBroker gets a grant, or makes sure that the pod still wants the one that we have.
+// Once there is a grant, a controller that is down holds nothing up.
+func (w *wait) askBroker(ctx context.Context) (err error) {
 	if w.grant != nil && w.failure == nil {
 		err = w.Broker.Wanted(ctx, w.Claim)
 	} else {
 		var grant brokerapi.Grant
-		request := brokerapi.GrantRequest{Claim: w.Claim, Failure: w.failure, Waited: time.Since(w.began)}
-		if grant, err = w.Broker.Grant(ctx, request); err == nil {
+		grant, err = w.Broker.Grant(ctx, brokerapi.GrantRequest{Claim: w.Claim, Failure: w.failure, Waited: time.Since(w.began)})
+		if err == nil {
 			if w.grant == nil || w.grant.Serial != grant.Serial {
 				w.failure = nil
 			}
@@ -173,61 +159,63 @@ func (w *wait) consult(ctx context.Context) error {
 	switch reason := fault.ReasonOf(err); {
 	case reason == brokerapi.ClaimEnded:
 		return errors.Join(err, w.Store.Release(w.ID))
-	case reason == fault.Internal && w.grant != nil:
+	case reason == fault.ControllerUnavailable && w.grant != nil:
 		return nil
 	}
 	return err
 }
 
 func (w *wait) serve(ctx context.Context) error {
-	lease, err := w.acquire(ctx, store.Hold{ID: w.ID, Job: w.grant.Job, Anchor: w.anchor(), Revision: w.grant.Revision, Claim: w.Claim})
+	revision := w.grant.Revision
+	lease, err := w.acquire(ctx, store.Hold{ID: w.ID, Job: w.grant.Job, Anchor: w.anchor(), Revision: revision, Claim: w.Claim})
 	if err != nil {
 		return err
 	}
 	if left := time.Until(w.notBefore); left > 0 {
-		return fault.New(reasonEnvironmentChanged,
-			"the JobCache's items were renamed after this pod was created; it starts in %s, once kubelet has its corrected environment", left.Round(time.Second))
+		return fault.New(reasonEnvironmentChanged, "the JobCache's items were renamed after this pod was created; "+
+			"it starts in %s, once kubelet has its corrected environment", left.Round(time.Second))
 	}
 	if w.grant.MustSettle {
 		if err := w.refuseCachedPages(lease); err != nil {
 			return err
 		}
 		request := brokerapi.SettleRequest{Claim: w.Claim, Serial: w.grant.Serial, Digests: map[content.Key]string{}}
-		for i, item := range w.grant.Revision.Items {
+		for i, item := range revision.Items {
 			request.Digests[item.Key] = lease.Entries[i].Digest
 		}
 		if err := w.Broker.Settle(ctx, request); err != nil {
 			return err
 		}
 	}
-	if err := writeManifest(w.grant.Revision, lease); err != nil {
+	if err := writeSummary(revision, lease); err != nil {
 		return err
 	}
-	if err := w.attach(w.grant.Revision, lease); err != nil {
+	if err := w.attach(revision, lease); err != nil {
 		return err
 	}
 	w.count(lease)
 	return nil
 }
 
-// remount serves a volume that was published before, as after a reboot, with no network. If done is false it is to be published anew.
+// remount serves a volume that was published before, as after a reboot, and needs no network for that.
+// If done is false, the volume is to be published anew.
 func (w *wait) remount(ctx context.Context) (done bool, err error) {
 	hold, held := w.Store.Held(w.ID)
 	if !held {
 		return false, nil
 	}
 	lease, err := w.acquire(ctx, hold)
-	if fault.ReasonOf(err) == reasonFetching {
-		return true, err // or being verified
+	if fault.ReasonOf(err) == reasonFetching { // The entries may also just be being verified.
+		return true, err
 	}
-	if err != nil || !hasManifest(lease) {
-		return false, nil //nolint:nilerr // the usual way will meet the same error, and knows what to do about it
+	if err != nil || !hasSummary(lease) {
+		return false, nil //nolint:nilerr // Publishing anew meets the same error, and tells the broker of it.
 	}
 	return true, w.attach(hold.Revision, lease)
 }
 
 func (w *wait) acquire(ctx context.Context, hold store.Hold) (*store.Lease, error) {
-	ctx, cancel := context.WithTimeout(ctx, slice)
+	ctx, cancel := context.WithTimeout(ctx, checkInterval)
 	defer cancel()
 	lease, err := w.Store.Acquire(ctx, hold, w.Fill(w.Claim))
 	if _, failed := errors.AsType[*store.EntryError](err); err != nil && !failed && ctx.Err() != nil {

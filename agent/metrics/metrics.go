@@ -16,6 +16,7 @@ import (
 type Metrics struct {
 	eager, onDemand    byteCounts
 	fromPeers, toPeers atomic.Int64
+	scrubbed, damaged  atomic.Int64
 	publish, fetch     *prometheus.HistogramVec
 }
 
@@ -49,6 +50,8 @@ func New(registry prometheus.Registerer, stats func() store.Stats) *Metrics {
 	m.onDemand.register(auto, "ondemand")
 	counter(auto, readExternal, readExternalHelp, prometheus.Labels{"fetch": "eager", "from": "peer"}, &m.fromPeers)
 	counter(auto, "jobcache_sent_peer_bytes_total", "Bytes uploaded to other nodes.", nil, &m.toPeers)
+	counter(auto, "jobcache_scrubbed_bytes_total", "Bytes read to check the cache for damage.", nil, &m.scrubbed)
+	counter(auto, "jobcache_damaged_entries_total", "Times that a check found an entry damaged.", nil, &m.damaged)
 	m.publish = auto.NewHistogramVec(prometheus.HistogramOpts{
 		Name: "jobcache_publish_duration_seconds", Help: "Time from kubelet's first request for a volume to its mount.",
 		Buckets: prometheus.ExponentialBuckets(0.002, 2.5, 16),
@@ -98,6 +101,12 @@ func (m *Metrics) ReceivedFromPeer(bytes int64) { m.fromPeers.Add(bytes) }
 
 // SentToPeer counts bytes as they go to another node.
 func (m *Metrics) SentToPeer(bytes int64) { m.toPeers.Add(bytes) }
+
+// Scrubbed counts bytes as a check of the cache reads them.
+func (m *Metrics) Scrubbed(bytes int64) { m.scrubbed.Add(bytes) }
+
+// Damaged counts an entry that a check has found damaged.
+func (m *Metrics) Damaged() { m.damaged.Add(1) }
 
 // Fetched counts one try at an entry.
 func (m *Metrics) Fetched(took time.Duration, err error) {

@@ -153,7 +153,8 @@ func (f files) ReadFile(id uint64, offset int64, buf []byte, reply *fusemount.Re
 }
 
 func (f files) OnUnmount() {
-	f.origin.close()
+	f.stop()
+	go f.reader.Origin.Close()
 	go f.closeTree()
 	go f.forget(f.viewID, f.path) // A Mount that fails calls this under the service's mutex.
 }

@@ -217,7 +217,7 @@ func (n *node) pin(jobCache, uri string) {
 	n.t.Helper()
 	network, err := source.NewNetwork(source.Policy{})
 	require.NoError(n.t, err)
-	from, err := schemes.Open(uri, nil, source.Expected{}, network)
+	from, err := schemes.Opener(network)(brokerapi.Access{URI: uri})
 	require.NoError(n.t, err)
 	defer from.Close()
 	found, err := sourcetest.Resolve(context.Background(), from, func(string) bool { return true })

@@ -18,13 +18,15 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/jobcache/jobcache/agent/brokerclient"
-	"github.com/jobcache/jobcache/agent/fetch"
+	"github.com/jobcache/jobcache/agent/budget"
+	"github.com/jobcache/jobcache/agent/fill"
 	"github.com/jobcache/jobcache/agent/keeper"
 	"github.com/jobcache/jobcache/agent/localize"
 	"github.com/jobcache/jobcache/agent/metrics"
 	"github.com/jobcache/jobcache/agent/ondemand"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/source/schemes"
 )
 
 const roleVariable = "ONDEMAND_TEST_ROLE"
@@ -103,11 +105,11 @@ func playAgent(ctx context.Context, config agentConfig) error {
 	broker := &brokerclient.Client{
 		URL: config.BrokerURL, TokenFile: config.Dir + "/token", CABundle: func(context.Context) ([]byte, error) { return config.CA, nil },
 	}
-	service := &ondemand.Service{Dir: config.Dir + "/keeper", Store: cache, Broker: broker, Network: network, Metrics: counts, Patience: config.Patience}
+	service := &ondemand.Service{Dir: config.Dir + "/keeper", Store: cache, Broker: broker, Open: schemes.Opener(network), Budget: budget.New(), Metrics: counts, Patience: config.Patience}
 	if err := service.Start(ctx); err != nil {
 		return err
 	}
-	fetcher := &fetch.Fetcher{Broker: broker, Network: network, Metrics: counts}
+	fetcher := &fill.Filler{Broker: broker, Open: service.Open, Budget: service.Budget, Metrics: counts}
 	localizer := &localize.Localizer{Store: cache, Broker: broker, Fill: fetcher.For, OnDemand: service, Metrics: counts}
 
 	for commands := json.NewDecoder(os.Stdin); ; {

@@ -5,6 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/jobcache/jobcache/agent/download"
 	"github.com/jobcache/jobcache/agent/fusemount"
 	"github.com/jobcache/jobcache/agent/store/pages"
 )
@@ -17,10 +18,10 @@ type part struct {
 	// page counts from the file's first, and offset from the page's start.
 	page, offset int64
 	into         []byte
-	// Either cached or flight is set. missed is whether the page had to come from the source.
-	cached *pages.File
-	flight *flight
-	missed bool
+	// Either cached or arriving is set. missed is whether the page had to come from the source.
+	cached   *pages.File
+	arriving *download.Page
+	missed   bool
 }
 
 // read fills buf, which ends within the file, or splices the same bytes into reply.
@@ -30,7 +31,8 @@ func (v *view) read(file *node, offset int64, buf []byte, reply *fusemount.Reply
 		p := part{page: at / pages.Size, offset: at % pages.Size}
 		length := min(int64(len(rest)), pages.Size-p.offset)
 		p.into, rest, at = rest[:length], rest[length:], at+length
-		if v.find(file, &p); p.cached != nil && p.cached.Data == nil {
+		v.find(file, &p)
+		if p.cached != nil && p.cached.Data == nil {
 			onDisk = append(onDisk, fusemount.Extent{FD: p.cached.FD, Offset: p.offset, Length: len(p.into)})
 		}
 		parts = append(parts, p)
@@ -53,44 +55,35 @@ func (v *view) read(file *node, offset int64, buf []byte, reply *fusemount.Reply
 	return err
 }
 
-// find looks for a page in memory, then on the disk, and else starts to fetch it.
+// find looks for a page in memory and then on the disk, and otherwise requests it.
 func (v *view) find(file *node, p *part) {
-	id := v.pageID(file, p.page)
-	if p.flight = v.flights.find(id); p.flight == nil {
-		if p.cached = v.pages.Open(id.number); p.cached != nil {
-			return
-		}
-		p.flight, p.missed = v.demand(file, p.page), true
+	p.arriving = v.reader.InMemory(file.paged(), p.page)
+	if p.arriving != nil {
+		p.missed = !v.cache.Has(file.firstPage + p.page)
+		return
 	}
-	p.missed = p.missed || !v.pages.Has(id.number)
+	p.cached = v.cache.Open(file.firstPage + p.page)
+	if p.cached == nil {
+		p.arriving, p.missed = v.reader.Demand(file.paged(), p.page), true
+	}
 }
 
-// copyPart gives up only once a fetch with this view's own credentials has failed.
+// copyPart fills the part's buffer. A cached page that cannot be read is dropped, and fetched again.
 func (v *view) copyPart(file *node, p *part) error {
-	if p.cached != nil {
-		err := copyPage(p.cached, p.offset, p.into)
-		p.cached.Close(err)
-		if p.cached = nil; err == nil {
+	if cached := p.cached; cached != nil {
+		p.cached = nil
+		err := copyPage(cached, p.offset, p.into)
+		cached.Close(err)
+		if err == nil {
 			return nil
 		}
-		p.flight, p.missed = v.demand(file, p.page), true
+		p.arriving, p.missed = v.reader.Demand(file.paged(), p.page), true
 	}
-	for {
-		select {
-		case <-p.flight.done:
-		case <-p.flight.doubtedBy(v):
-			p.flight = v.demand(file, p.page)
-			continue
-		}
-		if p.flight.err == nil {
-			copy(p.into, p.flight.data[p.offset:])
-			return nil
-		}
-		if p.flight.by == v {
-			return p.flight.err
-		}
-		p.flight = v.demand(file, p.page)
+	data, err := v.reader.Await(file.paged(), p.arriving)
+	if err == nil {
+		copy(p.into, data[p.offset:])
 	}
+	return err
 }
 
 func copyPage(page *pages.File, offset int64, into []byte) error {

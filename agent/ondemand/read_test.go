@@ -33,7 +33,9 @@ func TestAFileCanBeReadMappedAndRunByAnyone(t *testing.T) {
 	cat, table := n.publish("one", "cat"), n.publish("two", "table")
 	assert.Zero(t, n.origin.Sent(""), "a pod starts with nothing fetched")
 
-	run := &exec.Cmd{Path: cat, Args: []string{"cat", table}, SysProcAttr: &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 4321, Gid: 4321}}}
+	// A shell runs it. Until exec returns, Go cannot collect garbage, and the origin in this process might wait for that.
+	run := exec.Command("bash", "-c", `exec -a cat "$0" "$1"`, cat, table)
+	run.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 4321, Gid: 4321}}
 	printed, err := run.Output()
 	require.NoError(t, err)
 	assert.True(t, bytes.Equal(data, printed))
@@ -94,6 +96,7 @@ func TestALittleOfAHugeFileCostsLittleAndThenNothing(t *testing.T) {
 		_, err = readAt(path, 800000*64<<10, 1)
 		require.NoError(t, err)
 		n.waitCalls("ondemand.(*view)", 0)
+		n.waitCalls("download.(*PageReader)", 0)
 		n.unpublish(pod)
 	}
 	job("first")
@@ -170,7 +173,7 @@ func TestASilentSourceGivesEIOAndHoldsUpNoUnpublish(t *testing.T) {
 	<-gate.Reached()
 	n.unpublish("a.leaving")
 	require.ErrorIs(t, <-failed, unix.EIO, "half a page is not served")
-	assert.Contains(t, n.waitTold("a.staying", fault.SourceUnavailable), "stopped sending")
+	assert.Contains(t, n.waitTold("a.staying", fault.SourceUnavailable), "sent nothing, or next to nothing")
 
 	gate.Release()
 	require.Eventually(t, func() bool {
@@ -189,7 +192,7 @@ func TestADripGivesEIO(t *testing.T) {
 		_, err := readAt(path, 0, 100)
 		failed <- err
 	}()
-	assert.Contains(t, n.waitTold("pod", fault.SourceUnavailable), "stopped sending")
+	assert.Contains(t, n.waitTold("pod", fault.SourceUnavailable), "sent nothing, or next to nothing")
 	assert.ErrorIs(t, <-failed, unix.EIO)
 	assert.Positive(t, n.origin.Sent("table").Bytes)
 }

@@ -12,22 +12,23 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"sync"
 	"syscall"
 	"time"
 
 	"github.com/go-logr/logr"
 
+	"github.com/jobcache/jobcache/agent/budget"
+	"github.com/jobcache/jobcache/agent/download"
 	"github.com/jobcache/jobcache/agent/fusemount"
 	"github.com/jobcache/jobcache/agent/keeper"
 	"github.com/jobcache/jobcache/agent/metrics"
 	"github.com/jobcache/jobcache/agent/mount"
+	"github.com/jobcache/jobcache/agent/origin"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
-	"github.com/jobcache/jobcache/internal/source"
 )
 
 // DefaultPatience outlasts the restart of a server or of the controller.
@@ -47,14 +48,15 @@ type Service struct {
 	Dir     string
 	Store   *store.Store
 	Broker  Broker
-	Network *source.Network
+	Open    origin.Opener
+	Budget  *budget.Budget
 	Metrics *metrics.Metrics
 	Log     logr.Logger
-	// Patience is how long a fetch is tried again. A try may be silent for half as long.
+	// Patience is how long a fetch is tried again. A response may stall for half as long.
 	Patience time.Duration
 
-	ring    keeper.Ring
-	flights flights
+	ring  keeper.Ring
+	pages download.Pages
 
 	mu sync.Mutex
 	// mounts has the paths from which pods' volumes are copied. Those of an earlier agent went with its namespace,
@@ -116,7 +118,7 @@ func (s *Service) resume(c *keeper.Connection) error {
 			return err
 		}
 		s.Log.Error(err, "An on-demand mount cannot be taken over yet", "id", c.ID)
-		time.Sleep(maxBackoff)
+		time.Sleep(2 * time.Second)
 	}
 }
 
@@ -164,7 +166,18 @@ func (s *Service) Prune() {
 	}
 	holds := s.Store.Holds()
 	for id, path := range s.mounts {
-		if !slices.ContainsFunc(holds, func(hold store.Hold) bool { return id.itemIn(hold) != nil }) {
+		if len(id.podsAmong(holds)) == 0 {
+			s.detachLocked(id, path)
+		}
+	}
+}
+
+// Retire gives new pods new mounts of an entry, because the kernel may have cached damaged pages in the present ones.
+func (s *Service) Retire(key content.Key) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for id, path := range s.mounts {
+		if id.Key == key {
 			s.detachLocked(id, path)
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"sort"
 	"strings"
 
+	"github.com/jobcache/jobcache/agent/download"
 	"github.com/jobcache/jobcache/agent/store/pages"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/listing"
@@ -110,7 +111,5 @@ func (t *tree) close() {
 	t.data.Close()
 }
 
-// pageLength is the length of a file's page, counted from its first.
-func (n *node) pageLength(page int64) int64 {
-	return min(pages.Size, n.blob.Size-page*pages.Size)
-}
+// paged returns a file as package download names it.
+func (n *node) paged() download.File { return download.File{Blob: *n.blob, FirstPage: n.firstPage} }

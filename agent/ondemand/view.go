@@ -14,6 +14,8 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"github.com/jobcache/jobcache/agent/download"
+	"github.com/jobcache/jobcache/agent/origin"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/agent/store/pages"
 	"github.com/jobcache/jobcache/internal/brokerapi"
@@ -49,13 +51,12 @@ type view struct {
 	path     string
 	unusable error
 
-	origin  origin
+	cache   pages.Handle
+	reader  *download.PageReader
 	streams streams
-	// noRoom is whether the last page fetched could not be cached. Reading ahead would then be wasted.
-	noRoom atomic.Bool
+	// stop ends the requests that are still being tried.
+	stop context.CancelFunc
 
-	// pages is set before tree, which every read needs first.
-	pages   pages.Handle
 	tree    atomic.Pointer[tree]
 	loading sync.Mutex
 
@@ -65,8 +66,17 @@ type view struct {
 
 func (s *Service) newView(state viewState) files {
 	v := &view{Service: s, viewState: state, reported: map[fault.Reason]time.Time{}}
-	v.origin.view = v
-	v.origin.lifetime, v.origin.end = context.WithCancel(context.Background())
+	v.cache = s.Store.Pages(v.Key)
+	access := &origin.SharedAccess{Access: s.Broker.Access, Open: s.Open, Pods: v.pods, Timeout: s.Patience / 2}
+	v.reader = &download.PageReader{
+		Pages: &s.pages, Key: v.Key, Cache: v.cache, Budget: s.Budget, Patience: s.Patience,
+		Origin: origin.New(origin.Config{
+			Connect: access.Connect, RenewAfter: time.Minute, Budget: s.Budget, Received: s.Metrics.ReceivedOnDemand,
+			// A reader cannot be killed while it waits, so it gets less time than a fill does.
+			Timeouts: origin.Timeouts{FirstByte: 10 * s.Patience, Stall: s.Patience / 2},
+		}),
+	}
+	v.reader.Lifetime, v.stop = context.WithCancel(context.Background())
 	return files{fuse.NewDefaultRawFileSystem(), v}
 }
 
@@ -82,8 +92,7 @@ func (v *view) loadTree() (*tree, error) {
 	if t := v.tree.Load(); t != nil {
 		return t, nil
 	}
-	v.pages = v.Store.Pages(v.Key)
-	packed, err := v.pages.Listing()
+	packed, err := v.cache.Listing()
 	if err != nil {
 		return nil, err
 	}
@@ -112,22 +121,22 @@ func (v *view) closeTree() {
 	}
 }
 
-// itemIn returns the item by which a hold has the view, or nil.
-func (id viewID) itemIn(hold store.Hold) *content.Item {
-	at := slices.IndexFunc(hold.Revision.Items, func(item content.Item) bool { return item.Key == id.Key })
-	if at < 0 || hold.Claim.Namespace != id.Namespace || hold.Claim.JobCache != id.JobCache {
-		return nil
+// podsAmong returns the pods whose holds have the view.
+func (id viewID) podsAmong(holds []store.Hold) (pods []origin.Pod) {
+	for _, hold := range holds {
+		at := slices.IndexFunc(hold.Revision.Items, func(item content.Item) bool { return item.Key == id.Key })
+		if at >= 0 && hold.Claim.Namespace == id.Namespace && hold.Claim.JobCache == id.JobCache {
+			pods = append(pods, origin.Pod{Claim: hold.Claim, Revision: hold.Revision.ID, Item: hold.Revision.Items[at]})
+		}
 	}
-	return &hold.Revision.Items[at]
+	return pods
 }
 
-func (v *view) holds() []store.Hold {
-	return slices.DeleteFunc(v.Store.Holds(), func(hold store.Hold) bool { return v.itemIn(hold) == nil })
-}
+func (v *view) pods() []origin.Pod { return v.podsAmong(v.Store.Holds()) }
 
 // report has the view's pods told why a read failed. A request does not say which of them made it.
 func (v *view) report(file *node, err error) {
-	reason := fault.ReasonOf(err)
+	reason := fault.ReasonOf(err).Public()
 	v.reporting.Lock()
 	defer v.reporting.Unlock()
 	if time.Since(v.reported[reason]) < reportInterval {
@@ -139,11 +148,11 @@ func (v *view) report(file *node, err error) {
 	}
 	v.Log.Error(err, "On-demand read failed", "namespace", v.Namespace, "jobCache", v.JobCache, "key", v.Key)
 	go func() {
-		for _, hold := range v.holds() {
-			message := fmt.Sprintf("item %q: %v", v.itemIn(hold).Name, err)
-			failure := brokerapi.ReadFailure{Claim: hold.Claim, Key: v.Key, Reason: reason, Message: message}
+		for _, pod := range v.pods() {
+			message := fmt.Sprintf("item %q: %v", pod.Item.Name, err)
+			failure := brokerapi.ReadFailure{Claim: pod.Claim, Key: v.Key, Reason: reason, Message: message}
 			if err := v.Broker.ReadFailed(context.Background(), failure); err != nil {
-				v.Log.V(2).Info("Pod was not told of a failed read", "pod", hold.Claim.Pod, "err", err)
+				v.Log.V(2).Info("Pod was not told of a failed read", "pod", pod.Claim.Pod, "err", err)
 			}
 		}
 	}()

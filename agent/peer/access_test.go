@@ -7,6 +7,8 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"path"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -14,6 +16,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/jobcache/jobcache/agent/manifest"
+	"github.com/jobcache/jobcache/agent/peer"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/peercert"
 	"github.com/jobcache/jobcache/test/hub"
@@ -40,13 +44,13 @@ func (n *node) caller(certificate []byte, key ed25519.PrivateKey) caller {
 }
 
 func (w *world) grant(by *peercert.Authority, key content.Key) []byte {
-	grant, err := by.Grant(peercert.Grant{Node: "caller", Key: key, Ticket: 99}, callersKey.Public().(ed25519.PublicKey))
+	grant, err := by.ClientCert(peercert.Client{Node: "caller", Key: key, Ticket: 99}, callersKey.Public().(ed25519.PublicKey))
 	require.NoError(w, err)
 	return grant
 }
 
 func (c caller) ask(call, query string) (status int, body []byte, err error) {
-	response, err := c.Get((&url.URL{Scheme: "https", Host: c.address, Path: "/peer/v1/" + call, RawQuery: query}).String())
+	response, err := c.Get((&url.URL{Scheme: "https", Host: c.address, Path: "/peer/v2/" + call, RawQuery: query}).String())
 	if err != nil {
 		return 0, nil, err
 	}
@@ -55,7 +59,7 @@ func (c caller) ask(call, query string) (status int, body []byte, err error) {
 	return response.StatusCode, body, err
 }
 
-func TestOnlyAGrantOpensAnEntry(t *testing.T) {
+func TestOnlyAClientCertOpensAnEntry(t *testing.T) {
 	w := newWorld(t, calm)
 	secret := []byte("a tenant's private bytes")
 	entry, holder := w.file(secret), w.node()
@@ -103,8 +107,8 @@ func TestUploadsAreBounded(t *testing.T) {
 // FuzzRequest asks about a directory, beside which its node keeps other things.
 func FuzzRequest(f *testing.F) {
 	for _, query := range []string{
-		"blob=a&piece=0", "blob=a&piece=-1", "blob=a&piece=1", "blob=a&piece=9223372036854775807", "blob=a&piece=x", "piece=0", "%zz",
-		"blob=../footprint.json&piece=0", "blob=/../../holds&piece=0", "blob=a/../../footprint.json&piece=0", "blob=%00&piece=0",
+		"name=a&piece=0", "name=a&piece=-1", "name=a&piece=1", "name=a&piece=9223372036854775807", "name=a&piece=x", "piece=0", "%zz",
+		"name=../footprint.json&piece=0", "name=/../../holds&piece=0", "name=a/../../footprint.json&piece=0", "name=%00&piece=0",
 	} {
 		f.Add(query)
 	}
@@ -120,10 +124,12 @@ func FuzzRequest(f *testing.F) {
 		}
 		values, _ := url.ParseQuery(query)
 		index, err := strconv.Atoi(values.Get("piece"))
-		for call, exists := range map[string]bool{"summary": true, "piece": err == nil && index == 0, "has": err == nil && index == 0} {
-			_, body, err := c.ask(call, query)
-			require.NoError(t, err)
-			require.Equal(t, exists && values.Get("blob") == "a", !bytes.HasSuffix(body, []byte("G\x00\x00\x00\x00")), "%s gave %q", call, body)
-		}
+		status, body, askErr := c.ask("piece", query)
+		require.NoError(t, askErr)
+		exists := err == nil && index == 0 && path.Clean(values.Get("name")) == "a"
+		require.Equal(t, exists, len(body) > 0, "it gave %d %q", status, body)
+		_, body, askErr = c.ask("meta", query)
+		require.NoError(t, askErr)
+		require.Equal(t, err == nil && slices.Contains([]string{peer.ListingFile, manifest.File}, values.Get("name")), len(body) > 0)
 	})
 }

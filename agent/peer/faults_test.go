@@ -12,6 +12,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -19,10 +20,12 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/jobcache/jobcache/agent/blob"
+	"github.com/jobcache/jobcache/agent/manifest"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
-	"github.com/jobcache/jobcache/internal/download"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/peercert"
 	"github.com/jobcache/jobcache/internal/pipeline"
 	"github.com/jobcache/jobcache/test/swarm"
 )
@@ -56,7 +59,7 @@ func at(n *node) func(*swarm.Options) {
 	return startingAt(func() pipeline.Parent { return pipeline.Parent{Peer: n.Peer} })
 }
 
-func withCalm(o *swarm.Options) { o.Beat = calm }
+func withCalm(o *swarm.Options) { o.Timeouts = calm }
 
 func TestFailingPeerIsLeft(t *testing.T) {
 	t.Parallel()
@@ -143,14 +146,14 @@ func TestFirstNodeDiesHalfWay(t *testing.T) {
 }
 
 func TestStalledOriginCausesNoStampede(t *testing.T) {
-	w := newWorld(t, 500*time.Millisecond)
+	w := newWorld(t, steady)
 	data := noise(4, piece+mib)
 	entry := w.file(data)
 	gate := w.origin.Hold("item", mib)
 	nodes := []*node{w.node(), w.node(), w.node()}
 	fetches := []*fetching{nodes[0].join(entry), nodes[1].join(entry), nodes[2].join(entry)}
 	<-gate.Reached()
-	time.Sleep(9 * w.beat) // Past all patience with a peer that is to blame.
+	time.Sleep(9 * w.timeouts.Interval) // Past all patience with a peer that is to blame.
 	assert.EqualValues(t, 1, w.origin.Sent("item").Requests)
 	gate.Release()
 	for _, f := range fetches {
@@ -173,7 +176,7 @@ func TestPeerWithASlowDownloadIsLeft(t *testing.T) {
 	stuck.join(entry)
 	child := w.node(startingAt(func() pipeline.Parent { return pipeline.Parent{Peer: stuck.Peer, Upstream: &holder.Peer} }))
 	w.requireFile(child.get(entry), data)
-	assert.Contains(t, child.logged(), `"node"="n2" "cause"="it is slow to get the bytes itself"`)
+	assert.Contains(t, child.logged(), `"node"="n2" "cause"="the peer is slow to get the bytes itself"`)
 }
 
 func TestNodesNeverWaitForEachOther(t *testing.T) {
@@ -190,7 +193,7 @@ func TestNodesNeverWaitForEachOther(t *testing.T) {
 	for _, f := range []*fetching{first.join(entry), second.join(entry)} {
 		w.requireFile(f.wait(), data)
 	}
-	assert.Contains(t, first.logged(), `"node"="n2" "cause"="it does not have the bytes"`)
+	assert.Contains(t, first.logged(), `"node"="n2" "cause"="the peer does not have the bytes"`)
 	assert.Zero(t, second.bytes("read_external origin"))
 }
 
@@ -231,8 +234,8 @@ func TestHoldersThatDifferAreNotMixed(t *testing.T) {
 	t.Cleanup(careless.Close)
 	published.Store(new(noise(14, piece+9)))
 	entry := w.pin(content.Entry{Kind: content.File}, careless.URL+"/table", nil)
-	older, newer := w.node(), w.node(told(func(_ brokerapi.PeersRequest, answer *brokerapi.Peers) error {
-		answer.Parents = nil
+	older, newer := w.node(), w.node(told(func(request brokerapi.PeersRequest, answer *brokerapi.Peers) error {
+		answer.Parents, answer.Permit = nil, w.broker.Authority.Permit(request.Key, request.PublicKey)
 		return nil
 	}))
 	older.get(entry)
@@ -243,46 +246,123 @@ func TestHoldersThatDifferAreNotMixed(t *testing.T) {
 		answer.Parents = slices.Repeat([]pipeline.Parent{{Peer: older.Peer}, {Peer: newer.Peer}}, pipeline.Stripes/2)
 		return nil
 	}))
-	w.requireFile(both.get(entry), *published.Load())
+	got, err := os.ReadFile(both.get(entry))
+	require.NoError(t, err)
+	assert.Contains(t, []string{sha256Of(noise(14, piece+9)), sha256Of(noise(15, piece+9))}, sha256Of(got))
 }
 
-// forge changes a holder's only blob, and its hashes to match.
+// forge changes a holder's only blob, and the hashes that it keeps to match.
 func (n *node) forge(entry content.Entry, blobPattern string, at int) {
 	found, err := filepath.Glob(n.options.Dir + blobPattern)
 	require.NoError(n.w, err)
-	hashes := func(data []byte) []byte {
-		pieces, err := download.HashPieces(n.w.Context(), bytes.NewReader(data))
+	firstHash := func(data []byte) []byte {
+		hashes, err := blob.HashAll(n.w.Context(), bytes.NewReader(data))
 		require.NoError(n.w, err)
-		text, _ := pieces[0].MarshalText()
+		text, _ := hashes.Pieces[0].MarshalText()
 		return text
 	}
 	n.w.overwrite(found[0], func(data []byte) []byte {
-		before := hashes(data)
+		before := firstHash(data)
 		data = flip(at)(data)
-		n.w.overwrite(filepath.Join(n.get(entry), "../meta/blobs.jsonl"), func(text []byte) []byte { return bytes.Replace(text, before, hashes(data), 1) })
+		for _, name := range []string{manifest.RecordsFile, manifest.File} {
+			n.w.overwrite(filepath.Join(n.metaDir(entry), name), func(text []byte) []byte {
+				return bytes.Replace(text, before, firstHash(data), 1)
+			})
+		}
 		return data
 	})
 	n.restart(entry)
 }
 
-func TestLyingPeerIsNoBadItem(t *testing.T) {
+func TestAHolderCannotPassOffOtherBytes(t *testing.T) {
 	w := newWorld(t, calm)
 	data := noise(7, mib)
-	pinned := w.pin(content.Entry{Kind: content.File, SHA256: sha256Of(data)}, w.origin.Put("pinned", data), nil)
+	file := w.file(data)
 	liar := w.node()
-	liar.get(pinned)
-	liar.forge(pinned, "/*/entries/*/data", 5)
+	liar.get(file)
+	liar.forge(file, "/*/entries/*/data", 5)
 	victim := w.node()
-	w.requireFile(victim.get(pinned), data)
-	assert.Equal(t, len(data), victim.fromPeers())
+	w.requireFile(victim.get(file), data)
+	assert.Contains(t, victim.logged(), "do not match their hash")
 
 	members := files{"a": data}
 	archive := w.archive(w.tar(members, "a"))
 	liar.get(archive)
-	liar.forge(archive, "/*/packed/*/*", 10)
+	liar.forge(archive, "/*/packed/*/*", 1000)
 	w.until("the packed bytes to be found", func() bool { snapshot, _ := liar.Store.Snapshot(archive.Key); return snapshot.PackedBytes > 0 })
 	w.requireTree(victim.get(archive), members)
 	assert.Greater(t, victim.fromPeers(), len(data))
+}
+
+// rerouted is a controller whose node reads another URI, as one does that wants to pass off other bytes.
+type rerouted struct {
+	swarm.Controller
+	uri string
+}
+
+func (r rerouted) Access(ctx context.Context, request brokerapi.AccessRequest) (brokerapi.Access, error) {
+	access, err := r.Controller.Access(ctx, request)
+	access.URI = r.uri
+	return access, err
+}
+
+// twoFaced returns an entry, and an option for a node that gets other bytes under the entry's version.
+func (w *world) twoFaced(right, wrong []byte, demanded string) (content.Entry, func(*swarm.Options)) {
+	server := httptest.NewServer(http.HandlerFunc(func(out http.ResponseWriter, r *http.Request) {
+		out.Header().Set("ETag", `"the same for both"`)
+		http.ServeContent(out, r, "", time.Time{}, bytes.NewReader(map[bool][]byte{true: wrong, false: right}[r.URL.Query().Has("wrong")]))
+	}))
+	w.Cleanup(server.Close)
+	entry := w.pin(content.Entry{Kind: content.File, SHA256: demanded}, server.URL+"/table", nil)
+	return entry, func(o *swarm.Options) { o.Controller = rerouted{o.Controller, server.URL + "/table?wrong"} }
+}
+
+func TestOnlyANodeThatWasSentToTheOriginVouchesForHashes(t *testing.T) {
+	right, wrong := noise(18, piece+9), noise(19, piece+9)
+	for name, permit := range map[string]func(w *world, request brokerapi.PeersRequest) peercert.Permit{
+		"no permit": func(*world, brokerapi.PeersRequest) peercert.Permit { return nil },
+		"another entry's": func(w *world, request brokerapi.PeersRequest) peercert.Permit {
+			return w.broker.Authority.Permit(content.KeyOf("another"), request.PublicKey)
+		},
+		"another node's": func(w *world, request brokerapi.PeersRequest) peercert.Permit {
+			return w.broker.Authority.Permit(request.Key, callersKey.Public().(ed25519.PublicKey))
+		},
+		"a valid one, after the manifest was recorded": func(w *world, request brokerapi.PeersRequest) peercert.Permit {
+			return w.broker.Authority.Permit(request.Key, request.PublicKey)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, calm)
+			entry, misled := w.twoFaced(right, wrong, "")
+			honest := w.node()
+			honest.get(entry)
+			liar := w.node(misled, told(func(request brokerapi.PeersRequest, answer *brokerapi.Peers) error {
+				answer.Parents, answer.Permit = nil, permit(w, request)
+				return nil
+			}))
+			w.requireFile(liar.get(entry), wrong)
+			victim := w.node(at(liar), told(func(_ brokerapi.PeersRequest, answer *brokerapi.Peers) error {
+				if !strings.Contains(name, "recorded") {
+					answer.ManifestDigest, answer.Parents = "", slices.DeleteFunc(answer.Parents, func(p pipeline.Parent) bool { return p.Node != liar.Node })
+				}
+				return nil
+			}))
+			w.requireFile(victim.get(entry), right)
+			assert.Positive(t, victim.fromPeers(), "the liar was tried")
+		})
+	}
+}
+
+func TestAnOriginNodesWrongBytesDoNotMakeAnItemBad(t *testing.T) {
+	w := newWorld(t, calm)
+	right, wrong := noise(18, mib), noise(19, mib)
+	entry, misled := w.twoFaced(right, wrong, sha256Of(right))
+	unchecked := entry
+	unchecked.SHA256 = ""
+	w.node(misled).get(unchecked)
+	victim := w.node()
+	w.requireFile(victim.get(entry), right)
+	assert.Equal(t, len(wrong), victim.fromPeers())
 }
 
 func TestBadItemIsStillBad(t *testing.T) {
@@ -311,7 +391,7 @@ func TestSourceThatChangesMidWayReachesNoNode(t *testing.T) {
 }
 
 func TestControllerTroubleCostsOnlyThePeers(t *testing.T) {
-	w := newWorld(t, time.Second)
+	w := newWorld(t, timeouts(1))
 	data := noise(13, mib)
 	entry := w.file(data)
 	w.requireFile(w.node(told(func(brokerapi.PeersRequest, *brokerapi.Peers) error { return errors.New("it is an older release") })).get(entry), data)

@@ -22,8 +22,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
+	"github.com/jobcache/jobcache/agent/blob"
+	"github.com/jobcache/jobcache/agent/peer"
 	"github.com/jobcache/jobcache/internal/content"
-	"github.com/jobcache/jobcache/internal/download"
 	"github.com/jobcache/jobcache/internal/pipeline"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/test/origin"
@@ -31,14 +32,23 @@ import (
 )
 
 const (
-	mib   = 1 << 20
-	piece = download.PieceSize
-	// With a calm beat no peer is ever left for being slow, however loaded the machine. A test of that takes a hasty one.
-	calm, hasty = time.Minute, 200 * time.Millisecond
-	// A test of why a peer is left takes a steady one.
-	steady   = 500 * time.Millisecond
+	mib      = 1 << 20
+	piece    = blob.PieceSize
 	patience = 2 * time.Minute
 )
+
+// timeouts returns the defaults, each multiplied by a factor.
+func timeouts(factor float64) *peer.Timeouts {
+	t := peer.DefaultTimeouts()
+	for _, d := range []*time.Duration{&t.Interval, &t.Busy, &t.Silent, &t.Slow, &t.Lagging, &t.Stuck, &t.StuckPerHop, &t.SlowOrigin} {
+		*d = time.Duration(float64(*d) * factor)
+	}
+	return &t
+}
+
+// With calm timeouts no peer is ever left for being slow, however loaded the machine is.
+// A test that a peer is left takes hasty ones, and a test of why takes steady ones.
+var calm, hasty, steady = timeouts(60), timeouts(0.2), timeouts(0.5)
 
 func TestMain(m *testing.M) {
 	_ = flag.Set("test.parallel", "4") // several tests mostly wait; the command line still wins
@@ -48,24 +58,24 @@ func TestMain(m *testing.M) {
 // world is an origin and some nodes, on loopback.
 type world struct {
 	testing.TB
-	broker *swarm.Broker
-	origin *origin.Server
-	beat   time.Duration
-	nodes  int
+	broker   *swarm.Broker
+	origin   *origin.Server
+	timeouts *peer.Timeouts
+	nodes    int
 }
 
-func newWorld(t *testing.T, beat time.Duration) *world {
+func newWorld(t *testing.T, timeouts *peer.Timeouts) *world {
 	t.Parallel()
-	return worldIn(t, beat)
+	return worldIn(t, timeouts)
 }
 
-func worldIn(t testing.TB, beat time.Duration) *world {
+func worldIn(t testing.TB, timeouts *peer.Timeouts) *world {
 	broker, err := swarm.NewBroker(1)
 	require.NoError(t, err)
 	server, err := origin.Start("127.0.0.1:0")
 	require.NoError(t, err)
 	t.Cleanup(server.Down)
-	return &world{TB: t, broker: broker, origin: server, beat: beat}
+	return &world{TB: t, broker: broker, origin: server, timeouts: timeouts}
 }
 
 func (w *world) pin(entry content.Entry, uri string, secret source.Secret) content.Entry {
@@ -120,7 +130,7 @@ func (n *node) logged() string {
 func (w *world) node(changes ...func(*swarm.Options)) *node {
 	w.nodes++
 	n := &node{w: w, Peer: pipeline.Peer{Node: fmt.Sprint("n", w.nodes), Address: "127.0.0.1:0"}}
-	n.options = swarm.Options{Dir: w.TempDir(), Capacity: 256 * mib, Beat: w.beat}
+	n.options = swarm.Options{Dir: w.TempDir(), Capacity: 256 * mib, Timeouts: w.timeouts}
 	n.allowance.Store(1 << 60)
 	n.start(changes...)
 	w.Cleanup(func() { w.Logf("%s:\n%s", n.Node, n.logged()) })

@@ -5,11 +5,13 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"io"
 	"net"
 	"net/http"
 	"net/url"
 	"slices"
+	"strconv"
 	"sync"
 	"sync/atomic"
 
@@ -17,48 +19,52 @@ import (
 	"github.com/jobcache/jobcache/internal/pipeline"
 )
 
-// requestWorth is the bytes that an answer counts for on top of its own, so that a peer is not slow for sending small files.
+// requestWorth is how many bytes a response counts for on top of its own, so that sending small files is not slow.
 const requestWorth = 64 << 10
 
-var errBusy = errors.New("it has all the uploads that it takes")
-
-// link is a fetch's connection to one peer. Its context ends, with the cause, when the peer is left.
+// link is a fill's connection to one peer. When the client leaves the peer, ctx ends with the cause.
 type link struct {
 	pipeline.Peer
-	group     *Group
+	client    *Client
 	ctx       context.Context
 	leave     context.CancelCauseFunc
 	transport *http.Transport
 
-	// awaited counts the requests that are waiting for the peer, and not for our disk.
-	awaited atomic.Int64
-	// These only grow: reads that brought anything, bytes of work, and frameWaits. progress is what the last of those held.
-	heard, work, waits atomic.Int64
-	progress           atomic.Uint64
+	// waiting counts the requests that are waiting for the peer, and not for our disk.
+	waiting  atomic.Int64
+	received atomic.Int64
+	// idleRate is the bytes a second that the peer gave, while it has nothing to do. It is 0 while it has.
+	idleRate atomic.Int64
 
 	mu sync.Mutex
-	// open has the requests under way, oldest first.
-	open []*question
+	// open has the requests that are under way, oldest first.
+	open []*request
 }
 
-// question is one request.
-type question struct {
-	path   string
-	query  url.Values
-	stripe int
-	// limit is the most data that the answer may hold.
-	limit int64
+// request names a piece or a meta file.
+type request struct {
+	path, name string
+	index      int
 }
 
-func (g *Group) dial(peer pipeline.Peer) *link {
-	l := &link{Peer: peer, group: g}
-	l.ctx, l.leave = context.WithCancelCause(g.ctx)
+// stripe returns which of the trees of peers the piece flows down. Every node computes the same.
+func (r *request) stripe() int {
+	return (int(crc32.ChecksumIEEE([]byte(r.name))>>8) + max(r.index, 0)) % pipeline.Stripes
+}
+
+func (c *Client) dial(peer pipeline.Peer) *link {
+	l := &link{Peer: peer, client: c}
+	l.ctx, l.leave = context.WithCancelCause(c.ctx)
 	l.transport = &http.Transport{
 		Protocols: onlyHTTP2(), MaxConnsPerHost: 1, DisableCompression: true, MaxResponseHeaderBytes: 16 << 10,
-		HTTP2: &http.HTTP2Config{MaxReadFrameSize: 2 * maxData, MaxReceiveBufferPerStream: 1 << 20, MaxReceiveBufferPerConnection: 3 << 20},
+		HTTP2: &http.HTTP2Config{
+			MaxReadFrameSize: 2 * sendBufferSize, MaxReceiveBufferPerStream: 1 << 20, MaxReceiveBufferPerConnection: 3 << 20,
+		},
 		TLSClientConfig: &tls.Config{
-			MinVersion: tls.VersionTLS13, RootCAs: g.node.identity.Load().authority, ServerName: peercert.ServerName(peer.Node),
-			GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return g.grant.Load(), nil },
+			MinVersion: tls.VersionTLS13, RootCAs: c.node.identity.Load().roots, ServerName: peercert.ServerName(peer.Node),
+			GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
+				return c.node.certificate(c.assignment.Load().ClientCert), nil
+			},
 		},
 		DialContext: func(_ context.Context, network, address string) (net.Conn, error) {
 			conn, err := (&net.Dialer{}).DialContext(l.ctx, network, address)
@@ -71,60 +77,69 @@ func (g *Group) dial(peer pipeline.Peer) *link {
 	return l
 }
 
-// ownError is a failure on this node, for which no peer is to blame.
-type ownError struct{ error }
+func (l *link) get(ctx context.Context, path string, r *request) (*http.Response, error) {
+	query := url.Values{"name": {r.name}, "piece": {strconv.Itoa(r.index)}}
+	target := &url.URL{Scheme: "https", Host: l.Address, Path: path, RawQuery: query.Encode()}
+	return l.transport.RoundTrip((&http.Request{Method: http.MethodGet, URL: target, Header: http.Header{}}).WithContext(ctx))
+}
 
-// ask makes one request, and has consume read the answer.
-func (l *link) ask(ctx context.Context, q *question, consume func(*answer) error) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer context.AfterFunc(l.ctx, cancel)()
+// localError is a failure on this node, for which no peer is to blame.
+type localError struct{ error }
+
+// do makes one request, has read take all of the body, and returns the trailer.
+func (l *link) do(ctx context.Context, r *request, read func(io.Reader) error) (http.Header, error) {
 	l.mu.Lock()
-	l.open = append(l.open, q)
+	l.open = append(l.open, r)
 	l.mu.Unlock()
 	defer func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		l.open = slices.DeleteFunc(l.open, func(other *question) bool { return other == q })
+		l.open = slices.DeleteFunc(l.open, func(other *request) bool { return other == r })
 	}()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(l.ctx, cancel)()
 
-	request := &http.Request{Method: http.MethodGet, URL: &url.URL{Scheme: "https", Host: l.Address, Path: q.path, RawQuery: q.query.Encode()}, Header: http.Header{}}
-	l.awaited.Add(1)
-	response, err := l.transport.RoundTrip(request.WithContext(ctx))
-	l.awaited.Add(-1)
+	l.waiting.Add(1)
+	response, err := l.get(ctx, r.path, r)
+	l.waiting.Add(-1)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	defer response.Body.Close()
-	switch l.heard.Add(1); response.StatusCode {
+	switch response.StatusCode {
 	case http.StatusOK:
+	case http.StatusGone:
+		return nil, errGone
 	case http.StatusTooManyRequests:
-		return errBusy
+		return nil, errBusy
 	default:
-		return fmt.Errorf("%w: its status is %d", errMalformed, response.StatusCode)
+		return nil, fmt.Errorf("%w: it answered %d", errProtocol, response.StatusCode)
 	}
-	if err := consume(&answer{frames: watchedBody{l, response.Body}, room: q.limit, waited: l.waited}); err != nil {
-		return err
+	body := &countedBody{link: l, body: response.Body}
+	err = read(body)
+	switch failure := response.Trailer.Get(trailerFailure); {
+	case body.err != nil:
+		return nil, body.err
+	case failure == failureRetry:
+		return nil, errRetry
+	case failure != "":
+		return nil, errFailed
+	case err != nil && !errors.Is(err, errDamaged):
+		return nil, localError{err}
 	}
-	l.worked(requestWorth)
-	return nil
+	l.count(requestWorth)
+	return response.Trailer, err
 }
 
-func (l *link) waited(progress uint64) {
-	l.waits.Add(1)
-	if l.progress.Swap(progress) != progress {
-		l.group.offer.Progressed()
-	}
-}
-
-func (l *link) worked(bytes int64) {
-	l.work.Add(bytes)
-	l.group.node.received.Add(bytes)
-	l.group.offer.Progressed()
+func (l *link) count(bytes int64) {
+	l.received.Add(bytes)
+	l.client.node.received.Add(bytes)
+	l.client.progressed()
 }
 
 // oldest returns the request that has been open the longest, or nil.
-func (l *link) oldest() *question {
+func (l *link) oldest() *request {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if len(l.open) == 0 {
@@ -133,18 +148,21 @@ func (l *link) oldest() *question {
 	return l.open[0]
 }
 
-// watchedBody tells a link's watch when the peer is waited for, and when it is heard.
-type watchedBody struct {
+// countedBody tells a link's monitor when the peer is waited for, and what it sends.
+type countedBody struct {
 	link *link
 	body io.Reader
+	// err is a failure of the connection.
+	err error
 }
 
-func (b watchedBody) Read(p []byte) (int, error) {
-	b.link.awaited.Add(1)
-	defer b.link.awaited.Add(-1)
+func (b *countedBody) Read(p []byte) (int, error) {
+	b.link.waiting.Add(1)
+	defer b.link.waiting.Add(-1)
 	n, err := b.body.Read(p)
-	if n > 0 {
-		b.link.heard.Add(1)
+	b.link.count(int64(n))
+	if !errors.Is(err, io.EOF) {
+		b.err = err
 	}
 	return n, err
 }

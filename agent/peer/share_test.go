@@ -175,7 +175,7 @@ func TestSourceWithNoVersionOrSize(t *testing.T) {
 	t.Cleanup(plain.Close)
 	entry := w.pin(content.Entry{Kind: content.File}, plain.URL+"/table", nil)
 	require.EqualValues(t, content.UnknownSize, entry.Size)
-	patient := func(o *swarm.Options) { o.Beat = calm }
+	patient := func(o *swarm.Options) { o.Timeouts = calm }
 	holder, second := w.node(), w.node(patient)
 	holder.get(entry)
 

@@ -34,6 +34,7 @@ func statusOf(snapshot store.Snapshot, revisions map[string]map[string]string, c
 	case store.Ready:
 		ready.Status, ready.Reason = metav1.ConditionTrue, v1alpha1.ReasonCached
 		status.FetchedFrom, status.PackedBytes = v1alpha1.FetchedFromOrigin, snapshot.PackedBytes
+		status.ManifestDigest = snapshot.ManifestDigest
 		if snapshot.FromPeers {
 			status.FetchedFrom = v1alpha1.FetchedFromPeer
 		}

@@ -128,6 +128,11 @@ type CacheEntryStatus struct {
 	// +optional
 	PackedBytes int64 `json:"packedBytes,omitempty"`
 
+	// manifestDigest stands for the entry's files and the hashes of their pieces. Nodes with the same bytes have the same.
+	// +optional
+	// +kubebuilder:validation:MaxLength=128
+	ManifestDigest string `json:"manifestDigest,omitempty"`
+
 	// fetchedBytes is how much has been downloaded for it.
 	// +optional
 	FetchedBytes int64 `json:"fetchedBytes"`

@@ -83,6 +83,10 @@ const (
 	ReasonDiskUnavailable = "CacheDiskUnavailable"
 	// ReasonDiskAvailable says that such a disk has recovered.
 	ReasonDiskAvailable = "CacheDiskAvailable"
+	// ReasonCacheDamaged warns a pod that bytes in its volume have changed on the node's disk.
+	ReasonCacheDamaged = "CacheDamaged"
+	// ReasonCacheRepaired says that the pod has the right bytes again.
+	ReasonCacheRepaired = "CacheRepaired"
 )
 
 // Visibility says who may share a cached copy.

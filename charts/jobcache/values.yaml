@@ -18,6 +18,8 @@ cache:
   minFree: 17%
   # How long an entry stays after its last job, unless its JobCache says otherwise.
   retention: 600s
+  # How often each entry's bytes are checked for damage, at idle priority. 0s turns the checks off.
+  scrubInterval: 24h
 
 sources:
   # Completes a URI with no scheme, if its JobCache has no baseURI.

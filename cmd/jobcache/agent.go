@@ -26,6 +26,7 @@ func agentCommand() *cobra.Command {
 	flags.StringVar(&options.KubeletDir, "kubelet-dir", "/var/lib/kubelet", "kubelet's --root-dir, mounted at the same path")
 	flags.StringVar(&options.PeerAddress, "peer-address", "", "where to serve other agents, such as :7443; without it, every entry comes from its origin")
 	flags.DurationVar(&options.Retention, "retention", 10*time.Minute, "how long an unused entry stays if its own retention was lost")
+	flags.DurationVar(&options.ScrubInterval, "scrub-interval", 24*time.Hour, "how often each entry's bytes are checked; 0 for never")
 	flags.StringVar(&options.KeeperDir, "keeper-dir", "", "the directory shared with the node's keeper; without it, fetchPolicy OnDemand is off")
 	disks := flags.StringArray("disk", nil, `a cache disk, as {"path": on the host, "mountedAt": here, "capacity": "500Gi" or "50%"}; repeatable`)
 	minFree := flags.String("min-free", "17%", "the space to leave free on each filesystem")

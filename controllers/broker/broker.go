@@ -63,7 +63,7 @@ func (b *Broker) grant(ctx context.Context, node string, request brokerapi.Grant
 	}
 	err = retry.RetryOnConflict(retry.DefaultRetry, func() (err error) {
 		if grant.Delay, err = inject.Align(ctx, b.Client, pod, pinned.Record); apierrors.IsConflict(err) {
-			newer, err := b.livePod(ctx, node, claim)
+			newer, err := b.livePod(ctx, node, claim, needs)
 			if err != nil {
 				return err
 			}
@@ -160,7 +160,7 @@ func (b *Broker) claimant(ctx context.Context, node string, claim brokerapi.Clai
 	pod := &corev1.Pod{}
 	err := b.Client.Get(ctx, client.ObjectKey{Namespace: claim.Namespace, Name: claim.Pod}, pod)
 	if err != nil || !needs(pod, node, claim) {
-		if pod, err = b.livePod(ctx, node, claim); err != nil {
+		if pod, err = b.livePod(ctx, node, claim, needs); err != nil {
 			return nil, content.Job{}, err
 		}
 	}
@@ -181,12 +181,15 @@ func (b *Broker) claimant(ctx context.Context, node string, claim brokerapi.Clai
 	return pod, podsJob, nil
 }
 
-func (b *Broker) livePod(ctx context.Context, node string, claim brokerapi.Claim) (*corev1.Pod, error) {
+// livePod reads a claim's pod from the API server. matches is needs or uses.
+func (b *Broker) livePod(
+	ctx context.Context, node string, claim brokerapi.Claim, matches func(*corev1.Pod, string, brokerapi.Claim) bool,
+) (*corev1.Pod, error) {
 	pod := &corev1.Pod{}
 	if err := b.Client.Live.Get(ctx, client.ObjectKey{Namespace: claim.Namespace, Name: claim.Pod}, pod); client.IgnoreNotFound(err) != nil {
 		return nil, err
 	}
-	if !needs(pod, node, claim) {
+	if !matches(pod, node, claim) {
 		return nil, errEnded
 	}
 	return pod, nil

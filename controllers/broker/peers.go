@@ -25,25 +25,35 @@ func (b *Broker) peers(ctx context.Context, node string, request brokerapi.Peers
 	if answer.Identity, err = b.identity(ctx, node, request.IdentityRequest); err != nil {
 		return answer, err
 	}
-	if answer.Blob = item.Blob; item.Directory != nil {
+	answer.Blob = item.Blob
+	if item.Directory != nil {
 		answer.ListingDigest = item.Directory.Digest
 	}
-	if answer.Ticket = request.Ticket; answer.Ticket == 0 {
+	inLine := request.Want&brokerapi.Unpacked == 0
+	if inLine && request.Ticket == 0 {
 		entry := item.Entry
 		entry.Key = request.Key // An unversioned item's is the job's own.
-		if answer.Ticket, err = b.Lines.Join(ctx, node, entry); err != nil {
+		if request.Ticket, err = b.Lines.Join(ctx, node, entry); err != nil {
 			return answer, err
 		}
 	}
+	answer.Ticket = request.Ticket
 	authority, err := b.Authority()
 	if err != nil {
 		return answer, err
 	}
-	if answer.Grant, err = authority.Grant(peercert.Grant{Node: node, Key: request.Key, Ticket: answer.Ticket}, request.PublicKey); err != nil {
+	client := peercert.Client{Node: node, Key: request.Key, Ticket: request.Ticket}
+	if answer.ClientCert, err = authority.ClientCert(client, request.PublicKey); err != nil {
 		return answer, err
 	}
-	if answer.Behind = !b.Lines.CatchUp(ctx, answer.Ticket); !answer.Behind {
-		answer.Choice, err = b.Lines.Choose(ctx, node, request.Key, answer.Ticket, request.Avoid)
+	if !b.Lines.CatchUp(ctx, request.Ticket) {
+		answer.Behind = true
+		return answer, nil
+	}
+	answer.Choice, answer.ManifestDigest, err = b.Lines.Choose(ctx, node, request)
+	if err == nil && inLine && len(answer.Parents) == 0 {
+		answer.Permit = authority.Permit(request.Key, request.PublicKey)
+		err = b.Lines.SendToOrigin(ctx, node, request.Key)
 	}
 	return answer, err
 }

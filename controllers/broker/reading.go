@@ -7,8 +7,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/pin"
 	"github.com/jobcache/jobcache/controllers/revision"
@@ -23,12 +23,12 @@ const maxReason, maxNote = 32, 800
 
 // reader returns a pod on node that has a volume mounted, and its job's pin. A terminating pod may read until it ends.
 func (b *Broker) reader(ctx context.Context, node string, claim brokerapi.Claim) (*corev1.Pod, pin.Pinned, error) {
-	pod := &corev1.Pod{}
-	if err := b.Client.Live.Get(ctx, client.ObjectKey{Namespace: claim.Namespace, Name: claim.Pod}, pod); client.IgnoreNotFound(err) != nil {
+	pod, err := b.livePod(ctx, node, claim, uses)
+	if err != nil {
 		return nil, pin.Pinned{}, err
 	}
-	podsJob, granted := job.Stamped(pod)
-	if !granted || !uses(pod, node, claim) {
+	podsJob, stamped := job.Stamped(pod)
+	if !stamped {
 		return nil, pin.Pinned{}, errEnded
 	}
 	pinned, err := b.Pinner.Live(ctx, podsJob, claim.JobCache)
@@ -72,4 +72,21 @@ func (b *Broker) readFailed(ctx context.Context, node string, failure brokerapi.
 		err = b.Pinner.MarkUnreadable(ctx, pin.Use{Pod: pod, Job: pinned.Job, JobCache: failure.Claim.JobCache}, pinned.Serial, failure.Key)
 	}
 	return nothing{}, err
+}
+
+// damaged tells a pod what a check of its node's disk has found.
+func (b *Broker) damaged(ctx context.Context, node string, damage brokerapi.Damage) (nothing, error) {
+	pod, err := b.livePod(ctx, node, damage.Claim, uses)
+	if err != nil {
+		return nothing{}, err
+	}
+	kind, reason := corev1.EventTypeWarning, v1alpha1.ReasonCacheDamaged
+	if damage.Repaired {
+		kind, reason = corev1.EventTypeNormal, v1alpha1.ReasonCacheRepaired
+	}
+	// Events that differ only in their note are merged, so the action tells them apart.
+	action := "Scrub " + string(content.KeyOf(damage.Claim.JobCache, damage.Message))[:8]
+	b.Events.Eventf(pod, nil, kind, reason, action, "%s: JobCache %q on node %s: %s",
+		reason, damage.Claim.JobCache, node, text.Clip(damage.Message, maxNote/2))
+	return nothing{}, nil
 }

@@ -24,6 +24,7 @@ func (b *Broker) Handlers(agentUser string) map[string]http.Handler {
 		brokerapi.PathGrant:      serve(auth, b.grant),
 		brokerapi.PathSettle:     serve(auth, b.settleIfAuthorized),
 		brokerapi.PathReadFailed: serve(auth, b.readFailed),
+		brokerapi.PathDamaged:    serve(auth, b.damaged),
 		brokerapi.PathAccess:     serve(auth, b.accessOrListing),
 		brokerapi.PathListing:    serve(auth, b.listing),
 		brokerapi.PathLocate:     serve(auth, b.locate),

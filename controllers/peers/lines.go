@@ -8,7 +8,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"fmt"
+	"maps"
 	"strconv"
 	"sync"
 	"time"
@@ -16,7 +16,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/types"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -27,32 +28,50 @@ import (
 	"github.com/jobcache/jobcache/internal/entryobject"
 )
 
-// annotationJoined gets a new random value each time that a CacheEntry's node joins the line.
-const annotationJoined = "jobcache.dev/joined"
+// The controller's annotations on a CacheEntry. The chart's admission policy keeps agents from writing them.
+const (
+	// annotationJoined gets a new random value each time that the node joins the line. Only such a node may serve peers.
+	annotationJoined = "jobcache.dev/joined"
+	// annotationFrom is fromPeers when the node joins, and fromOrigin once it is sent to the origin.
+	// A node that joined in an earlier release has none, and counts as sent to the origin.
+	annotationFrom        = "jobcache.dev/from"
+	fromPeers, fromOrigin = "peers", "origin"
+	// annotationManifest is the digest of the entry's recorded manifest, on each node that has it.
+	annotationManifest = "jobcache.dev/manifest"
+)
 
 // Lines is what this replica's watch has shown of who holds each entry, and who is fetching it.
 type Lines struct {
 	client client.Client
 	synced <-chan struct{}
 
-	mu sync.Mutex
-	// places is by key and node.
-	places map[string]map[string]place
+	mu    sync.Mutex
+	lines map[string]line
+	// unrecorded has the keys of the entries that have a manifest which is not recorded.
+	unrecorded sets.Set[string]
 	// seen is the newest resourceVersion so far. advanced, if set, is closed when it grows.
 	seen     uint64
 	advanced chan struct{}
 }
 
-// place is a node's in a line. The ticket is 0 for one that was whole before this replica started.
-type place struct {
+// line has an entry's members by node.
+type line map[string]member
+
+// member is a node that holds an entry, or is fetching it.
+type member struct {
+	// ticket is 0 for a node that was whole before this replica started.
 	ticket uint64
 	joined time.Time
-	whole  bool
+	// whole, packed and manifest are what the node reports. packed is false if it has lost an archive as published.
+	whole, packed bool
+	manifest      string
+	// fromOrigin and recorded are what the controller has written.
+	fromOrigin, recorded bool
 }
 
 // Watch returns Lines that follow the cache.
 func Watch(ctx context.Context, informers cache.Informers, c client.Client) (*Lines, error) {
-	l := &Lines{client: c, places: map[string]map[string]place{}}
+	l := &Lines{client: c, lines: map[string]line{}, unrecorded: sets.New[string]()}
 	_, slicesErr := informers.GetInformer(ctx, &discoveryv1.EndpointSlice{})
 	entries, err := informers.GetInformer(ctx, &v1alpha1.CacheEntry{})
 	if err := errors.Join(err, slicesErr); err != nil {
@@ -77,36 +96,49 @@ func Watch(ctx context.Context, informers cache.Informers, c client.Client) (*Li
 	return l, nil
 }
 
-// standing is the part of an entry's status that decides its place.
-type standing struct {
+// reported is the part of a CacheEntry's status that decides its node's place.
+type reported struct {
 	state     census.State
 	readyTime int64
-	lends     bool
+	packed    bool
+	manifest  string
 }
 
-func standingOf(entry *v1alpha1.CacheEntry) standing {
-	s := standing{state: census.StateOf(entry), lends: entry.Spec.Type != string(content.Archive) || entry.Status.PackedBytes > 0}
-	if entry.Status.ReadyTime != nil {
-		s.readyTime = entry.Status.ReadyTime.Unix()
+func reportedBy(entry *v1alpha1.CacheEntry) reported {
+	r := reported{
+		state: census.StateOf(entry), manifest: entry.Status.ManifestDigest,
+		packed: entry.Spec.Type != string(content.Archive) || entry.Status.PackedBytes > 0,
 	}
-	return s
+	if entry.Status.ReadyTime != nil {
+		r.readyTime = entry.Status.ReadyTime.Unix()
+	}
+	return r
 }
 
 func (l *Lines) observe(before, now *v1alpha1.CacheEntry) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	version, _ := strconv.ParseUint(now.ResourceVersion, 10, 64) // Join reports one that is no number.
-	// The status at the time of a join is that of an earlier try, so it counts only once it changes.
-	switch is, held := standingOf(now), l.places[now.Spec.Key][now.Spec.NodeName]; {
-	case is == standingOf(before) || is.state == census.Absent || is.state == census.Fetching:
+	status := reportedBy(now)
+	m, isMember := l.lines[now.Spec.Key][now.Spec.NodeName]
+	switch {
+	case status == reportedBy(before) || status.state == census.Absent || status.state == census.Fetching:
+		// The status at the time of a join is that of an earlier try, so it counts only once it changes.
 		if now.Annotations[annotationJoined] != before.Annotations[annotationJoined] {
-			l.enter(now, place{ticket: version, joined: time.Now()})
-		} else if is.state == census.Fetching && held.whole {
-			l.leave(now)
+			m, isMember = member{ticket: version, joined: time.Now()}, true
+		} else if status.state == census.Fetching && m.whole {
+			isMember = false
 		}
-	case is.state == census.Ready && is.lends:
-		l.enter(now, place{ticket: held.ticket, whole: true})
+	case status.state == census.Ready:
+		m, isMember = member{ticket: m.ticket, whole: true, packed: status.packed, manifest: status.manifest}, true
 	default:
+		isMember = false
+	}
+	if isMember && now.Annotations[annotationJoined] != "" {
+		m.fromOrigin = now.Annotations[annotationFrom] != fromPeers
+		m.recorded = m.manifest != "" && m.manifest == now.Annotations[annotationManifest]
+		l.enter(now, m)
+	} else {
 		l.leave(now)
 	}
 	l.seen = max(l.seen, version)
@@ -116,18 +148,31 @@ func (l *Lines) observe(before, now *v1alpha1.CacheEntry) {
 	}
 }
 
-func (l *Lines) enter(entry *v1alpha1.CacheEntry, at place) {
-	if l.places[entry.Spec.Key] == nil {
-		l.places[entry.Spec.Key] = map[string]place{}
+func (l *Lines) enter(entry *v1alpha1.CacheEntry, m member) {
+	key := entry.Spec.Key
+	if l.lines[key] == nil {
+		l.lines[key] = line{}
 	}
-	l.places[entry.Spec.Key][entry.Spec.NodeName] = at
+	l.lines[key][entry.Spec.NodeName] = m
+	if m.manifest != "" && !m.recorded {
+		l.unrecorded.Insert(key)
+	}
 }
 
 func (l *Lines) leave(entry *v1alpha1.CacheEntry) {
-	delete(l.places[entry.Spec.Key], entry.Spec.NodeName)
-	if len(l.places[entry.Spec.Key]) == 0 {
-		delete(l.places, entry.Spec.Key)
+	key := entry.Spec.Key
+	delete(l.lines[key], entry.Spec.NodeName)
+	if len(l.lines[key]) == 0 {
+		delete(l.lines, key)
+		l.unrecorded.Delete(key)
 	}
+}
+
+// lineOf returns a copy of an entry's line.
+func (l *Lines) lineOf(key content.Key) line {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return maps.Clone(l.lines[string(key)])
 }
 
 // Join puts a node at the end of an entry's line, and returns its ticket.
@@ -136,19 +181,36 @@ func (l *Lines) Join(ctx context.Context, nodeName string, entry content.Entry) 
 	if err := l.client.Get(ctx, client.ObjectKey{Name: nodeName}, &node); err != nil {
 		return 0, err
 	}
-	object, nonce := entryobject.New(&node, entry), rand.Text()
-	object.Annotations = map[string]string{annotationJoined: nonce}
-	mark := client.RawPatch(types.MergePatchType, fmt.Appendf(nil, `{"metadata":{"annotations":{%q:%q}}}`, annotationJoined, nonce))
-	err := l.client.Patch(ctx, object, mark)
+	annotations := map[string]string{annotationJoined: rand.Text(), annotationFrom: fromPeers}
+	version, err := l.annotate(ctx, nodeName, entry.Key, annotations)
 	if apierrors.IsNotFound(err) { // The agent is making it at this very moment.
-		if err = l.client.Create(ctx, object); apierrors.IsAlreadyExists(err) {
-			err = l.client.Patch(ctx, object, mark)
+		object := entryobject.New(&node, entry)
+		object.Annotations = annotations
+		err = l.client.Create(ctx, object)
+		version = object.ResourceVersion
+		if apierrors.IsAlreadyExists(err) {
+			version, err = l.annotate(ctx, nodeName, entry.Key, annotations)
 		}
 	}
 	if err != nil {
 		return 0, err
 	}
-	return strconv.ParseUint(object.ResourceVersion, 10, 64)
+	return strconv.ParseUint(version, 10, 64)
+}
+
+// SendToOrigin notes that a node in line gets its bytes from the origin, so that its manifest can be trusted.
+func (l *Lines) SendToOrigin(ctx context.Context, node string, key content.Key) error {
+	_, err := l.annotate(ctx, node, key, map[string]string{annotationFrom: fromOrigin})
+	return err
+}
+
+// annotate returns the CacheEntry's new resourceVersion.
+func (l *Lines) annotate(ctx context.Context, node string, key content.Key, annotations map[string]string) (string, error) {
+	object := &v1alpha1.CacheEntry{ObjectMeta: metav1.ObjectMeta{Name: v1alpha1.CacheEntryName(node, string(key))}}
+	patch := client.MergeFrom(object.DeepCopy())
+	object.Annotations = annotations
+	err := l.client.Patch(ctx, object, patch)
+	return object.ResourceVersion, err
 }
 
 // CatchUp waits until all tickets up to this one have been seen, and reports whether that came before the end of ctx.

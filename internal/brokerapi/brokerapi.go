@@ -39,6 +39,8 @@ const (
 	PathPrefetch = "/broker/v1/prefetch"
 	// PathReadFailed takes a ReadFailure.
 	PathReadFailed = "/broker/v1/read-failed"
+	// PathDamaged takes a Damage.
+	PathDamaged = "/broker/v1/damaged"
 )
 
 // Reasons that only the broker gives.
@@ -50,6 +52,12 @@ const (
 	// Superseded means that the job has moved to another grant.
 	Superseded fault.Reason = "Superseded"
 )
+
+// Withdrawn reports whether an error means that the claim no longer needs the entry. Another claim may.
+func Withdrawn(err error) bool {
+	reason := fault.ReasonOf(err)
+	return reason == ClaimEnded || reason == Superseded
+}
 
 // Claim is one pod's need for one JobCache or, with no pod, that JobCache's prefetch.
 type Claim struct {
@@ -135,6 +143,13 @@ type ReadFailure struct {
 	Key     content.Key  `json:"key"`
 	Reason  fault.Reason `json:"reason"`
 	Message string       `json:"message"`
+}
+
+// Damage says that a pod's files have changed on the node's disk, or are right again, so that the pod gets an event.
+type Damage struct {
+	Claim    Claim  `json:"claim"`
+	Repaired bool   `json:"repaired,omitempty"`
+	Message  string `json:"message"`
 }
 
 // Error is the body of every answer but 200.

@@ -4,6 +4,7 @@ import (
 	"crypto/ed25519"
 
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/peercert"
 	"github.com/jobcache/jobcache/internal/pipeline"
 )
 
@@ -26,13 +27,25 @@ type Identity struct {
 	Authority   []byte `json:"authority"`
 }
 
-// PeersRequest asks which nodes to take one entry of a claim's grant from.
+// Want says what a node wants of its peers. The zero value is the entry's blobs as they were published.
+type Want uint8
+
+const (
+	// Unpacked asks for nodes that have the whole entry, whether or not they still have its archives as published.
+	// The caller does not join the line.
+	Unpacked Want = 1 << iota
+	// NoPeers says that the caller is going to the origin.
+	NoPeers
+)
+
+// PeersRequest asks which nodes to take one entry of a claim's revision from.
 type PeersRequest struct {
 	AccessRequest
 	IdentityRequest
-	// Ticket is 0 in a fetch's first request, which puts the node in line.
+	Want Want `json:"want,omitempty"`
+	// Ticket is 0 in a fill's first request, which puts the node in line.
 	Ticket uint64 `json:"ticket,omitempty"`
-	// Avoid names the nodes that have failed this fetch.
+	// Avoid names the nodes that have failed this fill.
 	Avoid []string `json:"avoid,omitempty"`
 }
 
@@ -44,8 +57,12 @@ type Peers struct {
 	Ticket uint64 `json:"ticket"`
 	// Behind means that the replica cannot see the whole line yet, so there is no Choice: ask again, with the ticket.
 	Behind bool `json:"behind,omitempty"`
-	// Grant is the client certificate, in DER, that opens this entry on any node.
-	Grant []byte `json:"grant"`
+	// ClientCert is the certificate, in DER, that opens this entry on any node.
+	ClientCert []byte `json:"grant"`
+	// Permit is set if the node is sent to the origin. It lets the node sign the hashes of what it gets there.
+	Permit peercert.Permit `json:"permit,omitempty"`
+	// ManifestDigest is that of the entry's recorded manifest, if there is one.
+	ManifestDigest string `json:"manifestDigest,omitempty"`
 	// Blob is the entry's, if it has only one. A directory has the digest of its listing, which a peer can then be asked for.
 	Blob          *content.Blob `json:"blob,omitempty"`
 	ListingDigest string        `json:"listingDigest,omitempty"`

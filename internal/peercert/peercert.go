@@ -1,5 +1,5 @@
 // Package peercert is the certificates with which agents trust each other. An identity says which node a server is.
-// A grant says which node a client is, and which one entry it may have. Both are useless without the agent's private key.
+// A client certificate says which node a client is, and which one entry it may have. Both are useless without the agent's private key.
 package peercert
 
 import (
@@ -18,12 +18,12 @@ import (
 
 const (
 	identityLifetime = 24 * time.Hour
-	grantLifetime    = time.Hour
+	clientLifetime   = time.Hour
 	// clockSkew is how far a node's clock may be behind the controller's.
 	clockSkew = time.Hour
 )
 
-// Authority signs identities and grants.
+// Authority signs identities, client certificates and permits.
 type Authority struct {
 	Certificate *x509.Certificate
 	key         ed25519.PrivateKey
@@ -53,28 +53,31 @@ func (a *Authority) Identity(node string, key ed25519.PublicKey) ([]byte, error)
 	return a.sign(&x509.Certificate{DNSNames: []string{ServerName(node)}}, x509.ExtKeyUsageServerAuth, key, identityLifetime)
 }
 
-// Grant lets a node take an entry from its peers.
-type Grant struct {
+// Client is a node that may take an entry from its peers.
+type Client struct {
 	Node string
 	Key  content.Key
 	// Ticket is the node's place in the entry's line.
 	Ticket uint64
 }
 
-// Grant returns a client certificate, in DER.
-func (a *Authority) Grant(grant Grant, key ed25519.PublicKey) ([]byte, error) {
-	subject := pkix.Name{CommonName: grant.Node, OrganizationalUnit: []string{string(grant.Key)}, SerialNumber: strconv.FormatUint(grant.Ticket, 10)}
-	return a.sign(&x509.Certificate{Subject: subject}, x509.ExtKeyUsageClientAuth, key, grantLifetime)
+// ClientCert returns a client certificate, in DER.
+func (a *Authority) ClientCert(client Client, key ed25519.PublicKey) ([]byte, error) {
+	subject := pkix.Name{
+		CommonName: client.Node, OrganizationalUnit: []string{string(client.Key)},
+		SerialNumber: strconv.FormatUint(client.Ticket, 10),
+	}
+	return a.sign(&x509.Certificate{Subject: subject}, x509.ExtKeyUsageClientAuth, key, clientLifetime)
 }
 
-// GrantOf reads a client certificate that TLS has verified.
-func GrantOf(certificate *x509.Certificate) (Grant, error) {
+// ClientOf reads a client certificate that TLS has verified.
+func ClientOf(certificate *x509.Certificate) (Client, error) {
 	subject := certificate.Subject
 	ticket, err := strconv.ParseUint(subject.SerialNumber, 10, 64)
 	if err != nil || len(subject.OrganizationalUnit) != 1 {
-		return Grant{}, errors.New("the certificate is no grant")
+		return Client{}, errors.New("the certificate names no entry")
 	}
-	return Grant{Node: subject.CommonName, Key: content.Key(subject.OrganizationalUnit[0]), Ticket: ticket}, nil
+	return Client{Node: subject.CommonName, Key: content.Key(subject.OrganizationalUnit[0]), Ticket: ticket}, nil
 }
 
 func (a *Authority) sign(template *x509.Certificate, usage x509.ExtKeyUsage, key ed25519.PublicKey, lifetime time.Duration) ([]byte, error) {

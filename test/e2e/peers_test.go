@@ -68,7 +68,7 @@ func TestPeers(t *testing.T) {
 
 	step(t, "a stranger gets nothing from the port", func() {
 		address := w.peerPort(node)
-		said := w.RunPod(t, sandbox.Pod(w.ns, "stranger", "wget -qO- http://"+address+"/peer/v1/piece?piece=0 2>&1 || true", there))
+		said := w.RunPod(t, sandbox.Pod(w.ns, "stranger", "wget -qO- http://"+address+"/peer/v2/piece?piece=0 2>&1 || true", there))
 		assert.Regexp(t, "400 Bad Request|reset by peer", said)
 		conn, err := tls.Dial("tcp", address, &tls.Config{InsecureSkipVerify: true, NextProtos: []string{"h2"}})
 		require.NoError(t, err)

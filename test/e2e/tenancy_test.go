@@ -35,7 +35,7 @@ func TestAgentWritesOnlyItsOwnNodesObjects(t *testing.T) {
 	w.jobCache("table", files(uri))
 	w.start("mine", "table", sandbox.At("n1"))
 	w.start("theirs", "table", sandbox.At("n2"))
-	mine, theirs := w.waitRefs("n1", uri, 1), w.waitRefs("n2", uri, 1)
+	mine, theirs := w.waitRecorded("n1", uri), w.waitRecorded("n2", uri)
 	agent := client.NewDryRunClient(w.as("jobcache-agent", "--namespace", sandbox.Release,
 		"--bound-object-kind", "Pod", "--bound-object-name", w.Agent(t, "n1").Name))
 	ctx := t.Context()
@@ -45,6 +45,9 @@ func TestAgentWritesOnlyItsOwnNodesObjects(t *testing.T) {
 		entry.Name += "." + entry.Spec.Key
 		return agent.Create(ctx, entry)
 	}
+	vouched := &v1alpha1.CacheEntry{ObjectMeta: metav1.ObjectMeta{Annotations: mine.Annotations}, Spec: mine.Spec}
+	vouched.Spec.Key = strings.Repeat("0", 32)
+	vouched.Name = "n1." + vouched.Spec.Key
 	patch := func(node, json string) error {
 		return agent.Patch(ctx, &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: node}}, client.RawPatch("application/merge-patch+json", []byte(json)))
 	}
@@ -61,6 +64,7 @@ func TestAgentWritesOnlyItsOwnNodesObjects(t *testing.T) {
 		"delete another's entry":  agent.Delete(ctx, theirs),
 		"create another's entry":  create("n2", "n2"),
 		"take another's name":     create("n2", "n1"),
+		"vouch for itself":        agent.Create(ctx, vouched),
 		"touch another node":      patch("n2", `{}`),
 		"label its node":          patch("n1", `{"metadata":{"labels":{"trusted":"yes"}}}`),
 		"cordon its node":         patch("n1", `{"spec":{"unschedulable":true}}`),

@@ -7,14 +7,18 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/sync/errgroup"
 
-	"github.com/jobcache/jobcache/agent/fetch"
+	"github.com/jobcache/jobcache/agent/budget"
+	"github.com/jobcache/jobcache/agent/fill"
 	"github.com/jobcache/jobcache/agent/metrics"
 	"github.com/jobcache/jobcache/agent/peer"
+	"github.com/jobcache/jobcache/agent/scrub"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/source/schemes"
 )
 
 // Options configure an Agent.
@@ -24,7 +28,10 @@ type Options struct {
 	Capacity   int64
 	// Listener is where it serves its peers. Without one, they are turned off.
 	Listener net.Listener
-	Beat     time.Duration
+	// Timeouts, if set, replace those for peers.
+	Timeouts *peer.Timeouts
+	// ScrubInterval, if set, starts the checks of its disk.
+	ScrubInterval time.Duration
 }
 
 // Agent is a node's cache, and what fills it.
@@ -33,8 +40,9 @@ type Agent struct {
 	Metrics *prometheus.Registry
 
 	controller Controller
-	fetcher    *fetch.Fetcher
-	stop       func() error
+	filler     *fill.Filler
+	stop       context.CancelFunc
+	running    errgroup.Group
 }
 
 // Start starts an agent, which the caller must Close.
@@ -43,19 +51,26 @@ func Start(options Options) (*Agent, error) {
 	if err != nil {
 		return nil, err
 	}
-	a := &Agent{Metrics: prometheus.NewRegistry(), controller: options.Controller, stop: func() error { return nil }}
+	a := &Agent{Metrics: prometheus.NewRegistry(), controller: options.Controller}
 	if a.Store, err = store.Open(store.Config{Disks: []store.Disk{{Path: options.Dir, Capacity: store.Bytes(options.Capacity)}}}); err != nil {
 		return nil, err
 	}
 	counts := metrics.New(a.Metrics, a.Store.Stats)
-	a.fetcher = &fetch.Fetcher{Broker: a.controller, Network: network, Metrics: counts}
+	a.filler = &fill.Filler{Broker: a.controller, Open: schemes.Opener(network), Budget: budget.New(), Metrics: counts}
+	var ctx context.Context
+	ctx, a.stop = context.WithCancel(context.Background())
 	if options.Listener != nil {
-		a.fetcher.Peers = peer.New(a.controller, a.Store, counts.SentToPeer)
-		a.fetcher.Peers.Beat = options.Beat
-		ctx, cancel := context.WithCancel(context.Background())
-		served := make(chan error, 1)
-		go func() { served <- a.fetcher.Peers.Serve(ctx, options.Listener) }()
-		a.stop = func() error { cancel(); return <-served }
+		a.filler.Peers = peer.New(a.controller, a.Store, counts.SentToPeer)
+		if options.Timeouts != nil {
+			a.filler.Peers.Timeouts = *options.Timeouts
+		}
+		a.running.Go(func() error { return a.filler.Peers.Serve(ctx, options.Listener) })
+	}
+	if options.ScrubInterval > 0 {
+		scrubber := &scrub.Scrubber{
+			Interval: options.ScrubInterval, Store: a.Store, Filler: a.filler, Broker: a.controller, Metrics: counts,
+		}
+		a.running.Go(func() error { return scrubber.Run(ctx) })
 	}
 	return a, nil
 }
@@ -63,11 +78,12 @@ func Start(options Options) (*Agent, error) {
 // Get holds an entry, fetching it if need be, and returns its path.
 func (a *Agent) Get(ctx context.Context, entry content.Entry) (string, error) {
 	hold := store.Hold{ID: string(entry.Key), Revision: content.Revision{Items: []content.Item{{Entry: entry, Name: "item"}}, Retention: time.Hour}}
-	lease, err := a.Store.Acquire(ctx, hold, a.fetcher.For(brokerapi.Claim{}))
+	lease, err := a.Store.Acquire(ctx, hold, a.filler.For(brokerapi.Claim{}))
 	if errors.Is(err, store.ErrClosed) || errors.Is(err, store.ErrReleased) { // It has died, or is still fetching.
 		return "", err
 	}
-	_, reportErr := a.controller.Report(ctx, Status{Key: entry.Key, Ready: err == nil})
+	snapshot, _ := a.Store.Snapshot(entry.Key)
+	_, reportErr := a.controller.Report(ctx, Status{Key: entry.Key, Ready: err == nil, ManifestDigest: snapshot.ManifestDigest})
 	if err := errors.Join(err, reportErr); err != nil {
 		return "", err
 	}
@@ -75,4 +91,7 @@ func (a *Agent) Get(ctx context.Context, entry content.Entry) (string, error) {
 }
 
 // Close stops the agent, and tells nobody.
-func (a *Agent) Close() error { return errors.Join(a.stop(), a.Store.Close()) }
+func (a *Agent) Close() error {
+	a.stop()
+	return errors.Join(a.running.Wait(), a.Store.Close())
+}

@@ -8,6 +8,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -86,7 +87,7 @@ func runAgent(dir string) (err error) {
 	dial := func(context.Context, string, string) (net.Conn, error) {
 		return net.Dial("unix", filepath.Join(dir, "broker"))
 	}
-	options := Options{Controller: remote{&http.Client{Transport: &http.Transport{DialContext: dial}}}, Dir: dir, Capacity: 2 * fileSize, Beat: time.Second}
+	options := Options{Controller: remote{&http.Client{Transport: &http.Transport{DialContext: dial}}}, Dir: dir, Capacity: 2 * fileSize}
 	if todo.Peers {
 		if options.Listener, err = net.Listen("tcp", peerPort); err != nil {
 			return err
@@ -285,3 +286,5 @@ func BenchmarkPeersShaped(b *testing.B) {
 		})
 	}
 }
+
+func (remote) Damaged(context.Context, brokerapi.Damage) error { return errors.ErrUnsupported }

@@ -1,4 +1,4 @@
-// Package swarm runs the agent's own store, fetch and peer code with no cluster, for tests and benchmarks.
+// Package swarm runs the agent's own store, fill and peer code with no cluster, for tests and benchmarks.
 package swarm
 
 import (
@@ -6,6 +6,7 @@ import (
 	"context"
 	"io"
 	"maps"
+	"math"
 	"slices"
 	"sync"
 
@@ -29,6 +30,7 @@ type Broker struct {
 	items   map[content.Key]*item
 	tickets uint64
 	away    map[string]bool
+	damage  []brokerapi.Damage
 }
 
 type item struct {
@@ -36,6 +38,8 @@ type item struct {
 	refusal error
 	pinned  brokerapi.Peers
 	members map[string]pipeline.Member
+	// sent has the nodes that were sent to the origin. The first of them to finish gives pinned its manifest.
+	sent map[string]bool
 }
 
 // SetAuthority replaces the authority while agents run.
@@ -72,7 +76,7 @@ func (b *Broker) Pin(ctx context.Context, entry content.Entry, uri string, secre
 	if err != nil {
 		return entry, err
 	}
-	it := &item{access: brokerapi.Access{URI: uri, Secret: secret}, members: map[string]pipeline.Member{}}
+	it := &item{access: brokerapi.Access{URI: uri, Secret: secret}, members: map[string]pipeline.Member{}, sent: map[string]bool{}}
 	if it.access.Listing, it.pinned.ListingDigest, err = listing.Pack(found.Blobs); err != nil {
 		return entry, err
 	}
@@ -110,20 +114,44 @@ func (b *Broker) Members(key content.Key) []pipeline.Member {
 	return slices.Collect(maps.Values(b.items[key].members))
 }
 
+// SetSecret replaces the credentials that Access gives for an entry.
+func (b *Broker) SetSecret(key content.Key, secret source.Secret) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.items[key].access.Secret = secret
+}
+
+// Damaged keeps what a pod would be told.
+func (b *Broker) Damaged(_ context.Context, damage brokerapi.Damage) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.damage = append(b.damage, damage)
+	return nil
+}
+
+// Damage returns all that Damaged was given.
+func (b *Broker) Damage() []brokerapi.Damage {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return slices.Clone(b.damage)
+}
+
 // Controller is a Broker as one agent sees it.
 type Controller interface {
 	Access(context.Context, brokerapi.AccessRequest) (brokerapi.Access, error)
 	Listing(context.Context, brokerapi.AccessRequest) (io.ReadCloser, error)
 	Identity(context.Context, brokerapi.IdentityRequest) (brokerapi.Identity, error)
 	Peers(context.Context, brokerapi.PeersRequest) (brokerapi.Peers, error)
+	Damaged(context.Context, brokerapi.Damage) error
 	// Report stands for the write of a CacheEntry's status.
 	Report(context.Context, Status) (struct{}, error)
 }
 
 // Status is how a fetch has ended.
 type Status struct {
-	Key   content.Key
-	Ready bool
+	Key            content.Key
+	Ready          bool
+	ManifestDigest string
 }
 
 // For returns the broker as a node sees it.
@@ -159,19 +187,27 @@ func (v *view) Peers(ctx context.Context, request brokerapi.PeersRequest) (answe
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	it, me := v.items[request.Key], pipeline.Member{Peer: v.node, Ticket: request.Ticket}
-	if me.Ticket == 0 {
+	unpacked := request.Want&brokerapi.Unpacked != 0
+	if unpacked {
+		me.Ticket = math.MaxUint64
+	} else if me.Ticket == 0 {
 		v.tickets++
 		me.Ticket = v.tickets
 		it.members[me.Node] = me
 	}
-	others := slices.DeleteFunc(slices.Collect(maps.Values(it.members)), func(m pipeline.Member) bool { return slices.Contains(request.Avoid, m.Node) })
+	others := slices.DeleteFunc(slices.Collect(maps.Values(it.members)), func(m pipeline.Member) bool {
+		return slices.Contains(request.Avoid, m.Node) || request.Want&brokerapi.NoPeers != 0 || unpacked && !m.Whole
+	})
 	for i := range others {
 		others[i].Away = v.away[others[i].Node]
 	}
 	answer = it.pinned
 	answer.Ticket, answer.Choice = me.Ticket, pipeline.Choose(me, others)
+	if len(answer.Parents) == 0 && !unpacked {
+		it.sent[me.Node], answer.Permit = true, v.Authority.Permit(request.Key, request.PublicKey)
+	}
 	if answer.Identity, err = v.Identity(ctx, request.IdentityRequest); err == nil {
-		answer.Grant, err = v.Authority.Grant(peercert.Grant{Node: me.Node, Key: request.Key, Ticket: me.Ticket}, request.PublicKey)
+		answer.ClientCert, err = v.Authority.ClientCert(peercert.Client{Node: me.Node, Key: request.Key, Ticket: me.Ticket}, request.PublicKey)
 	}
 	return answer, err
 }
@@ -179,7 +215,11 @@ func (v *view) Peers(ctx context.Context, request brokerapi.PeersRequest) (answe
 func (v *view) Report(_ context.Context, status Status) (none struct{}, _ error) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	members := v.items[status.Key].members
+	it := v.items[status.Key]
+	members := it.members
+	if it.sent[v.node.Node] && it.pinned.ManifestDigest == "" {
+		it.pinned.ManifestDigest = status.ManifestDigest
+	}
 	if status.Ready {
 		members[v.node.Node] = pipeline.Member{Peer: v.node, Ticket: members[v.node.Node].Ticket, Whole: true}
 	} else {

@@ -58,7 +58,7 @@ func threeWays(b *testing.B, title string, kind content.Kind, uri string, secret
 		require.NoError(b, err)
 		var ends []func()
 		for way := range took {
-			options, me := Options{Dir: b.TempDir(), Capacity: 4 * fileSize, Beat: time.Second}, pipeline.Peer{Node: fmt.Sprint(way)}
+			options, me := Options{Dir: b.TempDir(), Capacity: 4 * fileSize}, pipeline.Peer{Node: fmt.Sprint(way)}
 			if way > 0 {
 				options.Listener, err = net.Listen("tcp", "127.0.0.1:0")
 				require.NoError(b, err)

@@ -322,6 +322,11 @@ spec:
                 maxItems: 32
                 type: array
                 x-kubernetes-list-type: atomic
+              manifestDigest:
+                description: manifestDigest stands for the entry's files and the hashes
+                  of their pieces. Nodes with the same bytes have the same.
+                maxLength: 128
+                type: string
               packedBytes:
                 description: packedBytes is the further space that its archives take
                   as published. They stay for peers, until the room is needed.

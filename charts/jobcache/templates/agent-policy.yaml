@@ -29,11 +29,12 @@ spec:
           variables.kind == 'CacheEntry' ? variables.before.spec.nodeName :
           variables.kind == 'Node' ? variables.before.metadata.name :
           variables.before.regarding.kind == 'Node' ? variables.before.regarding.name : '')
-    - message: an agent may create a CacheEntry only under its own node's name, and may not request a prefetch
+    - message: an agent may create a CacheEntry only under its own node's name, and may neither request a prefetch nor set annotations
       reason: Forbidden
       expression: >-
         variables.kind != 'CacheEntry' || request.operation != 'CREATE' ||
         !has(variables.now.spec.requestedBy) && !has(variables.now.metadata.finalizers) &&
+        !has(variables.now.metadata.annotations) &&
         (size(variables.node) > 220 || variables.now.metadata.name == variables.node + '.' + variables.now.spec.key)
     - message: on its Node, an agent may only remove the taint jobcache.dev/agent-not-ready
       reason: Forbidden

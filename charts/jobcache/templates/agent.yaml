@@ -38,6 +38,7 @@ spec:
             - --pod-uid=$(POD_UID)
             {{- include "jobcache.arg" (print "--kubelet-dir=" $kubeletDir) | nindent 12 }}
             {{- include "jobcache.arg" (print "--min-free=" (include "jobcache.text" .Values.cache.minFree)) | nindent 12 }}
+            - --scrub-interval={{ .Values.cache.scrubInterval | default "24h" }}
             {{- range $i, $disk := .Values.cache.disks }}
             {{- $path := $disk.path | default $defaultDisk | clean }}
             {{- $mountedAt := eq $path $defaultDisk | ternary (printf "/disks/%d" $i) (printf "/disks/%d/%s" $i (base $path)) }}

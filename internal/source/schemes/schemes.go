@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/internal/source/hdfs"
@@ -51,13 +52,15 @@ func New(config source.Config) (source.Source, error) {
 	return found.open(config)
 }
 
-// Open parses an absolute URI, and returns its source.
-func Open(uri string, secret source.Secret, expected source.Expected, network *source.Network) (source.Source, error) {
-	parsed, _, err := source.ParseURI(uri, "")
-	if err != nil {
-		return nil, err
+// Opener returns the function with which an agent opens the sources that the broker describes.
+func Opener(network *source.Network) func(brokerapi.Access) (source.Source, error) {
+	return func(access brokerapi.Access) (source.Source, error) {
+		uri, _, err := source.ParseURI(access.URI, "")
+		if err != nil {
+			return nil, err
+		}
+		return New(source.Config{URI: uri, Secret: access.Secret, Expected: access.Expected, Network: network.For(access.Tenant)})
 	}
-	return New(source.Config{URI: parsed, Secret: secret, Expected: expected, Network: network})
 }
 
 // Immutable reports whether a URI names one version for ever: by a commit, a digest or a version id.

@@ -14,10 +14,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/jobcache/jobcache/agent/download"
 	"github.com/jobcache/jobcache/internal/content"
-	"github.com/jobcache/jobcache/internal/download"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/test/fixed"
 	"github.com/jobcache/jobcache/test/origin"
 )
 
@@ -40,14 +41,8 @@ func downloadAnew(t *testing.T, url string, expected source.Expected, blob conte
 	file, err := os.Create(filepath.Join(t.TempDir(), "data"))
 	require.NoError(t, err)
 	defer file.Close()
-	_, err = download.Fetch(t.Context(), download.Request{
-		From: openItem(t, url, expected, nil), Blob: blob, File: file, Verified: expected.Checksummed,
-		Gate: download.NewGate(download.MaxRanges, download.DefaultTimings()),
-	})
-	if err != nil {
-		return nil, err
-	}
-	return os.ReadFile(file.Name())
+	request := download.Request{Blob: blob, File: file, Checksummed: expected.Checksummed}
+	return fixed.Download(t.Context(), fixed.Config(openItem(t, url, expected, nil)), request)
 }
 
 func forEachBalancer(t *testing.T, test func(t *testing.T, balancer *origin.Balancer)) {

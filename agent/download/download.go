@@ -1,0 +1,152 @@
+// Package download gets the pieces that are wanted of a blob: from peers if they have them, and otherwise from the origin.
+// A fill wants all pieces of a blob, a repair wants those that are damaged, and an on-demand reader wants pages.
+package download
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"os"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/jobcache/jobcache/agent/blob"
+	"github.com/jobcache/jobcache/internal/content"
+)
+
+const (
+	// maxRanges is the most ranges of one blob that are requested at once.
+	maxRanges = 16
+	// oneRequest is the size up to which a blob is not split into ranges.
+	oneRequest = 2 * blob.PieceSize
+)
+
+// ErrPeersDisagree ends a download whose pieces each match a trusted hash, but are of different copies of the blob.
+var ErrPeersDisagree = errors.New("the pieces from peers do not make up the copy that the origin gave")
+
+// Request is a blob to download into a file.
+type Request struct {
+	Blob content.Blob
+	// Name is the blob's among those of its entry.
+	Name string
+	// File is open for reading and writing, and may hold anything. The caller closes it after the download.
+	File *os.File
+	// Journal, if set, is where complete pieces are noted so that a later try can resume. The caller removes it.
+	Journal string
+	// Checksummed says that the caller checks a digest of the whole, so ranges of a blob with no Version may be joined.
+	Checksummed bool
+	// Durable starts write-back early, for a File that is going to be flushed.
+	Durable bool
+	// Grow is asked before File grows beyond Blob.Size. Its error ends the download.
+	Grow func(bytes int64) error
+}
+
+// transfer is a download that is under way.
+type transfer struct {
+	*Downloader
+	Request
+	blob *blob.Blob
+	// reserved is how far the file may grow without asking.
+	reserved int64
+	// sourceChanged is set if the origin has said so. Pieces that came meanwhile may be of either version.
+	sourceChanged bool
+}
+
+// Start downloads a blob in the background. Cancel ctx to stop it, and Wait for the blob before closing the file.
+func (d *Downloader) Start(ctx context.Context, request Request) *blob.Blob {
+	t := &transfer{Downloader: d, Request: request, reserved: max(request.Blob.Size, 0)}
+	t.blob = &blob.Blob{File: request.File, Restartable: request.Blob.Version == "" && !request.Checksummed}
+	if t.blob.Restartable {
+		t.Blob.Size = content.UnknownSize // The size was only that of an earlier response.
+	}
+	go func() { t.blob.End(t.run(ctx)) }()
+	return t.blob
+}
+
+func (t *transfer) run(ctx context.Context) error {
+	if err := preallocate(t.File, t.reserved); err != nil {
+		return err
+	}
+	var pieces *journal
+	if t.Journal != "" && t.Blob.Size > oneRequest {
+		var err error
+		if pieces, err = resume(ctx, t.Journal, t.Blob, t.blob); err != nil {
+			return err
+		}
+	}
+	t.blob.Completed = func(index int, hash blob.Hash) error {
+		if t.Durable && t.reserved > blob.PieceSize {
+			startWriteBack(t.File, index)
+		}
+		return pieces.add(index, hash)
+	}
+	err := t.Try(ctx, func() error { return t.fromPeers(ctx) }, func() error { return t.fromOrigin(ctx) })
+	if err := errors.Join(err, pieces.close(t.sourceChanged)); err != nil {
+		return err
+	}
+	hashes := t.blob.Hashes()
+	if whole, _ := t.blob.Piece(blob.Whole); whole.Complete() && whole.Hash != hashes.Sum() {
+		return ErrPeersDisagree
+	}
+	return trim(t.File, hashes.Size)
+}
+
+// fromPeers gets the missing pieces. After peer.ErrNoPeers those that came stay.
+func (t *transfer) fromPeers(ctx context.Context) error {
+	size := t.Blob.Size
+	if size < 0 { // Then there are no pieces to ask for until a peer has all of the blob.
+		whole, err := t.learnWhole(ctx)
+		if err != nil {
+			return err
+		}
+		size = whole.Length
+		if err := t.reserve(size); err != nil {
+			return err
+		}
+	}
+	group, groupCtx := errgroup.WithContext(ctx)
+	group.SetLimit(maxRanges)
+	for _, index := range t.blob.Missing(size) {
+		if groupCtx.Err() != nil {
+			break
+		}
+		group.Go(func() error {
+			if err := t.Origin.AwaitResume(groupCtx); err != nil {
+				return err
+			}
+			_, length := blob.PieceRange(size, index)
+			w := &blob.PieceWriter{Blob: t.blob, Index: index}
+			piece, err := t.Peers.Piece(groupCtx, t.Name, index, blob.Piece{Length: length}, w)
+			if err != nil {
+				return err
+			}
+			t.progressed.Store(true)
+			return t.blob.Set(index, piece)
+		})
+	}
+	if err := cmp.Or(group.Wait(), context.Cause(ctx)); err != nil || t.Blob.Size <= blob.PieceSize {
+		return err
+	}
+	// Pieces are passed on as they arrive. Only the end of the first node's download shows that the source did not change.
+	_, err := t.learnWhole(ctx)
+	return err
+}
+
+func (t *transfer) learnWhole(ctx context.Context) (blob.Piece, error) {
+	whole, err := t.Peers.Piece(ctx, t.Name, blob.Whole, blob.Piece{}, new(bytes.Buffer))
+	if err != nil {
+		return whole, err
+	}
+	return whole, t.blob.Set(blob.Whole, whole)
+}
+
+// reserve lets the file grow to a size.
+func (t *transfer) reserve(size int64) error {
+	if size <= t.reserved {
+		return nil
+	}
+	growth := size - t.reserved
+	t.reserved = size
+	return t.Grow(growth)
+}

@@ -1,0 +1,179 @@
+package fill
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/jobcache/jobcache/agent/blob"
+	"github.com/jobcache/jobcache/agent/download"
+	"github.com/jobcache/jobcache/agent/manifest"
+	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/listing"
+)
+
+// Staging is a store.Staging, which says what each method does.
+type Staging interface {
+	DataPath() string
+	ScratchDir() string
+	MetaDir() string
+	PackedDir() string
+	Reserve(bytes int64) error
+	ReserveInodes(inodes int64) error
+	Fits(bytes int64) bool
+	Predecessor() (dataPath, metaDir string, ok bool)
+}
+
+// layout puts an entry's blobs in their places, going on from what an earlier try has left.
+type layout struct {
+	staging    Staging
+	entry      content.Entry
+	room       *reservation
+	downloader *download.Downloader
+	// offered has the blobs that other nodes can follow. It is nil if peers are turned off.
+	offered *blob.Index
+	records *manifest.RecordWriter
+}
+
+func newLayout(staging Staging, entry content.Entry) *layout {
+	return &layout{staging: staging, entry: entry, room: &reservation{staging: staging}, downloader: &download.Downloader{}}
+}
+
+// run flushes nothing: the store does that.
+func (l *layout) run(ctx context.Context, listed listing.Blobs) (result store.Result, err error) {
+	// The records of an earlier try say which files need not be fetched again.
+	earlier := filepath.Join(l.staging.ScratchDir(), manifest.RecordsFile)
+	err = os.Rename(filepath.Join(l.staging.MetaDir(), manifest.RecordsFile), earlier)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return result, err
+	}
+	if l.records, err = manifest.CreateRecords(l.staging.MetaDir()); err != nil {
+		return result, err
+	}
+	if l.entry.Kind == content.Directory {
+		err = l.directory(ctx, listed, earlier)
+	} else {
+		var hashes blob.Hashes
+		hashes, err = l.single(ctx, listed)
+		result = store.Result{Size: hashes.Size, Digest: hashes.Digest()}
+	}
+	if err := errors.Join(err, l.records.Close(), os.RemoveAll(earlier)); err != nil {
+		return store.Result{}, err
+	}
+	result.ManifestDigest, err = l.writeManifest(ctx)
+	return result, err
+}
+
+// single makes a file or an unpacked archive.
+func (l *layout) single(ctx context.Context, listed listing.Blobs) (hashes blob.Hashes, err error) {
+	blobs, err := listing.Collect(listed)
+	if err != nil {
+		return hashes, err
+	}
+	if len(blobs) != 1 {
+		return hashes, fmt.Errorf("an entry of kind %q has %d blobs, not one", l.entry.Kind, len(blobs))
+	}
+	pinned, data := blobs[0], l.staging.DataPath()
+	if err := l.room.grow(max(pinned.Size, 0) + bookkeeping(pinned)); err != nil {
+		return hashes, err
+	}
+	if l.entry.Kind == content.Archive {
+		return l.archive(ctx, data, pinned)
+	}
+	parent, err := os.OpenRoot(filepath.Dir(data))
+	if err != nil {
+		return hashes, err
+	}
+	defer parent.Close()
+	return l.file(ctx, parent, filepath.Base(data), pinned)
+}
+
+// file makes name in root the finished file of a blob.
+func (l *layout) file(ctx context.Context, root *os.Root, name string, pinned content.Blob) (blob.Hashes, error) {
+	file, err := root.OpenFile(name, os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return blob.Hashes{}, err
+	}
+	hashes, err := l.download(ctx, pinned, file, nil)
+	err = errors.Join(err, file.Chmod(content.FileMode), file.Close())
+	if err == nil && pinned.ModTime != 0 {
+		err = root.Chtimes(name, time.Time{}, time.Unix(pinned.ModTime, 0))
+	}
+	return hashes, err
+}
+
+// download gets a blob into a file, verifies it, and records it. If unpack is set, it reads the blob as that arrives.
+func (l *layout) download(ctx context.Context, pinned content.Blob, file *os.File, unpack func(context.Context, *blob.Blob) error) (blob.Hashes, error) {
+	wanted, err := checksumsOf(l.entry.SHA256, pinned)
+	if err != nil {
+		return blob.Hashes{}, err
+	}
+	request := download.Request{
+		Blob: pinned, Name: blob.Name(l.entry.Kind, pinned), File: file, Checksummed: len(wanted) > 0, Grow: l.room.grow,
+		Durable: unpack == nil || l.offered != nil,
+	}
+	if l.entry.Kind != content.Directory || pinned.Size >= journalFrom {
+		request.Journal = l.journalPath(pinned)
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	running := l.downloader.Start(ctx, request)
+	l.offered.Start(request.Name, running)
+
+	var unpackErr error
+	var unpacking sync.WaitGroup
+	if unpack != nil {
+		unpacking.Go(func() {
+			// A bad archive may be the sign of a wrong or changed file, which only the last byte tells.
+			if unpackErr = unpack(ctx, running); unpackErr != nil && fault.ReasonOf(unpackErr) != fault.BadArchive {
+				cancel(unpackErr)
+			}
+		})
+	}
+	verifyErr := wanted.verify(running)
+	if verifyErr != nil {
+		cancel(verifyErr)
+	}
+	hashes, err := running.Wait()
+	unpacking.Wait()
+	if err := cmp.Or(verifyErr, err, unpackErr); err != nil {
+		return hashes, err
+	}
+	return hashes, l.record(pinned, hashes)
+}
+
+// record notes a finished blob for the manifest, for later versions and for peers.
+func (l *layout) record(pinned content.Blob, hashes blob.Hashes) error {
+	return errors.Join(l.offered.Finish(blob.Name(l.entry.Kind, pinned), hashes), l.records.Add(pinned, hashes))
+}
+
+func (l *layout) journalPath(pinned content.Blob) string {
+	return filepath.Join(l.staging.ScratchDir(), "journal-"+blob.FileKey(pinned))
+}
+
+func (l *layout) writeManifest(ctx context.Context) (digest string, err error) {
+	// The store flushes a large tree with syncfs. Starting that now lets the disk work while unpacked files are hashed.
+	var flushing sync.WaitGroup
+	defer flushing.Wait()
+	if l.room.unpackedInodes.Load() > manyFiles {
+		flushing.Go(func() {
+			if dir, err := os.Open(l.staging.MetaDir()); err == nil {
+				_, _ = unix.Syncfs(int(dir.Fd())), dir.Close() // The store's own flush reports a failure.
+			}
+		})
+	}
+	meta := l.staging.MetaDir()
+	return manifest.Write(ctx, filepath.Join(meta, manifest.File), manifest.Tree{Path: l.staging.DataPath()}, l.entry.Kind, meta)
+}
+
+const manyFiles = 100

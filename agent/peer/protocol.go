@@ -1,0 +1,58 @@
+package peer
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+
+	"github.com/jobcache/jobcache/agent/blob"
+)
+
+// Each call is a GET over HTTP/2, about the entry that the caller's certificate names.
+// A server answers 410 if it does not have what is asked for, and 429 if it is at its upload limit.
+const (
+	// pathPiece takes a blob's name and a piece's index, and sends the piece's bytes as they arrive.
+	// For the index blob.Whole it sends no bytes. A node that is still filling the entry adds the trailers below.
+	pathPiece = "/peer/v2/piece"
+	// pathStatus takes the same, and answers at once with headerProgress and headerComplete.
+	pathStatus = "/peer/v2/status"
+	// pathMeta takes ListingFile or manifest.File as the name, and sends that file.
+	pathMeta = "/peer/v2/meta"
+)
+
+const (
+	// headerProgress is a number that changes while the server's own download advances.
+	headerProgress = "Progress"
+	// headerComplete is set if the server has all of the piece.
+	headerComplete = "Complete"
+
+	// trailerPiece is a blob.Piece as JSON, with the signature of a node that was sent to the origin.
+	trailerPiece = "Piece"
+	// trailerFailure is set if the bytes that were sent are no use. With failureRetry, another request may work.
+	trailerFailure = "Failure"
+	failureRetry   = "retry"
+)
+
+// ListingFile is a directory's pinned listing, in its entry's meta directory. The controller may lose its own copy.
+const ListingFile = "listing.zst"
+
+var (
+	errRetry    = errors.New("the peer has dropped the bytes that it sent")
+	errGone     = errors.New("the peer does not have the bytes")
+	errFailed   = errors.New("the peer's own download has failed")
+	errBusy     = errors.New("the peer is at its upload limit")
+	errProtocol = errors.New("the peer speaks another version of the protocol")
+	errDamaged  = errors.New("the peer sent bytes that do not match their hash")
+	errUnsigned = errors.New("the peer's hash does not come from a node that was sent to the origin")
+)
+
+func onlyHTTP2() *http.Protocols {
+	var protocols http.Protocols
+	protocols.SetHTTP2(true)
+	return &protocols
+}
+
+// statement is what a signature vouches for: that a piece of a blob had this length and hash at the origin.
+func statement(name string, index int, piece blob.Piece) []byte {
+	return fmt.Appendf(nil, "%d %d %x %s", index, piece.Length, [32]byte(piece.Hash), name)
+}

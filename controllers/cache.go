@@ -14,31 +14,34 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/peers"
 	"github.com/jobcache/jobcache/controllers/pin"
 	"github.com/jobcache/jobcache/controllers/placement"
 	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/internal/job"
 )
 
-// cacheOptions watches only our own objects and our users' pods, and keeps only the parts that are read.
-// A trimmed object may be patched, never updated.
+// cacheOptions configures the informer cache to watch only jobcache's own objects and the pods that use it, and to drop
+// the fields that the controller never reads. An object with dropped fields may be patched, but never updated.
 func cacheOptions(namespace string) (cache.Options, error) {
-	stamped, err := labels.Parse(v1alpha1.LabelJobID)
-	own := func(kind string) cache.ByObject {
-		return cache.ByObject{Namespaces: map[string]cache.Config{namespace: {}}, Label: labels.SelectorFromSet(labels.Set{kube.LabelKind: kind})}
+	hasJob, err := labels.Parse(v1alpha1.LabelJobID)
+	own := func(key, value string) cache.ByObject {
+		return cache.ByObject{
+			Namespaces: map[string]cache.Config{namespace: {}},
+			Label:      labels.SelectorFromSet(labels.Set{key: value}),
+		}
 	}
 	return cache.Options{
 		DefaultTransform: cache.TransformStripManagedFields(),
-		// A read of any other kind is a mistake, and would watch all of that kind.
+		// Reading any other kind is a bug, and would otherwise start a watch of all objects of that kind.
 		ReaderFailOnMissingInformer: true,
 		ByObject: map[client.Object]cache.ByObject{
-			&corev1.ConfigMap{}:          own(pin.Kind),
-			&appsv1.ControllerRevision{}: own(revision.Kind),
+			&corev1.ConfigMap{}:          own(kube.LabelKind, pin.Kind),
+			&appsv1.ControllerRevision{}: own(kube.LabelKind, revision.Kind),
 			&corev1.Node{}:               {Transform: trimmed(trimNode)},
-			&discoveryv1.EndpointSlice{}: {Namespaces: map[string]cache.Config{namespace: {}}, Label: labels.SelectorFromSet(labels.Set{discoveryv1.LabelServiceName: peers.Service})},
-			&corev1.Pod{}:                {Label: stamped, Transform: trimmed(trimPod)},
+			&discoveryv1.EndpointSlice{}: own(discoveryv1.LabelServiceName, peers.Service),
+			&corev1.Pod{}:                {Label: hasJob, Transform: trimmed(trimPod)},
 			&v1alpha1.CacheEntry{}:       {Transform: trimmed(trimEntry)},
 		},
 	}, err
@@ -67,19 +70,23 @@ func trimEntry(entry *v1alpha1.CacheEntry) {
 
 func trimPod(pod *corev1.Pod) {
 	maps.DeleteFunc(pod.Annotations, func(key, _ string) bool {
-		ours := strings.HasPrefix(key, v1alpha1.GroupVersion.Group+"/") || strings.HasPrefix(key, v1alpha1.AnnotationPinPrefix)
+		ours := strings.HasPrefix(key, v1alpha1.GroupVersion.Group+"/") ||
+			strings.HasPrefix(key, v1alpha1.AnnotationPinPrefix)
 		return !ours && key != batchv1.JobCompletionIndexAnnotation
 	})
 	gated := placement.Gated(pod)
 	if !gated {
 		pod.Spec.Affinity, pod.Spec.Tolerations, pod.Spec.TopologySpreadConstraints = nil, nil, nil
 	}
-	pod.Spec.Volumes = slices.Clone(slices.DeleteFunc(pod.Spec.Volumes, func(volume corev1.Volume) bool { return !job.IsOurs(volume) }))
+	pod.Spec.Volumes = slices.Clone(slices.DeleteFunc(pod.Spec.Volumes, func(volume corev1.Volume) bool {
+		return !job.IsOurs(volume)
+	}))
 	for _, containers := range [][]corev1.Container{pod.Spec.InitContainers, pod.Spec.Containers} {
 		for i, container := range containers {
 			containers[i] = corev1.Container{Name: container.Name, VolumeMounts: container.VolumeMounts}
 			if gated {
-				containers[i].Resources.Requests, containers[i].RestartPolicy = container.Resources.Requests, container.RestartPolicy
+				containers[i].Resources.Requests = container.Resources.Requests
+				containers[i].RestartPolicy = container.RestartPolicy
 			}
 		}
 	}

@@ -42,7 +42,7 @@ func TestTheTLSSecretIsRestored(t *testing.T) {
 			tn.edit(secret, func() { damage(secret) })
 		}
 		// A replica that has just started knows nothing of the certificates that the others serve.
-		started := &certificate.Keeper{Host: loopback, Client: kube.Client{Client: cluster.api, Live: cluster.api, Namespace: ownNamespace}}
+		started := &certificate.Rotator{Host: loopback, Client: kube.Client{Client: cluster.api, Live: cluster.api, Namespace: ownNamespace}}
 		eventually(t, func(c *assert.CollectT) { require.NoError(c, started.Sync(t.Context(), time.Now()), name) })
 		require.NoError(t, started.Ready(nil))
 		tn.reload(config)

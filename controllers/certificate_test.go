@@ -38,7 +38,7 @@ func TestTheCertificateIsSharedRenewedAndRepublished(t *testing.T) {
 	defer awaitReplicas(t)
 	first := requireBothServeTheSecret(t, t)
 
-	another := &certificate.Keeper{Host: loopback, Client: kube.Client{Client: cluster.api, Live: cluster.api, Namespace: ownNamespace}}
+	another := &certificate.Rotator{Host: loopback, Client: kube.Client{Client: cluster.api, Live: cluster.api, Namespace: ownNamespace}}
 	require.Error(t, another.Ready(nil))
 	require.NoError(t, another.Sync(t.Context(), time.Now()))
 	require.NoError(t, another.Ready(nil))

@@ -21,13 +21,10 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/addresses"
 	"github.com/jobcache/jobcache/controllers/broker"
-	"github.com/jobcache/jobcache/controllers/census"
 	"github.com/jobcache/jobcache/controllers/certificate"
 	"github.com/jobcache/jobcache/controllers/collect"
 	"github.com/jobcache/jobcache/controllers/inject"
-	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/peers"
 	"github.com/jobcache/jobcache/controllers/pin"
@@ -36,6 +33,9 @@ import (
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/controllers/status"
 	"github.com/jobcache/jobcache/controllers/validate"
+	"github.com/jobcache/jobcache/internal/addresses"
+	"github.com/jobcache/jobcache/internal/inventory"
+	"github.com/jobcache/jobcache/internal/job"
 	"github.com/jobcache/jobcache/internal/source"
 )
 
@@ -85,29 +85,31 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) error {
 	if err != nil {
 		return err
 	}
-	keeper := &certificate.Keeper{Host: options.Host}
+	rotator := &certificate.Rotator{Host: options.Host}
 	mgr, err := manager.New(restConfig, manager.Options{
 		Scheme: scheme, Cache: watched,
-		LeaderElection: true, LeaderElectionID: Lease, LeaderElectionNamespace: options.Namespace, LeaderElectionReleaseOnCancel: true,
-		Metrics: metricsserver.Options{BindAddress: options.MetricsAddress}, HealthProbeBindAddress: options.ProbeAddress,
+		LeaderElection: true, LeaderElectionID: Lease, LeaderElectionNamespace: options.Namespace,
+		LeaderElectionReleaseOnCancel: true,
+		Metrics:                       metricsserver.Options{BindAddress: options.MetricsAddress},
+		HealthProbeBindAddress:        options.ProbeAddress,
 		// Tests run two replicas in one process.
 		Controller: config.Controller{SkipNameValidation: new(true)},
 		WebhookServer: webhook.NewServer(webhook.Options{
 			Host: options.BindHost, Port: options.Port,
-			TLSOpts: []func(*tls.Config){func(c *tls.Config) { c.GetCertificate = keeper.Get }},
+			TLSOpts: []func(*tls.Config){func(c *tls.Config) { c.GetCertificate = rotator.Get }},
 		}),
 	})
 	if err != nil {
 		return err
 	}
 	c := kube.Client{Client: mgr.GetClient(), Live: mgr.GetAPIReader(), Namespace: options.Namespace}
-	keeper.Client = c
+	rotator.Client = c
 	err = errors.Join(
-		mgr.Add(keeper),
+		mgr.Add(rotator),
 		mgr.AddHealthzCheck("ping", healthz.Ping),
-		mgr.AddReadyzCheck("certificate", keeper.Ready),
+		mgr.AddReadyzCheck("certificate", rotator.Ready),
 		mgr.AddReadyzCheck("cache", cacheSynced(mgr)),
-		addParts(ctx, mgr, c, keeper, options),
+		addControllers(ctx, mgr, c, rotator, options),
 	)
 	if err != nil {
 		return err
@@ -115,17 +117,22 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) error {
 	return mgr.Start(ctx)
 }
 
-func addParts(ctx context.Context, mgr manager.Manager, c kube.Client, keeper *certificate.Keeper, options Options) error {
+func addControllers(
+	ctx context.Context, mgr manager.Manager, c kube.Client, rotator *certificate.Rotator, options Options,
+) error {
 	launchers, err := job.NewLaunchers(options.Launchers)
 	if err != nil {
 		return err
 	}
 	indexer := mgr.GetFieldIndexer()
 	revisions, err := revision.NewStore(ctx, c, indexer)
-	// Both replicas read all of these, so they are started here and not by the leader's controllers.
+	// Every replica reads these, so start their informers here rather than in the controllers that only the leader
+	// runs.
 	_, informerErr := mgr.GetCache().GetInformer(ctx, &v1alpha1.JobCache{})
 	lines, linesErr := peers.Watch(ctx, mgr.GetCache(), c)
-	if err := errors.Join(err, informerErr, linesErr, launchers.Index(ctx, indexer), pin.Index(ctx, indexer), census.Index(ctx, indexer), prefetch.Index(ctx, indexer)); err != nil {
+	err = errors.Join(err, informerErr, linesErr,
+		launchers.Index(ctx, indexer), pin.Index(ctx, indexer), inventory.Index(ctx, indexer), prefetch.Index(ctx, indexer))
+	if err != nil {
 		return err
 	}
 
@@ -145,21 +152,29 @@ func addParts(ctx context.Context, mgr manager.Manager, c kube.Client, keeper *c
 	}
 	access := revision.NewAccess(resolver)
 	writer := &status.Writer{Client: c, Revisions: revisions, Events: events}
-	checker := &revision.Checker{Lifetime: ctx, Resolver: resolver, Store: revisions, Access: access, Report: writer.Report}
-	pinner := &pin.Pinner{Client: c, Checker: checker, Revisions: revisions, Launchers: launchers, Events: events, PeerHas: lines.Has}
+	checker := &revision.Checker{
+		Lifetime: ctx, Resolver: resolver, Store: revisions, Access: access, Report: writer.Report,
+	}
+	pinner := &pin.Pinner{
+		Client: c, Checker: checker, Revisions: revisions, Launchers: launchers, Events: events, PeerHas: lines.Has,
+	}
 
 	server := mgr.GetWebhookServer()
 	injector := &inject.Webhook{Client: c, Pinner: pinner, BaseURI: options.BaseURI}
 	server.Register(inject.Path, injector.Handler(mgr.GetScheme()))
-	server.Register(validate.PathJobCache, admission.WithValidator[*v1alpha1.JobCache](mgr.GetScheme(), validate.JobCaches{Resolver: resolver}))
+	server.Register(validate.PathJobCache,
+		admission.WithValidator[*v1alpha1.JobCache](mgr.GetScheme(), validate.JobCaches{Resolver: resolver}))
 	server.Register(validate.PathMetadata, validate.Metadata())
 	agentUser := fmt.Sprintf("system:serviceaccount:%s:jobcache-agent", options.Namespace)
-	for path, handler := range (&broker.Broker{Client: c, Pinner: pinner, Access: access, Events: events, Lines: lines, Authority: keeper.Peers}).Handlers(agentUser) {
+	agentBroker := &broker.Broker{
+		Client: c, Pinner: pinner, Access: access, Events: events, Lines: lines, Authority: rotator.Peers,
+	}
+	for path, handler := range agentBroker.Handlers(agentUser) {
 		server.Register(path, handler)
 	}
 
 	return errors.Join(
-		mgr.Add(pinner.AtBinding(mgr.GetCache())),
+		mgr.Add(pinner.PinAtBinding(mgr.GetCache())),
 		(&inject.Gate{Webhook: injector, Events: events}).Setup(ctx, mgr),
 		mgr.Add(manager.RunnableFunc(lines.RecordManifests)),
 		(&pin.Restorer{Pinner: pinner}).Setup(mgr),

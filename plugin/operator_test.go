@@ -113,7 +113,7 @@ n2 https://origin.invalid/a 100 MiB Spared in use by 1 job: Job team/count
 n3 https://origin.invalid/a 100 MiB Spared prefetched; end that with 'kubectl jobcache prefetch model --stop -n team'
 Purged 1 entry (100 MiB).
 Spared 2 entries (200 MiB) in use.
-Marked 1 entry (100 MiB), to go once the agent is up and no job uses it.
+Marked 1 entry (100 MiB) for deletion once the agent is up and no job uses it.
 `, strings.ReplaceAll(command.out.String(), "`", "'"))
 	for _, entry := range kept {
 		assert.Equal(t, v1alpha1.WhenExpired, policy(entry), entry.Spec.NodeName)

@@ -11,7 +11,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client/config"
 
 	"github.com/jobcache/jobcache/controllers"
-	"github.com/jobcache/jobcache/controllers/job"
+	"github.com/jobcache/jobcache/internal/job"
 )
 
 func controllerCommand() *cobra.Command {

@@ -21,7 +21,7 @@ func (b *Broker) settleIfAuthorized(ctx context.Context, node string, request br
 	if apierrors.IsNotFound(err) {
 		err = errNotGranted
 	}
-	if err == nil && !pinned.Settled {
+	if err == nil && !pinned.Committed {
 		err = b.Access.Authorize(ctx, pinned.Record)
 	}
 	if err != nil {

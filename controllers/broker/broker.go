@@ -15,7 +15,6 @@ import (
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/inject"
-	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/peers"
 	"github.com/jobcache/jobcache/controllers/pin"
@@ -23,6 +22,7 @@ import (
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/job"
 	"github.com/jobcache/jobcache/internal/peercert"
 )
 
@@ -57,9 +57,9 @@ func (b *Broker) grant(ctx context.Context, node string, request brokerapi.Grant
 	}
 	grant := brokerapi.Grant{
 		Serial: pinned.Serial, Job: pinned.Job, Revision: pinned.Record.Revision(pinned.Serial),
-		Settled: pinned.Settled, Remedy: b.Pinner.Remedy(use),
+		Settled: pinned.Committed, Remedy: b.Pinner.Remedy(use),
 		// A service can move until the moment that a pod of it is mounted.
-		MustSettle: !pinned.Settled || len(pinned.Digests) > 0 || b.Pinner.Launchers.IsService(podsJob),
+		MustSettle: !pinned.Committed || len(pinned.Digests) > 0 || b.Pinner.Launchers.IsService(podsJob),
 	}
 	err = retry.RetryOnConflict(retry.DefaultRetry, func() (err error) {
 		if grant.Delay, err = inject.Align(ctx, b.Client, pod, pinned.Record); apierrors.IsConflict(err) {
@@ -125,7 +125,7 @@ func (b *Broker) access(ctx context.Context, node string, request brokerapi.Acce
 	if err != nil {
 		return brokerapi.Access{}, err
 	}
-	return b.Access.To(ctx, record, item)
+	return b.Access.ForFetch(ctx, record, item)
 }
 
 // claimed returns the item that a request names, if a pod or a prefetch on node needs it.
@@ -164,7 +164,7 @@ func (b *Broker) claimant(ctx context.Context, node string, claim brokerapi.Clai
 			return nil, content.Job{}, err
 		}
 	}
-	stamped, ok := job.Stamped(pod)
+	stamped, ok := job.FromPod(pod)
 	if _, labelled := pod.Labels[v1alpha1.LabelUse]; ok && labelled {
 		return pod, stamped, nil
 	}
@@ -174,7 +174,7 @@ func (b *Broker) claimant(ctx context.Context, node string, claim brokerapi.Clai
 		return pod, podsJob, err
 	}
 	before := pod.DeepCopy()
-	job.Stamp(pod, podsJob)
+	job.SetOnPod(pod, podsJob)
 	if err := b.Client.Patch(ctx, pod, client.MergeFrom(before)); err != nil {
 		return nil, podsJob, fmt.Errorf("labelling the pod with its job: %w", err)
 	}

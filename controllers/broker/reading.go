@@ -9,12 +9,12 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/pin"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/job"
 	"github.com/jobcache/jobcache/internal/text"
 )
 
@@ -27,7 +27,7 @@ func (b *Broker) reader(ctx context.Context, node string, claim brokerapi.Claim)
 	if err != nil {
 		return nil, pin.Pinned{}, err
 	}
-	podsJob, stamped := job.Stamped(pod)
+	podsJob, stamped := job.FromPod(pod)
 	if !stamped {
 		return nil, pin.Pinned{}, errEnded
 	}

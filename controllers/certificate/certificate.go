@@ -1,5 +1,5 @@
-// Package certificate keeps the certificate with which the controller serves the webhook and the broker,
-// and the authority behind the certificates of peers.
+// Package certificate maintains the certificate with which the controller serves the webhooks and the broker, and the
+// certificate authority for traffic between agents.
 package certificate
 
 import (
@@ -52,9 +52,9 @@ var (
 	errImmutable = errors.New("the Secret was immutable, so it has been deleted and will be made again")
 )
 
-// Keeper issues and renews the certificate, and publishes its CA in the webhooks' configurations, where agents find it too.
-// It reads the Secret from the API server rather than a volume, which kubelet would take a minute to refresh.
-type Keeper struct {
+// Rotator issues and renews the certificate, and publishes its CA in the webhook configurations, where agents find it
+// too. It reads the Secret from the API server, because kubelet would take a minute to refresh a volume.
+type Rotator struct {
 	Client kube.Client
 	// Host is the name that callers dial.
 	Host string
@@ -63,13 +63,13 @@ type Keeper struct {
 	peers   atomic.Pointer[peercert.Authority]
 }
 
-// Start keeps the certificate until ctx ends.
-func (k *Keeper) Start(ctx context.Context) error {
+// Start keeps the certificate up to date until ctx ends.
+func (r *Rotator) Start(ctx context.Context) error {
 	for {
 		wait := interval
-		if err := k.Sync(ctx, time.Now()); err != nil {
+		if err := r.Sync(ctx, time.Now()); err != nil {
 			wait = retryAfter
-			if kube.IgnoreStale(err) != nil || k.serving.Load() == nil {
+			if kube.IgnoreStale(err) != nil || r.serving.Load() == nil {
 				log.FromContext(ctx).Error(err, "Could not refresh the serving certificate")
 			}
 		}
@@ -82,54 +82,54 @@ func (k *Keeper) Start(ctx context.Context) error {
 }
 
 // NeedLeaderElection is false, as every replica serves.
-func (*Keeper) NeedLeaderElection() bool { return false }
+func (*Rotator) NeedLeaderElection() bool { return false }
 
-// Sync issues a certificate if there is no good one, and serves it once callers trust it.
-func (k *Keeper) Sync(ctx context.Context, now time.Time) error {
-	// Read before the Secret, so that a replica with an old CA in hand cannot publish it over a newer one.
+// Sync issues a certificate if there is no valid one, and starts serving it once callers trust it.
+func (r *Rotator) Sync(ctx context.Context, now time.Time) error {
+	// Read this before the Secret, so that a replica that read an old CA cannot publish it over a newer one.
 	var config admissionv1.MutatingWebhookConfiguration
-	if err := k.Client.Live.Get(ctx, client.ObjectKey{Name: brokerapi.WebhookConfiguration}, &config); err != nil {
+	if err := r.Client.Live.Get(ctx, client.ObjectKey{Name: brokerapi.WebhookConfiguration}, &config); err != nil {
 		return err
 	}
-	others, othersErr := k.otherConfigurations(ctx)
-	secret, err := k.secret(ctx, &config)
+	others, othersErr := r.otherConfigurations(ctx)
+	secret, err := r.secret(ctx, &config)
 	if err != nil {
 		return err
 	}
 	pair, err := tls.X509KeyPair(secret.Data[corev1.TLSCertKey], secret.Data[corev1.TLSPrivateKeyKey])
-	if err != nil || now.Add(renewBefore).After(pair.Leaf.NotAfter) || !k.trusted(&pair, secret.Data[keyCABundle]) ||
+	if err != nil || now.Add(renewBefore).After(pair.Leaf.NotAfter) || !r.trusted(&pair, secret.Data[keyCABundle]) ||
 		len(secret.Data[keyPeerSeed]) != ed25519.SeedSize {
-		if pair, err = k.issue(ctx, secret, published(&config)); err != nil {
+		if pair, err = r.issue(ctx, secret, published(&config)); err != nil {
 			return fmt.Errorf("issuing a certificate: %w", err)
 		}
 	}
 	bundle := secret.Data[keyCABundle]
 	justPublished := !bytes.Equal(published(&config), bundle)
-	if err := k.publish(ctx, &config, bundle); err != nil {
+	if err := r.publish(ctx, &config, bundle); err != nil {
 		return err
 	}
 	for _, other := range others {
-		othersErr = errors.Join(othersErr, kube.IgnoreStale(k.publish(ctx, other, bundle)))
+		othersErr = errors.Join(othersErr, kube.IgnoreStale(r.publish(ctx, other, bundle)))
 	}
 	peers, err := peercert.NewAuthority([ed25519.SeedSize]byte(secret.Data[keyPeerSeed]))
 	if err != nil {
 		return err
 	}
-	k.peers.Store(peers)
+	r.peers.Store(peers)
 	// The API server takes a moment to use a new bundle, so the old certificate serves until the next Sync.
-	if old := k.serving.Load(); old == nil || !justPublished || !k.trusted(old, bundle) {
-		k.serving.Store(&pair)
+	if old := r.serving.Load(); old == nil || !justPublished || !r.trusted(old, bundle) {
+		r.serving.Store(&pair)
 	}
 	return othersErr
 }
 
 // otherConfigurations reads the webhook configurations that pods can start without, so a missing one is no failure.
-func (k *Keeper) otherConfigurations(ctx context.Context) (found []client.Object, failure error) {
+func (r *Rotator) otherConfigurations(ctx context.Context) (found []client.Object, failure error) {
 	for name, config := range map[string]client.Object{
 		lateConfiguration:              &admissionv1.MutatingWebhookConfiguration{},
 		brokerapi.WebhookConfiguration: &admissionv1.ValidatingWebhookConfiguration{},
 	} {
-		err := k.Client.Live.Get(ctx, client.ObjectKey{Name: name}, config)
+		err := r.Client.Live.Get(ctx, client.ObjectKey{Name: name}, config)
 		if err == nil {
 			found = append(found, config)
 		}
@@ -138,29 +138,29 @@ func (k *Keeper) otherConfigurations(ctx context.Context) (found []client.Object
 	return found, failure
 }
 
-// secret reads the Secret. If it has been deleted, it makes an empty one that Helm takes for its own.
-func (k *Keeper) secret(ctx context.Context, config *admissionv1.MutatingWebhookConfiguration) (*corev1.Secret, error) {
+// secret reads the Secret. If it was deleted, it creates an empty one, with the metadata by which Helm recognizes it.
+func (r *Rotator) secret(ctx context.Context, config *admissionv1.MutatingWebhookConfiguration) (*corev1.Secret, error) {
 	secret := &corev1.Secret{}
-	if err := k.Client.Live.Get(ctx, k.Client.Own(SecretName), secret); !apierrors.IsNotFound(err) {
+	if err := r.Client.Live.Get(ctx, r.Client.Own(SecretName), secret); !apierrors.IsNotFound(err) {
 		return secret, err
 	}
 	log.FromContext(ctx).Info("Restoring a deleted Secret", "name", SecretName)
-	secret.ObjectMeta = metav1.ObjectMeta{Namespace: k.Client.Namespace, Name: SecretName, Labels: config.Labels}
+	secret.ObjectMeta = metav1.ObjectMeta{Namespace: r.Client.Namespace, Name: SecretName, Labels: config.Labels}
 	for key, value := range config.Annotations {
 		if strings.HasPrefix(key, "meta.helm.sh/") {
 			metav1.SetMetaDataAnnotation(&secret.ObjectMeta, key, value)
 		}
 	}
-	err := k.Client.Create(ctx, secret)
+	err := r.Client.Create(ctx, secret)
 	if apierrors.IsAlreadyExists(err) {
 		secret = &corev1.Secret{}
-		err = k.Client.Live.Get(ctx, k.Client.Own(SecretName), secret)
+		err = r.Client.Live.Get(ctx, r.Client.Own(SecretName), secret)
 	}
 	return secret, err
 }
 
 // trusted reports whether a caller with this CA bundle would accept pair.
-func (k *Keeper) trusted(pair *tls.Certificate, bundle []byte) bool {
+func (r *Rotator) trusted(pair *tls.Certificate, bundle []byte) bool {
 	roots, err := certutil.NewPoolFromBytes(bundle)
 	if err != nil {
 		return false
@@ -171,17 +171,19 @@ func (k *Keeper) trusted(pair *tls.Certificate, bundle []byte) bool {
 			intermediates.AddCert(certificate)
 		}
 	}
-	_, err = pair.Leaf.Verify(x509.VerifyOptions{DNSName: k.Host, Roots: roots, Intermediates: intermediates})
+	_, err = pair.Leaf.Verify(x509.VerifyOptions{DNSName: r.Host, Roots: roots, Intermediates: intermediates})
 	return err == nil
 }
 
 // issue puts a new certificate in the Secret. earlier is the CA bundle that callers have now.
-func (k *Keeper) issue(ctx context.Context, secret *corev1.Secret, earlier []byte) (tls.Certificate, error) {
+func (r *Rotator) issue(ctx context.Context, secret *corev1.Secret, earlier []byte) (tls.Certificate, error) {
 	if ptr.Deref(secret.Immutable, false) {
-		err := k.Client.Delete(ctx, secret, client.Preconditions{UID: &secret.UID})
+		err := r.Client.Delete(ctx, secret, client.Preconditions{UID: &secret.UID})
 		return tls.Certificate{}, cmp.Or(err, errImmutable)
 	}
-	chain, key, err := certutil.GenerateSelfSignedCertKeyWithOptions(certutil.SelfSignedCertKeyOptions{Host: k.Host, MaxAge: lifetime})
+	chain, key, err := certutil.GenerateSelfSignedCertKeyWithOptions(certutil.SelfSignedCertKeyOptions{
+		Host: r.Host, MaxAge: lifetime,
+	})
 	if err != nil {
 		return tls.Certificate{}, err
 	}
@@ -194,7 +196,7 @@ func (k *Keeper) issue(ctx context.Context, secret *corev1.Secret, earlier []byt
 	if certificates, err := certutil.ParseCertsPEM(earlier); err == nil {
 		trusted = append(trusted, certificates[0])
 	}
-	if old := k.serving.Load(); old != nil {
+	if old := r.serving.Load(); old != nil {
 		trusted = append(trusted, authority(old))
 	}
 	trusted = slices.DeleteFunc(trusted, func(c *x509.Certificate) bool { return c == nil })
@@ -207,8 +209,10 @@ func (k *Keeper) issue(ctx context.Context, secret *corev1.Secret, earlier []byt
 		seed = make([]byte, ed25519.SeedSize)
 		_, _ = rand.Read(seed)
 	}
-	secret.Data = map[string][]byte{corev1.TLSCertKey: chain, corev1.TLSPrivateKeyKey: key, keyCABundle: bundle, keyPeerSeed: seed}
-	return pair, k.Client.Update(ctx, secret)
+	secret.Data = map[string][]byte{
+		corev1.TLSCertKey: chain, corev1.TLSPrivateKeyKey: key, keyCABundle: bundle, keyPeerSeed: seed,
+	}
+	return pair, r.Client.Update(ctx, secret)
 }
 
 func published(config *admissionv1.MutatingWebhookConfiguration) []byte {
@@ -224,7 +228,7 @@ func authority(pair *tls.Certificate) *x509.Certificate {
 	return ca
 }
 
-func (k *Keeper) publish(ctx context.Context, config client.Object, bundle []byte) error {
+func (r *Rotator) publish(ctx context.Context, config client.Object, bundle []byte) error {
 	stale := false
 	set := func(webhook *admissionv1.WebhookClientConfig) {
 		stale = stale || !bytes.Equal(webhook.CABundle, bundle)
@@ -243,27 +247,28 @@ func (k *Keeper) publish(ctx context.Context, config client.Object, bundle []byt
 	if !stale {
 		return nil
 	}
-	return k.Client.Update(ctx, config)
+	return r.Client.Update(ctx, config)
 }
 
 // Get is a tls.Config's GetCertificate.
-func (k *Keeper) Get(*tls.ClientHelloInfo) (*tls.Certificate, error) {
-	if pair := k.serving.Load(); pair != nil {
+func (r *Rotator) Get(*tls.ClientHelloInfo) (*tls.Certificate, error) {
+	if pair := r.serving.Load(); pair != nil {
 		return pair, nil
 	}
 	return nil, errNone
 }
 
-// Peers returns the authority that the replicas share. It outlasts renewals, and changes only if the Secret is emptied or deleted.
-func (k *Keeper) Peers() (*peercert.Authority, error) {
-	if peers := k.peers.Load(); peers != nil {
+// Peers returns the certificate authority for agents, which all replicas share. It stays the same across renewals, and
+// changes only if the Secret is emptied or deleted.
+func (r *Rotator) Peers() (*peercert.Authority, error) {
+	if peers := r.peers.Load(); peers != nil {
 		return peers, nil
 	}
 	return nil, errNone
 }
 
 // Ready is a readiness check.
-func (k *Keeper) Ready(*http.Request) error {
-	_, err := k.Get(nil)
+func (r *Rotator) Ready(*http.Request) error {
+	_, err := r.Get(nil)
 	return err
 }

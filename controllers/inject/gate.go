@@ -19,10 +19,10 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/job"
 	"github.com/jobcache/jobcache/internal/text"
 )
 
@@ -100,7 +100,7 @@ func (g *Gate) Reconcile(ctx context.Context, request reconcile.Request) (reconc
 
 // checkGuesses returns the pod's layouts, with the real ones in place of the guesses. An error is about the named JobCache.
 func (g *Gate) checkGuesses(ctx context.Context, pod *corev1.Pod) (layouts []layout, jobCache string, err error) {
-	podsJob, _ := job.Stamped(pod)
+	podsJob, _ := job.FromPod(pod)
 	layouts, waitUntil := injected(pod), time.Now().Add(checkPatience)
 	for i, given := range layouts {
 		if !slices.Contains(awaited(pod), given.jobCache) {

@@ -82,7 +82,7 @@ func (w *Webhook) layout(ctx context.Context, podsJob content.Job, name string, 
 		}
 	}()
 	pinned, unpinned := w.Pinner.Cached(ctx, podsJob, name)
-	if unpinned == nil && pinned.Settled {
+	if unpinned == nil && pinned.Committed {
 		return layoutOf(pinned.Record), client.IgnoreNotFound(w.Client.Get(ctx, key, jc))
 	}
 	missing := w.Client.Live.Get(ctx, key, jc) // live, as it is often applied a moment before its pods

@@ -16,12 +16,12 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/pin"
 	"github.com/jobcache/jobcache/controllers/placement"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/controllers/validate"
+	"github.com/jobcache/jobcache/internal/job"
 )
 
 // Path is where the webhook is served.
@@ -115,7 +115,7 @@ func (w *Webhook) inject(ctx context.Context, pod *corev1.Pod) error {
 	}
 	setEnvironment(pod, chosen, layouts)
 	excludeFromBackup(pod)
-	job.Stamp(pod, podsJob)
+	job.SetOnPod(pod, podsJob)
 	holdForJobCaches(pod, layouts)
 	placement.Admit(pod, layouts[0].strategy)
 	return nil

@@ -6,9 +6,9 @@ import (
 	"golang.org/x/sync/singleflight"
 )
 
-// Await runs work once for all concurrent callers with the same key. The work continues when a caller's context
+// SingleFlight runs work once for all concurrent callers with the same key. The work continues when a caller's context
 // ends, so a caller with a short deadline can call again and get the result.
-func Await[T any](
+func SingleFlight[T any](
 	ctx context.Context, group *singleflight.Group, key string, work func(context.Context) (T, error),
 ) (T, error) {
 	detached := context.WithoutCancel(ctx)

@@ -23,9 +23,9 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/census"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/entryobject"
+	"github.com/jobcache/jobcache/internal/inventory"
 )
 
 // The controller's annotations on a CacheEntry. The chart's admission policy keeps agents from writing them.
@@ -98,7 +98,7 @@ func Watch(ctx context.Context, informers cache.Informers, c client.Client) (*Li
 
 // reported is the part of a CacheEntry's status that decides its node's place.
 type reported struct {
-	state     census.State
+	state     inventory.State
 	readyTime int64
 	packed    bool
 	manifest  string
@@ -106,7 +106,7 @@ type reported struct {
 
 func reportedBy(entry *v1alpha1.CacheEntry) reported {
 	r := reported{
-		state: census.StateOf(entry), manifest: entry.Status.ManifestDigest,
+		state: inventory.StateOf(entry), manifest: entry.Status.ManifestDigest,
 		packed: entry.Spec.Type != string(content.Archive) || entry.Status.PackedBytes > 0,
 	}
 	if entry.Status.ReadyTime != nil {
@@ -122,14 +122,14 @@ func (l *Lines) observe(before, now *v1alpha1.CacheEntry) {
 	status := reportedBy(now)
 	m, isMember := l.lines[now.Spec.Key][now.Spec.NodeName]
 	switch {
-	case status == reportedBy(before) || status.state == census.Absent || status.state == census.Fetching:
+	case status == reportedBy(before) || status.state == inventory.Absent || status.state == inventory.Fetching:
 		// The status at the time of a join is that of an earlier try, so it counts only once it changes.
 		if now.Annotations[annotationJoined] != before.Annotations[annotationJoined] {
 			m, isMember = member{ticket: version, joined: time.Now()}, true
-		} else if status.state == census.Fetching && m.whole {
+		} else if status.state == inventory.Fetching && m.whole {
 			isMember = false
 		}
-	case status.state == census.Ready:
+	case status.state == inventory.Ready:
 		m, isMember = member{ticket: m.ticket, whole: true, packed: status.packed, manifest: status.manifest}, true
 	default:
 		isMember = false

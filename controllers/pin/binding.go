@@ -9,13 +9,13 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/job"
+	"github.com/jobcache/jobcache/internal/job"
 )
 
-// AtBinding returns a runnable that pins a new job as soon as the scheduler binds its first pod, so that the sources
+// PinAtBinding returns a runnable that pins a new job as soon as the scheduler binds its first pod, so that the sources
 // are checked while kubelet prepares the pod. Pinning earlier would give an old revision to a pod that waits a long
 // time for a node. It runs on the leader.
-func (p *Pinner) AtBinding(informers cache.Informers) manager.Runnable {
+func (p *Pinner) PinAtBinding(informers cache.Informers) manager.Runnable {
 	return manager.RunnableFunc(func(ctx context.Context) error {
 		pods, err := informers.GetInformer(ctx, &corev1.Pod{})
 		if err != nil {
@@ -33,7 +33,7 @@ func (p *Pinner) AtBinding(informers cache.Informers) manager.Runnable {
 // startPinning pins the pod's job in the background. Errors are dropped, because the agent's own call will get the same
 // error and report it.
 func (p *Pinner) startPinning(ctx context.Context, pod *corev1.Pod) {
-	podJob, hasJob := job.Stamped(pod)
+	podJob, hasJob := job.FromPod(pod)
 	// Without this label the pod never went through the webhook, so its job may have been copied from another pod.
 	if !hasJob || pod.Labels[v1alpha1.LabelUse] == "" {
 		return

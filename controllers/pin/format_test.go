@@ -11,8 +11,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
+	"github.com/jobcache/jobcache/internal/job"
 )
 
 // A running job must find its pin after an upgrade. If this fails, the change needs a new format, not a new golden file.

@@ -12,12 +12,12 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/job"
 )
 
 // peerWaitLimit is how long a service waits to get its pinned items from other nodes before it moves. The wait must
@@ -33,7 +33,7 @@ func (p *Pinner) MoveAfterFailure(
 	switch {
 	case pinned.Serial != failure.Serial:
 		return pinned, nil
-	case !pinned.Settled:
+	case !pinned.Committed:
 		return p.moveUncommitted(ctx, u, pinned, failure.Reason)
 	case p.Launchers.IsService(u.Job) && failure.Reason.Is(fault.MovesJob):
 		return p.moveService(ctx, u, pinned)
@@ -42,7 +42,7 @@ func (p *Pinner) MoveAfterFailure(
 }
 
 func (p *Pinner) moveUncommitted(ctx context.Context, u Use, pinned Pinned, reason fault.Reason) (Pinned, error) {
-	return kube.Await(ctx, &p.flights, pinned.Serial, func(ctx context.Context) (Pinned, error) {
+	return kube.SingleFlight(ctx, &p.flights, pinned.Serial, func(ctx context.Context) (Pinned, error) {
 		current := p.Checker.Recent(ctx, u.owner(), u.Waited)
 		switch {
 		case current.Err != nil && reason.Is(fault.NodeOnly):
@@ -52,7 +52,7 @@ func (p *Pinner) moveUncommitted(ctx context.Context, u Use, pinned Pinned, reas
 		case !pinned.differsFrom(current.Record, reason):
 			return pinned, nil
 		}
-		mayMove := func(latest *Pin) (bool, error) { return !latest.Settled, nil }
+		mayMove := func(latest *Pin) (bool, error) { return !latest.Committed, nil }
 		return p.move(ctx, u, pinned.Serial, current, mayMove)
 	})
 }
@@ -72,7 +72,7 @@ func (p *Pinner) moveService(ctx context.Context, u Use, pinned Pinned) (Pinned,
 	}) {
 		return pinned, err // The informer cache shows a pod that blocks the move, so the source need not be checked.
 	}
-	return kube.Await(ctx, &p.flights, pinned.Serial+" service", func(ctx context.Context) (Pinned, error) {
+	return kube.SingleFlight(ctx, &p.flights, pinned.Serial+" service", func(ctx context.Context) (Pinned, error) {
 		current := p.Checker.Recent(ctx, u.owner(), u.Waited)
 		if current.Record == nil || !pinned.differsFrom(current.Record, fault.SourceChanged) {
 			return pinned, nil
@@ -144,7 +144,7 @@ func (p *Pinner) move(
 		} else if !allowed {
 			return p.withRecord(ctx, pin)
 		}
-		before, committed := pin.Revision, pin.Settled
+		before, committed := pin.Revision, pin.Committed
 		pinned, err := p.setRevision(ctx, pin, current)
 		if err == nil && committed {
 			p.Events.Eventf(u.Pod, nil, corev1.EventTypeWarning, string(fault.SourceChanged), "Pin",

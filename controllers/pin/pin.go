@@ -16,10 +16,10 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/job"
 )
 
 // Kind is the value of kube.LabelKind on a pin's ConfigMap.
@@ -54,8 +54,8 @@ type Pin struct {
 	// Serial is a random value that changes each time the pin is created or moved. It is part of the entry keys of
 	// unversioned items, so that each job fetches its own copy of those.
 	Serial string `json:"serial"`
-	// Settled is set just before the first pod sees the revision. Until then the pin may move freely.
-	Settled bool `json:"settled,omitempty"`
+	// Committed is set just before the first pod sees the revision. Until then the pin may move freely.
+	Committed bool `json:"settled,omitempty"`
 	// Digests has one element for each unversioned item, by entry key. The value is empty until the pin is committed,
 	// and is then the digest that every node's copy must have.
 	Digests map[content.Key]string `json:"digests,omitempty"`

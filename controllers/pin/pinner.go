@@ -17,12 +17,12 @@ import (
 	"k8s.io/client-go/util/retry"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/job"
 	"github.com/jobcache/jobcache/internal/text"
 )
 
@@ -107,7 +107,7 @@ func (p *Pinner) Pin(ctx context.Context, u Use) (Pinned, error) {
 		return Pinned{}, err
 	}
 	flight := fmt.Sprintf("%s %v", objectName(u.Job, u.JobCache), owner)
-	pinned, err := kube.Await(ctx, &p.flights, flight, func(ctx context.Context) (Pinned, error) {
+	pinned, err := kube.SingleFlight(ctx, &p.flights, flight, func(ctx context.Context) (Pinned, error) {
 		return retryOnWriteRace(func() (Pinned, error) { return p.pin(ctx, u, owner) })
 	})
 	if errors.Is(err, errRecordLost) {
@@ -160,7 +160,7 @@ func (p *Pinner) create(ctx context.Context, u Use, owner *job.Owner) (Pinned, e
 	pin.Revision = found.Revision
 	pin.Serial = found.Serial
 	pin.Digests = found.Digests
-	pin.Settled = true
+	pin.Committed = true
 	if err := pin.write(ctx, p.Client); err != nil {
 		return Pinned{}, err
 	}
@@ -223,7 +223,7 @@ func (p *Pinner) setRevision(ctx context.Context, pin *Pin, current revision.Out
 	record := current.Record
 	pin.Revision = record.ID
 	pin.Serial = rand.Text()
-	pin.Settled = false
+	pin.Committed = false
 	pin.Digests = map[content.Key]string{}
 	pin.Stale = ""
 	pin.Unreadable = ""
@@ -246,7 +246,7 @@ func (p *Pinner) Commit(
 ) (Pinned, error) {
 	// A job's nodes often commit at the same moment. They share one write, since all but one would conflict.
 	flight := fmt.Sprintf("%s %q %q", objectName(j, jobCache), serial, digests)
-	return kube.Await(ctx, &p.flights, flight, func(ctx context.Context) (Pinned, error) {
+	return kube.SingleFlight(ctx, &p.flights, flight, func(ctx context.Context) (Pinned, error) {
 		return p.commit(ctx, j, jobCache, serial, digests)
 	})
 }
@@ -261,10 +261,10 @@ func (p *Pinner) commit(
 		} else if err != nil {
 			return pinned, err
 		}
-		if pinned.Settled {
+		if pinned.Committed {
 			return pinned, pinned.checkDigests(digests)
 		}
-		pinned.Settled = true
+		pinned.Committed = true
 		for key := range pinned.Digests {
 			pinned.Digests[key] = text.Clip(digests[key], maxDigestLength)
 		}

@@ -14,7 +14,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/job"
+	"github.com/jobcache/jobcache/internal/job"
 )
 
 // annotationGiven is set on a service's pin to a new random value each time the pin is recorded on a pod. The write

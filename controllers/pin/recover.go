@@ -11,10 +11,10 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/job"
 )
 
 // recoverPin looks for the revision that a job without a pin is already using, first on its pods and then on the nodes.
@@ -38,7 +38,7 @@ func (p *Pinner) recoverPin(ctx context.Context, u Use) (*job.PinCopy, error) {
 	// The job may have been pinned under its direct owner, before its launcher was configured. That pin applies only if
 	// the launcher has an OwnerKind, since only then does an owner belong to a single run.
 	if ownersJob, ok := job.ByController(u.Pod); ok && p.Launchers.Of(u.Job).OwnerKind != "" {
-		if earlier, err := p.readPin(ctx, p.Client, ownersJob, u.JobCache); err == nil && earlier.Settled {
+		if earlier, err := p.readPin(ctx, p.Client, ownersJob, u.JobCache); err == nil && earlier.Committed {
 			return earlier.copy(), nil
 		}
 	}
@@ -82,14 +82,14 @@ func (p *Pinner) relatedPods(ctx context.Context, u Use) ([]corev1.Pod, error) {
 
 // copyFor returns the pin that a related pod uses. It returns nil if the pod has none, or belongs to an ended run.
 func (p *Pinner) copyFor(ctx context.Context, pod *corev1.Pod, u Use) (*job.PinCopy, error) {
-	podJob, hasJob := job.Stamped(pod)
+	podJob, hasJob := job.FromPod(pod)
 	found := job.PinCopyOf(pod, u.JobCache)
 	if found == nil && hasJob && podJob.ID != u.Job.ID {
 		other, err := p.readPin(ctx, p.Client.Live, podJob, u.JobCache)
 		if client.IgnoreNotFound(err) != nil {
 			return nil, err
 		}
-		if err == nil && other.Settled {
+		if err == nil && other.Committed {
 			found = other.copy()
 		}
 	}

@@ -19,9 +19,9 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
-	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/job"
 )
 
 // Restorer immediately recreates the deleted pins and revisions of running pods. It cannot wait for the job's next pod,
@@ -92,7 +92,7 @@ func (r *Restorer) Reconcile(ctx context.Context, request reconcile.Request) (re
 	if err := r.Pinner.Client.Get(ctx, request.NamespacedName, pod); err != nil {
 		return result, client.IgnoreNotFound(err)
 	}
-	podJob, hasJob := job.Stamped(pod)
+	podJob, hasJob := job.FromPod(pod)
 	for _, jobCache := range job.Caches(pod) {
 		if !hasJob || !hasVolume(pod, jobCache) {
 			continue

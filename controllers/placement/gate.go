@@ -16,12 +16,13 @@ import (
 
 var gate = corev1.PodSchedulingGate{Name: v1alpha1.GatePlacement}
 
-// Admit gates a new pod if it is to be steered. It may be called again for the same pod.
+// Admit adds our scheduling gate to a new pod if placement applies to it. It is idempotent.
 func Admit(pod *corev1.Pod, strategy v1alpha1.PlacementStrategy) {
-	forgetPreference(pod)
-	// The API server refuses a gate beside a nodeName, and a DaemonSet has chosen the node already.
+	removePreference(pod)
+	// The API server refuses a gate on a pod with a nodeName, and a DaemonSet has already chosen its pod's node.
 	owner := metav1.GetControllerOfNoCopy(pod)
-	steered := strategy == v1alpha1.SoftAffinity && pod.Spec.NodeName == "" && (owner == nil || owner.Kind != "DaemonSet")
+	steered := strategy == v1alpha1.SoftAffinity && pod.Spec.NodeName == "" &&
+		(owner == nil || owner.Kind != "DaemonSet")
 	switch at := slices.Index(pod.Spec.SchedulingGates, gate); {
 	case steered && at < 0:
 		pod.Spec.SchedulingGates = append(pod.Spec.SchedulingGates, gate)
@@ -30,15 +31,17 @@ func Admit(pod *corev1.Pod, strategy v1alpha1.PlacementStrategy) {
 	}
 }
 
-// forgetPreference takes our terms off a copy of another pod, where they would pass for the pod's own.
-func forgetPreference(pod *corev1.Pod) {
+// removePreference removes our affinity terms from a pod that was copied from a placed pod. They would otherwise be
+// mistaken for the pod's own.
+func removePreference(pod *corev1.Pod) {
 	nodes := preferredNodes(pod)
 	delete(pod.Annotations, v1alpha1.AnnotationPreferredNodes)
 	if terms := preferredTerms(pod); len(terms) > 0 {
-		pod.Spec.Affinity.NodeAffinity.PreferredDuringSchedulingIgnoredDuringExecution = slices.DeleteFunc(terms, func(term corev1.PreferredSchedulingTerm) bool {
+		ours := func(term corev1.PreferredSchedulingTerm) bool {
 			fields := term.Preference.MatchFields
 			return len(fields) == 1 && len(fields[0].Values) == 1 && slices.Contains(nodes, fields[0].Values[0])
-		})
+		}
+		pod.Spec.Affinity.NodeAffinity.PreferredDuringSchedulingIgnoredDuringExecution = slices.DeleteFunc(terms, ours)
 	}
 }
 
@@ -47,19 +50,19 @@ func Gated(pod *corev1.Pod) bool {
 	return slices.Contains(pod.Spec.SchedulingGates, gate)
 }
 
-// kueueGates are the only others' gates that we wait for without limit. Kueue may add a node selector as it lifts one,
-// and never waits for ours. Any other gate's owner may be waiting for its own to be the last.
+// kueueGates are the only gates of other controllers that we wait for without limit. Kueue may add a node selector when
+// it removes one, and it never waits for ours. Any other controller may be waiting for its own gate to be the last.
 var kueueGates = []string{"kueue.x-k8s.io/admission", "kueue.x-k8s.io/topology", "kueue.x-k8s.io/elastic-job"}
 
-// due reports whether a pod has our gate, and waits neither for its JobCache nor for Kueue.
-func due(pod *corev1.Pod) bool {
+// readyToPlace reports whether a pod has our gate, and waits neither for its JobCache nor for Kueue.
+func readyToPlace(pod *corev1.Pod) bool {
 	return Gated(pod) && !slices.ContainsFunc(pod.Spec.SchedulingGates, func(other corev1.PodSchedulingGate) bool {
 		return other.Name == v1alpha1.GateJobCache || slices.Contains(kueueGates, other.Name)
 	})
 }
 
-// hasUnknownGate reports whether a due pod has a gate that is worth a short wait, as its owner may be about to narrow
-// the pod's nodes. Volcano's is known to wait for ours.
+// hasUnknownGate reports whether a pod has another controller's gate that is worth a short wait, because that
+// controller may be about to restrict the pod's nodes. Volcano's gate does not count, since Volcano waits for ours.
 func hasUnknownGate(pod *corev1.Pod) bool {
 	return slices.ContainsFunc(pod.Spec.SchedulingGates, func(other corev1.PodSchedulingGate) bool {
 		return other != gate && !strings.Contains(other.Name, "volcano.sh/")
@@ -79,8 +82,8 @@ func preferredTerms(pod *corev1.Pod) []corev1.PreferredSchedulingTerm {
 
 type object = map[string]any
 
-// lift removes our gate and adds the preference, in one write that fails if the pod is no longer at version.
-func lift(ctx context.Context, c client.Client, pod *corev1.Pod, version string, nodes []preferred) error {
+// ungate removes our gate and adds the preferred nodes, in one write that fails if the pod is no longer at version.
+func ungate(ctx context.Context, c client.Client, pod *corev1.Pod, version string, nodes []preferred) error {
 	metadata := object{"resourceVersion": version}
 	spec := object{"schedulingGates": []object{{"name": gate.Name, "$patch": "delete"}}}
 	if len(nodes) > 0 {
@@ -88,32 +91,39 @@ func lift(ctx context.Context, c client.Client, pod *corev1.Pod, version string,
 		for _, node := range nodes {
 			// A field requirement takes one value only, so each node has a term.
 			terms = append(terms, corev1.PreferredSchedulingTerm{Weight: node.weight, Preference: corev1.NodeSelectorTerm{
-				MatchFields: []corev1.NodeSelectorRequirement{{Key: metav1.ObjectNameField, Operator: corev1.NodeSelectorOpIn, Values: []string{node.name}}},
+				MatchFields: []corev1.NodeSelectorRequirement{
+					{Key: metav1.ObjectNameField, Operator: corev1.NodeSelectorOpIn, Values: []string{node.name}},
+				},
 			}})
 		}
 		metadata["annotations"] = object{v1alpha1.AnnotationPreferredNodes: strings.Join(namesOf(nodes), ",")}
-		spec["affinity"] = object{"nodeAffinity": corev1.NodeAffinity{PreferredDuringSchedulingIgnoredDuringExecution: terms}}
+		spec["affinity"] = object{
+			"nodeAffinity": corev1.NodeAffinity{PreferredDuringSchedulingIgnoredDuringExecution: terms},
+		}
 	}
 	patch, err := json.Marshal(object{"metadata": metadata, "spec": spec})
 	if err != nil {
 		return err
 	}
-	return c.Patch(ctx, reference(pod), client.RawPatch(types.StrategicMergePatchType, patch))
+	return c.Patch(ctx, patchTarget(pod), client.RawPatch(types.StrategicMergePatchType, patch))
 }
 
-// nominate has the scheduler try a node before it takes its sample of the others, or with no name withdraws that.
-// It returns the pod's new version.
+// nominate sets the pod's nominatedNodeName, so that the scheduler tries that node before sampling the others. An empty
+// node clears it. It returns the pod's new resource version.
 func nominate(ctx context.Context, c client.Client, pod *corev1.Pod, version, node string) (string, error) {
-	patch, err := json.Marshal(object{"metadata": object{"resourceVersion": version}, "status": object{"nominatedNodeName": node}})
+	patch, err := json.Marshal(object{
+		"metadata": object{"resourceVersion": version},
+		"status":   object{"nominatedNodeName": node},
+	})
 	if err != nil {
 		return "", err
 	}
-	patched := reference(pod)
+	patched := patchTarget(pod)
 	err = c.Status().Patch(ctx, patched, client.RawPatch(types.StrategicMergePatchType, patch))
 	return patched.ResourceVersion, err
 }
 
-// reference takes a patch's answer, in place of the cache's own pod.
-func reference(pod *corev1.Pod) *corev1.Pod {
+// patchTarget returns an object that receives a patch's response, so that the informer cache's pod is not changed.
+func patchTarget(pod *corev1.Pod) *corev1.Pod {
 	return &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name}}
 }

@@ -11,7 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/jobcache/jobcache/controllers/job"
+	"github.com/jobcache/jobcache/internal/job"
 )
 
 // gatedPodCountsFor is how long a pod counts on its preferred node while another controller's gate still holds it. That
@@ -100,7 +100,7 @@ func (c *nodeCache) updatePod(pod *corev1.Pod, exists bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if exists && Gated(pod) {
-		if _, seen := c.readySince[pod.UID]; !seen && due(pod) {
+		if _, seen := c.readySince[pod.UID]; !seen && readyToPlace(pod) {
 			c.readySince[pod.UID] = time.Now()
 		}
 		return

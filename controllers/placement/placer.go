@@ -75,7 +75,7 @@ func (p *Placer) Setup(mgr manager.Manager) error {
 		}).
 		Watches(&corev1.Node{}, cacheHandler(p.nodeCache.updateNode, nil)).
 		Watches(&storagev1.CSINode{}, cacheHandler(p.nodeCache.updateCSINode, nil)).
-		Watches(&corev1.Pod{}, cacheHandler(p.nodeCache.updatePod, due)).
+		Watches(&corev1.Pod{}, cacheHandler(p.nodeCache.updatePod, readyToPlace)).
 		Watches(&corev1.Pod{}, handler.Funcs{UpdateFunc: func(_ context.Context, e event.UpdateEvent, _ queue) {
 			if p.isLeader() {
 				countBinding(e.ObjectOld.(*corev1.Pod), e.ObjectNew.(*corev1.Pod))
@@ -122,7 +122,7 @@ func (p *Placer) Reconcile(ctx context.Context, request reconcile.Request) (reco
 	}
 	started := time.Now()
 	waited, waiting := p.nodeCache.waited(pod.UID)
-	if !waiting || !due(pod) {
+	if !waiting || !readyToPlace(pod) {
 		return reconcile.Result{}, nil
 	}
 	if hasUnknownGate(pod) {
@@ -173,13 +173,13 @@ func (p *Placer) applyChoice(ctx context.Context, pod *corev1.Pod, chosen choice
 				"jobCache", pod.Labels[v1alpha1.LabelUse], "node", chosen.nodes[0].name)
 		}
 	}
-	err := lift(ctx, p.Client, pod, version, chosen.nodes)
+	err := ungate(ctx, p.Client, pod, version, chosen.nodes)
 	if len(chosen.nodes) > 0 && (apierrors.IsForbidden(err) || apierrors.IsInvalid(err) || apierrors.IsBadRequest(err)) {
 		if withdrawn, err := nominate(ctx, p.Client, pod, version, ""); err == nil {
 			version = withdrawn
 		}
 		refused := noPreference(fmt.Sprintf("the API server refused the preference: %v", err))
-		return refused, lift(ctx, p.Client, pod, version, nil)
+		return refused, ungate(ctx, p.Client, pod, version, nil)
 	}
 	return chosen, err
 }

@@ -16,10 +16,10 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/census"
-	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/inventory"
+	"github.com/jobcache/jobcache/internal/job"
 )
 
 // errNotCheckedYet means that the data is not known yet, but probably will be within moments.
@@ -88,7 +88,7 @@ func (p *Placer) jobCache(ctx context.Context, namespace, name string) (*v1alpha
 func (p *Placer) revisionFor(
 	ctx context.Context, pod *corev1.Pod, name string,
 ) (*revision.Record, []content.Item, error) {
-	podJob, _ := job.Stamped(pod)
+	podJob, _ := job.FromPod(pod)
 	if pinned, err := p.Pinner.Cached(ctx, podJob, name); err == nil {
 		return pinned.Record, pinned.Record.Revision(pinned.Serial).Items, nil
 	}
@@ -165,7 +165,7 @@ func (w *cachedBytesMemo) of(ctx context.Context, c client.Reader, items []conte
 	if found, ok := w.recent.Get(string(key)); ok {
 		return found.(*cachedBytes), nil
 	}
-	states, err := census.Collect(ctx, c, items)
+	states, err := inventory.Collect(ctx, c, items)
 	if err != nil {
 		return nil, err
 	}
@@ -179,9 +179,9 @@ func (w *cachedBytesMemo) of(ctx context.Context, c client.Reader, items []conte
 		for i, state := range itemStates {
 			switch {
 			case items[i].OnDemand:
-			case state == census.Ready:
+			case state == inventory.Ready:
 				held.ready += size(i)
-			case state == census.Fetching:
+			case state == inventory.Fetching:
 				held.fetching += size(i)
 			}
 		}

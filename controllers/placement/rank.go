@@ -123,7 +123,8 @@ func byBytes(pod *corev1.Pod, data podData, candidates []*node, feasible int) ch
 		}
 	}
 	switch {
-	case len(available) == feasible && !slices.ContainsFunc(available, func(w scoredNode) bool { return w.score != available[0].score }):
+	case len(available) == feasible &&
+		!slices.ContainsFunc(available, func(w scoredNode) bool { return w.score != available[0].score }):
 		return noPreference("every node that the pod can run on has the same amount of its data")
 	case len(available) > 0:
 	case withReplica > 0:

@@ -9,9 +9,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/census"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/inventory"
 )
 
 // plan lists the requests to add and to withdraw, so that exactly the chosen nodes are asked for the items.
@@ -54,7 +54,7 @@ func makePlan(nodes []corev1.Node, items []content.Item, existing requests) plan
 	for node, objects := range existing {
 		keepOlder, chosen := keepsOlder[node]
 		for key, object := range objects {
-			if !chosen || !current[key] && (!keepOlder || census.StateOf(object) != census.Ready) {
+			if !chosen || !current[key] && (!keepOlder || inventory.StateOf(object) != inventory.Ready) {
 				p.withdraw = append(p.withdraw, object)
 			}
 		}
@@ -67,7 +67,7 @@ func makePlan(nodes []corev1.Node, items []content.Item, existing requests) plan
 func planOnError(existing requests) (p plan) {
 	for _, objects := range existing {
 		for _, object := range objects {
-			if census.StateOf(object) != census.Ready {
+			if inventory.StateOf(object) != inventory.Ready {
 				p.withdraw = append(p.withdraw, object)
 			}
 		}
@@ -87,9 +87,9 @@ func (p *plan) addNode(
 			allReady = false
 			continue
 		}
-		state := census.StateOf(object)
-		allReady = allReady && state == census.Ready
-		if state == census.Failed {
+		state := inventory.StateOf(object)
+		allReady = allReady && state == inventory.Ready
+		if state == inventory.Failed {
 			condition := meta.FindStatusCondition(object.Status.Conditions, v1alpha1.ConditionReady)
 			outOfSpace = outOfSpace || condition.Reason == string(fault.NoSpace)
 			if p.failure == nil || node.Name < p.failure.node {

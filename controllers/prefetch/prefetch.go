@@ -26,11 +26,11 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/census"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/inventory"
 )
 
 const (
@@ -62,7 +62,7 @@ func (r *Reconciler) Setup(mgr manager.Manager) error {
 		WithOptions(controller.Options{MaxConcurrentReconciles: workers}).
 		For(&v1alpha1.JobCache{}).
 		Watches(&v1alpha1.CacheEntry{}, kube.EnqueueAfter(batchDelay, requestersOf),
-			builder.WithPredicates(predicate.Or(census.StateChanged, predicate.GenerationChangedPredicate{}))).
+			builder.WithPredicates(predicate.Or(inventory.StateChanged, predicate.GenerationChangedPredicate{}))).
 		Watches(&corev1.Node{}, kube.EnqueueAfter(batchDelay, r.jobCachesWithPrefetch), builder.WithPredicates(relabelled)).
 		Watches(&storagev1.CSINode{}, kube.EnqueueAfter(batchDelay, r.jobCachesWithPrefetch)).
 		Complete(r)
@@ -146,7 +146,7 @@ func (r *Reconciler) plan(
 	items, minNodes := record.Prefetchable(), 1
 	if spec.NodeCount != nil {
 		minNodes = int(*spec.NodeCount)
-		cached, err := census.Collect(ctx, r.Client, items)
+		cached, err := inventory.Collect(ctx, r.Client, items)
 		if err != nil {
 			return plan{}, metav1.Condition{}, err
 		}
@@ -165,9 +165,9 @@ func (r *Reconciler) plan(
 	return next, condition, nil
 }
 
-func readyBytes(items []content.Item, states []census.State) (bytes int64) {
+func readyBytes(items []content.Item, states []inventory.State) (bytes int64) {
 	for i, state := range states {
-		if state == census.Ready {
+		if state == inventory.Ready {
 			bytes += max(items[i].Size, 1)
 		}
 	}

@@ -14,24 +14,25 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-// vouchedSecrets are each a key of 32 bytes.
-const vouchedSecrets = 4096
+// maxVerifiedSecrets bounds the cache of Secrets that verifyOrigin has passed. Each takes a key of 32 bytes.
+const maxVerifiedSecrets = 4096
 
 // Access tells agents how to fetch a record's items.
 type Access struct {
 	resolver *Resolver
-	vouched  *lru.Cache
-	asking   singleflight.Group
+	verified *lru.Cache
+	flights  singleflight.Group
 }
 
-// NewAccess returns an Access that reaches sources through resolver. The two share the listings in the temporary directory.
+// NewAccess returns an Access that reaches sources through resolver. It also gives resolver the cache of listings,
+// which the two share.
 func NewAccess(resolver *Resolver) *Access {
-	resolver.listings = newListingCache(os.TempDir(), listingDisk)
-	resolver.proofs = &proofs{progress: lru.New(rememberedProofs)}
-	return &Access{resolver: resolver, vouched: lru.New(vouchedSecrets)}
+	resolver.listings = newListingCache(os.TempDir(), listingDiskLimit)
+	resolver.proofs = &proofs{progress: lru.New(maxProofsInProgress)}
+	return &Access{resolver: resolver, verified: lru.New(maxVerifiedSecrets)}
 }
 
-// Credentials returns an item's URI, and its Secret as it is now.
+// Credentials returns an item's full URI and the current contents of its Secret.
 func (a *Access) Credentials(ctx context.Context, record *Record, item *Item) (brokerapi.Access, error) {
 	item, err := a.resolver.withURI(ctx, record, item)
 	if err != nil {
@@ -39,10 +40,10 @@ func (a *Access) Credentials(ctx context.Context, record *Record, item *Item) (b
 	}
 	secret, version, err := a.resolver.secret(ctx, record.Namespace, item.Location.Secret)
 	if err == nil && secret != nil && item.Namespace == "" {
-		err = a.vouch(ctx, record, item, secret, version)
+		err = a.verifyOrigin(ctx, record, item, secret, version)
 	}
 	if err == nil {
-		err = a.noteReader(ctx, item, secret)
+		err = a.recordReader(ctx, item, secret)
 	}
 	if err != nil {
 		return brokerapi.Access{}, err
@@ -51,8 +52,9 @@ func (a *Access) Credentials(ctx context.Context, record *Record, item *Item) (b
 	return brokerapi.Access{URI: item.Location.URI, Secret: secret, Tenant: tenant}, nil
 }
 
-// To returns an item's credentials, and its pinned blobs or the digest of a long listing.
-func (a *Access) To(ctx context.Context, record *Record, item *Item) (brokerapi.Access, error) {
+// ForFetch returns all that an agent needs to fetch an item: its credentials, and its listing. For a listing that is
+// too long to send inline, it returns the digest.
+func (a *Access) ForFetch(ctx context.Context, record *Record, item *Item) (brokerapi.Access, error) {
 	access, err := a.Credentials(ctx, record, item)
 	if err != nil {
 		return brokerapi.Access{}, err
@@ -63,31 +65,34 @@ func (a *Access) To(ctx context.Context, record *Record, item *Item) (brokerapi.
 			access.Expected.Checksummed = true
 		}
 		access.Listing, _, err = listing.Pack([]content.Blob{*item.Blob})
-	} else if access.Listing, err = a.stored(ctx, record, item); access.Listing == nil {
+	} else if access.Listing, err = a.loadListing(ctx, record, item); access.Listing == nil {
 		access.ListingDigest = item.Directory.Digest
 	}
 	return access, err
 }
 
-// vouch makes sure that a Secret still leads to the pinned origin. A Secret can name the endpoint,
-// so its owner could otherwise have a server of their own fill an entry that other namespaces share.
-func (a *Access) vouch(ctx context.Context, record *Record, item *Item, secret source.Secret, version string) error {
+// verifyOrigin checks that a Secret still leads to the server that the item was resolved on. A Secret can name the
+// endpoint, so its owner could otherwise fill an entry that other namespaces share from a server of their own.
+func (a *Access) verifyOrigin(ctx context.Context, record *Record, item *Item, secret source.Secret, version string) error {
 	key := string(content.KeyOf(string(item.Origin), item.Location.URI, version))
-	if _, ok := a.vouched.Get(key); ok {
+	if _, ok := a.verified.Get(key); ok {
 		return nil
 	}
-	_, err := kube.Await(ctx, &a.asking, key, func(ctx context.Context) (source.Resolution, error) {
-		found, err := a.askAgain(ctx, record, item, secret)
+	_, err := kube.SingleFlight(ctx, &a.flights, key, func(ctx context.Context) (source.Resolution, error) {
+		found, err := a.resolveAgain(ctx, record, item, secret)
 		found.Listing.Close()
 		if err == nil {
-			a.vouched.Add(key, nil)
+			a.verified.Add(key, nil)
 		}
 		return found, err
 	})
 	return err
 }
 
-func (a *Access) askAgain(ctx context.Context, record *Record, item *Item, secret source.Secret) (source.Resolution, error) {
+// resolveAgain resolves an item at its recorded version. It fails if the Secret now leads to another server.
+func (a *Access) resolveAgain(
+	ctx context.Context, record *Record, item *Item, secret source.Secret,
+) (source.Resolution, error) {
 	item, err := a.resolver.withURI(ctx, record, item)
 	if err != nil {
 		return source.Resolution{}, err
@@ -96,12 +101,14 @@ func (a *Access) askAgain(ctx context.Context, record *Record, item *Item, secre
 	if err != nil {
 		return source.Resolution{}, err
 	}
-	found, err := a.resolver.ask(ctx, item.Location, source.Config{
-		URI: uri, Secret: secret, Pinned: item.Version, Network: a.resolver.network(record.Namespace, item.Namespace == ""),
+	found, err := a.resolver.resolveSource(ctx, item.Location, source.Config{
+		URI: uri, Secret: secret, Pinned: item.Version,
+		Network: a.resolver.network(record.Namespace, item.Namespace == ""),
 	})
 	if err == nil && content.KeyOf(found.Origin) != item.Origin {
 		found.Listing.Close()
-		found.Listing, err = nil, source.Changed("the Secret %q now leads to another server", item.Location.Secret)
+		found.Listing = nil
+		err = source.Changed("the Secret %q now leads to another server", item.Location.Secret)
 	}
 	return found, source.GoneIsChanged(err)
 }

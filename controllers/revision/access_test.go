@@ -22,11 +22,11 @@ func TestASecretMustStillLeadToThePinnedServer(t *testing.T) {
 	}
 	access, pinned := NewAccess(loopbackResolver(t)), secretFor()
 	item := &Item{Location: Location{URI: "s3://bucket/a", Secret: "login"}}
-	found, _ := access.askAgain(t.Context(), &Record{}, item, pinned) // it has no origin to agree with yet
+	found, _ := access.resolveAgain(t.Context(), &Record{}, item, pinned) // it has no origin to agree with yet
 	item.Origin = content.KeyOf(found.Origin)
 
-	require.NoError(t, access.vouch(t.Context(), &Record{}, item, pinned, "1"))
-	err := access.vouch(t.Context(), &Record{}, item, secretFor(), "2")
+	require.NoError(t, access.verifyOrigin(t.Context(), &Record{}, item, pinned, "1"))
+	err := access.verifyOrigin(t.Context(), &Record{}, item, secretFor(), "2")
 	assert.Equal(t, fault.SourceChanged, fault.ReasonOf(err))
 	assert.ErrorContains(t, err, `"login" now leads to another server`)
 }
@@ -35,7 +35,7 @@ func TestASourceThatPanicsFailsOnlyItsItem(t *testing.T) {
 	uri, _, err := source.ParseURI("http://127.0.0.1:0/a", "")
 	require.NoError(t, err)
 	withNoNetwork := &Resolver{}
-	_, err = withNoNetwork.ask(t.Context(), Location{}, source.Config{URI: uri})
+	_, err = withNoNetwork.resolveSource(t.Context(), Location{}, source.Config{URI: uri})
 	assert.Equal(t, fault.SourceUnavailable, fault.ReasonOf(err))
-	assert.ErrorContains(t, err, "its client failed")
+	assert.ErrorContains(t, err, "the client for its source crashed")
 }

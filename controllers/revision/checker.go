@@ -15,46 +15,48 @@ import (
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/itemspec"
 )
 
 const (
-	// checkInterval is the least time between the starts of two checks of one JobCache.
+	// checkInterval is the shortest time between the starts of two checks of one JobCache.
 	checkInterval = time.Second
-	// maxReuse is the longest that a waiting pod goes without a new check.
+	// maxReuse is the oldest check that a waiting pod reuses.
 	maxReuse = 2 * time.Minute
 )
 
 // Outcome is the result of one check.
 type Outcome struct {
-	// JobCache is as the check read it.
+	// JobCache is the object as the check read it.
 	JobCache *v1alpha1.JobCache
 	Started  time.Time
-	// Record is what new jobs get. It is nil if Err is set.
+	// Record is the revision that new jobs get. It is nil if Err is set.
 	Record *Record
 	Err    error
-	// Unchecked says why some items of Record have their last version: their sources were unreachable.
+	// Unchecked is set if some sources were unreachable, so that their items kept the version of the last revision.
 	Unchecked error
-	// Stale is the same for only those items whose bytes may have changed since.
+	// Stale is like Unchecked, but covers only the items whose bytes may have changed since then.
 	Stale error
-	// LastSeen has, by item name, the time of each version that this check did not see.
-	// After an unreachable source has failed the check, it speaks of the status's revision.
+	// LastSeen has, by item name, when each version that this check could not confirm was last seen. If an unreachable
+	// source failed the check, it describes the revision in the status.
 	LastSeen map[string]time.Time
 }
 
-// Checker runs one check of a JobCache at a time, shared by all who were waiting when it began.
+// Checker checks JobCaches against their sources. It runs one check at a time for each JobCache, and all callers that
+// were waiting when a check began share its outcome.
 type Checker struct {
-	// Lifetime ends the checks that are under way.
+	// Lifetime is the context of all checks, which outlive their callers' contexts.
 	Lifetime context.Context
 	Resolver *Resolver
 	Store    *Store
 	Access   *Access
-	// Report is told each outcome that says something of the sources, before the JobCache's next check.
+	// Report is called with each outcome that says something about the sources, before that JobCache's next check.
 	Report func(context.Context, Outcome)
 
 	retryAfters retryAfters
 
 	mu sync.Mutex
-	// next has a key while that JobCache's worker runs. The value is the check that has not begun yet, or nil.
+	// next has a key for each JobCache whose worker is running. The value is the check that is queued, or nil.
 	next map[client.ObjectKey]*check
 }
 
@@ -63,13 +65,15 @@ type check struct {
 	outcome Outcome
 }
 
-// Current returns the outcome for a new job: that of a check within the JobCache's maxAge, or else Recent's.
+// Current returns the outcome for a new job. It reuses a check within the JobCache's maxAge, and otherwise calls
+// Recent.
 func (c *Checker) Current(ctx context.Context, key client.ObjectKey, waited time.Duration) Outcome {
-	// The cache only says whether a live read is worth making, for it may not have seen an edit.
+	// The informer cache may have missed an edit, so it only decides whether to read from the API server.
 	var jc v1alpha1.JobCache
 	if c.Resolver.Client.Find(ctx, key, &jc) == nil && jc.Spec.MaxAge != nil && jc.Spec.MaxAge.Duration > 0 {
 		jc = v1alpha1.JobCache{}
-		if c.Resolver.Client.Live.Get(ctx, key, &jc) == nil && fresh(&jc) && c.Store.hasNoPages(ctx, key, jc.Status.Revision) {
+		if c.Resolver.Client.Live.Get(ctx, key, &jc) == nil && withinMaxAge(&jc) &&
+			c.Store.wasCheckedForWebPages(ctx, key, jc.Status.Revision) {
 			if record, err := c.Store.Load(ctx, key, jc.Status.Revision); err == nil {
 				return Outcome{Record: record}
 			}
@@ -78,7 +82,8 @@ func (c *Checker) Current(ctx context.Context, key client.ObjectKey, waited time
 	return c.Recent(ctx, key, waited)
 }
 
-// Recent is Check for a pod that asks again and again. The longer it has waited, the older a check of the present spec will do.
+// Recent is like Check, for a pod that keeps retrying. The longer the pod has waited, the older a check it reuses,
+// provided that the spec has not changed since.
 func (c *Checker) Recent(ctx context.Context, key client.ObjectKey, waited time.Duration) Outcome {
 	var jc v1alpha1.JobCache
 	if c.Resolver.Client.Get(ctx, key, &jc) != nil || jc.Status.ObservedGeneration != jc.Generation ||
@@ -86,12 +91,15 @@ func (c *Checker) Recent(ctx context.Context, key client.ObjectKey, waited time.
 		return c.Check(ctx, key)
 	}
 	resolved := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionResolved)
-	unchecked := slices.ContainsFunc(jc.Status.Items, func(item v1alpha1.ItemStatus) bool { return item.LastSeenTime != nil })
+	unchecked := slices.ContainsFunc(jc.Status.Items, func(item v1alpha1.ItemStatus) bool {
+		return item.LastSeenTime != nil
+	})
 	switch {
-	case resolved == nil || resolved.Reason == string(fault.SecretNotFound): // Asking again costs no source anything.
+	case resolved == nil || resolved.Reason == string(fault.SecretNotFound):
+		// Check again. A check that finds no Secret does not contact any source.
 	case !Resolved(&jc):
 		return Outcome{Err: fault.New(fault.Reason(resolved.Reason), "%s", resolved.Message)}
-	case !unchecked: // The status does not say why an item was not checked, and a new pin needs that.
+	case !unchecked: // If an item was unchecked, a new pin needs the reason, which the status does not have.
 		if record, err := c.Store.Load(ctx, key, jc.Status.Revision); err == nil {
 			return Outcome{Record: record}
 		}
@@ -99,15 +107,20 @@ func (c *Checker) Recent(ctx context.Context, key client.ObjectKey, waited time.
 	return c.Check(ctx, key)
 }
 
-func fresh(jc *v1alpha1.JobCache) bool {
-	return Resolved(jc) && jc.Spec.MaxAge != nil && !slices.ContainsFunc(jc.Status.Items, func(item v1alpha1.ItemStatus) bool {
+// withinMaxAge reports whether every item's version was seen at its source within the JobCache's maxAge.
+func withinMaxAge(jc *v1alpha1.JobCache) bool {
+	if !Resolved(jc) || jc.Spec.MaxAge == nil {
+		return false
+	}
+	return !slices.ContainsFunc(jc.Status.Items, func(item v1alpha1.ItemStatus) bool {
 		return time.Since(lastSeen(jc, item.Name)) > jc.Spec.MaxAge.Duration
 	})
 }
 
-// Resolved reports whether the status has a revision of the spec as it is now.
+// Resolved reports whether the status has a revision of the current spec.
 func Resolved(jc *v1alpha1.JobCache) bool {
-	return jc.Status.ObservedGeneration == jc.Generation && meta.IsStatusConditionTrue(jc.Status.Conditions, v1alpha1.ConditionResolved)
+	return jc.Status.ObservedGeneration == jc.Generation &&
+		meta.IsStatusConditionTrue(jc.Status.Conditions, v1alpha1.ConditionResolved)
 }
 
 // Check returns the outcome of a check that begins after this call does.
@@ -149,8 +162,8 @@ func (c *Checker) enqueue(key client.ObjectKey) *check {
 	return next
 }
 
-// take returns the waiting check. If there is none, the worker is done.
-func (c *Checker) take(key client.ObjectKey) *check {
+// dequeue returns the queued check. If there is none it returns nil, and the worker must exit.
+func (c *Checker) dequeue(key client.ObjectKey) *check {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	next := c.next[key]
@@ -163,14 +176,15 @@ func (c *Checker) take(key client.ObjectKey) *check {
 }
 
 func (c *Checker) work(key client.ObjectKey) {
-	for next := c.take(key); next != nil; next = c.take(key) {
+	for next := c.dequeue(key); next != nil; next = c.dequeue(key) {
 		outcome := c.run(c.Lifetime, key)
 		next.outcome = outcome
 		close(next.done)
 		switch {
 		case c.Lifetime.Err() != nil:
 		case fault.ReasonOf(outcome.Err) == fault.Internal:
-			log.FromContext(c.Lifetime).Error(outcome.Err, "Could not check a JobCache", "jobCache", key)
+			log.FromContext(c.Lifetime).Error(outcome.Err, "Could not check a JobCache",
+				"namespace", key.Namespace, "jobCache", key.Name)
 		case outcome.JobCache != nil:
 			c.Report(c.Lifetime, outcome)
 		}
@@ -196,11 +210,12 @@ func (c *Checker) run(ctx context.Context, key client.ObjectKey) Outcome {
 		return c.run(ctx, key)
 	}
 	var last *Record
-	if outcome.Err = worst(found.failures); unreachable(outcome.Err) {
+	outcome.Err = itemspec.WorstFailure(found.failures)
+	if itemspec.Unreachable(outcome.Err) {
 		last = c.fallBack(ctx, found, &outcome)
 	}
 	if outcome.Err == nil {
-		outcome.Err = c.keep(ctx, found, last)
+		outcome.Err = c.save(ctx, found, last)
 	}
 	if outcome.Err == nil {
 		outcome.Record = found.record
@@ -218,8 +233,8 @@ func (c *Checker) hook(jc *v1alpha1.JobCache, started time.Time) askHook {
 	}
 }
 
-// keep stores a record with its listings. last is the revision that some of its items were taken from, or nil.
-func (c *Checker) keep(ctx context.Context, found finding, last *Record) error {
+// save stores a record with its listings. last is the revision that some of its items were taken from, or nil.
+func (c *Checker) save(ctx context.Context, found checkResult, last *Record) error {
 	object, err := c.Store.save(ctx, found.record, found.secrets)
 	if err != nil {
 		return err
@@ -229,10 +244,11 @@ func (c *Checker) keep(ctx context.Context, found finding, last *Record) error {
 			return err
 		}
 	}
-	return c.Access.remember(ctx, object, found.listings)
+	return c.Access.storeListings(ctx, object, found.listings)
 }
 
 // Missing is the error for a JobCache that does not exist.
 func Missing(key client.ObjectKey) error {
-	return fault.New(fault.NotFound, "there is no JobCache %q in namespace %q; create it, or correct the name", key.Name, key.Namespace)
+	return fault.New(fault.NotFound, "there is no JobCache %q in namespace %q; create it, or correct the name",
+		key.Name, key.Namespace)
 }

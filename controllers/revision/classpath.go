@@ -7,22 +7,24 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-// Classpath is what the item will add to the class path, as far as the spec tells. It is not sure of what may be a directory.
+// Classpath returns what the item will add to the class path, judging by the spec alone. sure is false if the item may
+// be a directory, since the result then depends on its files.
 func (r *Request) Classpath() (entries []string, sure bool) {
 	switch {
-	case !r.classpath:
+	case !r.OnClasspath:
 		return nil, true
-	case r.Archive || isJar(r.uri.Path):
+	case r.Archive || isJar(r.URI.Path):
 		return []string{r.Name}, true
-	case strings.HasSuffix(r.uri.Path, "/"):
+	case strings.HasSuffix(r.URI.Path, "/"):
 		return []string{r.Name + "/*"}, false
 	}
 	return []string{r.Name}, false
 }
 
-// classpathOf is what the item adds to the class path. Java finds a directory's classes and resources under dir, and its jars only under dir/*.
+// classpathOf returns what the item adds to the class path. Java finds a directory's classes and resources under dir,
+// but its jars only under dir/*.
 func (r *Request) classpathOf(found source.Resolution) (entries []string, err error) {
-	if !r.classpath {
+	if !r.OnClasspath {
 		return nil, nil
 	}
 	var jars, others bool

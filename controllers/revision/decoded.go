@@ -6,14 +6,14 @@ import (
 	"k8s.io/utils/lru"
 )
 
-// decodedBytes bounds the stored size of the records that are kept decoded. They take about as much again in memory.
-const decodedBytes = 16 << 20
+// decodedCacheBytes limits the total stored size of the cached records. Decoded, they take about twice that.
+const decodedCacheBytes = 16 << 20
 
-// decodedCache keeps the most recently used records, by their objects' names.
+// decodedCache holds the most recently used records in decoded form, by the names of their objects.
 type decodedCache struct {
-	mu      sync.Mutex
-	records *lru.Cache
-	room    int
+	mu        sync.Mutex
+	records   *lru.Cache
+	bytesLeft int
 }
 
 type decodedRecord struct {
@@ -22,8 +22,8 @@ type decodedRecord struct {
 }
 
 func newDecodedCache(budget int) *decodedCache {
-	c := &decodedCache{room: budget}
-	c.records = lru.NewWithEvictionFunc(0, func(_ lru.Key, value any) { c.room += value.(decodedRecord).size })
+	c := &decodedCache{bytesLeft: budget}
+	c.records = lru.NewWithEvictionFunc(0, func(_ lru.Key, value any) { c.bytesLeft += value.(decodedRecord).size })
 	return c
 }
 
@@ -32,13 +32,13 @@ func (c *decodedCache) add(name string, record *Record, size int) {
 	defer c.mu.Unlock()
 	c.records.Remove(name)
 	c.records.Add(name, decodedRecord{record, size})
-	c.room -= size
-	for c.room < 0 {
+	c.bytesLeft -= size
+	for c.bytesLeft < 0 {
 		c.records.RemoveOldest()
 	}
 }
 
-// get returns nil for a record that is not kept.
+// get returns nil if the record is not cached.
 func (c *decodedCache) get(name string) *Record {
 	value, _ := c.records.Get(name)
 	found, _ := value.(decodedRecord)

@@ -12,14 +12,15 @@ import (
 func (r *Request) checkDirectory() error {
 	switch {
 	case r.Archive:
-		return fault.New(fault.InvalidSpec, "it is a directory, not an archive; list it under files, or add /<path> to the URI to name an archive in it")
-	case r.sha256 != "":
+		return fault.New(fault.InvalidSpec, "it is a directory, not an archive; "+
+			"list it under files, or add /<path> to the URI to name an archive in it")
+	case r.SHA256 != "":
 		return fault.New(fault.InvalidSpec, "it is a directory, and sha256 is for one file; remove sha256")
 	}
 	return nil
 }
 
-func (r *Request) pinDirectory(item *Item, found source.Resolution) ([]byte, error) {
+func (r *Request) setDirectory(item *Item, found source.Resolution) ([]byte, error) {
 	if err := r.checkDirectory(); err != nil {
 		return nil, err
 	}
@@ -27,11 +28,14 @@ func (r *Request) pinDirectory(item *Item, found source.Resolution) ([]byte, err
 		return nil, fault.New(fault.NotFound, "include and exclude leave none of its files; correct the patterns")
 	}
 	files, digest := found.Listing, found.Listing.Digest
-	item.Kind, item.Size, item.ManyFiles = content.Directory, files.FileBytes, files.Files > content.FewFiles
+	item.Kind = content.Directory
+	item.Size = files.FileBytes
+	item.ManyFiles = files.Files > content.FewFiles
 	item.Directory = &Directory{Digest: digest, NewestModTime: files.NewestModTime}
 	item.Version = cmp.Or(item.Version, digest[:idLength])
 	item.Key = keyOf(&item.Entry, "listing", found.Origin, digest)
-	if !r.onDemand { // which has no files for the next version to link
+	// An on-demand entry has no files that the next version could link to.
+	if !r.OnDemand {
 		item.Lineage = keyOf(&item.Entry, "lineage", found.Origin)
 	}
 	packed, _ := files.Bytes()

@@ -14,20 +14,22 @@ import (
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/itemspec"
 	"github.com/jobcache/jobcache/internal/source/schemes"
 )
 
-// StaleLimit is the JobCache's staleIfError, or else the chart's.
+// StaleLimit returns the JobCache's staleIfError, or else the chart's default.
 func (r *Resolver) StaleLimit(jc *v1alpha1.JobCache) time.Duration {
 	return ptr.Deref(jc.Spec.StaleIfError, metav1.Duration{Duration: r.StaleIfError}).Duration
 }
 
-// fallBack gives each unreachable item of found its last version, where that is allowed, and updates the outcome.
-// It returns the last revision, or nil if there is none that was found with the present Secrets.
-func (c *Checker) fallBack(ctx context.Context, found finding, outcome *Outcome) *Record {
+// fallBack gives each unreachable item its last known version, where that is allowed, and updates the outcome. It
+// returns the last revision, or nil if there is none that was resolved with the current Secrets.
+func (c *Checker) fallBack(ctx context.Context, found checkResult, outcome *Outcome) *Record {
 	jc := outcome.JobCache
 	last, err := c.lastFoundWith(ctx, jc, found.secrets)
-	if err != nil { // This is not reported, so the status keeps the revision for the next check.
+	if err != nil {
+		// An internal error is not written to the status, so the revision stays there for the next check.
 		outcome.Err = err
 	}
 	if last == nil {
@@ -48,13 +50,19 @@ func (c *Checker) fallBack(ctx context.Context, found finding, outcome *Outcome)
 		if isStale {
 			stale = append(stale, failure)
 		}
-		found.record.Items[i], outcome.LastSeen[request.Name] = last.Items[at], lastSeen(jc, request.Name)
+		found.record.Items[i] = last.Items[at]
+		outcome.LastSeen[request.Name] = lastSeen(jc, request.Name)
 		unchecked = append(unchecked, failure)
 	}
-	outcome.Err, outcome.Unchecked, outcome.Stale = worst(failures), worst(unchecked), worst(stale)
-	if outcome.Err != nil { // The status keeps the last revision, so it must say which of its versions were not seen now.
+	outcome.Err = itemspec.WorstFailure(failures)
+	outcome.Unchecked = itemspec.WorstFailure(unchecked)
+	outcome.Stale = itemspec.WorstFailure(stale)
+	if outcome.Err != nil {
+		// The status keeps the last revision, so it must say which of its versions this check did not see.
 		for _, item := range last.Items {
-			i := slices.IndexFunc(found.record.Items, func(now Item) bool { return now.Name == item.Name && now.Key == item.Key })
+			i := slices.IndexFunc(found.record.Items, func(now Item) bool {
+				return now.Name == item.Name && now.Key == item.Key
+			})
 			if i < 0 {
 				outcome.LastSeen[item.Name] = lastSeen(jc, item.Name)
 			}
@@ -75,12 +83,15 @@ func (c *Checker) lastFoundWith(ctx context.Context, jc *v1alpha1.JobCache, secr
 	return c.Resolver.withURIs(ctx, last)
 }
 
-// lastVersion returns the index of the item of last that may serve while request's source is unreachable, or -1.
-// It is stale if only staleIfError allows it.
-func (c *Checker) lastVersion(jc *v1alpha1.JobCache, last *Record, request *Request, now time.Time) (at int, stale bool) {
+// lastVersion returns the index of the item in last that may be used while the request's source is unreachable, or -1.
+// stale is true if only staleIfError allows that.
+func (c *Checker) lastVersion(
+	jc *v1alpha1.JobCache, last *Record, request *Request, now time.Time,
+) (at int, stale bool) {
 	limit := c.Resolver.StaleLimit(jc)
 	maxAge := ptr.Deref(jc.Spec.MaxAge, metav1.Duration{}).Duration
-	at, age := slices.IndexFunc(last.Items, request.asksFor), now.Sub(lastSeen(jc, request.Name))
+	at = slices.IndexFunc(last.Items, request.matches)
+	age := now.Sub(lastSeen(jc, request.Name))
 	switch {
 	case at >= 0 && (request.immutable() || age <= maxAge):
 		return at, false
@@ -90,18 +101,18 @@ func (c *Checker) lastVersion(jc *v1alpha1.JobCache, last *Record, request *Requ
 	return -1, false
 }
 
-// asksFor reports whether an earlier item was made from a request like this one.
-func (r *Request) asksFor(item Item) bool {
-	return item.Name == r.Name && reflect.DeepEqual(item.Location, r.location) && item.SHA256 == r.sha256 &&
-		(item.Kind == content.Archive) == r.Archive && item.StripComponents == r.stripComponents &&
-		item.OnDemand == r.onDemand && (len(item.Classpath) > 0) == r.classpath &&
-		(r.digest == "" || item.Blob != nil && item.Blob.Digest == r.digest)
+// matches reports whether an earlier item was made from a request like this one.
+func (r *Request) matches(item Item) bool {
+	return item.Name == r.Name && reflect.DeepEqual(item.Location, r.location) && item.SHA256 == r.SHA256 &&
+		(item.Kind == content.Archive) == r.Archive && item.StripComponents == r.StripComponents &&
+		item.OnDemand == r.OnDemand && (len(item.Classpath) > 0) == r.OnClasspath &&
+		(r.Digest == "" || item.Blob != nil && item.Blob.Digest == r.Digest)
 }
 
 // immutable reports whether the spec alone decides the item's bytes.
-func (r *Request) immutable() bool { return r.checksummed() || schemes.Immutable(r.uri) }
+func (r *Request) immutable() bool { return r.Checksummed() || schemes.Immutable(r.URI) }
 
-// lastSeen returns when the source last showed the version that the status has of an item. It is zero if there is none.
+// lastSeen returns when an item's version in the status was last seen at its source, or zero if the status has none.
 func lastSeen(jc *v1alpha1.JobCache, name string) time.Time {
 	for _, item := range jc.Status.Items {
 		if item.Name == name {
@@ -111,23 +122,26 @@ func lastSeen(jc *v1alpha1.JobCache, name string) time.Time {
 	return time.Time{}
 }
 
-// copyListings stores, beside a new revision, the stored listings of the directories that it took from the last one.
-func (c *Checker) copyListings(ctx context.Context, found finding, last *Record, owner *appsv1.ControllerRevision) error {
+// copyListings gives a new revision its own copy of the stored listing of each directory that it took from the last.
+func (c *Checker) copyListings(
+	ctx context.Context, found checkResult, last *Record, owner *appsv1.ControllerRevision,
+) error {
 	api := c.Resolver.Client
 	for i, item := range found.record.Items {
 		if found.failures[i] == nil || item.Directory == nil {
 			continue
 		}
 		var stored appsv1.ControllerRevision
-		err := api.Live.Get(ctx, api.Own(listingName(ObjectName(last.Owner(), last.ID), item.Directory.Digest)), &stored)
-		if apierrors.IsNotFound(err) { // it is too large to be stored
+		name := listingName(ObjectName(last.Owner(), last.ID), item.Directory.Digest)
+		err := api.Live.Get(ctx, api.Own(name), &stored)
+		if apierrors.IsNotFound(err) { // The listing was too large to store.
 			continue
 		} else if err != nil {
 			return err
 		}
 		stored.ObjectMeta = metav1.ObjectMeta{
 			Namespace: owner.Namespace, Name: listingName(owner.Name, item.Directory.Digest), Labels: stored.Labels,
-			OwnerReferences: []metav1.OwnerReference{{APIVersion: "apps/v1", Kind: "ControllerRevision", Name: owner.Name, UID: owner.UID}},
+			OwnerReferences: ownedBy(owner),
 		}
 		if err := api.Create(ctx, &stored); client.IgnoreAlreadyExists(err) != nil {
 			return err

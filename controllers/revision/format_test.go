@@ -54,7 +54,7 @@ func sample(t *testing.T) *Record {
 		{Origin: "directory", Directory: true, Private: true, Listing: files},
 		{Origin: "archive", Version: "v2", Private: true, Blobs: []content.Blob{{Version: `"v2"`, Size: 9, Digest: "sha256:" + digest}}},
 	} {
-		item, _, err := requests[i].pin(record.Namespace, found)
+		item, _, err := requests[i].newItem(record.Namespace, found)
 		require.NoError(t, err)
 		record.Items = append(record.Items, item)
 	}
@@ -63,7 +63,7 @@ func sample(t *testing.T) *Record {
 
 func TestARevisionKeepsItsFormat(t *testing.T) {
 	record, stored := sample(t), golden(t, "revision.json")
-	written, err := record.seal()
+	written, err := record.encode()
 	require.NoError(t, err)
 	assert.JSONEq(t, string(stored.Data.Raw), string(written))
 

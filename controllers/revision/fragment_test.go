@@ -41,7 +41,7 @@ func TestAFragmentGivesDigestsOrAName(t *testing.T) {
 	} {
 		requests, err := Parse(specOf(v1alpha1.Item{URI: "https://example.org/" + wheel + "#" + fragment}), "")
 		require.NoError(t, err, fragment)
-		assert.Equal(t, want, [3]string{requests[0].Name, requests[0].sha256, requests[0].digest}, fragment)
+		assert.Equal(t, want, [3]string{requests[0].Name, requests[0].SHA256, requests[0].Digest}, fragment)
 	}
 }
 

@@ -18,25 +18,27 @@ import (
 )
 
 const (
-	// listTimeout leaves time to list the largest directory. Sources notice a dead server far sooner.
+	// listTimeout is long enough to list the largest directory. A source detects a dead server much sooner.
 	listTimeout = 15 * time.Minute
 	// maxShownVersion bounds how much of an item's version is shown.
 	maxShownVersion = 256
 )
 
-// resolveItem asks one item's source what it holds. For a directory it also returns the packed listing,
-// if that is short enough for the API server.
-func (r *Resolver) resolveItem(ctx context.Context, namespace string, request Request, secret source.Secret) (Item, []byte, error) {
+// resolveItem resolves one item at its source. For a directory it also returns the packed listing, if that is small
+// enough to store in the API server.
+func (r *Resolver) resolveItem(
+	ctx context.Context, namespace string, request Request, secret source.Secret,
+) (Item, []byte, error) {
 	network := r.network(namespace, false)
-	resolution, err := r.ask(ctx, request.location, source.Config{
-		URI: request.uri, Secret: secret, Network: network, Expected: request.expected(), Previous: request.previousBlob(),
-		PreviousVersion: request.sameURI.Version, ConfirmSize: true,
+	resolution, err := r.resolveSource(ctx, request.location, source.Config{
+		URI: request.URI, Secret: secret, Network: network, Expected: request.expected(),
+		Previous: request.previousBlob(), PreviousVersion: request.sameURI.Version, ConfirmSize: true,
 	})
 	if err != nil {
 		return Item{}, nil, err
 	}
 	defer resolution.Listing.Close()
-	if request.onDemand {
+	if request.OnDemand {
 		if err := r.checkOnDemand(ctx, network, request, secret, blobsOf(resolution)); err != nil {
 			return Item{}, nil, err
 		}
@@ -45,10 +47,11 @@ func (r *Resolver) resolveItem(ctx context.Context, namespace string, request Re
 		return Item{}, nil, err
 	}
 	resolution.Private = resolution.Private || network.Local()
-	item, packed, err := request.pin(namespace, resolution)
+	item, packed, err := request.newItem(namespace, resolution)
 	if err == nil && item.Directory != nil {
-		r.listings.add(resolution.Listing) // even if its proof fails, as the next goes on from it
-		err = r.admit(ctx, &item, secret, resolution.Listing)
+		// Cache the listing even if its proof fails, because the next proof resumes from it.
+		r.listings.add(resolution.Listing)
+		err = r.authorizeNewJob(ctx, &item, secret, resolution.Listing)
 	}
 	if err != nil {
 		return Item{}, nil, err
@@ -63,11 +66,13 @@ func blobsOf(found source.Resolution) listing.Blobs {
 	return listing.Of(found.Blobs...)
 }
 
-// ask returns a resolution whose Listing the caller closes.
-func (r *Resolver) ask(ctx context.Context, location Location, config source.Config) (resolution source.Resolution, err error) {
+// resolveSource asks a source what it holds. The caller closes the result's Listing.
+func (r *Resolver) resolveSource(
+	ctx context.Context, location Location, config source.Config,
+) (resolution source.Resolution, err error) {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
-	defer survive(ctx, config.URI, &err)
+	defer recoverPanic(ctx, config.URI, &err)
 	filter, err := location.filter()
 	if err != nil {
 		return source.Resolution{}, err
@@ -88,22 +93,26 @@ func (r *Resolver) ask(ctx context.Context, location Location, config source.Con
 	return resolution, err
 }
 
-// survive, when deferred, turns a panic into an error. A tenant's server and Secret are parsed by other people's code, and all tenants share this process.
-func survive(ctx context.Context, uri *url.URL, err *error) {
+// recoverPanic, when deferred, turns a panic into an error. Third-party libraries parse a tenant's Secret and the
+// responses of a tenant's server, and a panic there must not take down the process that all tenants share.
+func recoverPanic(ctx context.Context, uri *url.URL, err *error) {
 	if recover() != nil {
 		log.FromContext(ctx).Error(nil, "A source panicked", "uri", source.Redact(uri), "stack", string(debug.Stack()))
-		*err = fault.New(fault.SourceUnavailable, "its client failed on what it was given; check the server and the Secret, and report this with the controller's log")
+		*err = fault.New(fault.SourceUnavailable, "the client for its source crashed; "+
+			"check the server and the Secret, and report this with the controller's log")
 	}
 }
 
-// pin makes an item of what the source said. For a directory it also returns the packed listing, if that is in memory.
-func (r *Request) pin(namespace string, found source.Resolution) (item Item, packed []byte, err error) {
-	item = Item{Location: r.location, Origin: content.KeyOf(found.Origin), Item: content.Item{Name: r.Name, Entry: content.Entry{
-		Kind: content.File, URI: source.Redact(r.uri), Version: text.Clip(found.Version, maxShownVersion),
-		SHA256: r.sha256, StripComponents: r.stripComponents, OnDemand: r.onDemand,
-	}}}
-	if r.Archive && r.uri.Scheme == "oci" && found.Directory && found.Listing.Files == 1 && !found.Listing.First.Unpack {
-		// An artifact of one file stands for that file.
+// newItem builds an item from its source's resolution. For a directory it also returns the packed listing, if that is
+// in memory.
+func (r *Request) newItem(namespace string, found source.Resolution) (item Item, packed []byte, err error) {
+	entry := content.Entry{
+		Kind: content.File, URI: source.Redact(r.URI), Version: text.Clip(found.Version, maxShownVersion),
+		SHA256: r.SHA256, StripComponents: r.StripComponents, OnDemand: r.OnDemand,
+	}
+	item = Item{Location: r.location, Origin: content.KeyOf(found.Origin), Item: content.Item{Name: r.Name, Entry: entry}}
+	if r.Archive && r.URI.Scheme == "oci" && found.Directory && found.Listing.Files == 1 && !found.Listing.First.Unpack {
+		// An OCI artifact with a single file can be used as that archive.
 		found.Directory, found.Blobs = false, []content.Blob{found.Listing.First}
 		found.Blobs[0].Path = ""
 	}
@@ -116,22 +125,23 @@ func (r *Request) pin(namespace string, found source.Resolution) (item Item, pac
 	if r.Archive {
 		item.Kind = content.Archive
 	}
-	if r.digest != "" {
+	if r.Digest != "" {
 		if found.Directory {
-			return Item{}, nil, fault.New(fault.InvalidSpec, "it is a directory, and #%s= is for one file; remove that from the URI", r.digestName())
+			return Item{}, nil, fault.New(fault.InvalidSpec, "it is a directory, and #%s= is for one file; "+
+				"remove that from the URI", r.DigestName())
 		}
-		found.Blobs[0].Digest = r.digest
+		found.Blobs[0].Digest = r.Digest
 	}
 	if found.Directory {
-		packed, err = r.pinDirectory(&item, found)
+		packed, err = r.setDirectory(&item, found)
 	} else {
-		err = r.pinBlob(&item, namespace, found)
+		err = r.setBlob(&item, namespace, found)
 		r.shareAcrossCommits(&item)
 	}
 	return item, packed, err
 }
 
-// keyOf hashes what the bytes are together with how they are served and who may see them.
+// keyOf returns an entry's key. It hashes what identifies the bytes, how they are served, and who may see them.
 func keyOf(entry *content.Entry, what ...string) content.Key {
 	how := []string{strconv.Itoa(format), entry.Namespace, string(entry.Kind), strconv.Itoa(entry.StripComponents)}
 	if entry.OnDemand {

@@ -16,10 +16,14 @@ import (
 
 const rangeTimeout = 15 * time.Second
 
-var errNoOnDemand = fault.New(fault.InvalidSpec, "fetchPolicy OnDemand is turned off in this cluster; use Eager, or set the chart's onDemand.enabled")
+var errNoOnDemand = fault.New(fault.InvalidSpec,
+	"fetchPolicy OnDemand is turned off in this cluster; use Eager, or set the chart's onDemand.enabled")
 
-// checkOnDemand refuses an item whose pages could not be fetched apart and be known to belong together.
-func (r *Resolver) checkOnDemand(ctx context.Context, network *source.Network, request Request, secret source.Secret, blobs listing.Blobs) error {
+// checkOnDemand refuses an item that cannot be read page by page. Each file needs a size, a version that guarantees
+// that all pages belong together, and a server that serves ranges.
+func (r *Resolver) checkOnDemand(
+	ctx context.Context, network *source.Network, request Request, secret source.Secret, blobs listing.Blobs,
+) error {
 	if r.NoOnDemand {
 		return errNoOnDemand
 	}
@@ -33,7 +37,8 @@ func (r *Resolver) checkOnDemand(ctx context.Context, network *source.Network, r
 		case blob.Size == content.UnknownSize:
 			return notOnDemand("the source does not say how large " + subject(blob) + " is")
 		case blob.Version == "" && blob.Digest == "":
-			return notOnDemand("the server sends neither ETag nor Last-Modified, so pages of two versions could be mixed")
+			return notOnDemand(
+				"the server sends neither ETag nor Last-Modified, so pages of two versions could be mixed")
 		case blob.Size > largest.Size:
 			largest = blob
 		}
@@ -45,7 +50,7 @@ func (r *Resolver) checkOnDemand(ctx context.Context, network *source.Network, r
 	switch reason := fault.ReasonOf(err); {
 	case errors.Is(err, source.ErrNoRanges):
 		return notOnDemand(source.ErrNoRanges.Error())
-	case reason == fault.SourceChanged: // It is being written to, which is for readers to find.
+	case reason == fault.SourceChanged: // The file is being written. Its readers will get that error themselves.
 		return nil
 	case reason == fault.Internal:
 		return fault.New(fault.SourceUnavailable, "%w", err)
@@ -64,11 +69,14 @@ func notOnDemand(cause string) error {
 	return fault.New(fault.InvalidSpec, "fetchPolicy OnDemand cannot be used: %s; use Eager", cause)
 }
 
-func readSecondByte(ctx context.Context, network *source.Network, request Request, secret source.Secret, blob content.Blob) (err error) {
-	defer survive(ctx, request.uri, &err)
+// readSecondByte tests whether a source serves ranges. A server that ignores ranges would get the first byte right.
+func readSecondByte(
+	ctx context.Context, network *source.Network, request Request, secret source.Secret, blob content.Blob,
+) (err error) {
+	defer recoverPanic(ctx, request.URI, &err)
 	ctx, cancel := context.WithTimeout(ctx, rangeTimeout)
 	defer cancel()
-	from, err := schemes.New(source.Config{URI: request.uri, Secret: secret, Network: network})
+	from, err := schemes.New(source.Config{URI: request.URI, Secret: secret, Network: network})
 	if err != nil {
 		return err
 	}

@@ -13,12 +13,13 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-// HTTP servers behind one address may each give the same bytes their own ETag and Last-Modified.
-// So a check starts from what the last one found, and makes no new revision for having reached another server.
+// HTTP servers behind one address may each give the same bytes a different ETag and Last-Modified. So a check starts
+// from what the last one found, and does not make a new revision just because it reached another server.
 
 // previousItems returns the items of the status's revision, if it can be read.
 func (c *Checker) previousItems(ctx context.Context, jc *v1alpha1.JobCache) []Item {
-	// Nodes wait for minutes before they try a mismatched entry again. A repaired file should be a new one.
+	// After a checksum mismatch, start afresh. A repaired file then gets a new key, which nodes fetch at once, whereas
+	// they would wait for minutes before retrying the old one.
 	ready := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionReady)
 	if jc.Status.Revision == "" || ready != nil && ready.Reason == string(fault.ChecksumMismatch) {
 		return nil
@@ -30,12 +31,12 @@ func (c *Checker) previousItems(ctx context.Context, jc *v1alpha1.JobCache) []It
 	return record.Items
 }
 
-// findPrevious notes the earlier item that named the same HTTP file, in the same way.
+// findPrevious remembers the last revision's item that named the same HTTP file with the same settings.
 func (r *Request) findPrevious(items []Item) {
 	at := slices.IndexFunc(items, func(item Item) bool {
-		return item.OverHTTP() && item.Blob != nil && item.Name == r.Name && item.URI == source.Redact(r.uri) &&
-			item.SHA256 == r.sha256 && (item.Kind == content.Archive) == r.Archive &&
-			item.StripComponents == r.stripComponents && item.OnDemand == r.onDemand
+		return item.OverHTTP() && item.Blob != nil && item.Name == r.Name && item.URI == source.Redact(r.URI) &&
+			item.SHA256 == r.SHA256 && (item.Kind == content.Archive) == r.Archive &&
+			item.StripComponents == r.StripComponents && item.OnDemand == r.OnDemand
 	})
 	if at >= 0 {
 		r.previous = &items[at]
@@ -49,13 +50,14 @@ func (r *Request) previousBlob() *content.Blob {
 	return r.previous.Blob
 }
 
-// keepPrevious gives an item its earlier version and key if the bytes are the same: by their ETag, or by a digest.
-func (r *Request) keepPrevious(item *Item) {
+// reusePrevious gives an item its previous version and key, if its ETag or its digest shows that the bytes are the
+// same.
+func (r *Request) reusePrevious(item *Item) {
 	old := r.previous
 	if old == nil {
 		return
 	}
-	sameDigest := r.checksummed() && old.DigestKey == item.DigestKey && old.Blob.Digest == item.Blob.Digest &&
+	sameDigest := r.Checksummed() && old.DigestKey == item.DigestKey && old.Blob.Digest == item.Blob.Digest &&
 		old.Namespace == item.Namespace && old.Size == item.Size
 	if sameDigest || old.Key == item.Key {
 		blob := *old.Blob

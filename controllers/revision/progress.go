@@ -9,22 +9,24 @@ import (
 )
 
 const (
-	// wholeListing sorts after every path, as it is not UTF-8.
+	// wholeListing sorts after every path, because the byte 0xff never occurs in UTF-8.
 	wholeListing = "\xff"
 	maxSpans     = 4
 )
 
-// proofProgress is what one credential has read of one directory, in any of its listings. A large directory
-// may change faster than it can be proved, so a proof goes on from here and does not start over.
+// proofProgress records which files of a directory one credential has been able to read, across that directory's
+// listings. A large directory may change faster than it can be proved, so a proof resumes from here instead of starting
+// over.
 type proofProgress struct {
-	// spans has the newest last. Each ends before those that precede it.
+	// spans is ordered from oldest to newest. Each span ends at an earlier path than the older ones.
 	spans []provedSpan
-	// denied is a file of the listing deniedIn. It is tried first, so that a refusal costs one request for each check.
+	// denied is a file of the listing deniedIn that could not be read. It is tried first, so that while it is still
+	// denied a check costs only one request.
 	denied   content.Blob
 	deniedIn string
 }
 
-// provedSpan is a listing's files up to and including a path.
+// provedSpan stands for the files of the listing with this digest, up to and including a path.
 type provedSpan struct{ digest, upTo string }
 
 func (p *proofProgress) add(span provedSpan) {
@@ -32,7 +34,8 @@ func (p *proofProgress) add(span provedSpan) {
 	p.spans = append(p.spans[:min(len(p.spans), maxSpans-1)], span)
 }
 
-// unproved yields the files that no span has in the same version. A span of another listing counts only while that is cached.
+// unproved yields the files that no span covers in the same version. A span of another listing counts only while that
+// listing is cached.
 func (p *proofProgress) unproved(files *listing.Listing, cached func(digest string) *listing.Listing) listing.Blobs {
 	remaining := files.Blobs()
 	for _, span := range p.spans {
@@ -46,7 +49,7 @@ func (p *proofProgress) unproved(files *listing.Listing, cached func(digest stri
 	return remaining
 }
 
-// without leaves out the blobs that another listing has too, up to a path. open may return nil.
+// without yields blobs, except those up to a path that another listing also has. open returns that listing, or nil.
 func without(blobs listing.Blobs, upTo string, open func() *listing.Listing) listing.Blobs {
 	return func(yield func(content.Blob, error) bool) {
 		other := open()
@@ -57,7 +60,7 @@ func without(blobs listing.Blobs, upTo string, open func() *listing.Listing) lis
 		defer other.Close()
 		next, stop := iter.Pull2(other.Blobs())
 		defer stop()
-		known, _, more := next() // An error ends the other listing, which only costs requests.
+		known, _, more := next() // An error just ends the other listing early, so that more files are checked.
 		for blob, err := range blobs {
 			for more && known.Path < blob.Path {
 				known, _, more = next()

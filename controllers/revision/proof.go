@@ -23,27 +23,31 @@ import (
 	"github.com/jobcache/jobcache/internal/source/schemes"
 )
 
-// A namespace's cached files serve all of its credentials, so a credential must prove that it may read each file of a
-// listing. That takes a request a file. It is put off past content.FewFiles while the directory has had only one
-// credential: all that is cached was then fetched with it.
+// A namespace's cached files are shared by all of its credentials. So a credential must prove that it can read each
+// file of a directory before its job gets the cached copy, which takes one request per file. For a directory of more
+// than content.FewFiles, the proof is deferred as long as only one credential has used the directory, since everything
+// cached was then fetched with that credential.
 const (
-	// A proof goes through batches of files, with checksAtOnce requests in flight, and checkTries tries at each.
-	proofBatch, checksAtOnce, checkTries = 1000, 32, 4
+	proofBatch       = 1000 // files between two records of progress
+	concurrentChecks = 32
+	checkTries       = 4
 	// A file is tried again after a multiple of checkPause, unless the source asks for more than maxCheckPause.
-	checkPause, maxCheckPause = 200 * time.Millisecond, 10 * time.Second
-	// rememberedProofs each take up to about 16 KiB.
-	rememberedProofs = 1024
+	checkPause    = 200 * time.Millisecond
+	maxCheckPause = 10 * time.Second
+	// maxProofsInProgress bounds the cache of progress, whose elements take up to about 16 KiB each.
+	maxProofsInProgress = 1024
 )
 
-// proofs are those that this replica has begun.
+// proofs tracks the proofs that this replica has started.
 type proofs struct {
 	running singleflight.Group
 	// progress has a proofProgress for each credential and directory.
 	progress *lru.Cache
 }
 
-// admit makes sure that a new job's credentials get no cached file that they may not read. It may change the item's key.
-func (r *Resolver) admit(ctx context.Context, item *Item, secret source.Secret, files *listing.Listing) error {
+// authorizeNewJob makes sure that a new job gets no cached file that its credentials cannot read. It may change the
+// item's key.
+func (r *Resolver) authorizeNewJob(ctx context.Context, item *Item, secret source.Secret, files *listing.Listing) error {
 	if ReadersName(item) == "" {
 		return nil
 	}
@@ -58,20 +62,25 @@ func (r *Resolver) admit(ctx context.Context, item *Item, secret source.Secret, 
 	}
 	credential, name := credentialOf(secret), item.Location.Secret
 	known, err := updateReaders(ctx, r.Client, item, credential, func(known *readers) {
-		if item.ManyFiles && known.Sole == credential && len(known.Unproved) < maxUnproved && !slices.Contains(known.Unproved, name) {
+		if item.ManyFiles && known.SoleCredential == credential && len(known.Unproved) < maxUnproved &&
+			!slices.Contains(known.Unproved, name) {
 			known.Unproved = append(known.Unproved, name)
 		}
 	})
 	if err != nil {
 		return err
 	}
-	putOff := item.ManyFiles && known.Sole == credential && slices.Contains(known.Unproved, name)
-	if !putOff && (!slices.Contains(known.Proofs, proofKey(credential, item)) || known.Sole != "" && known.Sole != credential) {
+	deferred := item.ManyFiles && known.SoleCredential == credential && slices.Contains(known.Unproved, name)
+	proved := slices.Contains(known.Proofs, proofKey(credential, item))
+	otherIsSole := known.SoleCredential != "" && known.SoleCredential != credential
+	if !deferred && (!proved || otherIsSole) {
 		if known, err = r.prove(ctx, item, credential, checker, files); err != nil {
 			return err
 		}
-	} else if !putOff && item.ManyFiles { // It may be the other replica's proof, from which this one can go on.
-		r.proofs.progress.Add(progressKey(credential, item), proofProgress{spans: []provedSpan{{files.Digest, wholeListing}}})
+	} else if !deferred && item.ManyFiles {
+		// Another replica may have made the proof. Remember it, so that this replica's next proof resumes from it.
+		complete := proofProgress{spans: []provedSpan{{files.Digest, wholeListing}}}
+		r.proofs.progress.Add(progressKey(credential, item), complete)
 	}
 	if item.OnDemand {
 		item.Key = known.pagesKey(item.Key, name)
@@ -79,8 +88,8 @@ func (r *Resolver) admit(ctx context.Context, item *Item, secret source.Secret, 
 	return nil
 }
 
-// Authorize fails unless a job may be shown its cached directories. Call it once a node has them: a proof that was
-// put off is due if another credential has come meanwhile, and may have fetched them.
+// Authorize fails unless a job may see its cached directories. Call it once a node has them. If another credential has
+// used a directory since this job's proof was deferred, it may have fetched the files, so the proof is made now.
 func (a *Access) Authorize(ctx context.Context, record *Record) error {
 	for i := range record.Items {
 		item := &record.Items[i]
@@ -89,7 +98,7 @@ func (a *Access) Authorize(ctx context.Context, record *Record) error {
 		}
 		known, err := loadReaders(ctx, a.resolver.Client, item, &corev1.Secret{})
 		if err == nil && known != nil {
-			err = a.proveLate(ctx, record, item, known)
+			err = a.proveDeferred(ctx, record, item, known)
 		}
 		if err != nil {
 			return fmt.Errorf("item %q: %w", item.Name, err)
@@ -98,19 +107,20 @@ func (a *Access) Authorize(ctx context.Context, record *Record) error {
 	return nil
 }
 
-func (a *Access) proveLate(ctx context.Context, record *Record, item *Item, known *readers) error {
+func (a *Access) proveDeferred(ctx context.Context, record *Record, item *Item, known *readers) error {
 	secret, version, err := a.resolver.secret(ctx, record.Namespace, item.Location.Secret)
 	credential := credentialOf(secret)
-	if err != nil || known.Sole == credential || slices.Contains(known.Proofs, proofKey(credential, item)) {
+	if err != nil || known.SoleCredential == credential || slices.Contains(known.Proofs, proofKey(credential, item)) {
 		return err
 	}
-	_, err = kube.Await(ctx, &a.asking, string(proofKey(credential, item)), func(ctx context.Context) (*readers, error) {
+	key := string(proofKey(credential, item))
+	_, err = kube.SingleFlight(ctx, &a.flights, key, func(ctx context.Context) (*readers, error) {
 		item, err := a.resolver.withURI(ctx, record, item)
 		if err != nil {
 			return nil, err
 		}
 		// The Secret may have been changed to name a server that allows anything.
-		if err := a.vouch(ctx, record, item, secret, version); err != nil {
+		if err := a.verifyOrigin(ctx, record, item, secret, version); err != nil {
 			return nil, err
 		}
 		files, err := a.Listing(ctx, record, item)
@@ -130,7 +140,7 @@ func (a *Access) proveLate(ctx context.Context, record *Record, item *Item, know
 
 // open returns a private item's source, which the caller closes.
 func (r *Resolver) open(ctx context.Context, item *Item, secret source.Secret) (_ source.Source, err error) {
-	defer survive(ctx, &url.URL{}, &err)
+	defer recoverPanic(ctx, &url.URL{}, &err)
 	uri, _, err := source.ParseURI(item.Location.URI, "")
 	if err != nil {
 		return nil, err
@@ -138,15 +148,17 @@ func (r *Resolver) open(ctx context.Context, item *Item, secret source.Secret) (
 	return schemes.New(source.Config{URI: uri, Secret: secret, Network: r.network(item.Namespace, false)})
 }
 
-// noteReader records a credential that an agent is about to get. A Secret can change after its job's check.
-func (a *Access) noteReader(ctx context.Context, item *Item, secret source.Secret) error {
+// recordReader records a credential that an agent is about to get, since the Secret may have changed after the check.
+func (a *Access) recordReader(ctx context.Context, item *Item, secret source.Secret) error {
 	if ReadersName(item) == "" {
 		return nil
 	}
 	credential := credentialOf(secret)
 	known, err := loadReaders(ctx, a.resolver.Client, item, &corev1.Secret{})
-	if err == nil && known != nil && known.Sole != "" && known.Sole != credential {
-		_, err = updateReaders(ctx, a.resolver.Client, item, credential, func(known *readers) { known.usedBy(credential) })
+	if err == nil && known != nil && known.SoleCredential != "" && known.SoleCredential != credential {
+		_, err = updateReaders(ctx, a.resolver.Client, item, credential, func(known *readers) {
+			known.usedBy(credential)
+		})
 	}
 	return err
 }
@@ -155,14 +167,17 @@ func progressKey(credential content.Key, item *Item) content.Key {
 	return content.KeyOf(string(credential), ReadersName(item))
 }
 
-// prove reads from each file, and records that it could.
-func (r *Resolver) prove(ctx context.Context, item *Item, credential content.Key, from source.FileChecker, files *listing.Listing) (*readers, error) {
+// prove checks that a credential can read each file of a listing, and records the proof.
+func (r *Resolver) prove(
+	ctx context.Context, item *Item, credential content.Key, from source.FileChecker, files *listing.Listing,
+) (*readers, error) {
 	key, proofs := proofKey(credential, item), r.proofs
 	known, err, _ := proofs.running.Do(string(key), func() (any, error) {
 		remembered, _ := proofs.progress.Get(progressKey(credential, item))
 		progress, _ := remembered.(proofProgress)
 		err := progress.checkFiles(ctx, from, files, func(digest string) *listing.Listing {
-			if !item.ManyFiles { // A whole proof is quick, and notices a changed policy.
+			if !item.ManyFiles {
+				// Prove a small directory from the start. That is quick, and notices a changed access policy.
 				return nil
 			}
 			return r.listings.get(digest)
@@ -181,7 +196,9 @@ func (r *Resolver) prove(ctx context.Context, item *Item, credential content.Key
 	return known.(*readers), err
 }
 
-func (p *proofProgress) checkFiles(ctx context.Context, from source.FileChecker, files *listing.Listing, cached func(string) *listing.Listing) error {
+func (p *proofProgress) checkFiles(
+	ctx context.Context, from source.FileChecker, files *listing.Listing, cached func(string) *listing.Listing,
+) error {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
 	if p.deniedIn == files.Digest {
@@ -192,7 +209,8 @@ func (p *proofProgress) checkFiles(ctx context.Context, from source.FileChecker,
 	var batch []content.Blob
 	checkUpTo := func(path string) error {
 		failed, err := checkBatch(ctx, from, batch)
-		if batch = batch[:0]; err == nil {
+		batch = batch[:0]
+		if err == nil {
 			p.add(provedSpan{files.Digest, path})
 		} else if fault.ReasonOf(err) == fault.AccessDenied {
 			p.denied, p.deniedIn = failed, files.Digest
@@ -203,7 +221,8 @@ func (p *proofProgress) checkFiles(ctx context.Context, from source.FileChecker,
 		if err != nil {
 			return err
 		}
-		if batch = append(batch, file); len(batch) == proofBatch {
+		batch = append(batch, file)
+		if len(batch) == proofBatch {
 			if err := checkUpTo(file.Path); err != nil {
 				return err
 			}
@@ -213,9 +232,11 @@ func (p *proofProgress) checkFiles(ctx context.Context, from source.FileChecker,
 }
 
 // checkBatch returns the first failure, with its file.
-func checkBatch(ctx context.Context, from source.FileChecker, batch []content.Blob) (failed content.Blob, failure error) {
+func checkBatch(
+	ctx context.Context, from source.FileChecker, batch []content.Blob,
+) (failed content.Blob, failure error) {
 	group, running := errgroup.WithContext(ctx)
-	group.SetLimit(checksAtOnce)
+	group.SetLimit(concurrentChecks)
 	var first sync.Once
 	for _, file := range batch {
 		group.Go(func() error {
@@ -231,7 +252,7 @@ func checkBatch(ctx context.Context, from source.FileChecker, batch []content.Bl
 }
 
 func checkFile(ctx context.Context, from source.FileChecker, file content.Blob) (err error) {
-	defer survive(ctx, &url.URL{}, &err)
+	defer recoverPanic(ctx, &url.URL{}, &err)
 	for try := 1; ; try++ {
 		if err = ctx.Err(); err == nil {
 			err = from.CheckRead(ctx, file)
@@ -239,10 +260,11 @@ func checkFile(ctx context.Context, from source.FileChecker, file content.Blob) 
 		failure, _ := errors.AsType[*fault.Error](err)
 		switch reason := fault.ReasonOf(err); {
 		case reason == fault.AccessDenied:
-			return fmt.Errorf("the credentials must be able to read each of its files, or exclude must leave that one out: %w", err)
+			return fmt.Errorf("the credentials must be able to read each of its files, "+
+				"or exclude must leave that one out: %w", err)
 		case reason == fault.Internal:
 			return fault.New(fault.SourceUnavailable, "access to each of its files is not proved yet: %w", err)
-		case reason != fault.SourceUnavailable || try == checkTries || failure.RetryAfter > maxCheckPause:
+		case !reason.Is(fault.Transient) || try == checkTries || failure.RetryAfter > maxCheckPause:
 			return err
 		}
 		select {

@@ -11,7 +11,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/util/retry"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -26,17 +25,18 @@ const (
 	// ReadersKind is the value of kube.LabelKind on the Secret that holds a directory's readers.
 	ReadersKind = "readers"
 	readersKey  = "readers.json"
-	// maxProofs and maxUnproved bound that Secret.
-	maxProofs, maxUnproved = 512, 64
+	// maxProofs and maxUnproved limit the size of that Secret.
+	maxProofs   = 512
+	maxUnproved = 64
 )
 
-// readers says which credentials a namespace has used for a directory, in any version.
-// It is kept in a Secret, since a weak password could be guessed from its digests. To lose it is safe: it costs the proofs.
+// readers records which credentials a namespace has used for any version of a directory. It is stored in a Secret,
+// because a weak password could be guessed from its digests. Losing it is safe: the proofs are then made again.
 type readers struct {
 	Format int `json:"format"`
-	// Sole is the only credential that has fetched any of the cached files. It is empty if others may have.
-	Sole content.Key `json:"sole,omitempty"`
-	// Unproved names the Secrets that were admitted with no proof, since they held the sole credential.
+	// SoleCredential is the only credential that has fetched any of the cached files. It is empty if others may have.
+	SoleCredential content.Key `json:"sole,omitempty"`
+	// Unproved names the Secrets whose proof was deferred, because they held the sole credential.
 	Unproved []string `json:"unproved,omitempty"`
 	// Proofs has a proofKey for each credential that has read all files of a listing, the newest last.
 	Proofs []content.Key `json:"proofs,omitempty"`
@@ -55,15 +55,16 @@ func proofKey(credential content.Key, item *Item) content.Key {
 	return content.KeyOf(string(credential), ReadersName(item), item.Directory.Digest)
 }
 
-// usedBy notes that a credential may fetch files from now on.
+// usedBy records that a credential may fetch files from now on.
 func (r *readers) usedBy(credential content.Key) {
-	if r.Sole != credential {
-		r.Sole = ""
+	if r.SoleCredential != credential {
+		r.SoleCredential = ""
 	}
 }
 
-// pagesKey is the key of an on-demand entry for the Secret with a name. Running pods that proved nothing
-// must read only pages that their own Secret fetched, as any other may hold more rights, now or later.
+// pagesKey returns the key of an on-demand entry for the named Secret. Pods whose proof was deferred may read only
+// pages that their own Secret fetched, since another Secret may have more rights, now or later. So they get an entry of
+// their own.
 func (r *readers) pagesKey(key content.Key, secret string) content.Key {
 	switch place := slices.Index(r.Unproved, secret); {
 	case place == 0 || len(r.Unproved) == 0:
@@ -97,14 +98,14 @@ func loadReaders(ctx context.Context, c kube.Client, item *Item, object *corev1.
 var readersBackoff = wait.Backoff{Steps: 10, Duration: 10 * time.Millisecond, Factor: 1.5, Jitter: 1}
 
 // updateReaders applies change to a directory's readers, and stores what it changed.
-// If there is no record yet, credential is the first to come.
-func updateReaders(ctx context.Context, c kube.Client, item *Item, credential content.Key, change func(*readers)) (found *readers, err error) {
-	raced := func(err error) bool {
-		return apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err)
-	}
-	err = retry.OnError(readersBackoff, raced, func() (err error) {
+// If there is no record yet, it creates one with credential as the first reader.
+func updateReaders(
+	ctx context.Context, c kube.Client, item *Item, credential content.Key, change func(*readers),
+) (found *readers, err error) {
+	err = retry.OnError(readersBackoff, isWriteRace, func() (err error) {
 		var object corev1.Secret
-		if found, err = loadReaders(ctx, c, item, &object); err == nil && found == nil {
+		found, err = loadReaders(ctx, c, item, &object)
+		if err == nil && found == nil {
 			found, err = firstReaders(ctx, c, item, credential)
 		}
 		if err != nil {
@@ -130,7 +131,8 @@ func updateReaders(ctx context.Context, c kube.Client, item *Item, credential co
 	return found, nil
 }
 
-// firstReaders makes credential the sole one, unless a node has some of the directory from nobody knows whom.
+// firstReaders returns a new record. credential is the sole one, unless a node already has part of the directory, which
+// an unknown credential must have fetched.
 func firstReaders(ctx context.Context, c kube.Client, item *Item, credential content.Key) (*readers, error) {
 	var entries v1alpha1.CacheEntryList
 	if err := c.List(ctx, &entries, client.UnsafeDisableDeepCopy); err != nil {
@@ -143,10 +145,10 @@ func firstReaders(ctx context.Context, c kube.Client, item *Item, credential con
 			return &readers{Format: format}, nil
 		}
 	}
-	return &readers{Format: format, Sole: credential}, nil
+	return &readers{Format: format, SoleCredential: credential}, nil
 }
 
-// pathOf leaves out the scheme and the host, which can be spelled in more than one way.
+// pathOf returns a URI without its scheme and host, since those can be spelled in several ways.
 func pathOf(uri string) string {
 	_, rest, _ := strings.Cut(uri, "://")
 	_, path, _ := strings.Cut(rest, "/")

@@ -1,4 +1,5 @@
-// Package revision checks a JobCache's sources, and keeps what it found as an immutable record.
+// Package revision checks a JobCache's sources, and stores the versions that it found as an immutable record, called a
+// revision. It also gives agents access to a revision's items.
 package revision
 
 import (
@@ -31,7 +32,7 @@ type Record struct {
 type Item struct {
 	content.Item
 	Location Location `json:"location"`
-	// Origin is a digest of the place that Location really led to.
+	// Origin is a digest of the server and path that Location resolved to.
 	Origin content.Key `json:"origin"`
 	// Blob is set for a file or an archive, and Directory otherwise.
 	Blob      *content.Blob `json:"blob,omitempty"`
@@ -44,7 +45,7 @@ type Item struct {
 type Location struct {
 	// URI may hold a signature or a password, unless Redacted is set.
 	URI string `json:"uri"`
-	// Redacted is set where URI is stored without its user info and query. It is a digest of the query.
+	// Redacted is set if URI was stored without its user info and query. It is a digest of the query.
 	Redacted content.Key `json:"redacted,omitempty"`
 
 	Secret  string   `json:"secret,omitempty"`
@@ -52,24 +53,25 @@ type Location struct {
 	Exclude []string `json:"exclude,omitempty"`
 }
 
-// Directory stands for a listing, which may be too large for the API server.
+// Directory identifies a directory's listing, which is stored separately or not at all.
 type Directory struct {
 	Digest string `json:"digest"`
-	// NewestModTime tells a later listing's newcomers from the files that were pinned.
+	// NewestModTime is that of the newest file. When the directory is listed again, newer files are left out.
 	NewestModTime int64 `json:"newestModTime,omitempty"`
 }
 
-// Owner is the JobCache that the record was made from.
+// Owner returns the JobCache that the record was made from.
 func (r *Record) Owner() client.ObjectKey {
 	return client.ObjectKey{Namespace: r.Namespace, Name: r.JobCache}
 }
 
-// Unversioned reports whether nothing tells this item's bytes from those that the source will have tomorrow.
+// Unversioned reports whether the item has no version or digest, so that a change at its source cannot be detected.
 func (i *Item) Unversioned() bool {
 	return i.Blob != nil && i.Blob.Version == "" && i.Blob.Digest == "" && i.SHA256 == ""
 }
 
-// Revision is what an agent is told. Unversioned items get keys of their own for each salt, and so are fetched anew.
+// Revision returns the record as agents get it. An unversioned item gets a different key for each salt, so that each
+// job fetches its own copy.
 func (r *Record) Revision(salt string) content.Revision {
 	revision := content.Revision{ID: r.ID, Retention: r.Retention, Items: make([]content.Item, len(r.Items))}
 	for i, item := range r.Items {
@@ -82,7 +84,7 @@ func (r *Record) Revision(salt string) content.Revision {
 	return revision
 }
 
-// Prefetchable returns the items that a node can fetch before it knows the job, or what that reads.
+// Prefetchable returns the items that a node can fetch ahead of a job: those that are versioned and not on demand.
 func (r *Record) Prefetchable() (items []content.Item) {
 	for _, item := range r.Items {
 		if !item.Unversioned() && !item.OnDemand {
@@ -92,12 +94,13 @@ func (r *Record) Prefetchable() (items []content.Item) {
 	return items
 }
 
-// seal sets the ID, and returns the stored form.
-func (r *Record) seal() ([]byte, error) {
+// encode sets the ID, and returns the stored form.
+func (r *Record) encode() ([]byte, error) {
 	data, err := json.Marshal(r)
 	r.ID = string(content.KeyOf(string(data)))[:idLength]
 	return data, err
 }
 
-// idLength keeps `kubectl get` narrow. A record's object is named after its JobCache too, so only one JobCache's revisions can collide.
+// idLength is short to keep `kubectl get` narrow. That is safe, because a record's object is also named after its
+// JobCache, so only revisions of the same JobCache could collide.
 const idLength = 16

@@ -20,10 +20,10 @@ func (a *Access) Listing(ctx context.Context, record *Record, item *Item) (*list
 	if files := a.resolver.listings.get(digest); files != nil {
 		return files, nil
 	}
-	packed, err := a.stored(ctx, record, item)
+	packed, err := a.loadListing(ctx, record, item)
 	if err == nil && packed == nil {
 		name := listingName(ObjectName(record.Owner(), record.ID), digest)
-		packed, err = kube.Await(ctx, &a.asking, name, func(ctx context.Context) ([]byte, error) {
+		packed, err = kube.SingleFlight(ctx, &a.flights, name, func(ctx context.Context) ([]byte, error) {
 			access, err := a.Credentials(ctx, record, item)
 			if err != nil {
 				return nil, err
@@ -40,25 +40,29 @@ func (a *Access) Listing(ctx context.Context, record *Record, item *Item) (*list
 	if files := a.resolver.listings.get(digest); files != nil {
 		return files, nil
 	}
-	return nil, fault.New(fault.SourceUnavailable, "the controller has no room for its listing just now: wait for other large directories")
+	return nil, fault.New(fault.SourceUnavailable,
+		"the controller has no room for its listing just now: wait for other large directories")
 }
 
-// relist recovers a listing that this replica never had, or has forgotten. It returns a short one, and caches a long one.
+// relist lists a directory again, for a listing that this replica never had or has evicted. It returns a small listing
+// packed. It puts a large one in the cache, and returns nil.
 func (a *Access) relist(ctx context.Context, record *Record, item *Item, secret source.Secret) ([]byte, error) {
-	found, err := a.askAgain(ctx, record, item, secret)
+	found, err := a.resolveAgain(ctx, record, item, secret)
 	if err != nil {
 		return nil, err
 	}
 	defer found.Listing.Close()
 	pinned := found.Listing
 	if pinned == nil || pinned.Digest != item.Directory.Digest {
-		if pinned, err = listing.Write(a.Spill(), notAfter(item.Directory.NewestModTime, blobsOf(found))); err != nil {
+		pinned, err = listing.Write(a.Spill(), notAfter(item.Directory.NewestModTime, blobsOf(found)))
+		if err != nil {
 			return nil, err
 		}
 		defer pinned.Close()
 	}
 	if pinned.Digest != item.Directory.Digest {
-		return nil, fault.New(fault.SourceChanged, "the directory no longer holds the files that this job was pinned to; start a new job")
+		return nil, fault.New(fault.SourceChanged,
+			"the directory no longer holds the files that this job was pinned to; start a new job")
 	}
 	a.resolver.listings.add(pinned)
 	packed, _ := pinned.Bytes()

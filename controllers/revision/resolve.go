@@ -13,19 +13,19 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/addresses"
 	"github.com/jobcache/jobcache/controllers/kube"
+	"github.com/jobcache/jobcache/internal/addresses"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-const itemsAtOnce = 32
+const concurrentItems = 32
 
-// Resolver asks sources what they hold.
+// Resolver resolves a JobCache's items to their current versions.
 type Resolver struct {
 	Client kube.Client
-	// Network is used only through network, which confines it to a tenant by Addresses.
+	// Network must be used only through the method network, which confines it to the addresses that a tenant may reach.
 	Network   *source.Network
 	Addresses *addresses.Index
 	// BaseURI, Retention and StaleIfError are the chart's defaults.
@@ -40,30 +40,33 @@ type Resolver struct {
 	proofs   *proofs
 }
 
-// finding is what one look at a JobCache's sources gave.
-type finding struct {
+// checkResult is what one check found at a JobCache's sources.
+type checkResult struct {
 	record *Record
 	// requests and failures have an element for each item. An item that failed is empty in record.
 	requests []Request
 	failures []error
 	// listings are the packed listings of the record's directories, by digest.
 	listings map[string][]byte
-	// secrets changes whenever a Secret that was used does.
+	// secrets is a fingerprint that changes whenever one of the items' Secrets does.
 	secrets string
 }
 
 // askHook runs ask, which asks one item's source. It may skip or cancel it. secrets is the finding's.
 type askHook func(ctx context.Context, request *Request, secrets string, ask func(context.Context) error) error
 
-// resolve asks every item's source, through hook if that is set. Its own error is about the spec or a Secret.
-func (r *Resolver) resolve(ctx context.Context, jc *v1alpha1.JobCache, previous []Item, hook askHook) (finding, error) {
+// resolve resolves every item, through hook if that is set. An item's failure is in the result. The returned error is
+// for an invalid spec or an unreadable Secret.
+func (r *Resolver) resolve(
+	ctx context.Context, jc *v1alpha1.JobCache, previous []Item, hook askHook,
+) (checkResult, error) {
 	requests, err := Parse(&jc.Spec, r.BaseURI)
 	if err != nil {
-		return finding{}, err
+		return checkResult{}, err
 	}
 	secrets, fingerprint, err := r.secrets(ctx, jc.Namespace, requests)
 	if err != nil {
-		return finding{}, err
+		return checkResult{}, err
 	}
 	record := &Record{
 		Format: format, Namespace: jc.Namespace, JobCache: jc.Name,
@@ -77,14 +80,15 @@ func (r *Resolver) resolve(ctx context.Context, jc *v1alpha1.JobCache, previous 
 	packed := make([][]byte, len(requests))
 	failures := make([]error, len(requests))
 	var group errgroup.Group
-	group.SetLimit(itemsAtOnce)
+	group.SetLimit(concurrentItems)
 	for i, request := range requests {
 		request.findPrevious(previous)
 		request.findSameURI(previous)
 		request.lastRevision = ObjectName(record.Owner(), jc.Status.Revision)
 		group.Go(func() error {
 			ask := func(ctx context.Context) (err error) {
-				record.Items[i], packed[i], err = r.resolveItem(ctx, jc.Namespace, request, secrets[request.location.Secret])
+				secret := secrets[request.location.Secret]
+				record.Items[i], packed[i], err = r.resolveItem(ctx, jc.Namespace, request, secret)
 				return err
 			}
 			if hook == nil {
@@ -95,9 +99,11 @@ func (r *Resolver) resolve(ctx context.Context, jc *v1alpha1.JobCache, previous 
 			return nil
 		})
 	}
-	_ = group.Wait() // every item is asked, so that the worst failure is the one reported
+	_ = group.Wait() // No item stops the others, so that the worst failure can be reported.
 
-	found := finding{record: record, requests: requests, failures: failures, listings: map[string][]byte{}, secrets: fingerprint}
+	found := checkResult{
+		record: record, requests: requests, failures: failures, listings: map[string][]byte{}, secrets: fingerprint,
+	}
 	for i, item := range record.Items {
 		if item.Directory != nil {
 			found.listings[item.Directory.Digest] = packed[i]
@@ -111,7 +117,7 @@ func (r *Request) failure(err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("item %q (%s): %w", r.Name, source.Redact(r.uri), err)
+	return fmt.Errorf("item %q (%s): %w", r.Name, source.Redact(r.URI), err)
 }
 
 // MountPath is where a spec's labelled pods see the items.
@@ -120,7 +126,9 @@ func MountPath(spec *v1alpha1.JobCacheSpec) string {
 }
 
 // secrets reads each Secret that requests name, and gives a fingerprint of their versions.
-func (r *Resolver) secrets(ctx context.Context, namespace string, requests []Request) (map[string]source.Secret, string, error) {
+func (r *Resolver) secrets(
+	ctx context.Context, namespace string, requests []Request,
+) (map[string]source.Secret, string, error) {
 	secrets := map[string]source.Secret{}
 	var versions []string
 	for _, request := range requests {
@@ -132,19 +140,22 @@ func (r *Resolver) secrets(ctx context.Context, namespace string, requests []Req
 		if err != nil {
 			return nil, "", fmt.Errorf("item %q: %w", request.Name, err)
 		}
-		secrets[name], versions = secret, append(versions, version)
+		secrets[name] = secret
+		versions = append(versions, version)
 	}
 	return secrets, string(content.KeyOf(versions...)), nil
 }
 
-// secret returns nil for the empty name, and otherwise a map even if the Secret has no data.
+// secret reads a Secret. It returns nil for the empty name, and otherwise a non-nil map even if the Secret is empty.
 func (r *Resolver) secret(ctx context.Context, namespace, name string) (data source.Secret, version string, err error) {
 	if name == "" {
 		return nil, "", nil
 	}
 	var secret corev1.Secret
-	if err := r.Client.Live.Get(ctx, client.ObjectKey{Namespace: namespace, Name: name}, &secret); apierrors.IsNotFound(err) {
-		return nil, "", fault.New(fault.SecretNotFound, "there is no Secret %q in namespace %q; create it, or correct secretRef.name", name, namespace)
+	err = r.Client.Live.Get(ctx, client.ObjectKey{Namespace: namespace, Name: name}, &secret)
+	if apierrors.IsNotFound(err) {
+		return nil, "", fault.New(fault.SecretNotFound,
+			"there is no Secret %q in namespace %q; create it, or correct secretRef.name", name, namespace)
 	} else if err != nil {
 		return nil, "", err
 	}

@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/addresses"
+	"github.com/jobcache/jobcache/internal/addresses"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/test/hub"
@@ -24,13 +24,15 @@ func loopbackResolver(t *testing.T) *Resolver {
 	return &Resolver{Network: network, Addresses: everywhere}
 }
 
-func pinItem(t *testing.T, uri string, archive bool, secret source.Secret) (Item, []byte, error) {
-	request := Request{Archive: archive}
-	require.NoError(t, request.parse(v1alpha1.Item{URI: uri}, ""))
-	resolver := loopbackResolver(t)
-	found, err := resolver.ask(t.Context(), request.location, source.Config{URI: request.uri, Secret: secret, Network: resolver.Network})
+func resolveURI(t *testing.T, uri string, archive bool, secret source.Secret) (Item, []byte, error) {
+	requests, err := Parse(specOf(v1alpha1.Item{URI: uri}), "")
 	require.NoError(t, err)
-	return request.pin("team", found)
+	request := requests[0]
+	request.Archive = archive
+	resolver := loopbackResolver(t)
+	found, err := resolver.resolveSource(t.Context(), request.location, source.Config{URI: request.URI, Secret: secret, Network: resolver.Network})
+	require.NoError(t, err)
+	return request.newItem("team", found)
 }
 
 // push makes env:v1 an artifact of those files, each holding its own path.
@@ -47,15 +49,15 @@ func push(t *testing.T, r *registry.Registry, names ...string) (uri string) {
 func TestAnArtifactOfOneFileIsThatArchive(t *testing.T) {
 	r := registry.Start(t, registry.Options{})
 	uri := push(t, r, "env.tar.gz")
-	whole, _, err := pinItem(t, uri, true, r.Secret())
+	whole, _, err := resolveURI(t, uri, true, r.Secret())
 	require.NoError(t, err)
-	named, _, err := pinItem(t, uri+"/env.tar.gz", true, r.Secret())
+	named, _, err := resolveURI(t, uri+"/env.tar.gz", true, r.Secret())
 	require.NoError(t, err)
 	assert.Equal(t, content.Archive, whole.Kind)
 	assert.Equal(t, named.Blob, whole.Blob)
 
 	for _, names := range [][]string{{"a.tar", "b.tar"}, {"packed/a.tar"}} {
-		_, _, err = pinItem(t, push(t, r, names...), true, r.Secret())
+		_, _, err = resolveURI(t, push(t, r, names...), true, r.Secret())
 		assert.ErrorContains(t, err, "add /<path> to the URI", names)
 	}
 }
@@ -72,7 +74,7 @@ func TestAForgottenListingIsThatOfThePinnedCommitOrDigest(t *testing.T) {
 			return "hf://org/repo"
 		}},
 	} {
-		item, packed, err := pinItem(t, c.publish("old"), false, c.secret)
+		item, packed, err := resolveURI(t, c.publish("old"), false, c.secret)
 		require.NoError(t, err)
 		c.publish("new")
 		again, err := NewAccess(loopbackResolver(t)).relist(t.Context(), &Record{}, &item, c.secret)

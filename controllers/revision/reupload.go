@@ -17,8 +17,8 @@ import (
 // Their new times and version ids would otherwise make a new revision.
 func (r *Resolver) ignoreReupload(ctx context.Context, request *Request, found *source.Resolution) error {
 	old := request.sameURI
-	onS3 := request.uri.Scheme == "s3" || request.uri.Scheme == "s3a"
-	if !onS3 || request.uri.RawQuery != "" || old.Origin != content.KeyOf(found.Origin) {
+	onS3 := request.URI.Scheme == "s3" || request.URI.Scheme == "s3a"
+	if !onS3 || request.URI.RawQuery != "" || old.Origin != content.KeyOf(found.Origin) {
 		return nil
 	}
 	if !found.Directory {

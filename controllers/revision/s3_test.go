@@ -52,7 +52,7 @@ func (c *s3Check) run() *Record {
 	require.NoError(c.t, err)
 	require.NoError(c.t, found.failures[0])
 	checker := Checker{Resolver: resolver, Access: c.access, Store: &Store{client: resolver.Client}}
-	require.NoError(c.t, checker.keep(c.t.Context(), found, nil))
+	require.NoError(c.t, checker.save(c.t.Context(), found, nil))
 	c.last, c.jc.Status.Revision = found.record.Items, found.record.ID
 	return found.record
 }

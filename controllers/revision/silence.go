@@ -15,13 +15,14 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-// An HTTP server may take minutes to answer, and asking again would only make it start over. So a check waits.
-// But the server may also have hung, and this file keeps the wait from holding up more than it must.
+// An HTTP server may take minutes to answer, and a retry would only make it start over, so a check waits. But the
+// server may also have hung. The code here cancels the wait when it is of no use, and otherwise reports it.
 
 const (
-	// silenceLimit is how long a server may be silent before the status says so, or the item's last version serves.
+	// silenceLimit is how long a server may be silent before the item falls back on its last version, or the status
+	// reports the wait.
 	silenceLimit = 30 * time.Second
-	// silencePoll is how often a check that waits looks whether it should go on.
+	// silencePoll is how often a waiting check decides whether to keep waiting.
 	silencePoll = 2 * time.Second
 )
 
@@ -40,7 +41,8 @@ type sentRequest struct {
 	at   time.Time
 }
 
-// run calls ask, and cancels it if its server is silent and waiting would serve nobody.
+// run calls ask. It cancels the call if the JobCache is edited, or if the server is silent and the item can use its
+// last version.
 func (w *silenceWatch) run(ctx context.Context, request *Request, secrets string, ask func(context.Context) error) error {
 	asking, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -51,7 +53,7 @@ func (w *silenceWatch) run(ctx context.Context, request *Request, secrets string
 	}()
 	ticker := time.NewTicker(silencePoll)
 	defer ticker.Stop()
-	for judged := false; ; {
+	for handled := false; ; {
 		select {
 		case err := <-done:
 			return err
@@ -62,9 +64,9 @@ func (w *silenceWatch) run(ctx context.Context, request *Request, secrets string
 		case sent == nil:
 		case w.edited(ctx):
 			cause = errEdited
-		case !judged && time.Since(sent.at) >= silenceLimit:
-			judged = true
-			cause = w.judge(ctx, request, secrets, sent.host)
+		case !handled && time.Since(sent.at) >= silenceLimit:
+			handled = true
+			cause = w.onSilence(ctx, request, secrets, sent.host)
 		}
 		if cause != nil {
 			cancel()
@@ -76,7 +78,8 @@ func (w *silenceWatch) run(ctx context.Context, request *Request, secrets string
 	}
 }
 
-// edited asks the API server only once the cache differs, since the cache may just be behind.
+// edited reports whether the JobCache was edited or deleted. It confirms a difference with the API server, because the
+// informer cache may just be behind.
 func (w *silenceWatch) edited(ctx context.Context) bool {
 	differs := func(reader client.Reader) bool {
 		var now v1alpha1.JobCache
@@ -86,8 +89,9 @@ func (w *silenceWatch) edited(ctx context.Context) bool {
 	return differs(w.checker.Resolver.Client) && differs(w.checker.Resolver.Client.Live)
 }
 
-// judge returns the item's failure if its last version can serve. Otherwise it reports that the check goes on.
-func (w *silenceWatch) judge(ctx context.Context, request *Request, secrets, host string) error {
+// onSilence returns an error, which ends the wait, if the item can use its last version. Otherwise it reports in the
+// status that the check is still waiting.
+func (w *silenceWatch) onSilence(ctx context.Context, request *Request, secrets, host string) error {
 	jc := w.jobCache
 	silent := fault.New(fault.SourceUnavailable, "%s took the request, and has sent nothing for %v", host, silenceLimit)
 	if last, _ := w.checker.lastFoundWith(ctx, jc, secrets); last != nil {
@@ -97,8 +101,8 @@ func (w *silenceWatch) judge(ctx context.Context, request *Request, secrets, hos
 	}
 	w.reported.Do(func() {
 		outcome := Outcome{JobCache: jc, Started: w.started, LastSeen: map[string]time.Time{}}
-		outcome.Err = request.failure(fmt.Errorf("%w: the check waits for up to %v, in case it is preparing the file; if it is not, check the server",
-			silent, source.FirstByteTimeout))
+		outcome.Err = request.failure(fmt.Errorf("%w: the check waits for up to %v, "+
+			"in case it is preparing the file; if it is not, check the server", silent, source.FirstByteTimeout))
 		for _, item := range jc.Status.Items {
 			outcome.LastSeen[item.Name] = lastSeen(jc, item.Name)
 		}

@@ -25,9 +25,10 @@ const (
 
 	// annotationSecrets holds the fingerprint of the Secrets with which the record was last found.
 	annotationSecrets = "jobcache.dev/secrets"
-	// annotationNoPages marks a record whose check looked for web pages. One without it may name a sign-in page.
-	annotationNoPages = "jobcache.dev/no-web-pages"
-	// maxRecord stays clear of the most that etcd takes.
+	// annotationNoWebPages marks a record whose check refused sign-in pages. An earlier release's record lacks it, and
+	// may describe such a page instead of the file.
+	annotationNoWebPages = "jobcache.dev/no-web-pages"
+	// maxRecord keeps a record below etcd's limit on the size of an object.
 	maxRecord = 1 << 20
 )
 
@@ -53,7 +54,7 @@ func NewStore(ctx context.Context, c kube.Client, indexer client.FieldIndexer) (
 		}
 		return keys
 	})
-	return &Store{client: c, decoded: newDecodedCache(decodedBytes)}, err
+	return &Store{client: c, decoded: newDecodedCache(decodedCacheBytes)}, err
 }
 
 // ObjectName is the name of the object that holds one of a JobCache's records.
@@ -61,7 +62,7 @@ func ObjectName(owner client.ObjectKey, id string) string {
 	return fmt.Sprintf("revision-%s-%s", content.KeyOf(owner.Namespace, owner.Name), id)
 }
 
-// Load returns a record, which the caller must not change. The error of a missing one is apierrors.IsNotFound.
+// Load returns a record, which the caller must not change. If it is missing, the error satisfies apierrors.IsNotFound.
 func (s *Store) Load(ctx context.Context, owner client.ObjectKey, id string) (*Record, error) {
 	var object appsv1.ControllerRevision
 	if err := s.client.Find(ctx, s.client.Own(ObjectName(owner, id)), &object); err != nil {
@@ -87,7 +88,7 @@ func decode(object *appsv1.ControllerRevision) (*Record, error) {
 	return record, decodeData(object, record, &record.Format)
 }
 
-// decodeData fills into, whose field found must then be the format of this release.
+// decodeData unmarshals an object's data. found points to the Format field of into, which must be this release's.
 func decodeData(object *appsv1.ControllerRevision, into any, found *int) error {
 	if err := json.Unmarshal(object.Data.Raw, into); err != nil {
 		return fmt.Errorf("ControllerRevision %s: %w", object.Name, err)
@@ -98,10 +99,10 @@ func decodeData(object *appsv1.ControllerRevision, into any, found *int) error {
 	return nil
 }
 
-// save makes sure that the record exists, and is not about to be collected.
+// save creates the record's object if it does not exist, and otherwise marks it as used.
 func (s *Store) save(ctx context.Context, record *Record, secrets string) (*appsv1.ControllerRevision, error) {
 	stored, uris := record.redacted()
-	data, err := stored.seal()
+	data, err := stored.encode()
 	if err != nil {
 		return nil, err
 	}
@@ -111,12 +112,13 @@ func (s *Store) save(ctx context.Context, record *Record, secrets string) (*apps
 		size += len(uri)
 	}
 	if size > maxRecord {
-		return nil, fault.New(fault.InvalidSpec, "the items' URIs, patterns and versions come to %d bytes, and the limit is %d; split the JobCache", size, maxRecord)
+		return nil, fault.New(fault.InvalidSpec, "the items' URIs, patterns and versions come to %d bytes, "+
+			"and the limit is %d; split the JobCache", size, maxRecord)
 	}
 	key := s.client.Own(ObjectName(record.Owner(), record.ID))
 	var object *appsv1.ControllerRevision
 	var reader client.Reader = s.client
-	err = retry.OnError(retry.DefaultRetry, raced, func() error {
+	err = retry.OnError(retry.DefaultRetry, isWriteRace, func() error {
 		object = &appsv1.ControllerRevision{}
 		err := reader.Get(ctx, key, object)
 		reader = s.client.Live
@@ -124,19 +126,19 @@ func (s *Store) save(ctx context.Context, record *Record, secrets string) (*apps
 			object.ObjectMeta = metav1.ObjectMeta{
 				Namespace: key.Namespace, Name: key.Name,
 				Labels:      map[string]string{kube.LabelKind: Kind},
-				Annotations: map[string]string{annotationSecrets: secrets, annotationNoPages: "true"},
+				Annotations: map[string]string{annotationSecrets: secrets, annotationNoWebPages: "true"},
 			}
 			object.Data = runtime.RawExtension{Raw: data}
 			return s.client.Create(ctx, object)
 		}
 		_, marked := object.Annotations[kube.AnnotationUnusedSince]
-		upToDate := object.Annotations[annotationSecrets] == secrets && object.Annotations[annotationNoPages] != ""
+		upToDate := object.Annotations[annotationSecrets] == secrets && object.Annotations[annotationNoWebPages] != ""
 		if err != nil || !marked && upToDate {
 			return err
 		}
 		delete(object.Annotations, kube.AnnotationUnusedSince)
 		metav1.SetMetaDataAnnotation(&object.ObjectMeta, annotationSecrets, secrets)
-		metav1.SetMetaDataAnnotation(&object.ObjectMeta, annotationNoPages, "true")
+		metav1.SetMetaDataAnnotation(&object.ObjectMeta, annotationNoWebPages, "true")
 		return s.client.Update(ctx, object)
 	})
 	if err != nil {
@@ -145,9 +147,16 @@ func (s *Store) save(ctx context.Context, record *Record, secrets string) (*apps
 	return object, s.saveURIs(ctx, object, uris)
 }
 
-// raced reports whether another writer came first.
-func raced(err error) bool {
-	return apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err)
+// isWriteRace reports whether a write failed because another writer created, changed or deleted the object first.
+func isWriteRace(err error) bool {
+	return kube.IsWriteRace(err) || apierrors.IsNotFound(err)
+}
+
+// ownedBy returns the owner references of an object that must be deleted together with a revision.
+func ownedBy(revision *appsv1.ControllerRevision) []metav1.OwnerReference {
+	return []metav1.OwnerReference{
+		{APIVersion: "apps/v1", Kind: "ControllerRevision", Name: revision.Name, UID: revision.UID},
+	}
 }
 
 // foundWith returns a record if it exists and was last found with exactly these Secrets, and else nil.
@@ -159,14 +168,14 @@ func (s *Store) foundWith(ctx context.Context, owner client.ObjectKey, id, secre
 	}
 	record, err := s.Read(&object)
 	if err != nil {
-		return nil, err
+		return nil, err // Read may return a partly decoded record with its error.
 	}
 	return record, nil
 }
 
-// hasNoPages reports whether a record exists, and was found by a check that refuses web pages.
-func (s *Store) hasNoPages(ctx context.Context, owner client.ObjectKey, id string) bool {
+// wasCheckedForWebPages reports whether a record exists and has annotationNoWebPages.
+func (s *Store) wasCheckedForWebPages(ctx context.Context, owner client.ObjectKey, id string) bool {
 	var object appsv1.ControllerRevision
 	err := s.client.Find(ctx, s.client.Own(ObjectName(owner, id)), &object)
-	return err == nil && object.Annotations[annotationNoPages] != ""
+	return err == nil && object.Annotations[annotationNoWebPages] != ""
 }

@@ -8,19 +8,19 @@ import (
 	"github.com/jobcache/jobcache/internal/source/schemes"
 )
 
-// tenant describes a namespace to the address guard. public is for reading an item that all namespaces share.
+// tenant describes a namespace to the address guard. public is true when reading an item that all namespaces share.
 func (r *Resolver) tenant(namespace string, public bool) *source.Tenant {
 	return &source.Tenant{
 		Namespace: namespace, Public: public, Hosts: schemes.Hosts(r.BaseURI, "", nil), Ranges: r.Addresses.Ranges(),
 	}
 }
 
-// network returns the way to one source of a namespace.
+// network returns a Network that reaches only the addresses that a namespace may use.
 func (r *Resolver) network(namespace string, public bool) *source.Network {
 	return r.Network.WithLocator(r.Addresses).For(r.tenant(namespace, public))
 }
 
-// Locate says whose an address is, for an agent that is about to dial it.
+// Locate tells an agent whether an address that it is about to dial belongs to the namespace, to another or to none.
 func (a *Access) Locate(ctx context.Context, namespace string, addr netip.Addr) (source.Place, error) {
 	return a.resolver.Addresses.Locate(ctx, source.Tenant{Namespace: namespace}, addr)
 }

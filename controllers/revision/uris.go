@@ -20,8 +20,8 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-// The role view reads ControllerRevisions, and not Secrets. So a stored record has no URI with user info or a query:
-// those are in a Secret that has the name of the record's object, and is deleted with it.
+// Kubernetes' built-in view role can read ControllerRevisions, but not Secrets. So a stored record's URIs have no user
+// info or query. The full URIs are in a Secret that has the same name as the record's object, and is deleted with it.
 
 // urisKind is the value of kube.LabelKind on such a Secret.
 const urisKind = "uris"
@@ -32,7 +32,7 @@ func (l Location) redacted() Location {
 	if err != nil || uri.User == nil && uri.RawQuery == "" {
 		return l
 	}
-	// The user info stays out of the digest, which would let a password be guessed.
+	// The digest leaves out the user info, because a password could be guessed from it.
 	l.URI, l.Redacted = source.Redact(uri), content.KeyOf(uri.RawQuery)
 	return l
 }
@@ -52,13 +52,13 @@ func (r *Record) redacted() (*Record, map[string][]byte) {
 	return &stored, uris
 }
 
-// saveURIs makes sure that a record's Secret holds uris. A password can change while the record stays the same.
+// saveURIs creates or updates a record's Secret. It may need updating, since a password is not part of the record.
 func (s *Store) saveURIs(ctx context.Context, owner *appsv1.ControllerRevision, uris map[string][]byte) error {
 	if len(uris) == 0 {
 		return nil
 	}
-	owners := []metav1.OwnerReference{{APIVersion: "apps/v1", Kind: "ControllerRevision", Name: owner.Name, UID: owner.UID}}
-	return retry.OnError(retry.DefaultRetry, raced, func() error {
+	owners := ownedBy(owner)
+	return retry.OnError(retry.DefaultRetry, isWriteRace, func() error {
 		var secret corev1.Secret
 		err := s.client.Live.Get(ctx, client.ObjectKeyFromObject(owner), &secret)
 		if apierrors.IsNotFound(err) {
@@ -67,7 +67,9 @@ func (s *Store) saveURIs(ctx context.Context, owner *appsv1.ControllerRevision, 
 				Labels: map[string]string{kube.LabelKind: urisKind}, OwnerReferences: owners,
 			}})
 		}
-		if err != nil || maps.EqualFunc(secret.Data, uris, slices.Equal) && equality.Semantic.DeepEqual(secret.OwnerReferences, owners) {
+		upToDate := maps.EqualFunc(secret.Data, uris, slices.Equal) &&
+			equality.Semantic.DeepEqual(secret.OwnerReferences, owners)
+		if err != nil || upToDate {
 			return err
 		}
 		secret.Data, secret.OwnerReferences = uris, owners
@@ -75,7 +77,7 @@ func (s *Store) saveURIs(ctx context.Context, owner *appsv1.ControllerRevision, 
 	})
 }
 
-// withURIs returns a copy of a stored record with whole URIs. Any that its Secret lacks stay redacted.
+// withURIs returns a copy of a stored record with its full URIs. A URI that the Secret lacks stays redacted.
 func (r *Resolver) withURIs(ctx context.Context, record *Record) (*Record, error) {
 	if !slices.ContainsFunc(record.Items, func(item Item) bool { return item.Location.Redacted != "" }) {
 		return record, nil
@@ -85,29 +87,29 @@ func (r *Resolver) withURIs(ctx context.Context, record *Record) (*Record, error
 	if client.IgnoreNotFound(err) != nil {
 		return nil, err
 	}
-	whole := *record
-	whole.Items = slices.Clone(record.Items)
-	for i := range whole.Items {
-		item := &whole.Items[i]
+	full := *record
+	full.Items = slices.Clone(record.Items)
+	for i := range full.Items {
+		item := &full.Items[i]
 		if uri, ok := secret.Data[uriKey(item)]; ok {
 			item.Location.URI, item.Location.Redacted = string(uri), ""
 		}
 	}
-	return &whole, nil
+	return &full, nil
 }
 
-// withURI returns an item with its whole URI. If the record's Secret is lost, the JobCache may still have that URI.
+// withURI returns an item with its full URI. If the record's Secret was deleted, it looks for the URI in the JobCache.
 func (r *Resolver) withURI(ctx context.Context, record *Record, item *Item) (*Item, error) {
 	if item.Location.Redacted == "" {
 		return item, nil
 	}
 	alone := *record
 	alone.Items = []Item{*item}
-	whole, err := r.withURIs(ctx, &alone)
+	full, err := r.withURIs(ctx, &alone)
 	if err != nil {
 		return nil, err
 	}
-	item = &whole.Items[0]
+	item = &full.Items[0]
 	if item.Location.Redacted == "" {
 		return item, nil
 	}
@@ -115,7 +117,7 @@ func (r *Resolver) withURI(ctx context.Context, record *Record, item *Item) (*It
 	if err := r.Client.Live.Get(ctx, record.Owner(), &jc); client.IgnoreNotFound(err) != nil {
 		return nil, err
 	}
-	requests, _ := Parse(&jc.Spec, r.BaseURI) // Those that make sense may be enough.
+	requests, _ := Parse(&jc.Spec, r.BaseURI) // The valid items may be enough.
 	for _, request := range requests {
 		stored := request.location.redacted()
 		if request.Name == item.Name && stored.URI == item.Location.URI && stored.Redacted == item.Location.Redacted {

@@ -10,10 +10,10 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/pin"
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/job"
 )
 
 // These limits keep a status well below etcd's limit on the size of an object.
@@ -96,7 +96,7 @@ func (w *Writer) jobsOf(ctx context.Context, jc *v1alpha1.JobCache) (jobs []pinn
 	slices.SortFunc(pods.Items, func(a, b corev1.Pod) int { return cmp.Compare(a.Name, b.Name) })
 	for i := range pods.Items {
 		pod := &pods.Items[i]
-		if podJob, hasJob := job.Stamped(pod); hasJob && !known[podJob.ID] && job.Finished(pod) {
+		if podJob, hasJob := job.FromPod(pod); hasJob && !known[podJob.ID] && job.Finished(pod) {
 			if pinCopy := job.PinCopyOf(pod, jc.Name); pinCopy != nil {
 				add(podJob, pinCopy.Revision, pinCopy.Serial, pod.CreationTimestamp, false)
 			}

@@ -21,12 +21,12 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/census"
-	"github.com/jobcache/jobcache/controllers/job"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/pin"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/inventory"
+	"github.com/jobcache/jobcache/internal/job"
 )
 
 const (
@@ -70,7 +70,7 @@ func (r *Reconciler) Setup(mgr manager.Manager) error {
 		Watches(&corev1.Pod{}, kube.EnqueueAfter(batchDelay, jobCachesOfPod), builder.WithPredicates(finishedPodGone)).
 		Watches(&appsv1.ControllerRevision{}, kube.EnqueueAfter(batchDelay, r.ownerOfRevision)).
 		Watches(&v1alpha1.CacheEntry{}, kube.EnqueueAfter(batchDelay, r.jobCachesOfEntry),
-			builder.WithPredicates(census.StateChanged)).
+			builder.WithPredicates(inventory.StateChanged)).
 		Complete(r)
 }
 
@@ -110,7 +110,7 @@ func (r *Reconciler) ownerOfRevision(_ context.Context, object client.Object) []
 // cache fails only during shutdown.
 func (r *Reconciler) jobCachesOfEntry(ctx context.Context, object client.Object) (requests []reconcile.Request) {
 	c := r.Writer.Client
-	for _, key := range census.Keys(object.(*v1alpha1.CacheEntry)) {
+	for _, key := range inventory.Keys(object.(*v1alpha1.CacheEntry)) {
 		var revisions appsv1.ControllerRevisionList
 		_ = c.List(ctx, &revisions, client.MatchingFields{revision.ByKey: key}, client.UnsafeDisableDeepCopy)
 		for i := range revisions.Items {

@@ -17,12 +17,12 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/census"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/entryobject"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/inventory"
 	"github.com/jobcache/jobcache/internal/text"
 )
 
@@ -135,10 +135,10 @@ func (w *Writer) write(
 	if err != nil {
 		return err
 	}
-	var nodes census.Inventory
+	var nodes inventory.Inventory
 	if record != nil {
 		items := record.Revision(serial).Items
-		if nodes, err = census.Collect(ctx, w.Client, items); err != nil {
+		if nodes, err = inventory.Collect(ctx, w.Client, items); err != nil {
 			return err
 		}
 		setKeys(jc.Status.Items, items)
@@ -164,7 +164,7 @@ func setKeys(shown []v1alpha1.ItemStatus, items []content.Item) {
 	}
 }
 
-func setReady(jc *v1alpha1.JobCache, before *v1alpha1.JobCacheStatus, bad *census.BadContent) {
+func setReady(jc *v1alpha1.JobCache, before *v1alpha1.JobCacheStatus, bad *inventory.BadContent) {
 	resolved := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionResolved)
 	was := meta.FindStatusCondition(before.Conditions, v1alpha1.ConditionReady)
 	switch {

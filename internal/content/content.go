@@ -1,5 +1,5 @@
-// Package content is the plain data that the controller and the agent share.
-// Its JSON form is stored in revisions and on cache disks: add fields, never rename one.
+// Package content has the data types that the controller and the agent share. Their JSON form is stored in revisions
+// and on cache disks, so fields may be added but never renamed.
 package content
 
 import "time"
@@ -23,7 +23,7 @@ const (
 // BlockSize is what most filesystems round a file up to, and give a directory.
 const BlockSize = 4 << 10
 
-// WholeBlocks is the disk that a file of this size takes. One of UnknownSize takes none yet.
+// WholeBlocks returns the disk space that a file of this size takes. It returns 0 for UnknownSize.
 func WholeBlocks(size int64) int64 { return (max(size, 0) + BlockSize - 1) &^ (BlockSize - 1) }
 
 // Kind is the form in which an item is served.
@@ -51,8 +51,8 @@ type Blob struct {
 	Digest string `json:"digest,omitempty"`
 	// Target is a digest of where an HTTP redirect led, if Version alone would not tell that file from another.
 	Target Key `json:"target,omitempty"`
-	// Unpack marks a directory's blob that is a tar archive, whose members are served in its stead.
-	// Their names start at the directory's root, and Path is only a label, which need not be unique.
+	// Unpack marks a directory's blob that is a tar archive, whose members are served instead of it. Their names are
+	// relative to the directory's root. Path is then only a label, and need not be unique.
 	Unpack bool `json:"unpack,omitempty"`
 	// Selection, if set, serves only some members of a blob that is unpacked.
 	Selection *Selection `json:"selection,omitempty"`
@@ -62,24 +62,27 @@ type Blob struct {
 type Entry struct {
 	// Key hashes all that decides the entry's bytes, and who may see them.
 	Key Key `json:"key"`
-	// DigestKey is a second key, under which the entry is found once SHA256, or the Hub's digest of a file, has been verified.
+	// DigestKey is a second key, under which the entry can be found once its SHA256, or the Hub's digest of the file,
+	// has been verified.
 	DigestKey Key `json:"digestKey,omitempty"`
-	// DigestScope is set for a public HDFS entry with a DigestKey: the namespace whose items have that key, or AnyNamespace.
+	// DigestScope is set for a public HDFS entry that has a DigestKey. It is the namespace whose items may use that
+	// key, or AnyNamespace.
 	DigestScope string `json:"digestScope,omitempty"`
-	// Lineage is the same for every version of a directory. Empty for other kinds.
+	// Lineage is the same for every version of a directory, so that a new version can reuse an old one's files. It is
+	// empty for other kinds.
 	Lineage Key  `json:"lineage,omitempty"`
 	Kind    Kind `json:"kind"`
-	// URI is redacted: fit to show, not to fetch.
+	// URI has no credentials or query. It is for showing, and cannot be used to fetch.
 	URI     string `json:"uri"`
 	Version string `json:"version,omitempty"`
 	// Size is that of the bytes as published, or UnknownSize.
 	Size int64 `json:"size"`
-	// Namespace is the only one that may use a private entry. Empty for a public one.
+	// Namespace is the only namespace that may use a private entry. It is empty for a public one.
 	Namespace string `json:"namespace,omitempty"`
 	// SHA256 is the digest that the user demands, in lower-case hex.
 	SHA256          string `json:"sha256,omitempty"`
 	StripComponents int    `json:"stripComponents,omitempty"`
-	// OnDemand marks a file or directory of which a node keeps the listing, and only those pages that were read.
+	// OnDemand marks a file or directory for which a node caches only the listing and the pages that were read.
 	OnDemand bool `json:"onDemand,omitempty"`
 	// ManyFiles marks a directory of more than FewFiles, which takes long to list and to fetch whatever its Size.
 	ManyFiles bool `json:"manyFiles,omitempty"`

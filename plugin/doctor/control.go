@@ -22,7 +22,8 @@ import (
 	"github.com/jobcache/jobcache/plugin/session"
 )
 
-const install = "install or repair the chart: helm upgrade --install jobcache CHART --namespace jobcache --create-namespace"
+const install = "install or repair the chart: " +
+	"helm upgrade --install jobcache CHART --namespace jobcache --create-namespace"
 
 func olderThan(found string, major, minor uint) bool {
 	parsed, err := version.ParseGeneric(found)
@@ -46,7 +47,8 @@ func (d *doctor) kubernetes(context.Context) (string, error) {
 
 func (d *doctor) api(context.Context) (string, error) {
 	for _, kind := range []string{"JobCache", "CacheEntry"} {
-		if _, err := d.Client.RESTMapper().RESTMapping(v1alpha1.GroupVersion.WithKind(kind).GroupKind(), v1alpha1.GroupVersion.Version); meta.IsNoMatchError(err) {
+		gvk := v1alpha1.GroupVersion.WithKind(kind)
+		if _, err := d.Client.RESTMapper().RESTMapping(gvk.GroupKind(), gvk.Version); meta.IsNoMatchError(err) {
 			d.note(Failed, "the cluster has no "+kind+" API", install)
 		} else if err != nil {
 			return "", err
@@ -81,20 +83,21 @@ func (d *doctor) controller(ctx context.Context) (string, error) {
 
 // noteUnready groups pods by what is wrong with them.
 func (d *doctor) noteUnready(verdict Verdict, pods []corev1.Pod) {
-	type ailment struct{ fault, fix string }
-	var order []ailment
-	names := map[ailment][]string{}
+	type problem struct{ symptom, fix string }
+	var order []problem
+	names := map[problem][]string{}
 	for _, pod := range pods {
 		if agents.Ready(&pod) || pod.DeletionTimestamp != nil {
 			continue
 		}
-		a := ailment{"not ready", "read `kubectl describe pod` and `kubectl logs` for it, in namespace " + pod.Namespace}
+		a := problem{"not ready", "read `kubectl describe pod` and `kubectl logs` for it, in namespace " + pod.Namespace}
 		for _, container := range pod.Status.ContainerStatuses {
 			if waiting := container.State.Waiting; waiting != nil && strings.Contains(waiting.Reason, "Image") {
-				a = ailment{"cannot pull " + container.Image, "push the image, and set the chart's image.repository, image.tag and imagePullSecrets"}
+				a = problem{"cannot pull " + container.Image,
+					"push the image, and set the chart's image.repository, image.tag and imagePullSecrets"}
 			} else if last := container.LastTerminationState.Terminated; last != nil {
 				lines := strings.Split(strings.TrimSpace(last.Reason+"\n"+last.Message), "\n")
-				a.fault = fmt.Sprintf("keeps ending with %q", text.Clip(lines[len(lines)-1], 512))
+				a.symptom = fmt.Sprintf("keeps ending with %q", text.Clip(lines[len(lines)-1], 512))
 			}
 		}
 		if names[a] == nil {
@@ -103,11 +106,12 @@ func (d *doctor) noteUnready(verdict Verdict, pods []corev1.Pod) {
 		names[a] = append(names[a], strings.TrimSuffix(pod.Name+" on "+pod.Spec.NodeName, " on "))
 	}
 	for _, a := range order {
-		d.noteAll(verdict, a.fault, names[a], a.fix)
+		d.noteAll(verdict, a.symptom, names[a], a.fix)
 	}
 }
 
-// webhook has the API server call it, with a dry run of a pod that it must refuse, since its label is empty.
+// webhook checks that the API server calls the webhook. It makes a dry run of a pod with an empty label, which the
+// webhook must refuse.
 func (d *doctor) webhook(ctx context.Context) (string, error) {
 	name := "jobcache-doctor-" + strings.ToLower(rand.Text())
 	err := d.Client.Create(ctx, &corev1.Pod{
@@ -121,7 +125,8 @@ func (d *doctor) webhook(ctx context.Context) (string, error) {
 	case strings.Contains(err.Error(), "'jobcache-pods'"):
 		d.note(Failed, "it is not called, so labelled pods are refused", install)
 	case strings.Contains(err.Error(), `failed calling webhook "inject.jobcache.dev"`):
-		d.note(Failed, err.Error(), "get a controller ready, and let the control plane reach port 9443 of its pods through any firewall")
+		d.note(Failed, err.Error(),
+			"get a controller ready, and let the control plane reach port 9443 of its pods through any firewall")
 	default:
 		d.note(Skipped, "a trial pod did not get as far: "+err.Error(), "")
 	}

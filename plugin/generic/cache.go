@@ -13,7 +13,7 @@ import (
 	"github.com/jobcache/jobcache/internal/source/hadoop"
 )
 
-// The properties' names, new and old.
+// The names of Hadoop's properties. Each has its current name first, and then its deprecated one.
 var (
 	filesProperty             = []string{"mapreduce.job.cache.files", "mapred.cache.files"}
 	archivesProperty          = []string{"mapreduce.job.cache.archives", "mapred.cache.archives"}
@@ -28,7 +28,7 @@ var (
 	}
 )
 
-// maxListed bounds the work on a list. It is well above the number of items that a JobCache takes.
+// maxListed limits the length of a list, to bound the work. It is well above the number of items that a JobCache takes.
 const maxListed = 1024
 
 // Item is a file, a folder or an archive to cache.
@@ -46,14 +46,14 @@ type Cache struct {
 	Items []Item
 	// FS is the default file system, if one was named.
 	FS string
-	// Links is whether the items should appear in the working directory, as in Hadoop they do unless a property says no.
-	// It is nil if nothing was said in Hadoop's words.
+	// Links is whether the items should appear in the working directory. As in Hadoop, they do unless a property says
+	// no. It is nil if the command line had no Hadoop option or property.
 	Links *bool
 	// Ignored are the options and properties that were typed, and do not concern the cache.
 	Ignored []string
 }
 
-// Cache makes sense of the options. readFile reads a -conf file.
+// Cache interprets the options. readFile reads a -conf file.
 func (o *Options) Cache(readFile func(string) ([]byte, error)) (Cache, error) {
 	var c Cache
 	for _, option := range o.spelled {
@@ -79,12 +79,13 @@ func (o *Options) Cache(readFile func(string) ([]byte, error)) (Cache, error) {
 	return c, c.addLists(o, site)
 }
 
-// site has each property under its new name. -D wins over -conf, and a later one over an earlier.
+// site returns the properties, each also under its current name. -D overrides -conf, and a later value an earlier one.
 func (o *Options) site(readFile func(string) ([]byte, error), c *Cache) (hadoop.Site, error) {
 	site := hadoop.Site{}
 	set := func(name, value string) (known bool) {
 		if i := slices.IndexFunc(properties, func(names []string) bool { return slices.Contains(names, name) }); i >= 0 {
-			site[properties[i][0]], known = value, true
+			site[properties[i][0]] = value
+			known = true
 		}
 		site[name] = value
 		return known
@@ -96,7 +97,8 @@ func (o *Options) site(readFile func(string) ([]byte, error), c *Cache) (hadoop.
 		}
 		file := hadoop.Site{}
 		if err := file.Read(data, map[string]bool{}); err != nil {
-			return nil, fmt.Errorf("-conf %s is not a Hadoop configuration (%w); give an XML file with a <configuration> element", name, err)
+			return nil, fmt.Errorf("-conf %s is not a Hadoop configuration (%w); "+
+				"give an XML file with a <configuration> element", name, err)
 		}
 		for _, name := range slices.Sorted(maps.Keys(file)) {
 			set(name, file[name])
@@ -104,18 +106,20 @@ func (o *Options) site(readFile func(string) ([]byte, error), c *Cache) (hadoop.
 	}
 	for _, define := range o.defines {
 		name, value, ok := strings.Cut(define, "=")
-		if name = strings.TrimSpace(name); !ok || name == "" {
+		name = strings.TrimSpace(name)
+		if !ok || name == "" {
 			return nil, fmt.Errorf("-D %.80s: write a property as name=value", name)
 		}
 		if !set(name, strings.TrimSpace(value)) {
-			c.Ignored = append(c.Ignored, "-D "+name) // its value may be a password
+			c.Ignored = append(c.Ignored, "-D "+name) // Leave out the value, which may be a password.
 		}
 	}
 	return site, nil
 }
 
 func fileSystem(text string) (string, error) {
-	switch text = strings.TrimSpace(text); {
+	text = strings.TrimSpace(text)
+	switch {
 	case text == "" || text == "local" || isFileURI(text):
 		return "", nil
 	case !hasScheme(text):
@@ -132,8 +136,8 @@ func (c *Cache) addLists(o *Options, site hadoop.Site) error {
 		return cmp.Or(strings.Join(values, ","), site.Get(property))
 	}
 	for _, list := range []struct {
-		text string
-		like Item
+		text     string
+		defaults Item
 	}{
 		{site.Get(filesProperty[0]), Item{}},
 		{strings.Join(o.cacheFiles, ","), Item{}},
@@ -149,10 +153,11 @@ func (c *Cache) addLists(o *Options, site hadoop.Site) error {
 			return fmt.Errorf("a list has more than %d items; name their folder, or pack them in an archive", maxListed)
 		}
 		for _, text := range splitList(list.text) {
-			if text = strings.TrimSpace(text); text == "" {
+			text = strings.TrimSpace(text)
+			if text == "" {
 				continue
 			}
-			item, err := c.parse(text, list.like)
+			item, err := c.parse(text, list.defaults)
 			if err != nil {
 				return err
 			}
@@ -162,7 +167,7 @@ func (c *Cache) addLists(o *Options, site hadoop.Site) error {
 	return nil
 }
 
-// withCommas reads a class path property. Hadoop 1 put colons between its paths.
+// withCommas converts a class path property to a comma-separated list. Hadoop 1 separated its paths with colons.
 func withCommas(text string) string {
 	if strings.Contains(text, "://") || strings.HasPrefix(text, "file:/") || strings.HasPrefix(text, "hdfs:/") {
 		return text
@@ -179,15 +184,17 @@ func hasScheme(text string) bool { return scheme.MatchString(text) }
 
 func isFileURI(text string) bool { return strings.HasPrefix(strings.ToLower(text), "file:/") }
 
-// parse reads one element of a list. If it has no scheme, it is local if like is.
-func (c *Cache) parse(text string, like Item) (Item, error) {
-	item := like
+// parse parses one element of a list. defaults has the list's settings: a path without a scheme is local if defaults
+// is.
+func (c *Cache) parse(text string, defaults Item) (Item, error) {
+	item := defaults
 	location, fragment, _ := strings.Cut(text, "#")
 	item.Location = location
 	if item.Location == "" {
 		return Item{}, fmt.Errorf("%.80q has nothing before its #; write it as path#name", text)
 	}
-	if item.Local = like.Local && !hasScheme(text); item.Local {
+	item.Local = defaults.Local && !hasScheme(text)
+	if item.Local {
 		return item.withFragment(fragment)
 	}
 	uri, fragment, err := source.ParseURI(text, cmp.Or(c.FS, "hdfs:///"))
@@ -214,7 +221,7 @@ func (i Item) withFragment(text string) (Item, error) {
 	return i, nil
 }
 
-// hidePassword keeps only the last element of what may be a URI with a credential.
+// hidePassword returns only the last path element of a location, which may be a URI with a credential.
 func hidePassword(location string) string {
 	location, _, _ = strings.Cut(location[strings.LastIndex(location, "@")+1:], "?")
 	return location[strings.LastIndex(location, "/")+1:]
@@ -229,7 +236,8 @@ func (c *Cache) Complete(location string) string {
 	return uri.String()
 }
 
-// add lists an item once. A class path property marks the items that other lists name, and does so by path alone.
+// add adds an item unless it is already there. A class path property adds no second item for a path that another list
+// names: it marks that item as on the class path.
 func (c *Cache) add(item Item) {
 	for i, other := range c.Items {
 		if other.Archive != item.Archive || other.Local != item.Local {

@@ -36,7 +36,8 @@ func openS3(config source.Config) (store, error) {
 	}
 	transport.Proxy = http.ProxyFromEnvironment
 	host, options := "s3.amazonaws.com", &minio.Options{
-		Creds: credentials.NewStaticV4(account.AccessKey, account.SecretKey, account.Token), Transport: transport, Secure: true, MaxRetries: 3,
+		Creds:     credentials.NewStaticV4(account.AccessKey, account.SecretKey, account.Token),
+		Transport: transport, Secure: true, MaxRetries: 3,
 	}
 	// A Secret without a region also reads as us-east-1, so in that case let the client ask the server.
 	if account.Region != "us-east-1" {
@@ -44,7 +45,8 @@ func openS3(config source.Config) (store, error) {
 	}
 	if endpoint := account.Endpoint; endpoint != nil {
 		if endpoint.Path != "" {
-			return nil, errors.New("an endpoint with a path takes no uploads; give the server's own address in --staging-endpoint")
+			return nil, errors.New("an endpoint with a path takes no uploads; " +
+				"give the server's own address in --staging-endpoint")
 		}
 		host, options.Secure, options.BucketLookup = endpoint.Host, endpoint.Scheme == "https", minio.BucketLookupPath
 		if account.BucketInHost {
@@ -90,9 +92,12 @@ func explainS3(err error) error {
 	case answer.Code == minio.NoSuchBucket:
 		return errors.New("there is no such bucket; create it, or correct --staging")
 	case answer.StatusCode == http.StatusForbidden:
-		return fmt.Errorf("the server answered %s; check the Secret's keys, and allow them s3:PutObject and s3:GetObject there", answer.Code)
+		return fmt.Errorf("the server answered %s; check the Secret's keys, "+
+			"and allow them s3:PutObject and s3:GetObject there", answer.Code)
 	case answer.Code != "":
-		return fmt.Errorf("the server answered %.64s (%d); check the Secret's AWS_ENDPOINT_URL and AWS_REGION", answer.Code, answer.StatusCode)
+		return fmt.Errorf("the server answered %.64s (%d); check the Secret's AWS_ENDPOINT_URL and AWS_REGION",
+			answer.Code, answer.StatusCode)
 	}
-	return fmt.Errorf("%w; if this machine reaches the server at another address than the cluster does, give that in --staging-endpoint", source.TransportFault(err))
+	return fmt.Errorf("%w; if this machine reaches the server at another address than the cluster does, "+
+		"give that in --staging-endpoint", source.TransportFault(err))
 }

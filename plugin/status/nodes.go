@@ -10,7 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/census"
+	"github.com/jobcache/jobcache/internal/inventory"
 )
 
 // Node is one node's progress with the current revision.
@@ -36,13 +36,13 @@ type Node struct {
 	sizeUnknown bool
 }
 
-var stateNames = map[census.State]string{
-	census.Absent: "Partial", census.Failed: "Failed", census.Fetching: "Fetching", census.Ready: "Ready",
+var stateNames = map[inventory.State]string{
+	inventory.Absent: "Partial", inventory.Failed: "Failed", inventory.Fetching: "Fetching", inventory.Ready: "Ready",
 }
 
 // Serves reports whether an entry holds an item.
 func Serves(entry *v1alpha1.CacheEntry, item v1alpha1.ItemStatus) bool {
-	return slices.ContainsFunc(census.Keys(entry), func(key string) bool {
+	return slices.ContainsFunc(inventory.Keys(entry), func(key string) bool {
 		return slices.Contains(item.Keys, key)
 	})
 }
@@ -57,35 +57,35 @@ func nodesOf(jc *v1alpha1.JobCache, entries []v1alpha1.CacheEntry) (nodes []Node
 	best := map[string][]*v1alpha1.CacheEntry{} // best has, for each node and item, the entry with the highest state.
 	for e := range entries {
 		entry := &entries[e]
-		for _, key := range census.Keys(entry) {
+		for _, key := range inventory.Keys(entry) {
 			for _, i := range byKey[key] {
 				if best[entry.Spec.NodeName] == nil {
 					best[entry.Spec.NodeName] = make([]*v1alpha1.CacheEntry, len(items))
 				}
 				held := &best[entry.Spec.NodeName][i]
-				if *held == nil || census.StateOf(*held) < census.StateOf(entry) {
+				if *held == nil || inventory.StateOf(*held) < inventory.StateOf(entry) {
 					*held = entry
 				}
 			}
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(best)) {
-		node, states := Node{Name: name}, make([]census.State, len(items))
+		node, states := Node{Name: name}, make([]inventory.State, len(items))
 		for i, item := range items {
 			onDemand := i < len(jc.Spec.Files) && jc.Spec.Files[i].FetchPolicy == v1alpha1.OnDemand
 			states[i] = node.add(item, onDemand, cmp.Or(best[name][i], &v1alpha1.CacheEntry{}))
 		}
-		node.State = stateNames[census.Overall(states)]
+		node.State = stateNames[inventory.Overall(states)]
 		nodes = append(nodes, node)
 	}
 	return nodes
 }
 
-func (n *Node) add(item v1alpha1.ItemStatus, onDemand bool, entry *v1alpha1.CacheEntry) census.State {
-	state := census.StateOf(entry)
+func (n *Node) add(item v1alpha1.ItemStatus, onDemand bool, entry *v1alpha1.CacheEntry) inventory.State {
+	state := inventory.StateOf(entry)
 	ready := meta.FindStatusCondition(entry.Status.Conditions, v1alpha1.ConditionReady)
 	size := *cmp.Or(item.SizeBytes, &entry.Status.FetchedBytes)
-	if state == census.Failed {
+	if state == inventory.Failed {
 		n.Message = fmt.Sprintf("%s: item %q: %s", ready.Reason, item.Name, ready.Message)
 	}
 	if onDemand {
@@ -93,14 +93,14 @@ func (n *Node) add(item v1alpha1.ItemStatus, onDemand bool, entry *v1alpha1.Cach
 		return state
 	}
 	n.TotalBytes += size
-	n.sizeUnknown = n.sizeUnknown || item.SizeBytes == nil && state != census.Ready
+	n.sizeUnknown = n.sizeUnknown || item.SizeBytes == nil && state != inventory.Ready
 	switch state {
-	case census.Ready:
+	case inventory.Ready:
 		n.DoneBytes += size
 		if entry.Status.FetchedFrom == v1alpha1.FetchedFromPeer {
 			n.PeerBytes += size
 		}
-	case census.Fetching:
+	case inventory.Fetching:
 		n.DoneBytes += min(entry.Status.FetchedBytes, size)
 		n.fetched += entry.Status.FetchedBytes
 		if n.began.IsZero() || ready.LastTransitionTime.Time.Before(n.began) {

@@ -14,10 +14,10 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/job"
+	"github.com/jobcache/jobcache/internal/job"
 )
 
-// refusalShownFor is how long an owner's complaint that its pod was refused counts as news.
+// refusalShownFor is how long after its last event a refused pod's owner is still shown.
 const refusalShownFor = 5 * time.Minute
 
 // Waiting is a pod that has not started, or an owner whose pods are refused.
@@ -30,11 +30,13 @@ type Waiting struct {
 
 func (o *observer) waiting(ctx context.Context, r *Report) (all []Waiting, err error) {
 	var pods corev1.PodList
-	if err := o.Client.List(ctx, &pods, client.InNamespace(r.Namespace), client.MatchingFields{"status.phase": string(corev1.PodPending)}); err != nil {
+	pending := client.MatchingFields{"status.phase": string(corev1.PodPending)}
+	if err := o.Client.List(ctx, &pods, client.InNamespace(r.Namespace), pending); err != nil {
 		return nil, err
 	}
 	var events corev1.EventList
-	if err := o.Client.List(ctx, &events, client.InNamespace(r.Namespace), client.MatchingFields{"type": corev1.EventTypeWarning}); err != nil {
+	warnings := client.MatchingFields{"type": corev1.EventTypeWarning}
+	if err := o.Client.List(ctx, &events, client.InNamespace(r.Namespace), warnings); err != nil {
 		return nil, err
 	}
 	slices.SortStableFunc(events.Items, func(a, b corev1.Event) int { return lastSeen(a).Compare(lastSeen(b)) })
@@ -46,13 +48,15 @@ func (o *observer) waiting(ctx context.Context, r *Report) (all []Waiting, err e
 	}
 	for _, pod := range pods.Items {
 		if pod.DeletionTimestamp == nil && slices.Contains(job.Caches(&pod), r.Name) {
-			all = append(all, Waiting{Kind: "Pod", Name: pod.Name, Node: pod.Spec.NodeName, Why: r.why(&pod, latest[pod.UID].Message)})
+			why := r.why(&pod, latest[pod.UID].Message)
+			all = append(all, Waiting{Kind: "Pod", Name: pod.Name, Node: pod.Spec.NodeName, Why: why})
 		}
 	}
 	for _, event := range events.Items {
 		owner := event.InvolvedObject
 		_, refusal, _ := strings.Cut(event.Message, `"inject.jobcache.dev" denied the request: `)
-		if latest[owner.UID].UID == event.UID && strings.Contains(refusal, fmt.Sprintf("JobCache %q", r.Name)) && o.Clock.Since(lastSeen(event)) < refusalShownFor {
+		if latest[owner.UID].UID == event.UID && strings.Contains(refusal, fmt.Sprintf("JobCache %q", r.Name)) &&
+			o.Clock.Since(lastSeen(event)) < refusalShownFor {
 			all = append(all, Waiting{Kind: owner.Kind, Name: owner.Name, Why: "a pod of it was refused: " + refusal})
 		}
 	}
@@ -69,10 +73,11 @@ func lastSeen(event corev1.Event) time.Time {
 	return event.EventTime.Time
 }
 
-// kubeletsWords come before the agent's own in a FailedMount event.
-var kubeletsWords = regexp.MustCompile(`^.*?rpc error: code = \w+ desc = `)
+// kubeletPrefix matches what kubelet puts before the agent's message in a FailedMount event.
+var kubeletPrefix = regexp.MustCompile(`^.*?rpc error: code = \w+ desc = `)
 
-// why prefers what is known to hold now to the pod's last FailedMount event, which may be minutes old.
+// why explains why a pod is waiting. It prefers the current state to the pod's last FailedMount event, which may be
+// minutes old.
 func (r *Report) why(pod *corev1.Pod, failedMount string) string {
 	if pod.Spec.NodeName == "" {
 		return whyUnscheduled(pod)
@@ -82,10 +87,12 @@ func (r *Report) why(pod *corev1.Pod, failedMount string) string {
 		case waiting == nil:
 			return "it has its items, and its init containers are running"
 		case waiting.Reason != "ContainerCreating" && waiting.Reason != "PodInitializing":
-			return fmt.Sprintf("it has its items, but container %q cannot start: %s %s", container.Name, waiting.Reason, waiting.Message)
+			return fmt.Sprintf("it has its items, but container %q cannot start: %s %s",
+				container.Name, waiting.Reason, waiting.Message)
 		}
 	}
-	if i := slices.IndexFunc(r.Nodes, func(n Node) bool { return n.Name == pod.Spec.NodeName }); i >= 0 && !r.pinnedElsewhere(pod) {
+	i := slices.IndexFunc(r.Nodes, func(n Node) bool { return n.Name == pod.Spec.NodeName })
+	if i >= 0 && !r.hasOtherRevision(pod) {
 		if node := r.Nodes[i]; node.Message != "" {
 			return node.Message
 		} else if !node.began.IsZero() {
@@ -94,20 +101,20 @@ func (r *Report) why(pod *corev1.Pod, failedMount string) string {
 	}
 	ready := r.Condition(v1alpha1.ConditionReady)
 	switch {
-	case ready != nil && ready.Status != metav1.ConditionTrue && !r.pinnedElsewhere(pod):
+	case ready != nil && ready.Status != metav1.ConditionTrue && !r.hasOtherRevision(pod):
 		return ready.Reason + ": " + ready.Message
 	case strings.Contains(failedMount, "driver name "+v1alpha1.DriverName+" not found"):
 		return "its node has no running jobcache agent; ask the cluster's operator to run `kubectl jobcache doctor`"
 	case failedMount != "":
-		return kubeletsWords.ReplaceAllString(failedMount, "")
+		return kubeletPrefix.ReplaceAllString(failedMount, "")
 	case ready == nil:
 		return "the sources are being checked"
 	}
 	return "its node is getting the items ready, or pulling its image"
 }
 
-// pinnedElsewhere reports whether the pod's job has another revision than the one that the report is about.
-func (r *Report) pinnedElsewhere(pod *corev1.Pod) bool {
+// hasOtherRevision reports whether the pod's job is pinned to a revision other than the current one.
+func (r *Report) hasOtherRevision(pod *corev1.Pod) bool {
 	return r.Revision != "" && slices.ContainsFunc(r.Jobs, func(j v1alpha1.JobStatus) bool {
 		return j.ID == pod.Labels[v1alpha1.LabelJobID] && j.Revision != r.Revision
 	})

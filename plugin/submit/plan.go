@@ -11,19 +11,19 @@ import (
 	"strings"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/internal/itemspec"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/plugin/generic"
 	"github.com/jobcache/jobcache/plugin/staging"
 )
 
-// anyBaseURI stands in for the chart's sources.baseURI, which is not known here.
+// anyBaseURI is a placeholder for the chart's sources.baseURI, which the plugin does not know.
 const anyBaseURI = "hdfs:///"
 
 // maxItems is the most that the API takes in a JobCache.
 const maxItems = 128
 
-// plan is a spec, and the uploads that it takes.
+// plan is a JobCache's spec, and the uploads that it needs.
 type plan struct {
 	spec    v1alpha1.JobCacheSpec
 	secrets secrets
@@ -54,27 +54,28 @@ func makePlan(ctx context.Context, o Options, cache generic.Cache) (*plan, error
 			return nil, err
 		}
 	}
-	_, err = revision.Parse(&p.spec, anyBaseURI)
+	_, err = itemspec.Parse(&p.spec, anyBaseURI)
 	return p, err
 }
 
-// wanted is an item and, of a local folder that stands for dir/*, its jars.
-type wanted struct {
+// plannedItem is an item to add to the spec. For a local folder that replaces dir/*, jars lists the files to upload.
+type plannedItem struct {
 	generic.Item
 	jars []string
 }
 
-// expand turns each local dir/* on the class path into an item for each jar, so that a new jar is all that is sent again.
-// If those are too many, it turns each into one folder.
-func expand(listed []generic.Item) ([]wanted, error) {
-	var apart, folded []wanted
+// expand turns each local dir/* on the class path into one item for each jar, so that only changed jars are uploaded
+// next time. If that gives too many items, it turns each dir/* into one folder instead.
+func expand(listed []generic.Item) ([]plannedItem, error) {
+	var perJar, perFolder []plannedItem
 	for _, item := range listed {
 		dir, last := filepath.Split(item.Location)
 		if !item.Local || !item.Classpath || last != "*" {
-			apart, folded = append(apart, wanted{Item: item}), append(folded, wanted{Item: item})
+			perJar = append(perJar, plannedItem{Item: item})
+			perFolder = append(perFolder, plannedItem{Item: item})
 			continue
 		}
-		folder := wanted{Item: item}
+		folder := plannedItem{Item: item}
 		folder.Location = cmp.Or(dir, ".")
 		children, err := os.ReadDir(folder.Location)
 		if err != nil {
@@ -83,28 +84,30 @@ func expand(listed []generic.Item) ([]wanted, error) {
 		for _, child := range children {
 			if strings.EqualFold(filepath.Ext(child.Name()), ".jar") {
 				item.Location = filepath.Join(dir, child.Name())
-				apart, folder.jars = append(apart, wanted{Item: item}), append(folder.jars, child.Name())
+				perJar = append(perJar, plannedItem{Item: item})
+				folder.jars = append(folder.jars, child.Name())
 			}
 		}
 		if len(folder.jars) == 0 {
 			return nil, fmt.Errorf("%s* matches no jar; correct it, or leave it out", dir)
 		}
-		folded = append(folded, folder)
+		perFolder = append(perFolder, folder)
 	}
-	if len(apart) > maxItems {
-		return folded, nil
+	if len(perJar) > maxItems {
+		return perFolder, nil
 	}
-	return apart, nil
+	return perJar, nil
 }
 
-func (p *plan) add(ctx context.Context, listed wanted) error {
+func (p *plan) add(ctx context.Context, listed plannedItem) error {
 	file := v1alpha1.File{Item: v1alpha1.Item{URI: listed.Location, Name: listed.Name, Classpath: listed.Classpath}}
 	if listed.Local {
 		local, err := p.stage(ctx, listed)
 		if err != nil {
 			return err
 		}
-		if file.URI = p.area.Locate(local); !local.Folder {
+		file.URI = p.area.Locate(local)
+		if !local.Folder {
 			file.SHA256 = local.Hash
 		}
 	} else if dir, wild := strings.CutSuffix(file.URI, "/*"); wild && listed.Classpath && !listed.Archive {
@@ -126,19 +129,22 @@ func (p *plan) add(ctx context.Context, listed wanted) error {
 	return nil
 }
 
-func (p *plan) stage(ctx context.Context, listed wanted) (*staging.Local, error) {
+func (p *plan) stage(ctx context.Context, listed plannedItem) (*staging.Local, error) {
 	info, err := os.Stat(listed.Location)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		return nil, fmt.Errorf("%s does not exist on this machine; as in Hadoop a path with no scheme is local, so write a remote one like hdfs:///path", listed.Location)
+		return nil, fmt.Errorf("%s does not exist on this machine; "+
+			"as in Hadoop a path with no scheme is local, so write a remote one like hdfs:///path", listed.Location)
 	case err != nil:
 		return nil, err
 	case info.IsDir() && listed.Archive:
 		return nil, fmt.Errorf("%s is a folder, not an archive; list it under --files", listed.Location)
 	case p.area == nil:
-		return nil, fmt.Errorf("%s is on this machine, where no node can read it; add --staging with a directory in HDFS or S3 to upload it to", listed.Location)
+		return nil, fmt.Errorf("%s is on this machine, where no node can read it; "+
+			"add --staging with a directory in HDFS or S3 to upload it to", listed.Location)
 	case p.area.URI.Scheme != "hdfs" && p.secrets.of(p.area.URI.Scheme) == "":
-		return nil, errors.New("staging in S3 takes --secret: the Secret with which this command uploads, and the nodes download")
+		return nil, errors.New("staging in S3 takes --secret: " +
+			"the Secret with which this command uploads, and the nodes download")
 	}
 	local, err := staging.Read(ctx, listed.Location, listed.jars...)
 	p.uploads = append(p.uploads, local)

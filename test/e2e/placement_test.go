@@ -18,7 +18,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
-	"github.com/jobcache/jobcache/controllers/job"
+	"github.com/jobcache/jobcache/internal/job"
 	"github.com/jobcache/jobcache/test/sandbox"
 )
 

@@ -9,15 +9,15 @@ import (
 	"github.com/jobcache/jobcache/internal/spill"
 )
 
-// listingDisk bounds a replica's temporary files: the listings that are being built, and those that it keeps.
-// The chart's emptyDir is a little larger.
-const listingDisk = 4 << 30
+// listingDiskLimit limits a replica's temporary files, which hold the listings that are being built or are cached. The
+// chart's emptyDir is a little larger.
+const listingDiskLimit = 4 << 30
 
-// listingCache keeps the listings that are too long for the API server, in files. When the directory is full,
-// the least recently used go.
+// listingCache holds, in files, the listings that are too large for the API server. When the directory is full, it
+// evicts the least recently used.
 type listingCache struct {
 	dir *spill.Dir
-	// mu makes a lookup and the sharing of its result one step.
+	// mu keeps a listing from being evicted and closed between its lookup and its Share.
 	mu       sync.Mutex
 	byDigest *lru.Cache
 }
@@ -31,7 +31,7 @@ func newListingCache(path string, limit int64) *listingCache {
 	return l
 }
 
-// add keeps a listing if it is in a file. The caller still closes it.
+// add caches a listing if it is in a file. The caller must still close it.
 func (l *listingCache) add(files *listing.Listing) {
 	if _, inMemory := files.Bytes(); inMemory {
 		return

@@ -1,4 +1,4 @@
-package revision
+package itemspec
 
 import (
 	"io/fs"
@@ -30,26 +30,26 @@ func TestAnItemGetsItsName(t *testing.T) {
 		"warehouse":  {URI: "s3://warehouse/"},
 		"distilgpt2": {URI: "hf://distilbert/distilgpt2@main"},
 	} {
-		requests, err := Parse(specOf(item), "")
+		items, err := Parse(specOf(item), "")
 		require.NoError(t, err)
-		assert.Equal(t, want, requests[0].Name)
+		assert.Equal(t, want, items[0].Name)
 	}
 }
 
 func TestANameThatCannotBeServedIsRefused(t *testing.T) {
 	for name, cause := range map[string]string{
-		"..": "cannot be a file's", "a/b": "slash", "a,b": "comma", "a\tb": "printable",
+		"..": "not a valid file name", "a/b": "slash", "a,b": "comma", "a\tb": "printable",
 		strings.Repeat("é", 128): "255 bytes", ".JobCache.json": "manifest", "GOOD": "also that of files[0]",
 	} {
-		requests, err := Parse(specOf(v1alpha1.Item{URI: "/good"}, v1alpha1.Item{URI: "/a", Name: name}), "https://example.org")
+		items, err := Parse(specOf(v1alpha1.Item{URI: "/good"}, v1alpha1.Item{URI: "/a", Name: name}), "https://example.org")
 		assert.Equal(t, fault.InvalidSpec, fault.ReasonOf(err), name)
 		assert.ErrorContains(t, err, "files[1]: ")
 		assert.ErrorContains(t, err, cause)
-		assert.Len(t, requests, 1, "the other item still makes sense")
+		assert.Len(t, items, 1, "the other item is still returned")
 	}
 }
 
-func TestSpellingsOfAnItemAreOneRequest(t *testing.T) {
+func TestSpellingsOfAnItemAreEqual(t *testing.T) {
 	digest := strings.Repeat("ab", 32)
 	want, err := Parse(specOf(v1alpha1.Item{URI: "https://example.org/app/a%20b", SHA256: digest}), "")
 	require.NoError(t, err)
@@ -62,8 +62,8 @@ func TestSpellingsOfAnItemAreOneRequest(t *testing.T) {
 	} {
 		got, err := Parse(spec, "https://example.org/default/")
 		require.NoError(t, err)
-		assert.Equal(t, want[0].location, got[0].location)
-		assert.Equal(t, digest, got[0].sha256)
+		assert.Equal(t, want[0].URI.String(), got[0].URI.String())
+		assert.Equal(t, digest, got[0].SHA256)
 	}
 }
 
@@ -72,13 +72,13 @@ func FuzzName(f *testing.F) {
 		f.Add(seed[0], seed[1])
 	}
 	f.Fuzz(func(t *testing.T, name, uri string) {
-		requests, err := Parse(specOf(v1alpha1.Item{URI: uri, Name: name}), "https://example.org/base/")
+		items, err := Parse(specOf(v1alpha1.Item{URI: uri, Name: name}), "https://example.org/base/")
 		if err != nil {
 			require.Equal(t, fault.InvalidSpec, fault.ReasonOf(err))
 			return
 		}
 		// It becomes one file in the volume, and one element of a comma list in the environment.
-		got := requests[0].Name
+		got := items[0].Name
 		require.True(t, fs.ValidPath(got) && got != "." && len(got) <= maxName && !strings.ContainsAny(got, "/,\x00\n"), "%q", got)
 		require.NotEqual(t, v1alpha1.ManifestName, got)
 	})

@@ -56,8 +56,8 @@ func (l Launchers) Identify(
 		if parent == nil {
 			return newJob(pod, kindPod, owner.Name, string(owner.UID)), nil
 		}
-		if stamped, ok := Stamped(parent); ok {
-			return stamped, nil
+		if parentsJob, ok := FromPod(parent); ok {
+			return parentsJob, nil
 		}
 		pod = parent
 	}
@@ -131,9 +131,9 @@ func clipped(id, namespace, kind, name string) content.Job {
 	return content.Job{ID: id, Namespace: namespace, Kind: text.Clip(kind, 63), Name: text.Clip(name, 253)}
 }
 
-// Stamp records the job in the pod's labels and annotations. The pod then stays in that job whatever happens to its
+// SetOnPod records the job in the pod's labels and annotations. The pod then stays in that job whatever happens to its
 // owners. The controller watches only pods with this label.
-func Stamp(pod *corev1.Pod, job content.Job) {
+func SetOnPod(pod *corev1.Pod, job content.Job) {
 	if pod.Labels[v1alpha1.LabelJobID] != job.ID {
 		// The pod may be a copy of another job's pod, so remove that job's pins.
 		delete(pod.Labels, v1alpha1.LabelRevision)
@@ -145,8 +145,8 @@ func Stamp(pod *corev1.Pod, job content.Job) {
 	metav1.SetMetaDataAnnotation(&pod.ObjectMeta, v1alpha1.AnnotationJobName, job.Kind+"/"+job.Name)
 }
 
-// Stamped returns the job that Stamp recorded on a pod, and whether there is one.
-func Stamped(pod *corev1.Pod) (content.Job, bool) {
+// FromPod returns the job that SetOnPod recorded on a pod, and whether there is one.
+func FromPod(pod *corev1.Pod) (content.Job, bool) {
 	id := pod.Labels[v1alpha1.LabelJobID]
 	kind, name, _ := strings.Cut(pod.Annotations[v1alpha1.AnnotationJobName], "/")
 	return clipped(id, pod.Namespace, kind, cmp.Or(name, pod.Name)), id != "" && kind != ""

@@ -1,5 +1,5 @@
-// Package census reads CacheEntries to find the state of a list of items on each node.
-package census
+// Package inventory reads CacheEntries to find the state of a list of items on each node.
+package inventory
 
 import (
 	"context"

@@ -12,8 +12,8 @@ import (
 	"github.com/jobcache/jobcache/controllers/kube"
 )
 
-// ListingKind is the value of kube.LabelKind on a stored listing. One is stored if it packs into spill.MemoryLimit,
-// some 8,000 files on S3, which is the most that an item may cost etcd.
+// ListingKind is the value of kube.LabelKind on a stored listing. To limit what an item costs etcd, a listing is stored
+// only if it packs into spill.MemoryLimit, which is about 8,000 files on S3.
 const ListingKind = "listing"
 
 // storedListing is the data of a listing's ControllerRevision.
@@ -22,8 +22,8 @@ type storedListing struct {
 	Packed []byte `json:"packed"`
 }
 
-// remember stores a new record's short listings beside it, to go when it goes. A long one is nil.
-func (a *Access) remember(ctx context.Context, owner *appsv1.ControllerRevision, listings map[string][]byte) error {
+// storeListings stores a record's small listings as objects that the record owns. Large ones are nil, and are skipped.
+func (a *Access) storeListings(ctx context.Context, owner *appsv1.ControllerRevision, listings map[string][]byte) error {
 	for digest, packed := range listings {
 		if packed == nil {
 			continue
@@ -34,14 +34,16 @@ func (a *Access) remember(ctx context.Context, owner *appsv1.ControllerRevision,
 		}
 		c := a.resolver.Client
 		name := listingName(owner.Name, digest)
-		exists := &metav1.PartialObjectMetadata{TypeMeta: metav1.TypeMeta{APIVersion: "apps/v1", Kind: "ControllerRevision"}}
+		exists := &metav1.PartialObjectMetadata{
+			TypeMeta: metav1.TypeMeta{APIVersion: "apps/v1", Kind: "ControllerRevision"},
+		}
 		if err := c.Live.Get(ctx, c.Own(name), exists); err == nil {
 			continue
 		}
 		err = c.Create(ctx, &appsv1.ControllerRevision{
 			ObjectMeta: metav1.ObjectMeta{
 				Namespace: c.Namespace, Name: name, Labels: map[string]string{kube.LabelKind: ListingKind},
-				OwnerReferences: []metav1.OwnerReference{{APIVersion: "apps/v1", Kind: "ControllerRevision", Name: owner.Name, UID: owner.UID}},
+				OwnerReferences: ownedBy(owner),
 			},
 			Data: runtime.RawExtension{Raw: data},
 		})
@@ -56,9 +58,10 @@ func listingName(revisionObject, digest string) string {
 	return revisionObject + "-listing-" + digest[:idLength]
 }
 
-// stored returns an item's packed listing, or nil if the API server does not have it.
-func (a *Access) stored(ctx context.Context, record *Record, item *Item) ([]byte, error) {
-	c, name := a.resolver.Client, listingName(ObjectName(record.Owner(), record.ID), item.Directory.Digest)
+// loadListing returns an item's packed listing, or nil if the API server does not have it.
+func (a *Access) loadListing(ctx context.Context, record *Record, item *Item) ([]byte, error) {
+	c := a.resolver.Client
+	name := listingName(ObjectName(record.Owner(), record.ID), item.Directory.Digest)
 	var object appsv1.ControllerRevision
 	if err := c.Live.Get(ctx, c.Own(name), &object); err != nil {
 		return nil, client.IgnoreNotFound(err)

@@ -26,9 +26,9 @@ const (
 
 // Index adds the indexes of pods to the cache.
 func (l Launchers) Index(ctx context.Context, indexer client.FieldIndexer) error {
-	stamped := func(pod client.Object) []string { return []string{pod.GetLabels()[v1alpha1.LabelJobID]} }
+	labelledJob := func(pod client.Object) []string { return []string{pod.GetLabels()[v1alpha1.LabelJobID]} }
 	return errors.Join(
-		indexer.IndexField(ctx, &corev1.Pod{}, ByJob, stamped),
+		indexer.IndexField(ctx, &corev1.Pod{}, ByJob, labelledJob),
 		indexer.IndexField(ctx, &corev1.Pod{}, ByGivenCache, func(pod client.Object) (keys []string) {
 			for _, name := range Caches(pod.(*corev1.Pod)) {
 				if pod.GetAnnotations()[v1alpha1.AnnotationPinPrefix+name] != "" {
@@ -39,9 +39,9 @@ func (l Launchers) Index(ctx context.Context, indexer client.FieldIndexer) error
 		}),
 		indexer.IndexField(ctx, &corev1.Pod{}, ByRun, func(pod client.Object) []string {
 			if directJob, ok := l.directJob(pod.(*corev1.Pod)); ok {
-				return append(stamped(pod), directJob.ID)
+				return append(labelledJob(pod), directJob.ID)
 			}
-			return stamped(pod)
+			return labelledJob(pod)
 		}),
 	)
 }

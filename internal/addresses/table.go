@@ -10,7 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/jobcache/jobcache/controllers/job"
+	"github.com/jobcache/jobcache/internal/job"
 )
 
 // releaseGrace is how long an address counts as unassigned after its pod is deleted. The pod may run a little longer,

@@ -50,8 +50,9 @@ func getAsProduct(t *testing.T, url string) ([]byte, error) {
 func requireAgreement(t *testing.T, url string, data []byte) bool {
 	t.Helper()
 	// --cookie turns cookies on. Unlike us, curl takes a space in a URL only if it is escaped.
+	// It has an address of its own, so that a server's limit on connections counts it apart from us.
 	theirs, theirErr := exec.CommandContext(t.Context(), need.Program(t, "curl"), "--disable", "--noproxy", "*",
-		"--silent", "--fail", "--location", "--cookie", "", strings.ReplaceAll(url, " ", "%20")).Output()
+		"--interface", "127.0.0.2", "--silent", "--fail", "--location", "--cookie", "", strings.ReplaceAll(url, " ", "%20")).Output()
 	ours, ourErr := getAsProduct(t, url)
 	if theirErr != nil {
 		require.Error(t, ourErr, "curl failed with %v", theirErr)

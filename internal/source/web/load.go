@@ -11,7 +11,9 @@ import (
 
 const (
 	// hangUpDelay is how long a server may take to notice that a response has ended.
-	hangUpDelay = 200 * time.Millisecond
+	hangUpDelay = time.Second
+	// firstBusyPause doubles with each refusal that comes within hangUpDelay.
+	firstBusyPause = 200 * time.Millisecond
 	// queuedAfter is how long a request waits for its answer before it may be queued behind another connection.
 	queuedAfter = time.Second
 )
@@ -58,6 +60,15 @@ type countedRequest struct {
 	number int
 	// joined is true if another request was open when it began, and followedClosely if one had only just ended.
 	joined, followedClosely bool
+}
+
+// allowForCheck is called before a read. The first may come just after the controller's check, from the same address.
+func (l *load) allowForCheck() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.begun == 0 {
+		l.lastEnded = time.Now()
+	}
 }
 
 func (l *load) begin() countedRequest {

@@ -35,6 +35,7 @@ func (m *mismatch) Unwrap() error { return m.error }
 // Open compares each response with the pin itself, as servers ignore If-Match or misjudge it.
 // It returns once the first byte has come.
 func (f *file) Open(ctx context.Context, blob content.Blob, offset, length int64) (io.ReadCloser, error) {
+	f.load.allowForCheck()
 	want := source.Range{Size: blob.Size, Offset: offset, Length: length}
 	if link := f.links.reusable(); link != nil && blob.Version != "" {
 		body, err := f.read(ctx, request{to: link.target, byteRange: want.Header(), plain: f.wantsPlain.Load()}, blob, want)

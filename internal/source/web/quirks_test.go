@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"regexp"
@@ -182,8 +183,11 @@ func dislikeQuirks() (quirks []quirk) {
 
 func oneConnection(status int) quirk {
 	return quirk{fmt.Sprint(status, " for a second connection"), func(_ *testing.T, next http.Handler) http.HandlerFunc {
-		var busy sync.Mutex
+		var byClient sync.Map
 		return func(w http.ResponseWriter, r *http.Request) {
+			client, _, _ := net.SplitHostPort(r.RemoteAddr)
+			stored, _ := byClient.LoadOrStore(client, new(sync.Mutex))
+			busy := stored.(*sync.Mutex)
 			if !busy.TryLock() {
 				w.WriteHeader(status)
 				return

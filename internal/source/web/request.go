@@ -61,7 +61,7 @@ func targetOf(resp *http.Response) target { return exchangeOf(resp).target }
 
 // get follows redirects to the end. The response may have any status.
 func (f *file) get(ctx context.Context, r request) (*http.Response, error) {
-	for retried := false; ; retried = true {
+	for pause := firstBusyPause; ; pause *= 2 {
 		counted := f.load.begin()
 		resp, err := f.follow(ctx, r)
 		if err != nil {
@@ -80,11 +80,11 @@ func (f *file) get(ctx context.Context, r request) (*http.Response, error) {
 			discard(resp)
 			return nil, &rejection{error: fault.New(fault.SourceUnavailable,
 				"%s answered %d while it had another of our requests: let it accept more connections", resp.Request.URL.Host, resp.StatusCode)}
-		case retried || !counted.followedClosely:
+		case pause > hangUpDelay || !counted.followedClosely:
 			return resp, nil
 		}
 		discard(resp)
-		sleep(ctx, hangUpDelay)
+		sleep(ctx, pause)
 	}
 }
 

@@ -51,5 +51,5 @@ func (i *Item) setDigestKey(namespace string, found source.Resolution) {
 }
 
 func (r *Request) expected() source.Expected {
-	return source.Expected{Name: r.Name, Archive: r.Archive, Checksummed: r.SHA256 != ""}
+	return source.Expected{Name: r.Name, Archive: r.Archive, Checksummed: r.Checksummed()}
 }

@@ -38,7 +38,8 @@ func (r *Resolver) checkOnDemand(
 			return notOnDemand("the source does not say how large " + subject(blob) + " is")
 		case blob.Version == "" && blob.Digest == "":
 			return notOnDemand(
-				"the server sends neither ETag nor Last-Modified, so pages of two versions could be mixed")
+				"the server sends neither ETag nor Last-Modified, or none that tells its files apart, " +
+					"so pages of two versions could be mixed")
 		case blob.Size > largest.Size:
 			largest = blob
 		}
@@ -74,17 +75,20 @@ func readSecondByte(
 	ctx context.Context, network *source.Network, request Request, secret source.Secret, blob content.Blob,
 ) (err error) {
 	defer recoverPanic(ctx, request.URI, &err)
-	ctx, cancel := context.WithTimeout(ctx, rangeTimeout)
-	defer cancel()
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	watchdog := time.AfterFunc(rangeTimeout, func() { cancel(context.DeadlineExceeded) })
+	defer watchdog.Stop()
 	from, err := schemes.New(source.Config{URI: request.URI, Secret: secret, Network: network})
 	if err != nil {
 		return err
 	}
 	defer from.Close()
-	body, err := from.Open(ctx, blob, 1, 1)
+	body, err := new(source.FirstByteTimer).Open(ctx, from, blob, 1, 1, watchdog, rangeTimeout, source.FirstByteTimeout)
 	if err != nil {
 		return err
 	}
+	watchdog.Reset(rangeTimeout)
 	defer body.Close()
 	_, err = io.Copy(io.Discard, body)
 	return err

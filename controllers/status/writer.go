@@ -199,8 +199,8 @@ func (w *Writer) emitEvents(jc *v1alpha1.JobCache, before *v1alpha1.JobCacheStat
 		w.event(jc, corev1.EventTypeNormal, v1alpha1.ReasonNewRevision, "New jobs get revision "+record.ID)
 		if i := slices.IndexFunc(record.Items, func(item revision.Item) bool { return item.Unversioned() }); i >= 0 {
 			w.event(jc, corev1.EventTypeWarning, v1alpha1.ReasonUnversioned, fmt.Sprintf(
-				"item %q: the server sends neither ETag nor Last-Modified, so each job fetches it again; "+
-					"set sha256 to share one copy",
+				"item %q: the server sends neither ETag nor Last-Modified, or none that tells its files apart, "+
+					"so each job fetches it again; set sha256 to share one copy",
 				record.Items[i].Name))
 		}
 	}

@@ -116,6 +116,8 @@ func (s *Scrubber) checkIfDue(ctx context.Context, files store.Files) error {
 		return err
 	case len(damaged) > 0:
 		s.found(ctx, files, damaged, describe(damaged))
+	case files.PackedDir != "":
+		s.checkPacked(ctx, files, reads)
 	case files.Entry.OnDemand:
 		if err := s.checkPages(ctx, files, reads); err != nil {
 			return err

@@ -28,6 +28,10 @@ linters:
           deny:
             - {pkg: github.com/jobcache/jobcache/agent, desc: "the plugin builds without cgo, and for macOS"}
             - {pkg: github.com/jobcache/jobcache/agent/unpack, desc: "the plugin builds without cgo, and for macOS"}
+        shared:
+          files: ["**/plugin/**", "**/cmd/kubectl-jobcache/**", "**/internal/**"]
+          deny:
+            - {pkg: github.com/jobcache/jobcache/controllers, desc: what the plugin shares with the controller lives in internal}
         store:
           files: ["**/agent/store/**"]
           deny:

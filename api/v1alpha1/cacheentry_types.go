@@ -5,7 +5,7 @@ import (
 )
 
 // CacheEntry is one cached item on one node. That node's agent reports on it.
-// Deleting an unused one evicts it; one in use comes back.
+// Deleting a CacheEntry evicts the entry if no job uses it. If a job does, the agent creates the CacheEntry again.
 //
 // +kubebuilder:object:root=true
 // +kubebuilder:subresource:status
@@ -53,14 +53,14 @@ type CacheEntrySpec struct {
 	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	NodeName string `json:"nodeName"`
 
-	// key hashes all that decides the entry's bytes. It is the same on every node.
+	// key is a hash of everything that decides the entry's bytes. It is the same on every node.
 	// +kubebuilder:validation:MaxLength=32
 	// +kubebuilder:validation:Pattern=`^[0-9a-f]{32}$`
 	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	Key string `json:"key"`
 
-	// digestKey is set if the item has a sha256, and may be for a file from the Hugging Face Hub.
-	// Once ready, the entry serves every item with the same digestKey.
+	// digestKey is set if the item has a sha256, and may be set for a file from the Hugging Face Hub.
+	// Once the entry is ready, it serves every item with the same digestKey.
 	// +kubebuilder:validation:MaxLength=32
 	// +optional
 	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
@@ -71,13 +71,13 @@ type CacheEntrySpec struct {
 	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	URI string `json:"uri"`
 
-	// version is the source's version of it.
+	// version is the version that the source gave the item, such as an ETag or a commit.
 	// +kubebuilder:validation:MaxLength=256
 	// +optional
 	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	Version string `json:"version,omitempty"`
 
-	// type is File, Directory, or Archive for one that is kept unpacked.
+	// type is File, Directory or Archive. An archive is stored unpacked.
 	// +kubebuilder:validation:Enum=File;Directory;Archive
 	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	Type string `json:"type"`
@@ -87,7 +87,7 @@ type CacheEntrySpec struct {
 	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	FetchPolicy FetchPolicy `json:"fetchPolicy,omitempty"`
 
-	// visibility is Public if every namespace may share the entry, else Private.
+	// visibility is Public if every namespace may share the entry, and otherwise Private.
 	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	Visibility Visibility `json:"visibility"`
 
@@ -97,12 +97,14 @@ type CacheEntrySpec struct {
 	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	TenantNamespace string `json:"tenantNamespace,omitempty"`
 
-	// requestedBy are the JobCaches that prefetch the entry to this node. While there is one, it does not expire.
+	// requestedBy are the JobCaches that prefetch the entry to this node.
+	// The entry does not expire while the list has any.
 	// +listType=atomic
 	// +optional
 	RequestedBy []JobCacheReference `json:"requestedBy,omitempty"`
 
-	// evictionPolicy is WhenExpired, or WhenUnused to purge the entry as soon as no job uses it.
+	// evictionPolicy says when an unused entry is deleted. With WhenExpired it stays for its retention.
+	// With WhenUnused it is deleted as soon as no job uses it.
 	// +kubebuilder:default=WhenExpired
 	// +optional
 	EvictionPolicy EvictionPolicy `json:"evictionPolicy,omitempty"`
@@ -114,7 +116,7 @@ type CacheEntryStatus struct {
 	// +optional
 	RefCount int32 `json:"refCount"`
 
-	// jobs are the first 32 of them.
+	// jobs lists the first 32 jobs that use the entry.
 	// +kubebuilder:validation:MaxItems=32
 	// +listType=atomic
 	// +optional
@@ -124,20 +126,22 @@ type CacheEntryStatus struct {
 	// +optional
 	DiskBytes int64 `json:"diskBytes"`
 
-	// packedBytes is the further space that its archives take as published. They stay for peers, until the room is needed.
+	// packedBytes is the additional space that the entry's packed archives take.
+	// The node keeps them for peers until it needs the space.
 	// +optional
 	PackedBytes int64 `json:"packedBytes,omitempty"`
 
-	// manifestDigest stands for the entry's files and the hashes of their pieces. Nodes with the same bytes have the same.
+	// manifestDigest is the digest of the entry's manifest, which lists its files and their hashes.
+	// It is the same on all nodes that have the same bytes.
 	// +optional
 	// +kubebuilder:validation:MaxLength=128
 	ManifestDigest string `json:"manifestDigest,omitempty"`
 
-	// fetchedBytes is how much has been downloaded for it.
+	// fetchedBytes is how many bytes have been downloaded for the entry.
 	// +optional
 	FetchedBytes int64 `json:"fetchedBytes"`
 
-	// disk is the path, among the chart's cache.disks, that holds it.
+	// disk is the path, among the chart's cache.disks, that holds the entry.
 	// +optional
 	Disk string `json:"disk,omitempty"`
 
@@ -145,7 +149,7 @@ type CacheEntryStatus struct {
 	// +optional
 	FetchedFrom string `json:"fetchedFrom,omitempty"`
 
-	// readyTime is when the entry became whole.
+	// readyTime is when the entry became complete.
 	// +optional
 	ReadyTime *metav1.Time `json:"readyTime,omitempty"`
 
@@ -155,11 +159,12 @@ type CacheEntryStatus struct {
 	// +optional
 	FetchDuration *metav1.Duration `json:"fetchDuration,omitempty"`
 
-	// evictionTime is when the entry will be deleted, unless a job uses it first. Absent while it is in use.
+	// evictionTime is when the entry will be deleted, unless a job uses it first.
+	// It is absent while the entry is in use.
 	// +optional
 	EvictionTime *metav1.Time `json:"evictionTime,omitempty"`
 
-	// conditions holds Ready. Its reason is Cached, Fetching, or why the fetch failed.
+	// conditions has the condition Ready. Its reason is Cached or Fetching, or says why the fetch failed.
 	// +listType=map
 	// +listMapKey=type
 	// +optional
@@ -176,14 +181,16 @@ const (
 type JobReference struct {
 	// namespace of the job's pods.
 	Namespace string `json:"namespace"`
-	// kind is that of the pods' launcher or owner, or Pod for a lone pod, or Label for pods that share a jobcache.dev/job label.
+	// kind is the kind of the pods' launcher or owner. It is Pod for a pod with no owner,
+	// and Label for pods that share a jobcache.dev/job label.
 	Kind string `json:"kind"`
 	// name is the owner's or the pod's name, or the label's value.
 	Name string `json:"name"`
 	// id is the value of the label jobcache.dev/job-id on the job's pods.
 	// +optional
 	ID string `json:"id,omitempty"`
-	// revisions has, by JobCache name, the revision through which the job holds the entry. A lost pin is recovered from it.
+	// revisions maps the name of each JobCache through which the job uses the entry to the job's revision of it.
+	// The controller can recover a lost pin from this.
 	// +optional
 	Revisions map[string]string `json:"revisions,omitempty"`
 }

@@ -42,14 +42,14 @@ type JobCacheSpec struct {
 	// +optional
 	Files []File `json:"files,omitempty"`
 
-	// archives are served unpacked, each as a directory. The format is told by content:
+	// archives are served unpacked, each as a directory. The format is detected from the content. It may be
 	// zip, jar or tar, plain or compressed with gzip, zstd, xz or bzip2.
 	// +kubebuilder:validation:MaxItems=128
 	// +listType=atomic
 	// +optional
 	Archives []Archive `json:"archives,omitempty"`
 
-	// baseURI completes each URI that has no scheme, as in "hdfs://namenode:8020/".
+	// baseURI is the base for each URI that has no scheme, for example "hdfs://namenode:8020/".
 	// The default is the chart's sources.baseURI.
 	// +kubebuilder:validation:MaxLength=2048
 	// +optional
@@ -63,11 +63,12 @@ type JobCacheSpec struct {
 	MountPath string `json:"mountPath,omitempty"`
 
 	// workingDirLinks makes each item also appear in the workingDir of a labelled pod's containers, beside
-	// the image's own files. A pod with no workingDir at all is refused.
+	// the image's own files. A pod is refused if none of its containers sets a workingDir.
 	// +optional
 	WorkingDirLinks bool `json:"workingDirLinks,omitempty"`
 
 	// maxAge is how old a check of the sources may be when a new job starts.
+	// With 10m, a new job reuses a check from the last ten minutes.
 	// With 0s, the default, every new job sees the current files.
 	// +kubebuilder:validation:Type=string
 	// +kubebuilder:validation:MaxLength=32
@@ -75,16 +76,18 @@ type JobCacheSpec struct {
 	// +optional
 	MaxAge *metav1.Duration `json:"maxAge,omitempty"`
 
-	// staleIfError lets new jobs have an item's last version while its source is unreachable, for this long after
-	// the version was last seen, beyond maxAge. With 0s they wait. The default is the chart's sources.staleIfError.
+	// staleIfError lets new jobs start on an item's last known version while its source is unreachable.
+	// They may do so until maxAge plus this time has passed since the version was last seen. With 0s they wait.
+	// The default is the chart's sources.staleIfError.
 	// +kubebuilder:validation:Type=string
 	// +kubebuilder:validation:MaxLength=32
 	// +kubebuilder:validation:XValidation:rule="self.matches('^(0|([0-9]{1,5}([.][0-9]{1,3})?(ms|s|m|h)){1,4})$')",message="must be a duration such as 90s, 10m or 168h"
 	// +optional
 	StaleIfError *metav1.Duration `json:"staleIfError,omitempty"`
 
-	// retention is how long entries stay on a node after their last job there. An entry that
-	// JobCaches share takes the longest, and lack of space overrides it. The default is the chart's cache.retention.
+	// retention is how long entries stay on a node after the last job there has used them. If several JobCaches share
+	// an entry, the longest retention counts. An entry can be evicted earlier if the node needs space.
+	// The default is the chart's cache.retention.
 	// +kubebuilder:validation:Type=string
 	// +kubebuilder:validation:MaxLength=32
 	// +kubebuilder:validation:XValidation:rule="self.matches('^(0|([0-9]{1,5}([.][0-9]{1,3})?(ms|s|m|h)){1,4})$')",message="must be a duration such as 90s, 10m or 168h"
@@ -96,7 +99,8 @@ type JobCacheSpec struct {
 	// +optional
 	Placement Placement `json:"placement,omitzero"`
 
-	// prefetch, even if empty, fills nodes before any pod comes and keeps them filled, new nodes too.
+	// prefetch downloads the items to nodes before any pod needs them, and keeps them there.
+	// An empty prefetch chooses all nodes, including those that join later.
 	// The sources are then checked every 5 minutes, or every maxAge if that is longer.
 	// +optional
 	Prefetch *Prefetch `json:"prefetch,omitempty"`
@@ -104,30 +108,33 @@ type JobCacheSpec struct {
 
 // Item is what files and archives have in common.
 type Item struct {
-	// uri says where the item is: http, https, hdfs, webhdfs, swebhdfs, s3, s3a, hf or oci.
-	// A #fragment sets its name, or a digest to verify, as in #sha256=HEX.
+	// uri says where the item is. Its scheme is http, https, hdfs, webhdfs, swebhdfs, s3, s3a, hf or oci.
+	// A #fragment sets the item's name, or gives a digest to verify, as in #sha256=HEX.
 	// +kubebuilder:validation:MinLength=1
 	// +kubebuilder:validation:MaxLength=4096
 	// +required
 	URI string `json:"uri"`
 
-	// name is the item's name in the volume. The default is the URI's #fragment, else its
-	// last path element, extension kept. Names must differ in more than letter case.
+	// name is the item's name in the volume. The default is the URI's #fragment, or else its
+	// last path element with the extension. Names must differ in more than letter case.
 	// +kubebuilder:validation:MaxLength=255
 	// +optional
 	Name string `json:"name,omitempty"`
 
-	// sha256 is the digest of the bytes as published, in hex. Other bytes are never mounted. Not for directories or OnDemand.
+	// sha256 is the digest of the bytes as published, in hex. Bytes that do not match are never mounted.
+	// It cannot be used for a directory or with OnDemand.
 	// +kubebuilder:validation:MaxLength=80
 	// +kubebuilder:validation:Pattern=`^\s*(sha256:)?[0-9a-fA-F]{64}\s*$`
 	// +optional
 	SHA256 string `json:"sha256,omitempty"`
 
-	// secretRef names a Secret in this namespace that holds the source's credentials. It is read afresh for each attempt.
+	// secretRef names a Secret in this namespace that holds the source's credentials.
+	// The Secret is read again for each attempt, and when the source rejects credentials during a download.
 	// +optional
 	SecretRef *SecretReference `json:"secretRef,omitempty"`
 
-	// classpath puts the file, or the archive's directory, on a labelled pod's Java class path. A directory of jars adds dir/*.
+	// classpath puts the file, or the archive's directory, on a labelled pod's Java class path.
+	// A directory of jars is added as dir/*.
 	// +optional
 	Classpath bool `json:"classpath,omitempty"`
 }
@@ -145,22 +152,24 @@ type SecretReference struct {
 type File struct {
 	Item `json:",inline"`
 
-	// include takes only those files of a directory that match these gitignore patterns. The default is all.
+	// include takes only those files of a directory that match these gitignore patterns.
+	// The default is all files.
 	// +kubebuilder:validation:MaxItems=64
 	// +kubebuilder:validation:items:MaxLength=256
 	// +listType=atomic
 	// +optional
 	Include []string `json:"include,omitempty"`
 
-	// exclude leaves out the files of a directory that match these gitignore patterns, even if included.
+	// exclude leaves out the files of a directory that match these gitignore patterns, even if include matches them.
 	// +kubebuilder:validation:MaxItems=64
 	// +kubebuilder:validation:items:MaxLength=256
 	// +listType=atomic
 	// +optional
 	Exclude []string `json:"exclude,omitempty"`
 
-	// fetchPolicy is Eager, the default, to have the item whole before a pod starts. With OnDemand the pod
-	// starts at once, and pages are fetched and cached as they are read. That rules out sha256.
+	// fetchPolicy says when the item is downloaded. With Eager, the default, a pod starts once the node has all of it.
+	// With OnDemand, the pod starts at once, and only the pages that it reads are downloaded and cached.
+	// OnDemand cannot be used with sha256.
 	// +optional
 	FetchPolicy FetchPolicy `json:"fetchPolicy,omitempty"`
 }
@@ -208,7 +217,7 @@ type JobCacheStatus struct {
 	// +optional
 	LastCheckTime *metav1.Time `json:"lastCheckTime,omitempty"`
 
-	// items are the revision's files, then its archives.
+	// items lists the revision's files, and then its archives.
 	// +listType=atomic
 	// +optional
 	Items []ItemStatus `json:"items,omitempty"`
@@ -217,24 +226,25 @@ type JobCacheStatus struct {
 	// +optional
 	JobCount int32 `json:"jobCount"`
 
-	// jobs are the newest 32 of them.
+	// jobs lists the newest 32 of those jobs.
 	// +kubebuilder:validation:MaxItems=32
 	// +listType=atomic
 	// +optional
 	Jobs []JobStatus `json:"jobs,omitempty"`
 
-	// revisions are those that jobs with a pod are still pinned to, newest first, and at most 64.
+	// revisions lists the revisions that those jobs are pinned to, newest first. It has at most 64.
 	// +kubebuilder:validation:MaxItems=64
 	// +listType=atomic
 	// +optional
 	Revisions []RevisionStatus `json:"revisions,omitempty"`
 
-	// nodeCounts says how far the nodes are with the revision.
+	// nodeCounts counts the nodes that have the revision, are fetching it, or have failed to get it.
 	// +optional
 	NodeCounts NodeCounts `json:"nodeCounts"`
 
-	// conditions are Resolved (the sources are pinned), Ready (also, the content is not known to be bad)
-	// and, with spec.prefetch, Prefetched (every chosen node holds the revision).
+	// conditions has up to three conditions. Resolved is true if each item's version has been found.
+	// Ready is true if, in addition, the content is not known to be bad.
+	// With spec.prefetch, Prefetched is true if every chosen node has the revision.
 	// +listType=map
 	// +listMapKey=type
 	// +optional
@@ -245,18 +255,19 @@ type JobCacheStatus struct {
 type ItemStatus struct {
 	// name is the item's name in the volume.
 	Name string `json:"name"`
-	// version is the source's own: an ETag, version id, mtime and length, commit or digest. Empty if it has none.
+	// version is how the source identifies the content: an ETag, a version id, an mtime and length, a commit
+	// or a digest. It is empty if the source has no versions.
 	// +optional
 	Version string `json:"version,omitempty"`
-	// lastSeenTime is when the source last showed this version. Absent if it did at lastCheckTime.
+	// lastSeenTime is when the source last showed this version. It is absent if that was at lastCheckTime.
 	// +optional
 	LastSeenTime *metav1.Time `json:"lastSeenTime,omitempty"`
-	// sizeBytes is the size as published, before any unpacking. Absent if the source does not state it.
+	// sizeBytes is the size as published, before any unpacking. It is absent if the source does not state it.
 	// +optional
 	SizeBytes *int64 `json:"sizeBytes,omitempty"`
 	// visibility is Public if all namespaces share a node's copy, and Private if only this one uses it.
 	Visibility Visibility `json:"visibility"`
-	// keys find the item's CacheEntries, by their key or their digestKey.
+	// keys identifies the item's CacheEntries: each has one of these as its key or its digestKey.
 	// +kubebuilder:validation:MaxItems=2
 	// +listType=atomic
 	// +optional
@@ -267,7 +278,8 @@ type ItemStatus struct {
 type JobStatus struct {
 	// id is the value of the label jobcache.dev/job-id on the job's pods.
 	ID string `json:"id"`
-	// kind is that of the pods' launcher or owner, or Pod for a lone pod, or Label for pods that share a jobcache.dev/job label.
+	// kind is the kind of the pods' launcher or owner. It is Pod for a pod with no owner,
+	// and Label for pods that share a jobcache.dev/job label.
 	Kind string `json:"kind"`
 	// name is the owner's or the pod's name, or the label's value.
 	Name string `json:"name"`
@@ -281,7 +293,8 @@ type RevisionStatus struct {
 	ID string `json:"id"`
 	// jobCount is the number of jobs that are pinned to it.
 	JobCount int32 `json:"jobCount"`
-	// items are its items. Absent if its record is lost, or if newer revisions' items fill 256 KiB.
+	// items lists the revision's items. It is absent if the revision's record is lost,
+	// or if the items of newer revisions already take 256 KiB.
 	// +listType=atomic
 	// +optional
 	Items []ItemVersion `json:"items,omitempty"`
@@ -291,7 +304,7 @@ type RevisionStatus struct {
 type ItemVersion struct {
 	// name is the item's name in the volume.
 	Name string `json:"name"`
-	// version is the source's own. Empty if it has none.
+	// version is how the source identifies the content. It is empty if the source has no versions.
 	// +optional
 	Version string `json:"version,omitempty"`
 }

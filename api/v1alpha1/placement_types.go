@@ -41,13 +41,14 @@ const (
 
 // Placement says how labelled pods are steered towards their data.
 type Placement struct {
-	// strategy is SoftAffinity, which prefers the nodes that have a pod's data,
-	// or NoPreference, with which pods are neither gated nor steered.
+	// strategy is SoftAffinity to prefer the nodes that have a pod's data, or NoPreference,
+	// to leave pods to the scheduler with no gate and no preference.
 	// +kubebuilder:default=SoftAffinity
 	// +optional
 	Strategy PlacementStrategy `json:"strategy,omitempty"`
 
-	// sectionSize is the length of the sections that a file is cut into, for pods with the annotation jobcache.dev/split-of.
+	// sectionSize is the length of the sections that a file is divided into. Pods with the annotation
+	// jobcache.dev/split-of prefer the same nodes if they start to read in the same section.
 	// +kubebuilder:default="256Mi"
 	// +kubebuilder:validation:XIntOrString
 	// +kubebuilder:validation:MaxLength=32
@@ -69,7 +70,8 @@ type Placement struct {
 	// +optional
 	MaxPodsPerNode int32 `json:"maxPodsPerNode,omitempty"`
 
-	// maxPendingPodsPerNode is the same for jobcache pods that have not started yet, those on their way to the node included.
+	// maxPendingPodsPerNode is the same limit for jobcache pods that have not started yet.
+	// It includes pods that have been steered to the node but are not bound to it yet.
 	// +kubebuilder:default=10
 	// +kubebuilder:validation:Minimum=1
 	// +kubebuilder:validation:Maximum=1000000

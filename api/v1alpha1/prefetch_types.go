@@ -13,17 +13,17 @@ const ReasonTooFewNodes = "TooFewNodes"
 
 // Prefetch chooses the nodes that are filled before any pod comes.
 type Prefetch struct {
-	// nodeSelector limits the choice to nodes with these labels. The default is all that have an agent.
+	// nodeSelector limits the choice to nodes with these labels. The default is all nodes that have an agent.
 	// +optional
 	NodeSelector *metav1.LabelSelector `json:"nodeSelector,omitempty"`
 
-	// tolerations admit nodes with these taints, as a pod's do.
+	// tolerations allow nodes with these taints to be chosen, as a pod's tolerations do.
 	// +kubebuilder:validation:MaxItems=64
 	// +listType=atomic
 	// +optional
 	Tolerations []corev1.Toleration `json:"tolerations,omitempty"`
 
-	// nodeCount is how many of those nodes to fill. The default is all.
+	// nodeCount is how many of those nodes to fill. The default is all of them.
 	// +kubebuilder:validation:Minimum=1
 	// +kubebuilder:validation:Maximum=1000000
 	// +optional

@@ -1,94 +1,103 @@
-# The one image of all components. `make image` builds it.
+# The image that all components run. `make image` builds it.
 image:
   repository: jobcache
   tag: dev
   pullPolicy: IfNotPresent
 
-# As in a pod's spec: [{name: my-registry}].
+# The Secrets with which to pull the image, as in a pod's spec: [{name: my-registry}].
 imagePullSecrets: []
 
 cache:
-  # Directories on each node. Only the default path is created if missing; any other that a node lacks is left out there.
-  # A capacity is a size (500Gi, 500G, 500GB) or a share of the filesystem, and is 50% if absent.
+  # The directories that hold the cache on each node. Only the default path is created if it is missing.
+  # A node that lacks any other path does not use that disk.
+  # A capacity is a size (500Gi, 500G, 500GB) or a share of the filesystem, and defaults to 50%.
   disks:
     - path: /var/lib/jobcache
       capacity: 50%
-  # What the cache leaves free on each filesystem: a share, a size, or 0. Keep it above kubelet's eviction threshold of 15%.
-  # Unless it is 0, a tenth of the inodes stay free too. Unused and prefetched entries are evicted an eighth earlier.
+  # How much the cache leaves free on each filesystem: a share, a size, or 0. Keep it above kubelet's eviction
+  # threshold of 15%. Unless it is 0, a tenth of the inodes stay free too. Eviction of unused and prefetched entries
+  # starts at an eighth more than this, which is 19.1% for the default.
   minFree: 17%
-  # How long an entry stays after its last job, unless its JobCache says otherwise.
+  # How long an entry stays on a node after the last job has used it. A JobCache can override this.
   retention: 600s
   # How often each entry's bytes are checked for damage, at idle priority. 0s turns the checks off.
   scrubInterval: 24h
 
 sources:
-  # Completes a URI with no scheme, if its JobCache has no baseURI.
+  # The base for URIs that have no scheme, such as hdfs://namenode:8020/. A JobCache can override this.
   baseURI: ""
-  # Host patterns (*.example.org) and CIDRs, checked on every dial and redirect. An empty allow admits all that is not denied.
+  # The host patterns (*.example.org) and CIDRs that tenants may download from. They are checked for every connection
+  # and redirect. If the list is empty, everything that is not denied is allowed.
   allow: []
-  # A tenant reaches the cluster's pods and Services only in its own namespace and in these. ["*"] is all.
-  # Hosts that allow, baseURI or proxy name are exempt.
+  # The namespaces whose pods and Services every tenant may download from, besides its own. ["*"] means all.
+  # Hosts that allow, baseURI or proxy name can be reached in any namespace.
   namespaces: []
-  # Patterns and CIDRs to refuse, even if allowed.
+  # The host patterns and CIDRs to refuse, even if they are allowed.
   deny: []
-  # Also deny loopback, link-local, and the metadata addresses of clouds that lie outside those.
+  # Whether to also refuse loopback, link-local and cloud metadata addresses.
   denyLocal: true
-  # How long new jobs may have an unreachable item's last version, unless its JobCache says otherwise. With 0s they wait.
+  # How long new jobs may start on an item's last known version while its source is unreachable. With 0s they wait.
+  # A JobCache can override this.
   staleIfError: 0s
-  # PEM certificates to trust beside the image's.
+  # PEM certificates to trust in addition to those in the image.
   caBundle: ""
   # An HTTP or SOCKS5 proxy for all sources.
   proxy: ""
   # The hosts to reach without the proxy, in the form of NO_PROXY.
   noProxy: ""
 
-# More launchers that mark one run's pods with labels, beside Spark, JobSet and LeaderWorkerSet:
+# Further systems that mark the pods of one run with labels, so that those pods count as one job.
+# Spark, JobSet and LeaderWorkerSet are built in. An example is
 # [{kind: Pipeline, labels: [example.org/run-id]}]. docs/lifecycle.md has the other fields.
 launchers: []
 
 onDemand:
-  # Allow fetchPolicy: OnDemand, which needs FUSE on the nodes, and run the keeper. Turning it off breaks such mounts in running pods.
+  # Whether to allow fetchPolicy: OnDemand, which needs FUSE on the nodes, and to run the keeper.
+  # Turning it off breaks the on-demand mounts of running pods.
   enabled: true
 
 peers:
-  # Agents take entries from each other, on port 7443, and not each from the origin. If false, the port is closed.
+  # Whether agents download from each other, on port 7443. If false, the port is closed, and each node downloads
+  # from the origin.
   enabled: true
 
-# kubelet's --root-dir.
+# kubelet's directory on the nodes. It must match kubelet's --root-dir.
 kubeletDir: /var/lib/kubelet
 
 # How much to log, from 0 to 5.
 verbosity: 0
 
 controller:
-  # Each serves the webhook and the agents, so a second keeps pods starting while one is down.
+  # Every replica serves the webhooks and the agents, so with two, pods keep starting while one is down.
   replicas: 2
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 1Gi}
   tolerations: []
   nodeSelector: {}
-  # No labelled pod starts without a controller.
+  # The priority is high because no labelled pod can start without a controller.
   priorityClassName: system-cluster-critical
   podLabels: {}
   podAnnotations: {}
 
 agent:
-  # With no memory limit: what the agent writes is page cache charged to it, and a limit would drop that before pods read it.
+  # There is no memory limit on purpose. The files that the agent writes are charged to it as page cache, and a limit
+  # would drop them from memory before pods read them.
   resources:
     requests: {cpu: 50m, memory: 256Mi}
-  # GOMEMLIMIT, a soft limit: near it the agent spends CPU on collecting garbage. For on-demand items, raise it and the
-  # request by about 110MiB for each TiB of cached pages.
+  # The agent's GOMEMLIMIT. It is a soft limit: near it, the agent spends more CPU on collecting garbage.
+  # For on-demand items, raise it and the memory request by about 110MiB for each TiB of cached pages.
   goMemoryLimit: 192MiB
   tolerations:
     - operator: Exists
   nodeSelector: {}
-  # Pods on a node can neither start nor finish terminating without its agent.
+  # The priority is high because pods that use jobcache can neither start nor finish terminating without the agent.
   priorityClassName: system-node-critical
   podLabels: {}
   podAnnotations: {}
 
-# Keeps on-demand mounts open while the agent restarts. It takes the agent's tolerations, nodeSelector and priorityClassName.
+# The keeper holds on-demand mounts open while the agent restarts.
+# It uses the agent's tolerations, nodeSelector and priorityClassName.
 keeper:
   resources:
     requests: {cpu: 1m, memory: 16Mi}
@@ -96,23 +105,25 @@ keeper:
   podAnnotations: {}
 
 networkPolicy:
-  # Admit only the controller's HTTPS port, the metrics ports, and agents to each other's peer port.
+  # Whether to limit traffic to jobcache's pods. If true, only the controller's HTTPS port and the metrics ports are
+  # open, and only agents can reach the port for peers.
   enabled: false
 
 podMonitor:
-  # Have Prometheus scrape both components. Needs the Prometheus operator's CRDs.
+  # Whether to have Prometheus scrape the controller and the agents. This needs the Prometheus operator's CRDs.
   enabled: false
   # The labels by which your Prometheus selects PodMonitors.
   labels: {}
 
 prometheusRule:
-  # Install the alerts of monitoring/alerts.yaml. Needs the Prometheus operator's CRDs, and the labels that podMonitor gives.
+  # Whether to install the alerts in monitoring/alerts.yaml. This needs the Prometheus operator's CRDs, and the target
+  # labels that podMonitor adds.
   enabled: false
   # The labels by which your Prometheus selects rules.
   labels: {}
 
 grafanaDashboard:
-  # Put monitoring/dashboard.json in a ConfigMap, for Grafana's dashboard sidecar.
+  # Whether to put monitoring/dashboard.json in a ConfigMap, for Grafana's dashboard sidecar.
   enabled: false
   # The labels by which the sidecar finds it.
   labels: {grafana_dashboard: "1"}

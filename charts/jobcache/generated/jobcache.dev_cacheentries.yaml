@@ -55,7 +55,7 @@ spec:
       openAPIV3Schema:
         description: |-
           CacheEntry is one cached item on one node. That node's agent reports on it.
-          Deleting an unused one evicts it; one in use comes back.
+          Deleting a CacheEntry evicts the entry if no job uses it. If a job does, the agent creates the CacheEntry again.
         properties:
           apiVersion:
             description: |-
@@ -79,8 +79,8 @@ spec:
             properties:
               digestKey:
                 description: |-
-                  digestKey is set if the item has a sha256, and may be for a file from the Hugging Face Hub.
-                  Once ready, the entry serves every item with the same digestKey.
+                  digestKey is set if the item has a sha256, and may be set for a file from the Hugging Face Hub.
+                  Once the entry is ready, it serves every item with the same digestKey.
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:
@@ -88,8 +88,9 @@ spec:
                   rule: self == oldSelf
               evictionPolicy:
                 default: WhenExpired
-                description: evictionPolicy is WhenExpired, or WhenUnused to purge
-                  the entry as soon as no job uses it.
+                description: |-
+                  evictionPolicy says when an unused entry is deleted. With WhenExpired it stays for its retention.
+                  With WhenUnused it is deleted as soon as no job uses it.
                 enum:
                 - WhenExpired
                 - WhenUnused
@@ -105,8 +106,8 @@ spec:
                 - message: what an entry is cannot change
                   rule: self == oldSelf
               key:
-                description: key hashes all that decides the entry's bytes. It is
-                  the same on every node.
+                description: key is a hash of everything that decides the entry's
+                  bytes. It is the same on every node.
                 maxLength: 32
                 pattern: ^[0-9a-f]{32}$
                 type: string
@@ -121,8 +122,9 @@ spec:
                 - message: what an entry is cannot change
                   rule: self == oldSelf
               requestedBy:
-                description: requestedBy are the JobCaches that prefetch the entry
-                  to this node. While there is one, it does not expire.
+                description: |-
+                  requestedBy are the JobCaches that prefetch the entry to this node.
+                  The entry does not expire while the list has any.
                 items:
                   description: JobCacheReference names a JobCache.
                   properties:
@@ -149,7 +151,7 @@ spec:
                 - message: what an entry is cannot change
                   rule: self == oldSelf
               type:
-                description: type is File, Directory, or Archive for one that is kept
+                description: type is File, Directory or Archive. An archive is stored
                   unpacked.
                 enum:
                 - File
@@ -168,7 +170,8 @@ spec:
                 - message: what an entry is cannot change
                   rule: self == oldSelf
               version:
-                description: version is the source's version of it.
+                description: version is the version that the source gave the item,
+                  such as an ETag or a commit.
                 maxLength: 256
                 type: string
                 x-kubernetes-validations:
@@ -176,7 +179,7 @@ spec:
                   rule: self == oldSelf
               visibility:
                 description: visibility is Public if every namespace may share the
-                  entry, else Private.
+                  entry, and otherwise Private.
                 enum:
                 - Public
                 - Private
@@ -200,8 +203,8 @@ spec:
             description: status is written by the node's agent alone.
             properties:
               conditions:
-                description: conditions holds Ready. Its reason is Cached, Fetching,
-                  or why the fetch failed.
+                description: conditions has the condition Ready. Its reason is Cached
+                  or Fetching, or says why the fetch failed.
                 items:
                   description: Condition contains details for one aspect of the current
                     state of this API Resource.
@@ -262,15 +265,16 @@ spec:
                 x-kubernetes-list-type: map
               disk:
                 description: disk is the path, among the chart's cache.disks, that
-                  holds it.
+                  holds the entry.
                 type: string
               diskBytes:
                 description: diskBytes is the space that the entry takes.
                 format: int64
                 type: integer
               evictionTime:
-                description: evictionTime is when the entry will be deleted, unless
-                  a job uses it first. Absent while it is in use.
+                description: |-
+                  evictionTime is when the entry will be deleted, unless a job uses it first.
+                  It is absent while the entry is in use.
                 format: date-time
                 type: string
               fetchDuration:
@@ -279,7 +283,8 @@ spec:
                 pattern: ^([0-9]{1,5}(\.[0-9]{1,3})?(ms|s|m|h)){1,4}$
                 type: string
               fetchedBytes:
-                description: fetchedBytes is how much has been downloaded for it.
+                description: fetchedBytes is how many bytes have been downloaded for
+                  the entry.
                 format: int64
                 type: integer
               fetchedFrom:
@@ -287,7 +292,7 @@ spec:
                   or Peer for other nodes.'
                 type: string
               jobs:
-                description: jobs are the first 32 of them.
+                description: jobs lists the first 32 jobs that use the entry.
                 items:
                   description: JobReference names a job.
                   properties:
@@ -296,9 +301,9 @@ spec:
                         on the job's pods.
                       type: string
                     kind:
-                      description: kind is that of the pods' launcher or owner, or
-                        Pod for a lone pod, or Label for pods that share a jobcache.dev/job
-                        label.
+                      description: |-
+                        kind is the kind of the pods' launcher or owner. It is Pod for a pod with no owner,
+                        and Label for pods that share a jobcache.dev/job label.
                       type: string
                     name:
                       description: name is the owner's or the pod's name, or the label's
@@ -310,9 +315,9 @@ spec:
                     revisions:
                       additionalProperties:
                         type: string
-                      description: revisions has, by JobCache name, the revision through
-                        which the job holds the entry. A lost pin is recovered from
-                        it.
+                      description: |-
+                        revisions maps the name of each JobCache through which the job uses the entry to the job's revision of it.
+                        The controller can recover a lost pin from this.
                       type: object
                   required:
                   - kind
@@ -323,17 +328,19 @@ spec:
                 type: array
                 x-kubernetes-list-type: atomic
               manifestDigest:
-                description: manifestDigest stands for the entry's files and the hashes
-                  of their pieces. Nodes with the same bytes have the same.
+                description: |-
+                  manifestDigest is the digest of the entry's manifest, which lists its files and their hashes.
+                  It is the same on all nodes that have the same bytes.
                 maxLength: 128
                 type: string
               packedBytes:
-                description: packedBytes is the further space that its archives take
-                  as published. They stay for peers, until the room is needed.
+                description: |-
+                  packedBytes is the additional space that the entry's packed archives take.
+                  The node keeps them for peers until it needs the space.
                 format: int64
                 type: integer
               readyTime:
-                description: readyTime is when the entry became whole.
+                description: readyTime is when the entry became complete.
                 format: date-time
                 type: string
               refCount:

@@ -71,15 +71,15 @@ spec:
             properties:
               archives:
                 description: |-
-                  archives are served unpacked, each as a directory. The format is told by content:
+                  archives are served unpacked, each as a directory. The format is detected from the content. It may be
                   zip, jar or tar, plain or compressed with gzip, zstd, xz or bzip2.
                 items:
                   description: Archive is a file that is served unpacked.
                   properties:
                     classpath:
-                      description: classpath puts the file, or the archive's directory,
-                        on a labelled pod's Java class path. A directory of jars adds
-                        dir/*.
+                      description: |-
+                        classpath puts the file, or the archive's directory, on a labelled pod's Java class path.
+                        A directory of jars is added as dir/*.
                       type: boolean
                     fetchPolicy:
                       description: fetchPolicy can only be Eager, as an archive must
@@ -95,14 +95,14 @@ spec:
                         rule: self != 'OnDemand'
                     name:
                       description: |-
-                        name is the item's name in the volume. The default is the URI's #fragment, else its
-                        last path element, extension kept. Names must differ in more than letter case.
+                        name is the item's name in the volume. The default is the URI's #fragment, or else its
+                        last path element with the extension. Names must differ in more than letter case.
                       maxLength: 255
                       type: string
                     secretRef:
-                      description: secretRef names a Secret in this namespace that
-                        holds the source's credentials. It is read afresh for each
-                        attempt.
+                      description: |-
+                        secretRef names a Secret in this namespace that holds the source's credentials.
+                        The Secret is read again for each attempt, and when the source rejects credentials during a download.
                       properties:
                         name:
                           description: name of the Secret.
@@ -113,9 +113,9 @@ spec:
                       - name
                       type: object
                     sha256:
-                      description: sha256 is the digest of the bytes as published,
-                        in hex. Other bytes are never mounted. Not for directories
-                        or OnDemand.
+                      description: |-
+                        sha256 is the digest of the bytes as published, in hex. Bytes that do not match are never mounted.
+                        It cannot be used for a directory or with OnDemand.
                       maxLength: 80
                       pattern: ^\s*(sha256:)?[0-9a-fA-F]{64}\s*$
                       type: string
@@ -128,8 +128,8 @@ spec:
                       type: integer
                     uri:
                       description: |-
-                        uri says where the item is: http, https, hdfs, webhdfs, swebhdfs, s3, s3a, hf or oci.
-                        A #fragment sets its name, or a digest to verify, as in #sha256=HEX.
+                        uri says where the item is. Its scheme is http, https, hdfs, webhdfs, swebhdfs, s3, s3a, hf or oci.
+                        A #fragment sets the item's name, or gives a digest to verify, as in #sha256=HEX.
                       maxLength: 4096
                       minLength: 1
                       type: string
@@ -141,7 +141,7 @@ spec:
                 x-kubernetes-list-type: atomic
               baseURI:
                 description: |-
-                  baseURI completes each URI that has no scheme, as in "hdfs://namenode:8020/".
+                  baseURI is the base for each URI that has no scheme, for example "hdfs://namenode:8020/".
                   The default is the chart's sources.baseURI.
                 maxLength: 2048
                 type: string
@@ -152,13 +152,13 @@ spec:
                   description: File is a file or a directory, served as it is.
                   properties:
                     classpath:
-                      description: classpath puts the file, or the archive's directory,
-                        on a labelled pod's Java class path. A directory of jars adds
-                        dir/*.
+                      description: |-
+                        classpath puts the file, or the archive's directory, on a labelled pod's Java class path.
+                        A directory of jars is added as dir/*.
                       type: boolean
                     exclude:
                       description: exclude leaves out the files of a directory that
-                        match these gitignore patterns, even if included.
+                        match these gitignore patterns, even if include matches them.
                       items:
                         maxLength: 256
                         type: string
@@ -167,15 +167,17 @@ spec:
                       x-kubernetes-list-type: atomic
                     fetchPolicy:
                       description: |-
-                        fetchPolicy is Eager, the default, to have the item whole before a pod starts. With OnDemand the pod
-                        starts at once, and pages are fetched and cached as they are read. That rules out sha256.
+                        fetchPolicy says when the item is downloaded. With Eager, the default, a pod starts once the node has all of it.
+                        With OnDemand, the pod starts at once, and only the pages that it reads are downloaded and cached.
+                        OnDemand cannot be used with sha256.
                       enum:
                       - Eager
                       - OnDemand
                       type: string
                     include:
-                      description: include takes only those files of a directory that
-                        match these gitignore patterns. The default is all.
+                      description: |-
+                        include takes only those files of a directory that match these gitignore patterns.
+                        The default is all files.
                       items:
                         maxLength: 256
                         type: string
@@ -184,14 +186,14 @@ spec:
                       x-kubernetes-list-type: atomic
                     name:
                       description: |-
-                        name is the item's name in the volume. The default is the URI's #fragment, else its
-                        last path element, extension kept. Names must differ in more than letter case.
+                        name is the item's name in the volume. The default is the URI's #fragment, or else its
+                        last path element with the extension. Names must differ in more than letter case.
                       maxLength: 255
                       type: string
                     secretRef:
-                      description: secretRef names a Secret in this namespace that
-                        holds the source's credentials. It is read afresh for each
-                        attempt.
+                      description: |-
+                        secretRef names a Secret in this namespace that holds the source's credentials.
+                        The Secret is read again for each attempt, and when the source rejects credentials during a download.
                       properties:
                         name:
                           description: name of the Secret.
@@ -202,16 +204,16 @@ spec:
                       - name
                       type: object
                     sha256:
-                      description: sha256 is the digest of the bytes as published,
-                        in hex. Other bytes are never mounted. Not for directories
-                        or OnDemand.
+                      description: |-
+                        sha256 is the digest of the bytes as published, in hex. Bytes that do not match are never mounted.
+                        It cannot be used for a directory or with OnDemand.
                       maxLength: 80
                       pattern: ^\s*(sha256:)?[0-9a-fA-F]{64}\s*$
                       type: string
                     uri:
                       description: |-
-                        uri says where the item is: http, https, hdfs, webhdfs, swebhdfs, s3, s3a, hf or oci.
-                        A #fragment sets its name, or a digest to verify, as in #sha256=HEX.
+                        uri says where the item is. Its scheme is http, https, hdfs, webhdfs, swebhdfs, s3, s3a, hf or oci.
+                        A #fragment sets the item's name, or gives a digest to verify, as in #sha256=HEX.
                       maxLength: 4096
                       minLength: 1
                       type: string
@@ -224,6 +226,7 @@ spec:
               maxAge:
                 description: |-
                   maxAge is how old a check of the sources may be when a new job starts.
+                  With 10m, a new job reuses a check from the last ten minutes.
                   With 0s, the default, every new job sees the current files.
                 maxLength: 32
                 type: string
@@ -246,8 +249,9 @@ spec:
                 properties:
                   maxPendingPodsPerNode:
                     default: 10
-                    description: maxPendingPodsPerNode is the same for jobcache pods
-                      that have not started yet, those on their way to the node included.
+                    description: |-
+                      maxPendingPodsPerNode is the same limit for jobcache pods that have not started yet.
+                      It includes pods that have been steered to the node but are not bound to it yet.
                     format: int32
                     maximum: 1000000
                     minimum: 1
@@ -273,8 +277,9 @@ spec:
                     - type: integer
                     - type: string
                     default: 256Mi
-                    description: sectionSize is the length of the sections that a
-                      file is cut into, for pods with the annotation jobcache.dev/split-of.
+                    description: |-
+                      sectionSize is the length of the sections that a file is divided into. Pods with the annotation
+                      jobcache.dev/split-of prefer the same nodes if they start to read in the same section.
                     maxLength: 32
                     pattern: ^(\+|-)?(([0-9]+(\.[0-9]*)?)|(\.[0-9]+))(([KMGTPE]i)|[numkMGTPE]|([eE](\+|-)?(([0-9]+(\.[0-9]*)?)|(\.[0-9]+))))?$
                     x-kubernetes-int-or-string: true
@@ -286,8 +291,8 @@ spec:
                   strategy:
                     default: SoftAffinity
                     description: |-
-                      strategy is SoftAffinity, which prefers the nodes that have a pod's data,
-                      or NoPreference, with which pods are neither gated nor steered.
+                      strategy is SoftAffinity to prefer the nodes that have a pod's data, or NoPreference,
+                      to leave pods to the scheduler with no gate and no preference.
                     enum:
                     - SoftAffinity
                     - NoPreference
@@ -295,19 +300,20 @@ spec:
                 type: object
               prefetch:
                 description: |-
-                  prefetch, even if empty, fills nodes before any pod comes and keeps them filled, new nodes too.
+                  prefetch downloads the items to nodes before any pod needs them, and keeps them there.
+                  An empty prefetch chooses all nodes, including those that join later.
                   The sources are then checked every 5 minutes, or every maxAge if that is longer.
                 properties:
                   nodeCount:
                     description: nodeCount is how many of those nodes to fill. The
-                      default is all.
+                      default is all of them.
                     format: int32
                     maximum: 1000000
                     minimum: 1
                     type: integer
                   nodeSelector:
                     description: nodeSelector limits the choice to nodes with these
-                      labels. The default is all that have an agent.
+                      labels. The default is all nodes that have an agent.
                     properties:
                       matchExpressions:
                         description: matchExpressions is a list of label selector
@@ -353,8 +359,8 @@ spec:
                     type: object
                     x-kubernetes-map-type: atomic
                   tolerations:
-                    description: tolerations admit nodes with these taints, as a pod's
-                      do.
+                    description: tolerations allow nodes with these taints to be chosen,
+                      as a pod's tolerations do.
                     items:
                       description: |-
                         The pod this Toleration is attached to tolerates any taint that matches
@@ -398,8 +404,9 @@ spec:
                 type: object
               retention:
                 description: |-
-                  retention is how long entries stay on a node after their last job there. An entry that
-                  JobCaches share takes the longest, and lack of space overrides it. The default is the chart's cache.retention.
+                  retention is how long entries stay on a node after the last job there has used them. If several JobCaches share
+                  an entry, the longest retention counts. An entry can be evicted earlier if the node needs space.
+                  The default is the chart's cache.retention.
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:
@@ -407,8 +414,9 @@ spec:
                   rule: self.matches('^(0|([0-9]{1,5}([.][0-9]{1,3})?(ms|s|m|h)){1,4})$')
               staleIfError:
                 description: |-
-                  staleIfError lets new jobs have an item's last version while its source is unreachable, for this long after
-                  the version was last seen, beyond maxAge. With 0s they wait. The default is the chart's sources.staleIfError.
+                  staleIfError lets new jobs start on an item's last known version while its source is unreachable.
+                  They may do so until maxAge plus this time has passed since the version was last seen. With 0s they wait.
+                  The default is the chart's sources.staleIfError.
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:
@@ -417,7 +425,7 @@ spec:
               workingDirLinks:
                 description: |-
                   workingDirLinks makes each item also appear in the workingDir of a labelled pod's containers, beside
-                  the image's own files. A pod with no workingDir at all is refused.
+                  the image's own files. A pod is refused if none of its containers sets a workingDir.
                 type: boolean
             type: object
             x-kubernetes-validations:
@@ -434,8 +442,9 @@ spec:
             properties:
               conditions:
                 description: |-
-                  conditions are Resolved (the sources are pinned), Ready (also, the content is not known to be bad)
-                  and, with spec.prefetch, Prefetched (every chosen node holds the revision).
+                  conditions has up to three conditions. Resolved is true if each item's version has been found.
+                  Ready is true if, in addition, the content is not known to be bad.
+                  With spec.prefetch, Prefetched is true if every chosen node has the revision.
                 items:
                   description: Condition contains details for one aspect of the current
                     state of this API Resource.
@@ -495,13 +504,13 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               items:
-                description: items are the revision's files, then its archives.
+                description: items lists the revision's files, and then its archives.
                 items:
                   description: ItemStatus is one item of a revision.
                   properties:
                     keys:
-                      description: keys find the item's CacheEntries, by their key
-                        or their digestKey.
+                      description: 'keys identifies the item''s CacheEntries: each
+                        has one of these as its key or its digestKey.'
                       items:
                         type: string
                       maxItems: 2
@@ -509,7 +518,7 @@ spec:
                       x-kubernetes-list-type: atomic
                     lastSeenTime:
                       description: lastSeenTime is when the source last showed this
-                        version. Absent if it did at lastCheckTime.
+                        version. It is absent if that was at lastCheckTime.
                       format: date-time
                       type: string
                     name:
@@ -517,12 +526,13 @@ spec:
                       type: string
                     sizeBytes:
                       description: sizeBytes is the size as published, before any
-                        unpacking. Absent if the source does not state it.
+                        unpacking. It is absent if the source does not state it.
                       format: int64
                       type: integer
                     version:
-                      description: 'version is the source''s own: an ETag, version
-                        id, mtime and length, commit or digest. Empty if it has none.'
+                      description: |-
+                        version is how the source identifies the content: an ETag, a version id, an mtime and length, a commit
+                        or a digest. It is empty if the source has no versions.
                       type: string
                     visibility:
                       description: visibility is Public if all namespaces share a
@@ -543,7 +553,7 @@ spec:
                 format: int32
                 type: integer
               jobs:
-                description: jobs are the newest 32 of them.
+                description: jobs lists the newest 32 of those jobs.
                 items:
                   description: JobStatus is a set of pods that all see the same bytes.
                   properties:
@@ -552,9 +562,9 @@ spec:
                         on the job's pods.
                       type: string
                     kind:
-                      description: kind is that of the pods' launcher or owner, or
-                        Pod for a lone pod, or Label for pods that share a jobcache.dev/job
-                        label.
+                      description: |-
+                        kind is the kind of the pods' launcher or owner. It is Pod for a pod with no owner,
+                        and Label for pods that share a jobcache.dev/job label.
                       type: string
                     name:
                       description: name is the owner's or the pod's name, or the label's
@@ -578,7 +588,8 @@ spec:
                 format: date-time
                 type: string
               nodeCounts:
-                description: nodeCounts says how far the nodes are with the revision.
+                description: nodeCounts counts the nodes that have the revision, are
+                  fetching it, or have failed to get it.
                 properties:
                   failed:
                     description: failed nodes could not get an item.
@@ -604,8 +615,8 @@ spec:
                   While a source is unreachable, it stays the last one that was found.
                 type: string
               revisions:
-                description: revisions are those that jobs with a pod are still pinned
-                  to, newest first, and at most 64.
+                description: revisions lists the revisions that those jobs are pinned
+                  to, newest first. It has at most 64.
                 items:
                   description: RevisionStatus is a revision that jobs use.
                   properties:
@@ -614,8 +625,9 @@ spec:
                         on the pods that have it.
                       type: string
                     items:
-                      description: items are its items. Absent if its record is lost,
-                        or if newer revisions' items fill 256 KiB.
+                      description: |-
+                        items lists the revision's items. It is absent if the revision's record is lost,
+                        or if the items of newer revisions already take 256 KiB.
                       items:
                         description: ItemVersion is the version of one item in a revision.
                         properties:
@@ -623,8 +635,8 @@ spec:
                             description: name is the item's name in the volume.
                             type: string
                           version:
-                            description: version is the source's own. Empty if it
-                              has none.
+                            description: version is how the source identifies the
+                              content. It is empty if the source has no versions.
                             type: string
                         required:
                         - name

@@ -132,7 +132,8 @@ func TestAServiceWaitsAWhileForBytesThatAPeerHas(t *testing.T) {
 	f := tn.fleet(files(tn.serve("a", "one")), "zone", "zone")
 	holder, cold := f.nodes[0], f.nodes[1]
 	first, old := holder.start("first", using("model"), ownedBy("ReplicaSet", "web"))
-	holder.report(f.entry, v1alpha1.ReasonCached, "")
+	f.join(holder) // Only a node that the controller let fetch an entry may serve it.
+	f.finish(holder, "manifest", 0)
 	next := tn.pod("next", using("model"), ownedBy("ReplicaSet", "web"), on(cold.agent))
 	tn.remove(first)
 	f.awaitParents(cold, nil, holder)

@@ -67,7 +67,7 @@ func TestACredentialGoesOnlyToTheNodeThatNeedsIt(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, url, access.URI)
 	assert.Equal(t, "rotated", string(access.Secret["token"]))
-	blobs, err := listing.Unpack(access.Listing)
+	blobs, err := listing.Collect(listing.FromBytes(access.Listing, "").Blobs())
 	require.NoError(t, err)
 	require.Len(t, blobs, 1)
 	assert.EqualValues(t, len("one"), blobs[0].Size)

@@ -82,7 +82,7 @@ func (a *agent) listing(pod *corev1.Pod, key content.Key) ([]content.Blob, error
 	if err != nil {
 		return nil, err
 	}
-	return listing.Unpack(access.Listing)
+	return listing.Collect(listing.FromBytes(access.Listing, "").Blobs())
 }
 
 // paths returns the files of a grant's first item.

@@ -68,7 +68,7 @@ func (b *bucket) Open(_ context.Context, blob content.Blob, offset, length int64
 func (b *bucket) fill(ctx context.Context, s *stage) error {
 	packed, _, err := listing.Pack(slices.Clone(b.blobs))
 	require.NoError(b.t, err)
-	blobs, err := listing.Unpack(packed)
+	blobs, err := listing.Collect(listing.FromBytes(packed, "").Blobs())
 	require.NoError(b.t, err)
 	clear(b.opened)
 	_, err = s.run(ctx, aDir, listing.Of(blobs...), fixed.Config(b))

@@ -87,7 +87,7 @@ func TestEntriesKeepTheirKeys(t *testing.T) {
 func TestAStoredListingStaysReadable(t *testing.T) {
 	packed, err := decodeListing(golden(t, "listing.json"))
 	require.NoError(t, err)
-	blobs, err := listing.Unpack(packed)
+	blobs, err := listing.Collect(listing.FromBytes(packed, "").Blobs())
 	require.NoError(t, err)
 	assert.Equal(t, directoryBlobs(), blobs)
 }

@@ -231,6 +231,3 @@ func Read(packed *io.SectionReader) Blobs {
 		}
 	}
 }
-
-// Unpack reverses Pack.
-func Unpack(packed []byte) ([]content.Blob, error) { return Collect(FromBytes(packed, "").Blobs()) }

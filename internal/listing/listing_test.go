@@ -32,7 +32,7 @@ func TestAListingComesBackSortedWhateverItsOrder(t *testing.T) {
 		packed, digest, err := listing.Pack(shuffled)
 		require.NoError(t, err)
 		assert.Equal(t, wantDigest, digest)
-		got, err := listing.Unpack(packed)
+		got, err := listing.Collect(listing.FromBytes(packed, "").Blobs())
 		require.NoError(t, err)
 		assert.Equal(t, want, got)
 	}
@@ -52,7 +52,7 @@ func TestATruncatedListingIsNeverAShorterOne(t *testing.T) {
 	packed, _, err := listing.Pack(blobs(5000))
 	require.NoError(t, err)
 	for _, length := range []int{0, 3, len(packed) / 2, len(packed) - 1} {
-		_, err := listing.Unpack(packed[:length])
+		_, err := listing.Collect(listing.FromBytes(packed[:length], "").Blobs())
 		assert.Error(t, err, "%d of %d bytes", length, len(packed))
 	}
 }
@@ -70,7 +70,7 @@ func FuzzVerify(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, offered []byte) {
 		if _, err := listing.Receive(nil, bytes.NewReader(offered), digest); err == nil {
-			blobs, err := listing.Unpack(offered)
+			blobs, err := listing.Collect(listing.FromBytes(offered, "").Blobs())
 			require.NoError(t, err)
 			require.Equal(t, pinned, blobs)
 		}

@@ -38,11 +38,42 @@ type Blob struct {
 	whole  Piece
 	ended  bool
 	err    error
-	// changed has a channel for each piece that is waited for, so that a write wakes only those who need its bytes.
-	changed map[int]chan struct{}
+	// changed is by piece, so that a write wakes only those who need its bytes.
+	changed waiters
 }
 
-// Piece returns a piece's state, and a channel that closes when that changes. The channel is nil if it never will.
+// waiters has a channel for each number that is waited for. Peers choose the numbers, so there is a limit to the
+// channels, and numbers beyond it share them. One who is woken must look again at what it waits for.
+type waiters map[int]chan struct{}
+
+const maxChannels = 1024
+
+func (w *waiters) channel(number int) <-chan struct{} {
+	if *w == nil {
+		*w = waiters{}
+	}
+	number %= maxChannels
+	if (*w)[number] == nil {
+		(*w)[number] = make(chan struct{})
+	}
+	return (*w)[number]
+}
+
+func (w waiters) wake(number int) {
+	number %= maxChannels
+	if channel := w[number]; channel != nil {
+		close(channel)
+		delete(w, number)
+	}
+}
+
+func (w waiters) wakeAll() {
+	for number := range w {
+		w.wake(number)
+	}
+}
+
+// Piece returns a piece's state, and a channel that closes when that may have changed. It is nil if it never will.
 func (b *Blob) Piece(index int) (Piece, <-chan struct{}) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -58,13 +89,7 @@ func (b *Blob) Piece(index int) (Piece, <-chan struct{}) {
 	if b.ended || piece.Complete() && !b.Restartable {
 		return piece, nil
 	}
-	if b.changed == nil {
-		b.changed = map[int]chan struct{}{}
-	}
-	if b.changed[index] == nil {
-		b.changed[index] = make(chan struct{})
-	}
-	return piece, b.changed[index]
+	return piece, b.changed.channel(index)
 }
 
 // Missing returns the pieces that are not complete, among those of a blob of that size.
@@ -89,10 +114,7 @@ func (b *Blob) update(index int, change func(*Piece)) {
 		b.pieces = append(b.pieces, make([]Piece, max(index+1-len(b.pieces), 0))...)
 		change(&b.pieces[index])
 	}
-	if changed := b.changed[index]; changed != nil {
-		close(changed)
-		delete(b.changed, index)
-	}
+	b.changed.wake(index)
 }
 
 // Set marks a piece as complete, once its bytes are in the file.
@@ -138,10 +160,7 @@ func (b *Blob) End(err error) {
 	defer b.mu.Unlock()
 	b.ended, b.err = true, err
 	b.whole.Length, b.whole.Hash = hashes.Size, hashes.Sum()
-	for _, changed := range b.changed {
-		close(changed)
-	}
-	b.changed = nil
+	b.changed.wakeAll()
 }
 
 // neverComes is an index whose channel closes only at the end of the download.

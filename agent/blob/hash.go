@@ -3,11 +3,13 @@ package blob
 import (
 	"context"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"io"
 	"slices"
 	"sync"
 
+	"golang.org/x/sys/unix"
 	"lukechampine.com/blake3"
 )
 
@@ -98,17 +100,37 @@ func Copy(to io.Writer, from io.Reader) (int64, error) {
 	return io.CopyBuffer(struct{ io.Writer }{to}, struct{ io.Reader }{from}, pooled[:])
 }
 
-// HashAll reads r to its end.
-func HashAll(ctx context.Context, r io.Reader) (hashes Hashes, err error) {
+// Zeros returns the hash of a full piece of zeros.
+var Zeros = sync.OnceValue(func() Hash { return blake3.Sum256(make([]byte, PieceSize)) })
+
+// HashAll reads r from its start to its end. It skips the holes of a sparse file, which may be terabytes long.
+func HashAll(ctx context.Context, r io.ReadSeeker) (hashes Hashes, err error) {
 	for ctx.Err() == nil {
 		var hasher Hasher
 		n, err := Copy(&hasher, io.LimitReader(r, PieceSize))
+		hash := hasher.Sum()
 		if n > 0 {
-			hashes.Size, hashes.Pieces = hashes.Size+n, append(hashes.Pieces, hasher.Sum())
+			hashes.Size, hashes.Pieces = hashes.Size+n, append(hashes.Pieces, hash)
+		}
+		if n == PieceSize && err == nil && hash == Zeros() {
+			err = hashes.skipHole(r)
 		}
 		if n < PieceSize || err != nil {
 			return hashes, err
 		}
 	}
 	return hashes, context.Cause(ctx)
+}
+
+// skipHole adds the full pieces that lie in a hole at h.Size, and moves r past them.
+func (h *Hashes) skipHole(r io.Seeker) error {
+	end, err := r.Seek(h.Size, unix.SEEK_DATA)
+	if errors.Is(err, unix.ENXIO) { // The hole reaches to the end of the file.
+		end, err = r.Seek(0, io.SeekEnd)
+	}
+	for err == nil && h.Size+PieceSize <= end { // After an error, the hole is simply read.
+		h.Size, h.Pieces = h.Size+PieceSize, append(h.Pieces, Zeros())
+	}
+	_, err = r.Seek(h.Size, io.SeekStart)
+	return err
 }

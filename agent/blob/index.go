@@ -3,6 +3,7 @@ package blob
 import (
 	"encoding/binary"
 	"encoding/json"
+	"hash/crc32"
 	"strconv"
 	"sync"
 
@@ -39,16 +40,16 @@ type Index struct {
 	mu       sync.Mutex
 	finished *spill.Map
 	running  map[string]*Blob
-	// awaited has a channel for each blob that was asked for before its download began. It is nil after Seal.
-	awaited map[string]chan struct{}
+	// awaited is for the blobs that were asked for before their downloads began, by the checksums of their names.
+	awaited waiters
+	sealed  bool
 }
 
-// maxAwaited is far more than peers ask for at once. It bounds what names that never come can cost.
-const maxAwaited = 1 << 16
+func numberOf(name string) int { return int(crc32.ChecksumIEEE([]byte(name))) }
 
 // NewIndex returns an empty Index whose temporary file, if it needs one, is on the filesystem of dir.
 func NewIndex(dir string) *Index {
-	return &Index{finished: spill.Unnamed(dir).NewMap(), running: map[string]*Blob{}, awaited: map[string]chan struct{}{}}
+	return &Index{finished: spill.Unnamed(dir).NewMap(), running: map[string]*Blob{}}
 }
 
 func pieceKey(name string, index int) string { return strconv.Itoa(index) + " " + name }
@@ -59,7 +60,7 @@ func (x *Index) Start(name string, running *Blob) {
 		x.mu.Lock()
 		defer x.mu.Unlock()
 		x.running[name] = running
-		x.wake(name)
+		x.awaited.wake(numberOf(name))
 	}
 }
 
@@ -70,7 +71,7 @@ func (x *Index) Finish(name string, hashes Hashes) error {
 	}
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	defer x.wake(name)
+	defer x.awaited.wake(numberOf(name))
 	running := x.running[name]
 	delete(x.running, name)
 	for index := Whole; index < len(hashes.Pieces); index++ {
@@ -92,13 +93,6 @@ func (x *Index) Finish(name string, hashes Hashes) error {
 	return nil
 }
 
-func (x *Index) wake(name string) {
-	if awaited := x.awaited[name]; awaited != nil {
-		close(awaited)
-		delete(x.awaited, name)
-	}
-}
-
 // Piece is Blob.Piece for the blob of that name, which may be one that has yet to be added.
 func (x *Index) Piece(name string, index int) (Piece, <-chan struct{}) {
 	x.mu.Lock()
@@ -111,13 +105,10 @@ func (x *Index) Piece(name string, index int) (Piece, <-chan struct{}) {
 		return Piece{Hash: Hash(encoded), Length: int64(binary.BigEndian.Uint64(length)), Signature: signature}, nil
 	}
 	_, finished, err := x.finished.Get(pieceKey(name, Whole))
-	if finished || err != nil || x.awaited == nil || len(x.awaited) >= maxAwaited {
+	if finished || err != nil || x.sealed {
 		return Piece{}, nil
 	}
-	if x.awaited[name] == nil {
-		x.awaited[name] = make(chan struct{})
-	}
-	return Piece{}, x.awaited[name]
+	return Piece{}, x.awaited.channel(numberOf(name))
 }
 
 // Hashes returns those of a finished blob of a sealed Index. It reports false on a nil Index too.
@@ -138,10 +129,8 @@ func (x *Index) Hashes(name string) (hashes Hashes, found bool) {
 func (x *Index) Seal() {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	for name := range x.awaited {
-		x.wake(name)
-	}
-	x.awaited = nil
+	x.sealed = true
+	x.awaited.wakeAll()
 }
 
 // Close removes the temporary file.

@@ -61,7 +61,11 @@ func (d *Downloader) Try(ctx context.Context, fromPeers, fromOrigin func() error
 	var refusal error
 	for {
 		if !d.Peers.Exhausted() {
-			if err := fromPeers(); !errors.Is(err, peer.ErrNoPeers) {
+			err := fromPeers()
+			if err == nil {
+				d.progressed.Store(true)
+			}
+			if !errors.Is(err, peer.ErrNoPeers) {
 				return err
 			}
 		}

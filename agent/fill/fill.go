@@ -82,7 +82,9 @@ func (a *attempt) run(ctx context.Context) (store.Result, error) {
 		result, err = a.fromBlobs(ctx, brokerapi.NoPeers)
 	}
 	unpacked := a.entry.Kind == content.Archive || errors.As(err, new(archiveError))
-	if unpacked && fault.Is(err, fault.AsksPeers) && a.recordedManifest != "" {
+	// A source with no versions shows a change only through the checksum.
+	gone := fault.Is(err, fault.AsksPeers) || fault.ReasonOf(err) == fault.ChecksumMismatch
+	if unpacked && gone && a.recordedManifest != "" {
 		return a.fromUnpacked(ctx, err)
 	}
 	return result, err

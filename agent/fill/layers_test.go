@@ -2,6 +2,7 @@ package fill
 
 import (
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -9,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/jobcache/jobcache/agent/manifest"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/listing"
@@ -82,6 +84,12 @@ func TestANewVersionFetchesOnlyTheLayersThatChanged(t *testing.T) {
 	first.requireTree(t, old)
 
 	for name, damage := range map[string]func(*stage) error{
+		"the layer has no record": func(s *stage) error {
+			dir := newBucket(t).layer("edited", files{"d/edited": "new"})
+			other := newStage(t)
+			dir.requireFills(other, files{"d/edited": "new"}, "edited")
+			return os.Rename(filepath.Join(other.MetaDir(), manifest.RecordsFile), filepath.Join(s.MetaDir(), manifest.RecordsFile))
+		},
 		"the list is torn": func(s *stage) error {
 			return os.Truncate(membersPath(s.MetaDir(), dir.blobs[0]), int64(len(membersHeader+"\x00d\x00")))
 		},

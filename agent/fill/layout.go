@@ -43,6 +43,8 @@ type layout struct {
 	// offered has the blobs that other nodes can follow. It is nil if peers are turned off.
 	offered *blob.Index
 	records *manifest.RecordWriter
+	// lastCheck is the predecessor's, if files were linked from it without being read. Otherwise it is zero.
+	lastCheck time.Time
 }
 
 func newLayout(staging Staging, entry content.Entry) *layout {
@@ -173,7 +175,9 @@ func (l *layout) writeManifest(ctx context.Context) (digest string, err error) {
 		})
 	}
 	meta := l.staging.MetaDir()
-	return manifest.Write(ctx, filepath.Join(meta, manifest.File), manifest.Tree{Path: l.staging.DataPath()}, l.entry.Kind, meta)
+	data := manifest.Tree{Path: l.staging.DataPath()}
+	digest, err = manifest.Write(ctx, filepath.Join(meta, manifest.File), data, l.entry.Kind, meta)
+	return digest, cmp.Or(err, manifest.SetLastCheck(meta, l.lastCheck))
 }
 
 const manyFiles = 100

@@ -59,7 +59,7 @@ func (t *tree) listMembers(ctx context.Context, layer content.Blob, dir string) 
 }
 
 // linkMembers builds a layer in dir out of the predecessor's files. It returns the disk that they take, and the hashes
-// that the layer had as published, if the predecessor has them. After any error the layer can still be fetched.
+// that the layer had as published. After any error the layer can still be fetched.
 func (t *tree) linkMembers(ctx context.Context, layer content.Blob, dir string) (size int64, hashes blob.Hashes, err error) {
 	dataPath, metaDir, ok := t.staging.Predecessor()
 	if !ok || layer.Version == "" && layer.Digest == "" || !t.predecessorIsIntact(ctx, dataPath, metaDir) {
@@ -78,6 +78,10 @@ func (t *tree) linkMembers(ctx context.Context, layer content.Blob, dir string) 
 		if record.Unpack && blob.FileKey(record.Blob) == blob.FileKey(layer) {
 			hashes = record.Hashes()
 		}
+	}
+	// A copy that came unpacked from peers has no records, and any list that it has is from a try that failed.
+	if hashes.Size == 0 {
+		return 0, hashes, errNotReusable
 	}
 	from, err := os.OpenRoot(dataPath)
 	if err != nil {

@@ -110,6 +110,9 @@ func (t *tree) linkUnchanged(ctx context.Context) error {
 		if errors.Is(err, fs.ErrExist) && t.root.Remove(old.Path) == nil {
 			err = link(predecessor, t.root, old.Path)
 		}
+		if err == nil && t.lastCheck.IsZero() {
+			t.lastCheck = manifest.LastCheck(metaDir)
+		}
 		return err == nil
 	})
 }

@@ -10,9 +10,9 @@ import (
 	"golang.org/x/sync/errgroup"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
+	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/agent/download"
 	"github.com/jobcache/jobcache/agent/manifest"
-	"github.com/jobcache/jobcache/agent/origin"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
@@ -23,10 +23,9 @@ import (
 func (a *attempt) fromUnpacked(ctx context.Context, refusal error) (result store.Result, err error) {
 	peers := a.newClient(ctx, brokerapi.Unpacked, nil)
 	defer peers.Close()
-	l := newLayout(a.staging, a.entry)
-	l.downloader.Peers = peers
-	l.downloader.Origin = origin.Refusing(refusal)
-	err = l.downloader.Try(ctx, func() error { return peers.FetchManifest(ctx) }, func() error { return refusal })
+	downloader := &download.Downloader{Peers: peers}
+	refuse := func() error { return refusal }
+	err = downloader.Try(ctx, func() error { return peers.FetchManifest(ctx) }, refuse)
 	if err != nil {
 		return result, err
 	}
@@ -35,21 +34,41 @@ func (a *attempt) fromUnpacked(ctx context.Context, refusal error) (result store
 		return result, err
 	}
 	result.ManifestDigest = peers.ManifestDigest()
+	l := newLayout(a.staging, a.entry)
 	for member, err := range manifest.Read(a.staging.MetaDir()) {
 		if member.Type == manifest.Packed {
 			result.Size, result.Digest = member.Size, member.Hashes().Digest()
 		} else if err == nil {
-			err = errors.Join(l.room.grow(content.WholeBlocks(member.Size)), l.room.growUnpacked(1))
+			err = errors.Join(l.room.grow(bytesOnDisk(member)), l.room.growUnpacked(1))
 		}
 		if err != nil {
 			return result, err
 		}
 	}
-	return result, l.copyMembers(ctx)
+	return result, l.copyMembers(ctx, func(ctx context.Context, name string, want blob.Piece, w *blob.PieceWriter) error {
+		return downloader.Try(ctx, func() error {
+			_, err := peers.Piece(ctx, name, w.Index, want, w)
+			return err
+		}, refuse)
+	})
 }
 
+// bytesOnDisk leaves out the pieces of zeros, which become holes.
+func bytesOnDisk(member manifest.Member) int64 {
+	size := member.Size
+	for _, hash := range member.Pieces {
+		if hash == blob.Zeros() {
+			size -= blob.PieceSize
+		}
+	}
+	return content.WholeBlocks(max(size, 0))
+}
+
+// getPiece writes a piece of a member, whose hash is in want.
+type getPiece func(ctx context.Context, name string, want blob.Piece, w *blob.PieceWriter) error
+
 // copyMembers makes each member of the manifest in the meta directory, in its order.
-func (l *layout) copyMembers(ctx context.Context) error {
+func (l *layout) copyMembers(ctx context.Context, get getPiece) error {
 	if err := makeDataDirectory(l.staging.DataPath()); err != nil {
 		return err
 	}
@@ -73,7 +92,7 @@ func (l *layout) copyMembers(ctx context.Context) error {
 		case member.Type == manifest.Regular:
 			var file *os.File
 			if file, err = root.OpenFile(name, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600); err == nil {
-				group.Go(func() error { return l.copyFile(groupCtx, root, file, member) })
+				group.Go(func() error { return copyFile(groupCtx, root, file, member, get) })
 			}
 		}
 		if err != nil {
@@ -83,11 +102,15 @@ func (l *layout) copyMembers(ctx context.Context) error {
 	return group.Wait()
 }
 
-func (l *layout) copyFile(ctx context.Context, root *os.Root, file *os.File, member manifest.Member) error {
-	name := string(member.Path)
-	_, err := l.downloader.Start(ctx, download.Request{
-		Blob: content.Blob{Path: name, Size: member.Size}, Name: name, File: file, Checksummed: true, Durable: true,
-	}).Wait()
+func copyFile(ctx context.Context, root *os.Root, file *os.File, member manifest.Member, get getPiece) error {
+	name, into := string(member.Path), &blob.Blob{File: file}
+	err := file.Truncate(member.Size)
+	for index, hash := range member.Pieces {
+		_, length := blob.PieceRange(member.Size, index)
+		if err == nil && hash != blob.Zeros() {
+			err = get(ctx, name, blob.Piece{Length: length, Hash: hash}, &blob.PieceWriter{Blob: into, Index: index})
+		}
+	}
 	err = errors.Join(err, file.Chmod(content.FileMode), file.Close())
 	if err == nil && member.ModTime != nil {
 		err = root.Chtimes(name, time.Time{}, time.Unix(*member.ModTime, 0))

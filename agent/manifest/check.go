@@ -6,10 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"iter"
 	"os"
 	"path/filepath"
 	"syscall"
+	"time"
 
 	"github.com/jobcache/jobcache/agent/blob"
 )
@@ -31,29 +33,32 @@ func Check(ctx context.Context, tree Tree, metaDir, digest string) (damaged []Da
 	}
 	next, stop := iter.Pull2(Read(metaDir))
 	defer stop()
-	err = tree.walk(ctx, nil, func(found Member, readErr error) error {
+	err = tree.walk(ctx, func(f found) error {
 		want, err, _ := next()
 		for want.Type == Packed {
 			want, err, _ = next()
 		}
-		if want.Type == HardLink { // Its bytes are checked under its first name.
-			want.Type, want.Target, want.Size, want.Pieces = Regular, "", found.Size, found.Pieces
-		}
 		switch {
 		case err != nil:
 			return err
-		case readErr != nil && !errors.Is(readErr, syscall.EIO) && !errors.Is(readErr, syscall.EBADMSG):
-			return readErr // This says nothing about the disk.
-		case found.Type != want.Type || found.Path != want.Path || found.Target != want.Target:
-			return fmt.Errorf("%w: a file is missing, added or replaced at %.300q", ErrMismatch, found.Path)
+		case want.Type == HardLink && f.Type == Regular && f.Path == want.Path:
+			return nil // Its bytes are checked under its first name.
+		case f.Type != want.Type || f.Path != want.Path || f.Target != want.Target:
+			return fmt.Errorf("%w: a file is missing, added or replaced at %.300q", ErrMismatch, f.Path)
+		case f.Type != Regular:
+			return nil
+		}
+		got, err := tree.Hash(ctx, f.dir, f.info.Name())
+		if err != nil && !IsDiskDamage(err) {
+			return err
 		}
 		var bad []int
 		for index, hash := range want.Pieces {
-			if index >= len(found.Pieces) || found.Pieces[index] != hash {
+			if index >= len(got.Pieces) || got.Pieces[index] != hash {
 				bad = append(bad, index)
 			}
 		}
-		if len(bad) > 0 || found.Size != want.Size {
+		if len(bad) > 0 || got.Size != want.Size {
 			damaged = append(damaged, Damage{Member: want, Bad: bad})
 		}
 		return nil
@@ -62,6 +67,28 @@ func Check(ctx context.Context, tree Tree, metaDir, digest string) (damaged []Da
 		err = fmt.Errorf("%w: %.300q is missing", ErrMismatch, missing.Path)
 	}
 	return damaged, err
+}
+
+// IsDiskDamage reports whether an error says that the disk has lost data, or that the filesystem is corrupt.
+func IsDiskDamage(err error) bool {
+	return errors.Is(err, syscall.EIO) || errors.Is(err, syscall.EBADMSG) || errors.Is(err, syscall.EUCLEAN)
+}
+
+// NeverChecked is the last check of an entry that is due for one at once.
+var NeverChecked = time.Unix(1, 0)
+
+// LastCheck returns when an entry's bytes were last known to be right. That is kept as the manifest's time.
+func LastCheck(metaDir string) time.Time {
+	info, err := os.Lstat(filepath.Join(metaDir, File))
+	if err != nil {
+		return NeverChecked
+	}
+	return info.ModTime()
+}
+
+// SetLastCheck sets what LastCheck returns. A zero time changes nothing.
+func SetLastCheck(metaDir string, at time.Time) error {
+	return os.Chtimes(filepath.Join(metaDir, File), time.Time{}, at)
 }
 
 func checkDigest(metaDir, digest string) error {
@@ -88,6 +115,20 @@ func (d Damage) open(dataPath string, flag int) (*os.File, error) {
 	}
 	defer parent.Close()
 	return parent.OpenFile(filepath.Join(filepath.Base(dataPath), string(d.Path)), flag, 0)
+}
+
+// Shared reports whether two entries have the damaged file in common, as the versions of a directory may.
+func (d Damage) Shared(dataPath, otherPath string) bool {
+	stat := func(path string) fs.FileInfo {
+		file, err := d.open(path, os.O_RDONLY)
+		if err != nil {
+			return nil
+		}
+		defer file.Close()
+		info, _ := file.Stat() // SameFile is false for nil.
+		return info
+	}
+	return os.SameFile(stat(dataPath), stat(otherPath))
 }
 
 // Overwrite replaces each bad piece by the bytes that get returns, and flushes the file. It keeps the file's time.

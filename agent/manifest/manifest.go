@@ -22,6 +22,7 @@ import (
 	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/spill"
 )
 
 // File is the manifest's name in an entry's meta directory. It is JSON lines: a header, and then each Member.
@@ -114,7 +115,10 @@ func Write(ctx context.Context, path string, tree Tree, kind content.Kind, metaD
 		for _, member := range packed {
 			_ = lines.Encode(member)
 		}
-		return tree.walk(ctx, recorded, func(member Member, err error) error {
+		linked := spill.Unnamed(filepath.Dir(path)).NewMap()
+		defer linked.Close()
+		return tree.walk(ctx, func(f found) error {
+			member, err := tree.describe(ctx, f, recorded, linked)
 			return errors.Join(err, lines.Encode(member))
 		})
 	})
@@ -125,6 +129,10 @@ func Load(metaDir string) (*blob.Index, error) {
 	index := blob.NewIndex(metaDir)
 	defer index.Seal()
 	for member, err := range Read(metaDir) {
+		// Another node may have written it, and the sizes decide how much room a copy reserves.
+		if err == nil && (member.Size < 0 || blob.PieceCount(member.Size) != len(member.Pieces)) {
+			err = fmt.Errorf("%w: %.300q has a wrong size", ErrMismatch, member.Path)
+		}
 		if err == nil && (member.Type == Regular || member.Type == Packed) {
 			err = index.Finish(string(member.Path), member.Hashes())
 		}

@@ -10,9 +10,11 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"syscall"
 
 	"github.com/jobcache/jobcache/agent/blob"
+	"github.com/jobcache/jobcache/internal/spill"
 )
 
 // Tree is an entry's data on a disk.
@@ -20,60 +22,45 @@ type Tree struct {
 	// Path is that of the file or the directory.
 	Path string
 	// Open opens a file to be hashed. If it is nil, files are read in the ordinary way.
-	Open func(dir *os.Root, name string) (io.ReadCloser, error)
+	Open func(dir *os.Root, name string) (io.ReadSeekCloser, error)
 }
 
-// walker visits a tree's members in the manifest's order. A file that cannot be read is visited with the error.
-type walker struct {
-	Tree
-	recorded *blob.Index
-	visit    func(Member, error) error
-	// linked has the first path of each file that was read and has several.
-	linked map[uint64]Path
+// found is a member as a walk finds it: with its type, its path, and a symbolic link's text.
+type found struct {
+	Member
+	info fs.FileInfo
+	// dir holds it. A whole path may be too long for the kernel, so each file is named relative to its directory.
+	dir *os.Root
 }
 
-// walk reads no file that recorded has. That may be nil.
-func (t Tree) walk(ctx context.Context, recorded *blob.Index, visit func(Member, error) error) error {
+// walk visits the tree's members in the manifest's order.
+func (t Tree) walk(ctx context.Context, visit func(found) error) error {
 	parent, err := os.OpenRoot(filepath.Dir(t.Path))
 	if err != nil {
 		return err
 	}
 	defer parent.Close()
-	w := walker{Tree: t, recorded: recorded, visit: visit, linked: map[uint64]Path{}}
-	return w.member(ctx, parent, filepath.Base(t.Path), "")
+	return walkMember(ctx, parent, filepath.Base(t.Path), "", visit)
 }
 
-// member names each file relative to its directory, since a whole path may be too long for the kernel.
-func (w walker) member(ctx context.Context, dir *os.Root, name string, relative Path) error {
-	info, err := dir.Lstat(name)
+func walkMember(ctx context.Context, parent *os.Root, name string, relative Path, visit func(found) error) error {
+	info, err := parent.Lstat(name)
 	if err := cmp.Or(err, context.Cause(ctx)); err != nil {
 		return err
 	}
-	if info.IsDir() {
-		return w.directory(ctx, dir, name, relative)
-	}
+	member := found{Member: Member{Type: Regular, Path: relative}, info: info, dir: parent}
 	if info.Mode()&fs.ModeSymlink != 0 {
-		target, err := dir.Readlink(name)
-		return w.visit(Member{Type: Symlink, Path: relative, Target: Path(target)}, err)
-	}
-	member := Member{Type: Regular, Path: relative}
-	hashes, found := w.recorded.Hashes(string(relative))
-	if !found {
-		stat := info.Sys().(*syscall.Stat_t)
-		if first, seen := w.linked[stat.Ino]; seen {
-			return w.visit(Member{Type: HardLink, Path: relative, Target: first}, nil)
-		} else if stat.Nlink > 1 && w.recorded != nil {
-			w.linked[stat.Ino] = relative
+		target, err := parent.Readlink(name)
+		if err != nil {
+			return err
 		}
-		member.ModTime = new(info.ModTime().Unix())
-		hashes, err = w.Hash(ctx, dir, name)
+		member.Type, member.Target = Symlink, Path(target)
 	}
-	member.Size, member.Pieces = hashes.Size, hashes.Pieces
-	return w.visit(member, err)
-}
-
-func (w walker) directory(ctx context.Context, parent *os.Root, name string, relative Path) error {
-	if err := w.visit(Member{Type: Directory, Path: relative}, nil); err != nil {
+	if !info.IsDir() {
+		return visit(member)
+	}
+	member.Type = Directory
+	if err := visit(member); err != nil {
 		return err
 	}
 	dir, err := parent.OpenRoot(name)
@@ -91,16 +78,39 @@ func (w walker) directory(ctx context.Context, parent *os.Root, name string, rel
 	}
 	slices.Sort(children)
 	for _, child := range children {
-		if err := w.member(ctx, dir, child, Path(path.Join(string(relative), child))); err != nil {
+		if err := walkMember(ctx, dir, child, Path(path.Join(string(relative), child)), visit); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
+// describe returns a member's line in the manifest. It reads a file only if recorded does not have it.
+// linked has the first path of each file that was read and has several, by inode.
+func (t Tree) describe(ctx context.Context, f found, recorded *blob.Index, linked *spill.Map) (Member, error) {
+	if f.Type != Regular {
+		return f.Member, nil
+	}
+	if hashes, ok := recorded.Hashes(string(f.Path)); ok {
+		return Member{Type: Regular, Path: f.Path, Size: hashes.Size, Pieces: hashes.Pieces}, nil
+	}
+	if stat := f.info.Sys().(*syscall.Stat_t); stat.Nlink > 1 {
+		inode := strconv.FormatUint(stat.Ino, 10)
+		if first, seen, err := linked.Get(inode); seen || err != nil {
+			return Member{Type: HardLink, Path: f.Path, Target: Path(first)}, err
+		}
+		if err := linked.Put(inode, []byte(f.Path)); err != nil {
+			return Member{}, err
+		}
+	}
+	hashes, err := t.Hash(ctx, f.dir, f.info.Name())
+	f.Size, f.Pieces, f.ModTime = hashes.Size, hashes.Pieces, new(f.info.ModTime().Unix())
+	return f.Member, err
+}
+
 // Hash reads one file. After an error it returns the hashes of what it has read.
 func (t Tree) Hash(ctx context.Context, dir *os.Root, name string) (blob.Hashes, error) {
-	var file io.ReadCloser
+	var file io.ReadSeekCloser
 	var err error
 	if t.Open != nil {
 		file, err = t.Open(dir, name)

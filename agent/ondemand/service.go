@@ -13,6 +13,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -57,6 +58,8 @@ type Service struct {
 
 	ring  keeper.Ring
 	pages download.Pages
+	// holds is the store's, as of the last Mount or Prune. With this copy, a read never takes the store's lock.
+	holds atomic.Pointer[[]store.Hold]
 
 	mu sync.Mutex
 	// mounts has the paths from which pods' volumes are copied. Those of an earlier agent went with its namespace,
@@ -82,6 +85,7 @@ func (s *Service) Start(ctx context.Context) error {
 		return err
 	}
 	s.mounts = map[viewID]string{}
+	s.holds.Store(new(s.Store.Holds()))
 	s.ring.Received = func(c *keeper.Connection) {
 		go func() {
 			if err := s.resume(c); err != nil {
@@ -130,6 +134,7 @@ func (s *Service) Mount(claim brokerapi.Claim, item content.Item) (string, error
 	id := viewID{Namespace: claim.Namespace, JobCache: claim.JobCache, Key: item.Key}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.holds.Store(new(s.Store.Holds()))
 	if path, mounted := s.mounts[id]; mounted {
 		return path, nil
 	}
@@ -161,10 +166,11 @@ func (s *Service) Mount(claim brokerapi.Claim, item content.Item) (string, error
 func (s *Service) Prune() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if len(s.mounts) == 0 {
+	if s.Dir == "" {
 		return
 	}
 	holds := s.Store.Holds()
+	s.holds.Store(&holds)
 	for id, path := range s.mounts {
 		if len(id.podsAmong(holds)) == 0 {
 			s.detachLocked(id, path)

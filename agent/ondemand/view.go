@@ -132,7 +132,7 @@ func (id viewID) podsAmong(holds []store.Hold) (pods []origin.Pod) {
 	return pods
 }
 
-func (v *view) pods() []origin.Pod { return v.podsAmong(v.Store.Holds()) }
+func (v *view) pods() []origin.Pod { return v.podsAmong(*v.holds.Load()) }
 
 // report has the view's pods told why a read failed. A request does not say which of them made it.
 func (v *view) report(file *node, err error) {

@@ -51,7 +51,6 @@ type Origin struct {
 	config    Config
 	limiter   limiter
 	firstByte source.FirstByteTimer
-	refusal   error
 	// failingSince is nil unless a request has failed since the last progress of any.
 	failingSince atomic.Pointer[time.Time]
 	// served is true once the source has accepted any of our credentials.
@@ -71,9 +70,6 @@ func New(config Config) *Origin {
 		renewing: make(chan struct{}, 1),
 	}
 }
-
-// Refusing returns an Origin whose source is known to refuse. It makes no request.
-func Refusing(refusal error) *Origin { return &Origin{refusal: refusal} }
 
 // Close drops the source's connections once the reads that use them have ended.
 func (o *Origin) Close() {

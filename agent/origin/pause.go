@@ -22,9 +22,11 @@ const (
 
 var errPaused = errors.New("the download is paused")
 
+func (o *Origin) mustPause() bool { return o.config.MustPause != nil && o.config.MustPause() }
+
 // AwaitResume waits while the download must pause.
 func (o *Origin) AwaitResume(ctx context.Context) error {
-	for o.config.MustPause != nil && o.config.MustPause() {
+	for o.mustPause() {
 		if err := clock.Sleep(ctx, pausePoll); err != nil {
 			return err
 		}

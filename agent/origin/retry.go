@@ -41,9 +41,6 @@ type Request struct {
 // Read writes the range to w, in order and each byte once. The bytes are the pinned version's only if it returns nil.
 // It returns source.ErrNoRanges if the source will not serve the range.
 func (o *Origin) Read(ctx context.Context, request Request, w io.Writer) error {
-	if o.refusal != nil {
-		return o.refusal
-	}
 	t := &transfer{origin: o, Request: request, to: w}
 	// rejected has the credentials that the source has refused for this request.
 	rejected := map[[sha256.Size]byte]bool{}
@@ -61,6 +58,10 @@ func (o *Origin) Read(ctx context.Context, request Request, w io.Writer) error {
 		case !retry:
 			return err
 		case wait < 0:
+			// A pause is waited out with no connection, since the downloads that it is for need those.
+			if err := o.AwaitResume(ctx); err != nil {
+				return err
+			}
 			continue
 		}
 		if err := o.giveUp(request, result, wait); err != nil {

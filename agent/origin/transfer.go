@@ -44,8 +44,8 @@ type attempt struct {
 
 // try makes a request for the part of the range that is still missing.
 func (t *transfer) try(ctx context.Context) (result attempt) {
-	if result.err = t.origin.AwaitResume(ctx); result.err != nil {
-		return result
+	if t.origin.mustPause() {
+		return attempt{err: errPaused}
 	}
 	result.session, result.err = t.origin.useSession(ctx, t.refused)
 	if result.err != nil {

@@ -59,7 +59,8 @@ func (c *Client) dropLeft() (kept []*link) {
 		log.FromContext(c.ctx).Info("Stopped downloading from peer", "node", l.Node, "cause", cause.Error())
 		c.request.Avoid = append(c.request.Avoid, l.Node)
 		waitedInVain = waitedInVain || slices.Contains([]error{errSilent, errStuck, errFailed}, cause)
-		if !slices.Contains([]error{errGone, errFailed, errDamaged, errUnsigned}, cause) {
+		// errUnsigned may pass too: the controller may record the peer's manifest in a moment.
+		if !slices.Contains([]error{errGone, errFailed, errDamaged}, cause) {
 			c.setTransient(fault.New(fault.Internal, "node %s may hold it, but was of no use: %w", l.Node, cause))
 		}
 		c.mu.Lock()

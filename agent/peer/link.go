@@ -78,7 +78,7 @@ func (c *Client) dial(peer pipeline.Peer) *link {
 }
 
 func (l *link) get(ctx context.Context, path string, r *request) (*http.Response, error) {
-	query := url.Values{"name": {r.name}, "piece": {strconv.Itoa(r.index)}}
+	query := url.Values{"name": {r.name}, "piece": {strconv.Itoa(r.index)}, "manifest": {l.client.ManifestDigest()}}
 	target := &url.URL{Scheme: "https", Host: l.Address, Path: path, RawQuery: query.Encode()}
 	return l.transport.RoundTrip((&http.Request{Method: http.MethodGet, URL: target, Header: http.Header{}}).WithContext(ctx))
 }

@@ -9,6 +9,7 @@ import (
 )
 
 // Each call is a GET over HTTP/2, about the entry that the caller's certificate names.
+// It gives the digest of the recorded manifest, if the caller knows one. A server whose copy has it signs nothing.
 // A server answers 410 if it does not have what is asked for, and 429 if it is at its upload limit.
 const (
 	// pathPiece takes a blob's name and a piece's index, and sends the piece's bytes as they arrive.

@@ -42,6 +42,9 @@ func (u *upload) run(query url.Values, call func(*upload) error) {
 	u.index, err = strconv.Atoi(query.Get("piece"))
 	var stored bool
 	u.files, stored = u.node.store.Files(u.client.Key)
+	if u.files.ManifestDigest != "" && u.files.ManifestDigest == query.Get("manifest") {
+		u.offer = nil
+	}
 	if err == nil && u.offer == nil && !stored {
 		err = errGone
 	}
@@ -62,10 +65,7 @@ func (u *upload) run(query url.Values, call func(*upload) error) {
 // piece sends the bytes of a whole entry with no hash, since the caller checks them against the manifest.
 func (u *upload) piece() error {
 	if u.offer != nil {
-		if piece, changed := u.offer.Blobs.Piece(u.name, u.index); piece.Complete() || changed != nil || u.files.DataPath == "" {
-			return u.arrivingPiece()
-		}
-		u.offer = nil // An unpacked file is not among the blobs that were downloaded.
+		return u.arrivingPiece()
 	}
 	if u.index == blob.Whole {
 		return nil

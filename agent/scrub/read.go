@@ -28,7 +28,7 @@ func useIdlePriority() error {
 }
 
 // openDirect opens a file to be read from the disk itself. The page cache could hide damage, and pods need its room.
-func openDirect(dir *os.Root, name string) (io.ReadCloser, error) {
+func openDirect(dir *os.Root, name string) (io.ReadSeekCloser, error) {
 	file, err := dir.OpenFile(name, os.O_RDONLY|unix.O_DIRECT|unix.O_NONBLOCK, 0)
 	if errors.Is(err, unix.EINVAL) { // Some filesystems have no direct reads.
 		return dir.Open(name)
@@ -51,9 +51,9 @@ type pacer struct {
 	read  func(bytes int64)
 }
 
-func (p *pacer) open(dir *os.Root, name string) (io.ReadCloser, error) {
+func (p *pacer) open(dir *os.Root, name string) (io.ReadSeekCloser, error) {
 	file, err := openDirect(dir, name)
-	return &pacedFile{ReadCloser: file, pacer: p}, err
+	return &pacedFile{ReadSeekCloser: file, pacer: p}, err
 }
 
 func (p *pacer) readFile(path string) ([]byte, error) {
@@ -73,7 +73,7 @@ func (p *pacer) readFile(path string) ([]byte, error) {
 }
 
 type pacedFile struct {
-	io.ReadCloser
+	io.ReadSeekCloser
 	*pacer
 }
 
@@ -84,7 +84,7 @@ func (f *pacedFile) Read(p []byte) (int, error) {
 		}
 		f.since = time.Now()
 	}
-	n, err := f.ReadCloser.Read(p)
+	n, err := f.ReadSeekCloser.Read(p)
 	f.read(int64(n))
 	return n, err
 }

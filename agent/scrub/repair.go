@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"sigs.k8s.io/controller-runtime/pkg/log"
@@ -20,21 +21,35 @@ import (
 // retryInterval is the pause between two tries at a repair, or at telling a pod.
 const retryInterval = 5 * time.Second
 
-// found takes a damaged entry from new pods at once, and repairs it in the background.
-// damaged is empty if more than the bytes of files is wrong.
+// found takes a damaged entry from new pods at once, and repairs it in the background. The same goes for the other
+// versions of a directory that share a damaged file. damaged is empty if more than the bytes of files is wrong.
 func (s *Scrubber) found(ctx context.Context, files store.Files, damaged []manifest.Damage, cause error) {
-	log.FromContext(ctx).Error(cause, "Entry is damaged")
+	// All versions are withheld before any repair begins, since a repair may fetch a new copy that links their files.
+	repairs := []func(){s.withhold(ctx, files, damaged, cause)}
+	for other := range s.entries() {
+		if files.Entry.Lineage == "" || other.Entry.Lineage != files.Entry.Lineage {
+			continue
+		}
+		shared := slices.DeleteFunc(slices.Clone(damaged), func(file manifest.Damage) bool {
+			return !file.Shared(files.DataPath, other.DataPath)
+		})
+		if len(shared) > 0 {
+			repairs = append(repairs, s.withhold(ctx, other, shared, describe(shared)))
+		}
+	}
+	for _, repair := range repairs {
+		s.repairs.Go(repair)
+	}
+}
+
+// withhold keeps an entry from new pods until the function that it returns has repaired or replaced it.
+func (s *Scrubber) withhold(ctx context.Context, files store.Files, damaged []manifest.Damage, cause error) func() {
+	log.FromContext(ctx).Error(cause, "Entry is damaged", "key", files.Entry.Key)
 	s.Metrics.Damaged()
 	holders := s.Store.Holders(files.Entry.Key)
 	release := s.Store.Withhold(files, fmt.Errorf("the cached copy is damaged, and is being repaired: %w", cause))
-	for other := range s.entries() {
-		if files.Entry.Lineage != "" && other.Entry.Lineage == files.Entry.Lineage {
-			_ = setLastCheck(other, neverChecked) // The versions of a directory share their unchanged files.
-		}
-	}
-	s.tell(ctx, files, holders, false, fmt.Sprintf("%v. The pod may have read wrong bytes; the copy is being repaired", cause))
-	s.repairs.Go(func() {
-		defer release()
+	return func() {
+		s.tell(ctx, files, holders, false, cause.Error()+". The pod may have read wrong bytes; the copy is being repaired")
 		err := cause
 		if len(damaged) > 0 {
 			err = s.withHolder(ctx, files, func(holder store.Hold) error {
@@ -55,7 +70,7 @@ func (s *Scrubber) found(ctx context.Context, files store.Files, damaged []manif
 		default:
 			s.tell(ctx, files, holders, false, fmt.Sprintf("this pod's copy stays damaged (%v): replace the pod", cmp.Or(err, cause)))
 		}
-	})
+	}
 }
 
 var errNoPod = errors.New("no pod has the entry, so there are no credentials for its source")

@@ -9,11 +9,9 @@ import (
 	"io/fs"
 	"iter"
 	"os"
-	"path/filepath"
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/jobcache/jobcache/agent/fill"
@@ -30,7 +28,7 @@ type Broker interface {
 	Damaged(context.Context, brokerapi.Damage) error
 }
 
-// Scrubber checks one entry at a time. The time of an entry's manifest is that of its last check.
+// Scrubber checks one entry at a time.
 type Scrubber struct {
 	// Interval is how often each entry is checked. If it is 0, entries are only given the manifests that they lack.
 	Interval time.Duration
@@ -85,22 +83,15 @@ func (s *Scrubber) addManifest(ctx context.Context, files store.Files) error {
 	return s.Store.AddManifest(files, func(path string) (string, error) {
 		tree := manifest.Tree{Path: files.DataPath, Open: openDirect}
 		digest, err := manifest.Write(ctx, path, tree, files.Entry.Kind, files.MetaDir)
-		return digest, errors.Join(err, os.Chtimes(path, time.Time{}, neverChecked))
+		return digest, errors.Join(err, os.Chtimes(path, time.Time{}, manifest.NeverChecked))
 	})
-}
-
-var neverChecked = time.Unix(1, 0)
-
-func setLastCheck(files store.Files, at time.Time) error {
-	return os.Chtimes(filepath.Join(files.MetaDir, manifest.File), time.Time{}, at)
 }
 
 func (s *Scrubber) checkIfDue(ctx context.Context, files store.Files) error {
 	if s.Interval == 0 || files.ManifestDigest == "" {
 		return nil
 	}
-	info, err := os.Lstat(filepath.Join(files.MetaDir, manifest.File))
-	if err == nil && time.Since(info.ModTime()).Abs() < s.Interval {
+	if time.Since(manifest.LastCheck(files.MetaDir)).Abs() < s.Interval {
 		return nil
 	}
 	start := time.Now()
@@ -110,7 +101,7 @@ func (s *Scrubber) checkIfDue(ctx context.Context, files store.Files) error {
 		return nil // It was evicted meanwhile, which explains any error.
 	}
 	switch {
-	case errors.Is(err, manifest.ErrMismatch) || errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.EIO):
+	case errors.Is(err, manifest.ErrMismatch) || errors.Is(err, fs.ErrNotExist) || manifest.IsDiskDamage(err):
 		s.found(ctx, files, nil, err)
 	case err != nil:
 		return err
@@ -123,7 +114,7 @@ func (s *Scrubber) checkIfDue(ctx context.Context, files store.Files) error {
 			return err
 		}
 	}
-	_ = setLastCheck(files, start) // The entry may be gone by now.
+	_ = manifest.SetLastCheck(files.MetaDir, start) // The entry may be gone by now.
 	return nil
 }
 

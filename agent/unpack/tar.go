@@ -15,6 +15,9 @@ const (
 	countWithinBytes = countAfter * 4 << 10
 )
 
+// A sparse file reserves one byte for each sparseBytesPerByte of its length, since even holes have hashes to be stored.
+const sparseBytesPerByte = 32 << 10
+
 func untar(ctx context.Context, t *tree, src Input) error {
 	stream := startDecoder(ctx, src, &windowMemory{src: src})
 	if head, _ := stream.peek(); startsTar(head) {
@@ -104,7 +107,7 @@ func addTarEntry(t *tree, header *tar.Header, body io.Reader) error {
 		}
 	}
 	if isSparse(header) {
-		e.size = 0 // Its blocks are reserved as they are written.
+		e.size /= sparseBytesPerByte // Its blocks are reserved as they are written.
 	}
 	return t.add(e, func(name string) error { return writeTarFile(t, name, header, body) })
 }

@@ -3,6 +3,8 @@ package unpack
 import (
 	"bytes"
 	"strings"
+
+	"github.com/jobcache/jobcache/internal/text"
 )
 
 // format is the outermost layer of a tar.
@@ -55,9 +57,9 @@ func unrecognized(head []byte) error {
 			return badArchive("the file is %s, which cannot be unpacked; publish it as a zip or tar, or list it under files", kind)
 		}
 	}
-	text := strings.ToLower(strings.TrimLeft(string(head), "\ufeff \t\r\n"))
-	if strings.ContainsAny(text, "\x00\x01\x02\x03") || strings.HasPrefix(text, "<?php") {
-		text = "" // A binary file or a phar is not a page.
+	start := strings.ToLower(strings.TrimSpace(text.Decode(head)))
+	if strings.ContainsAny(start, "\x00\x01\x02\x03") || strings.HasPrefix(start, "<?php") {
+		start = "" // A binary file or a phar is not a page.
 	}
 	const checkURI = "check the URI and its credentials"
 	switch {
@@ -67,13 +69,13 @@ func unrecognized(head []byte) error {
 		return errZipTruncated
 	case hasMagic(head[min(len(head), tarMagicField):], "ustar"):
 		return badArchive("the tar's first header is truncated or damaged; upload the archive again")
-	case strings.HasPrefix(text, "version https://git-lfs."):
+	case strings.HasPrefix(start, "version https://git-lfs."):
 		return badArchive("the file is a Git LFS pointer, not the archive itself; use the URI that downloads its content")
-	case strings.HasPrefix(text, "<?xml") && !strings.Contains(text, "<html"), strings.HasPrefix(text, "<error"):
+	case strings.HasPrefix(start, "<?xml") && !strings.Contains(start, "<html"), strings.HasPrefix(start, "<error"):
 		return badArchive("the file is an XML document, perhaps an error page, not an archive; %s", checkURI)
-	case strings.HasPrefix(text, "<"):
+	case strings.HasPrefix(start, "<"):
 		return badArchive("the file is an HTML page, perhaps a login or error page, not an archive; %s", checkURI)
-	case strings.HasPrefix(text, "{"), strings.HasPrefix(text, "["):
+	case strings.HasPrefix(start, "{"), strings.HasPrefix(start, "["):
 		return badArchive("the file is a JSON document, perhaps an error message, not an archive; %s", checkURI)
 	}
 	return badArchive("the file is not a whole zip or a tar (plain, gzip, zstd, xz or bzip2); " + listUnderFiles)

@@ -6,10 +6,8 @@ import (
 	"slices"
 	"strings"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/text"
 )
 
 // Secret is the data of a Kubernetes Secret. Read it with its methods, which allow for how users spell and save things.
@@ -19,14 +17,14 @@ type Secret map[string][]byte
 // case or punctuation will do: aws-region for AWS_REGION.
 func (s Secret) Bytes(keys ...string) []byte {
 	for _, key := range keys {
-		if trimSaved(s[key]) != "" {
+		if cleanText(s[key]) != "" {
 			return s[key]
 		}
 	}
 	present := slices.Sorted(maps.Keys(s))
 	for _, key := range keys {
 		for _, other := range present {
-			if SameKey(key, other) && trimSaved(s[other]) != "" {
+			if SameKey(key, other) && cleanText(s[other]) != "" {
 				return s[other]
 			}
 		}
@@ -35,14 +33,13 @@ func (s Secret) Bytes(keys ...string) []byte {
 }
 
 // Text is Bytes as text, without what editors and shells leave around it.
-func (s Secret) Text(keys ...string) string { return trimSaved(s.Bytes(keys...)) }
+func (s Secret) Text(keys ...string) string { return cleanText(s.Bytes(keys...)) }
 
 // Lines is Text line by line, each trimmed. Blank lines stay, so that a message can give a line's number.
 func (s Secret) Lines(key string) []string {
-	lines := strings.Split(decodeSaved(s.Bytes(key)), "\n")
+	lines := strings.Split(lineEnds.Replace(text.Decode(s.Bytes(key))), "\n")
 	for i, line := range lines {
-		// Files that were joined each bring their own mark.
-		lines[i] = strings.TrimSpace(strings.TrimPrefix(line, "\ufeff"))
+		lines[i] = cleanText([]byte(line)) // A line may be the first of another file, joined on with cat.
 	}
 	return lines
 }
@@ -69,19 +66,13 @@ func SameKey(a, b string) bool {
 
 var lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")
 
-func trimSaved(saved []byte) string { return strings.TrimSpace(decodeSaved(saved)) }
-
-// decodeSaved decodes what a byte order mark announces. Bytes with no mark stay as they are, because a server
-// compares a password's bytes.
-func decodeSaved(saved []byte) string {
-	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), saved) // Bad UTF-16 is replaced, not refused.
-	return lineEnds.Replace(string(text))
-}
+// cleanText decodes a value, gives it Unix line ends, and trims it.
+func cleanText(value []byte) string { return strings.TrimSpace(lineEnds.Replace(text.Decode(value))) }
 
 var pemBoundary = regexp.MustCompile(`-----(BEGIN|END) [A-Z0-9 ]+-----`)
 
 // pemText gives each BEGIN and END of a CA bundle a line of its own. Go would silently skip a certificate
 // that was indented, or joined to another with no line break or with its own byte order mark.
 func pemText(saved []byte) string {
-	return pemBoundary.ReplaceAllString(trimSaved(saved), "\n$0\n")
+	return pemBoundary.ReplaceAllString(cleanText(saved), "\n$0\n")
 }

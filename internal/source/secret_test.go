@@ -39,6 +39,11 @@ func TestSecretValuesAsSaved(t *testing.T) {
 	assert.Equal(t, latin1, source.Secret{"password": []byte(latin1)}.Text("password"), "a server compares bytes")
 }
 
+func TestLinesOfJoinedFiles(t *testing.T) {
+	secret := source.Secret{"query": []byte("\ufeffa=1\r\n\r\n\ufeffb=2")}
+	assert.Equal(t, []string{"a=1", "", "b=2"}, secret.Lines("query"))
+}
+
 func TestSecretKeysAsSpelt(t *testing.T) {
 	for _, key := range []string{"aws_access_key_id", "Aws_Access_Key_Id", "aws-access-key-id", "awsAccessKeyId"} {
 		assert.Equal(t, "id", source.Secret{key: []byte("id")}.Text("AWS_ACCESS_KEY_ID"), key)

@@ -13,3 +13,10 @@ func TestClipNeverSplitsACharacter(t *testing.T) {
 		assert.Equal(t, want, text.Clip("aé", limit))
 	}
 }
+
+func TestDecodeFollowsAByteOrderMark(t *testing.T) {
+	for _, saved := range []string{"é", "\ufeffé", "\xff\xfe\xe9\x00", "\xfe\xff\x00\xe9"} {
+		assert.Equal(t, "é", text.Decode([]byte(saved)), "%q", saved)
+	}
+	assert.Equal(t, "\xe9", text.Decode([]byte("\xe9")))
+}

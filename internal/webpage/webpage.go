@@ -9,6 +9,8 @@ import (
 	"strings"
 
 	"golang.org/x/net/html"
+
+	"github.com/jobcache/jobcache/internal/text"
 )
 
 // HeadSize is how many of a file's first bytes are looked at.
@@ -53,11 +55,11 @@ func (s Sample) Unwanted(name string) bool {
 	if Named(name) || sameFile && hasExtension(s.Asked, staticPage) {
 		return false
 	}
-	text, ok := asText(s.Head)
-	if !ok {
+	head := text.Decode(s.Head)
+	if head == "" || strings.ContainsRune(head, 0) { // Binary data is no page.
 		return false
 	}
-	tag := firstTag(text)
+	tag := firstTag(head)
 	switch {
 	case slices.Contains(documentTags, tag):
 		return s.Labelled || !hasExtension(name, mayHoldHTML)
@@ -83,17 +85,9 @@ func hasExtension(name string, among []string) bool {
 	return slices.Contains(among, strings.ToLower(strings.TrimPrefix(path.Ext(name), ".")))
 }
 
-// asText drops a byte order mark, and returns false for binary data. Of UTF-16 it keeps enough to read tags.
-func asText(head []byte) ([]byte, bool) {
-	if bytes.HasPrefix(head, []byte("\xff\xfe")) || bytes.HasPrefix(head, []byte("\xfe\xff")) {
-		head = bytes.ReplaceAll(head[2:], []byte{0}, nil)
-	}
-	return bytes.TrimPrefix(head, []byte("\ufeff")), len(head) > 0 && !bytes.Contains(head, []byte{0})
-}
-
-// firstTag returns the tag with which text begins, after any comments, or "". HTML's doctype counts as the tag html.
-func firstTag(text []byte) string {
-	tokens := html.NewTokenizer(bytes.NewReader(text))
+// firstTag returns the tag with which head begins, after any comments, or "". HTML's doctype counts as the tag html.
+func firstTag(head string) string {
+	tokens := html.NewTokenizer(strings.NewReader(head))
 	for {
 		switch tokens.Next() {
 		case html.CommentToken: // An XML declaration is one too.

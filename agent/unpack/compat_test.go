@@ -87,7 +87,7 @@ func TestTarsOfOtherSystemsUnpackAsWithGNUTar(t *testing.T) {
 		"stray byte, compressed":       gzipOf(t, flipped(bare, -512)),
 		"one end block":                slices.Concat(body, zeros),
 		"half an end block":            slices.Concat(body, zeros[:256]),
-		"no end blocks":                body,
+		"no end blocks, compressed":    gzipOf(t, body),
 		"entries after one end block":  slices.Concat(body, zeros, tarOf(t, regular("late", "x"))),
 		"two tars joined":              slices.Concat(bare, tarOf(t, regular("late", "x"))),
 		"garbage after the tar":        slices.Concat(bare, []byte("signature")),

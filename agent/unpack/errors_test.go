@@ -47,6 +47,7 @@ func TestBadArchivesNameTheirCause(t *testing.T) {
 		"lzma":             {piped(t, bare, "xz", "-0", "--format=lzma"), "compressed with lzma"},
 		"lone gzip":        {gzipOf(t, []byte("a,b\n")), "gzip but holds no tar; to serve it as it is, list it under files"},
 		"gzip of nothing":  {gzipOf(t, nil), "holds no tar"},
+		"UTF-16 page":      {[]byte("\xff\xfe<\x00p\x00>\x00"), "an HTML page"},
 		"lone zstd":        {piped(t, []byte(noise(1, 999)), "zstd"), "zstd but holds no tar"},
 		"disk image":       {gzipOf(t, append(make([]byte, 32<<10), "CD001"...)), "holds no tar"},
 		"encrypted zip":    {packedBy(t, "zip -qr -P secret $OUT .", plain), "is encrypted"},
@@ -59,6 +60,7 @@ func TestBadArchivesNameTheirCause(t *testing.T) {
 		"cut in a program": {slices.Concat([]byte(launcher), nested[:innerEnd+99]), "truncated"},
 		"tar header":       {flipped(bare, 2*tarBlockSize), "the tar is damaged"},
 		"first tar header": {flipped(bare, 0), "first header"},
+		"cut at an entry":  {bare[:2*tarBlockSize], "the tar is truncated"},
 		"cut in padding":   {bare[:2*tarBlockSize-1], "the tar is truncated"},
 		"cut in a header":  {bare[:2*tarBlockSize+1], "the tar is truncated"},
 		"cut after a name": {tarOf(t, regular(strings.Repeat("n", 200), ""))[:2*tarBlockSize], "the tar is truncated"},
@@ -83,7 +85,7 @@ func everyFormat(t *testing.T) map[string][]byte {
 	list := []member{regular("a", noise(1, 700)), regular("d/"+strings.Repeat("n", 200), strings.Repeat("text ", 300))}
 	bare := tarOf(t, list...)
 	return map[string][]byte{
-		"tar": withoutEndBlocks(bare), "gzip": gzipOf(t, bare), "zip": zipOf(t, list...),
+		"tar": append(withoutEndBlocks(bare), 0), "gzip": gzipOf(t, bare), "zip": zipOf(t, list...),
 		"zstd": piped(t, bare, "zstd"), "long zstd": piped(t, bare, "zstd", "--long=30"),
 		"xz": piped(t, bare, "xz", "-0"), "bzip2": piped(t, bare, "bzip2", "-1"),
 	}
@@ -103,9 +105,6 @@ func TestEveryTruncationIsRefused(t *testing.T) {
 	for name, archive := range everyFormat(t) {
 		dir := unpacked(t, archive, Options{})
 		for _, n := range cuts(len(archive)) {
-			if name == "tar" && n == 3*tarBlockSize {
-				continue // The first entry ends here, so this is a whole tar without its end blocks.
-			}
 			err := Into(t.Context(), dir, inputOf(archive[:n]), Options{})
 			require.Equal(t, fault.BadArchive, fault.ReasonOf(err), "%s cut to %d of %d: %v", name, n, len(archive), err)
 		}

@@ -82,8 +82,9 @@ func (s *tarStream) Read(p []byte) (int, error) {
 		return n, err
 	}
 	s.headerBlocks++
-	// For GNU tar, the archive ends where an entry should start and there are zeros, or nothing.
-	if s.headerBlocks == 1 && allZero(p[:n]) {
+	// The archive ends where an entry should start and there are zeros. Some packers write none, which is safe only
+	// in a compressed stream: its own end shows that no entry is lost.
+	if s.headerBlocks == 1 && allZero(p[:n]) && (n > 0 || s.format != tarFormat) {
 		return 0, errEndOfTar
 	}
 	if p[tarTypeField] == typeSolarisPax && startsTar(p[:n]) {

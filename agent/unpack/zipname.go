@@ -16,8 +16,8 @@ func zipName(name string, unicodePath []byte, isUTF8, fromWindows bool) string {
 	if !isUTF8 && len(unicodePath) > 5 && unicodePath[0] == 1 && le.Uint32(unicodePath[1:]) == crc32.ChecksumIEEE([]byte(name)) {
 		name, isUTF8 = string(unicodePath[5:]), true
 	}
-	if fromWindows && !strings.Contains(name, "/") {
-		name = replaceBackslashes(name)
+	if fromWindows && !strings.Contains(name, "/") { // This is unzip's rule.
+		name = strings.ReplaceAll(name, `\`, "/")
 	}
 	return decodeZipText(name, isUTF8)
 }
@@ -32,24 +32,4 @@ func decodeZipText(text string, isUTF8 bool) string {
 		text, _, _ = transform.String(runes.If(notUTF8, charmap.CodePage850.NewDecoder(), nil), text)
 	}
 	return text
-}
-
-// replaceBackslashes turns Windows's separators into slashes. In GBK and Shift-JIS, the same byte may be the second
-// half of a character. It is kept there, unless the byte before it can be the accent that ends a word such as "café".
-func replaceBackslashes(name string) string {
-	if utf8.ValidString(name) {
-		return strings.ReplaceAll(name, `\`, "/")
-	}
-	result, inLatinWord := []byte(name), false
-	for i := 0; i < len(result); i++ {
-		switch b := result[i]; {
-		case b == '\\':
-			result[i], inLatinWord = '/', false
-		case b < utf8.RuneSelf:
-			inLatinWord = b >= 'a' && b <= 'z'
-		case !inLatinWord:
-			i++
-		}
-	}
-	return string(result)
 }

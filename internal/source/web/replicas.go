@@ -22,6 +22,8 @@ const (
 	// maxProbes and searchTimeout bound what a check spends on looking for the previous version.
 	maxProbes     = 64
 	searchTimeout = 12 * time.Second
+	// maxRepeatProbes replaces maxProbes once a server is known to label each response anew. Every check pays it.
+	maxRepeatProbes = 4
 )
 
 // search counts the responses of other versions since the last of the pinned one. All ranges of a download share it,
@@ -120,8 +122,12 @@ func (f *file) preferPrevious(ctx context.Context, found probe, previous content
 	}
 	ctx, cancel := context.WithTimeout(ctx, searchTimeout)
 	defer cancel()
+	limit := maxProbes
+	if previous.Version == "" {
+		limit = maxRepeatProbes
+	}
 	seen := map[validators]bool{found.validators: true}
-	for probes, last := 1, found; probes < min(triesPerVersion*len(seen), maxProbes); probes++ {
+	for probes, last := 1, found; probes < min(triesPerVersion*len(seen), limit); probes++ {
 		f.transport.CloseIdleConnections()
 		var err error
 		if last, err = f.probe(ctx, f.nextReplica(last.reached)); err != nil {
@@ -135,7 +141,7 @@ func (f *file) preferPrevious(ctx context.Context, found probe, previous content
 		}
 		seen[last.validators] = true
 	}
-	if len(seen) == maxProbes {
+	if len(seen) == limit {
 		found.validators = validators{}
 	}
 	return found

@@ -145,6 +145,9 @@ func TestAnETagThatIsNewInEachResponseIsNoVersion(t *testing.T) {
 		blob = check(t, url, &blob)
 		assert.Empty(t, blob.Version)
 	}
+	before := requests.Load()
+	assert.Empty(t, check(t, url, &blob).Version)
+	assert.LessOrEqual(t, requests.Load()-before, int64(4), "each check must not spend a rate limit on the search")
 }
 
 // A balancer that picks the replica with the fewest requests sends each new one away from the pinned replica,

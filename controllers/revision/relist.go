@@ -2,12 +2,14 @@ package revision
 
 import (
 	"context"
+	"strings"
 
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/source/s3"
 	"github.com/jobcache/jobcache/internal/spill"
 )
 
@@ -54,19 +56,42 @@ func (a *Access) relist(ctx context.Context, record *Record, item *Item, secret 
 	defer found.Listing.Close()
 	pinned := found.Listing
 	if pinned == nil || pinned.Digest != item.Directory.Digest {
-		pinned, err = listing.Write(a.Spill(), notAfter(item.Directory.NewestModTime, blobsOf(found)))
-		if err != nil {
+		if pinned, err = a.rebuildListing(item, found); err != nil {
 			return nil, err
 		}
 		defer pinned.Close()
 	}
-	if pinned.Digest != item.Directory.Digest {
-		return nil, fault.New(fault.SourceChanged,
-			"the directory no longer holds the files that this job was pinned to; start a new job")
-	}
 	a.resolver.listings.add(pinned)
 	packed, _ := pinned.Bytes()
 	return packed, nil
+}
+
+// rebuildListing derives the pinned listing from a current one that differs from it.
+func (a *Access) rebuildListing(item *Item, found source.Resolution) (*listing.Listing, error) {
+	older := notAfter(item.Directory.NewestModTime, blobsOf(found))
+	candidates := []listing.Blobs{older}
+	if strings.HasPrefix(item.URI, "s3://") || strings.HasPrefix(item.URI, "s3a://") {
+		candidates = append(candidates, withoutS3Times(older))
+	}
+	for _, candidate := range candidates {
+		files, err := listing.Write(a.Spill(), candidate)
+		if err != nil || files.Digest == item.Directory.Digest {
+			return files, err
+		}
+		files.Close()
+	}
+	return nil, fault.New(fault.SourceChanged,
+		"the directory no longer holds the files that this job was pinned to; start a new job")
+}
+
+func withoutS3Times(blobs listing.Blobs) listing.Blobs {
+	return func(yield func(content.Blob, error) bool) {
+		for blob, err := range blobs {
+			if !yield(s3.WithoutTime(blob), err) {
+				return
+			}
+		}
+	}
 }
 
 func notAfter(modTime int64, blobs listing.Blobs) listing.Blobs {

@@ -47,6 +47,15 @@ func SameBytes(a, b content.Blob) bool {
 	return first == second
 }
 
+// WithoutTime returns a directory's blob as it was listed before any object was pinned by its time. Revisions from
+// then hold the digest of such a listing.
+func WithoutTime(blob content.Blob) content.Blob {
+	pinned := versionOf(blob)
+	pinned.modified = ""
+	blob.Version = pinned.String()
+	return blob
+}
+
 // etagOf spells an ETag the same whether it came in a header or in a listing.
 func etagOf(text string) string { return strings.Trim(strings.TrimPrefix(text, "W/"), `"`) }
 

@@ -21,5 +21,7 @@ func excludeFromBackup(pod *corev1.Pod) {
 			excluded = append(excluded, volume.Name)
 		}
 	}
-	metav1.SetMetaDataAnnotation(&pod.ObjectMeta, veleroExcludes, strings.Join(excluded, ","))
+	if len(excluded) > 0 {
+		metav1.SetMetaDataAnnotation(&pod.ObjectMeta, veleroExcludes, strings.Join(excluded, ","))
+	}
 }

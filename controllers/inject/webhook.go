@@ -60,6 +60,7 @@ func (w *Webhook) Default(ctx context.Context, pod *corev1.Pod) error {
 	makeReadOnly(pod)
 	name, labelled := pod.Labels[v1alpha1.LabelUse]
 	if !labelled {
+		excludeFromBackup(pod)
 		return nil
 	}
 	if name == "" {

@@ -36,6 +36,22 @@ webhooks:
     sideEffects: None
     timeoutSeconds: 10
     admissionReviewVersions: [v1]
+  # Velero must not copy such a volume either. That is no reason to refuse a pod.
+  - name: no-backup.jobcache.dev
+    clientConfig:
+      service: {name: jobcache-controller, namespace: {{ .Release.Namespace }}, path: /inject, port: 443}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: Namespaced}
+    objectSelector:
+      matchExpressions:
+        - {key: jobcache.dev/use, operator: DoesNotExist}
+    matchConditions:
+      - name: has-a-volume
+        expression: object.spec.?volumes.orValue([]).exists(v, v.?csi.?driver.orValue('') == 'jobcache.dev')
+    failurePolicy: Ignore
+    sideEffects: None
+    timeoutSeconds: 3
+    admissionReviewVersions: [v1]
 ---
 {{- /* No webhook is sure to be the last. This sees the pod as it will be stored, and needs no controller. */}}
 apiVersion: admissionregistration.k8s.io/v1

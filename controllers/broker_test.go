@@ -32,8 +32,8 @@ func TestOnlyPublicItemsAreSharedBetweenNamespaces(t *testing.T) {
 	}
 	itemsOf := func(tn *tenant, name string) []content.Item {
 		tn.jobCache(name, spec)
-		_, grant := tn.agent().start(name, using(name), inJob("same"))
-		return grant.Revision.Items
+		_, assignment := tn.agent().start(name, using(name), inJob("same"))
+		return assignment.Revision.Items
 	}
 	other := anotherTenant(t)
 	tn.secret("login", map[string]string{"token": "t"})
@@ -59,8 +59,8 @@ func TestACredentialGoesOnlyToTheNodeThatNeedsIt(t *testing.T) {
 	url := tn.serve("a", "one")
 	tn.resolved("data", withSecret("login", files(url)))
 	tn.resolved("unused", withSecret("login", files(url)))
-	pod, grant := a.start("pod", using("data"))
-	key := grant.Revision.Items[0].Key
+	pod, assignment := a.start("pod", using("data"))
+	key := assignment.Revision.Items[0].Key
 
 	tn.edit(secret, func() { secret.Data["token"] = []byte("rotated") })
 	access, err := a.access(pod, key)
@@ -82,9 +82,9 @@ func TestACredentialGoesOnlyToTheNodeThatNeedsIt(t *testing.T) {
 	assert.Equal(t, brokerapi.ClaimEnded, refusal(a, func(r *brokerapi.AccessRequest) { r.Claim.PodUID = "an earlier pod's" }))
 	assert.Equal(t, brokerapi.ClaimEnded, refusal(a, func(r *brokerapi.AccessRequest) { r.Claim.JobCache = "unused" }))
 	assert.Equal(t, brokerapi.Superseded, refusal(a, func(r *brokerapi.AccessRequest) { r.Key = content.KeyOf("another") }))
-	_, err = elsewhere.tryGrant(pod, nil)
+	_, err = elsewhere.tryAssign(pod, nil)
 	assert.Equal(t, brokerapi.ClaimEnded, fault.ReasonOf(err))
-	assert.Equal(t, brokerapi.ClaimEnded, fault.ReasonOf(elsewhere.settle(pod, grant, "digest")))
+	assert.Equal(t, brokerapi.ClaimEnded, fault.ReasonOf(elsewhere.commitPin(pod, assignment, "digest")))
 	_, err = a.access(tn.pod("unpinned", using("data"), on(a)), key)
 	assert.Equal(t, brokerapi.Superseded, fault.ReasonOf(err))
 
@@ -127,10 +127,10 @@ func TestTheBrokerServesOnlyAgents(t *testing.T) {
 	} {
 		caller := *a
 		caller.token = bearer
-		_, err := caller.tryGrant(pod, nil)
+		_, err := caller.tryAssign(pod, nil)
 		assert.ErrorContains(t, err, "401 Unauthorized: the broker serves only jobcache's agents", about)
 	}
-	a.grant(pod)
+	a.assign(pod)
 }
 
 func TestCredentialsStayOutOfWhatOthersRead(t *testing.T) {
@@ -142,17 +142,17 @@ func TestCredentialsStayOutOfWhatOthersRead(t *testing.T) {
 	spec := files(url+"?sig="+hidden, strings.Replace(url, "//", "//me:"+hidden+"@", 1)+"#user", url+"#secret")
 	spec.Files[2].SecretRef = &v1alpha1.SecretReference{Name: "login"}
 	jc := tn.resolved("data", spec)
-	pod, grant := a.start("pod", using("data"))
-	access, err := a.access(pod, grant.Revision.Items[0].Key)
+	pod, assignment := a.start("pod", using("data"))
+	access, err := a.access(pod, assignment.Revision.Items[0].Key)
 	require.NoError(t, err)
 	require.Contains(t, access.URI, hidden)
 
-	seen := []any{jc.Status, grant, pod}
-	for _, item := range grant.Revision.Items {
+	seen := []any{jc.Status, assignment, pod}
+	for _, item := range assignment.Revision.Items {
 		seen = append(seen, a.report(item.Entry, v1alpha1.ReasonCached, ""))
 	}
 	tn.origin.ForceStatus("a", http.StatusForbidden)
-	_, err = a.tryGrant(tn.pod("refused", using("data"), on(a)), nil)
+	_, err = a.tryAssign(tn.pod("refused", using("data"), on(a)), nil)
 	require.Error(t, err)
 	tn.awaitReady(jc, string(fault.AccessDenied))
 	tn.awaitEvent(jc, string(fault.AccessDenied))

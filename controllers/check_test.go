@@ -34,7 +34,7 @@ func withSecret(name string, spec v1alpha1.JobCacheSpec) v1alpha1.JobCacheSpec {
 
 // refusal returns the error that a new job of the JobCache "data" gets.
 func (a *agent) refusal(podName string) fault.Reason {
-	_, err := a.tryGrant(a.tn.pod(podName, using("data"), on(a)), nil)
+	_, err := a.tryAssign(a.tn.pod(podName, using("data"), on(a)), nil)
 	return fault.ReasonOf(err)
 }
 
@@ -48,8 +48,8 @@ func TestMaxAgeSkipsTheCheckButNeverHidesAnEdit(t *testing.T) {
 	tn.serve("a", "second")
 	tn.origin.ResetCounts()
 	for i, a := range []*agent{first, second} {
-		_, grant := a.start(fmt.Sprint("within-", i), using("data"))
-		assert.Equal(t, jc.Status.Revision, grant.Revision.ID)
+		_, assignment := a.start(fmt.Sprint("within-", i), using("data"))
+		assert.Equal(t, jc.Status.Revision, assignment.Revision.ID)
 	}
 	assert.Zero(t, tn.origin.Sent("").Requests)
 
@@ -57,7 +57,7 @@ func TestMaxAgeSkipsTheCheckButNeverHidesAnEdit(t *testing.T) {
 		name := fmt.Sprint("edit-", i)
 		pod := tn.pod(name, using("data"), on(a))
 		tn.edit(jc, func() { jc.Spec.Files[0].Name = name })
-		assert.Equal(t, name, a.grant(pod).Revision.Items[0].Name)
+		assert.Equal(t, name, a.assign(pod).Revision.Items[0].Name)
 	}
 }
 
@@ -69,8 +69,8 @@ func TestACheckOlderThanMaxAgeIsRepeated(t *testing.T) {
 	tn.resolved("data", spec)
 	tn.serve("a", "second")
 	time.Sleep(spec.MaxAge.Duration)
-	_, grant := a.start("pod", using("data"))
-	assert.EqualValues(t, len("second"), grant.Revision.Items[0].Size)
+	_, assignment := a.start("pod", using("data"))
+	assert.EqualValues(t, len("second"), assignment.Revision.Items[0].Size)
 }
 
 func TestABurstOfJobsSharesChecks(t *testing.T) {
@@ -83,7 +83,7 @@ func TestABurstOfJobsSharesChecks(t *testing.T) {
 	}
 	tn.origin.ResetCounts()
 	began := time.Now()
-	grantAtOnce(t, pods)
+	assignAtOnce(t, pods)
 	checks := tn.origin.Sent("a").Requests
 	assert.Positive(t, checks)
 	assert.LessOrEqual(t, checks, 1+int64(time.Since(began)/time.Second))
@@ -121,8 +121,8 @@ func TestAJobNeverJoinsACheckThatBeganBeforeIt(t *testing.T) {
 		pods[tn.pod(fmt.Sprint("pod-", i), using("data"), on(a))] = a
 	}
 	time.AfterFunc(time.Second, release)
-	for _, grant := range grantAtOnce(t, pods) {
-		assert.EqualValues(t, len("second"), grant.Revision.Items[0].Size)
+	for _, assignment := range assignAtOnce(t, pods) {
+		assert.EqualValues(t, len("second"), assignment.Revision.Items[0].Size)
 	}
 }
 
@@ -142,11 +142,11 @@ func TestAHangingSourceHoldsUpNoOtherTenant(t *testing.T) {
 	other.resolved("data", files(other.serve("a", "one")))
 	other.agent().start("pod", using("data"))
 
-	err := waiting.post(brokerapi.PathGrant, brokerapi.GrantRequest{Claim: claimOf(pod)}, &brokerapi.Grant{})
+	err := waiting.post(brokerapi.PathAssign, brokerapi.AssignmentRequest{Claim: claimOf(pod)}, &brokerapi.Assignment{})
 	assert.Contains(t, []fault.Reason{brokerapi.Pending, fault.SourceUnavailable}, fault.ReasonOf(err), err)
 	release()
 	eventually(t, func(c *assert.CollectT) {
-		_, err := waiting.tryGrant(pod, nil)
+		_, err := waiting.tryAssign(pod, nil)
 		assert.NoError(c, err)
 	})
 }
@@ -173,8 +173,8 @@ func TestASourceThatRefusesStopsNewJobs(t *testing.T) {
 
 			tn.origin.ForceStatus("down", 0)
 			tn.origin.ForceStatus("a", 0)
-			_, grant := first.start("mended", using("data"))
-			assert.Equal(t, running.Revision, grant.Revision)
+			_, assignment := first.start("mended", using("data"))
+			assert.Equal(t, running.Revision, assignment.Revision)
 		})
 	}
 }

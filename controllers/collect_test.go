@@ -55,8 +55,8 @@ func TestAPinLastsThroughAGapInItsPods(t *testing.T) {
 	tn.awaitPins(map[string]bool{"j": false})
 
 	tn.serve("a", "second")
-	_, grant := second.start("second", using("data"), inJob("j"))
-	assert.Equal(t, pinned.Revision, grant.Revision)
+	_, assignment := second.start("second", using("data"), inJob("j"))
+	assert.Equal(t, pinned.Revision, assignment.Revision)
 	tn.awaitPins(map[string]bool{"j": true})
 }
 

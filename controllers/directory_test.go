@@ -85,10 +85,10 @@ func (a *agent) listing(pod *corev1.Pod, key content.Key) ([]content.Blob, error
 	return listing.Collect(listing.FromBytes(access.Listing, "").Blobs())
 }
 
-// paths returns the files of a grant's first item.
-func (a *agent) paths(pod *corev1.Pod, grant brokerapi.Grant) (paths []string) {
+// paths returns the files of an assignment's first item.
+func (a *agent) paths(pod *corev1.Pod, assignment brokerapi.Assignment) (paths []string) {
 	a.tn.Helper()
-	blobs, err := a.listing(pod, grant.Revision.Items[0].Key)
+	blobs, err := a.listing(pod, assignment.Revision.Items[0].Key)
 	require.NoError(a.tn, err)
 	for _, blob := range blobs {
 		paths = append(paths, blob.Path)
@@ -102,23 +102,23 @@ func TestASmallListingOutlivesItsDirectory(t *testing.T) {
 	bucket, spec := tn.bucket("a.json", "notes.txt", "sub/b.json", "tmp/c.json")
 	spec.Files[0].Include, spec.Files[0].Exclude = []string{"*.json"}, []string{"tmp/"}
 	tn.resolved("data", spec)
-	_, grant := first.start("first", using("data"), inJob("j"))
-	old := grant.Revision.Items[0]
+	_, assignment := first.start("first", using("data"), inJob("j"))
+	old := assignment.Revision.Items[0]
 	assert.Equal(t, content.Directory, old.Kind)
 	assert.EqualValues(t, 2, old.Size)
 
 	bucket.put("notes.txt")
 	_, same := first.start("unaffected", using("data"))
-	assert.Equal(t, grant.Revision, same.Revision)
+	assert.Equal(t, assignment.Revision, same.Revision)
 
 	bucket.put("a.json", "new.json")
 	pod, _ := second.start("second", using("data"), inJob("j"))
-	assert.Equal(t, []string{"a.json", "sub/b.json"}, second.paths(pod, grant))
+	assert.Equal(t, []string{"a.json", "sub/b.json"}, second.paths(pod, assignment))
 
-	pod, grant = second.start("new", using("data"))
-	assert.Equal(t, []string{"a.json", "new.json", "sub/b.json"}, second.paths(pod, grant))
-	assert.NotEqual(t, old.Key, grant.Revision.Items[0].Key)
-	assert.Equal(t, old.Lineage, grant.Revision.Items[0].Lineage)
+	pod, assignment = second.start("new", using("data"))
+	assert.Equal(t, []string{"a.json", "new.json", "sub/b.json"}, second.paths(pod, assignment))
+	assert.NotEqual(t, old.Key, assignment.Revision.Items[0].Key)
+	assert.Equal(t, old.Lineage, assignment.Revision.Items[0].Lineage)
 }
 
 func TestALargeListingIsListedAgain(t *testing.T) {
@@ -137,25 +137,25 @@ func TestALargeListingIsListedAgain(t *testing.T) {
 	}
 	bucket.put(want...)
 	slices.Sort(want)
-	_, grant := first.start("first", using("data"), inJob("j"))
+	_, assignment := first.start("first", using("data"), inJob("j"))
 	var listings appsv1.ControllerRevisionList
 	require.NoError(t, cluster.api.List(t.Context(), &listings, client.MatchingLabels{kube.LabelKind: revision.ListingKind}))
 	require.NotEmpty(t, listings.Items)
 	for _, stored := range listings.Items {
-		assert.NotEqual(t, revisionObject(jc, grant.Revision.ID).Name, stored.OwnerReferences[0].Name, "it is too large for the API server")
+		assert.NotEqual(t, revisionObject(jc, assignment.Revision.ID).Name, stored.OwnerReferences[0].Name, "it is too large for the API server")
 	}
 
 	bucket.put("newcomer")
 	pod, _ := second.start("second", using("data"), inJob("j"))
-	assert.Equal(t, want, second.paths(pod, grant))
-	_, err := second.access(pod, grant.Revision.Items[0].Key)
+	assert.Equal(t, want, second.paths(pod, assignment))
+	_, err := second.access(pod, assignment.Revision.Items[0].Key)
 	assert.ErrorContains(t, err, "agent is too old")
 
-	pod, grant = first.start("next", using("data"), inJob("next"))
+	pod, assignment = first.start("next", using("data"), inJob("next"))
 	bucket.put("seed")
-	assert.Len(t, first.paths(pod, grant), len(want)+1, "the replica that listed it remembers")
+	assert.Len(t, first.paths(pod, assignment), len(want)+1, "the replica that listed it remembers")
 	pod, _ = second.start("next-elsewhere", using("data"), inJob("next"))
-	_, err = second.listing(pod, grant.Revision.Items[0].Key)
+	_, err = second.listing(pod, assignment.Revision.Items[0].Key)
 	assert.Equal(t, fault.SourceChanged, fault.ReasonOf(err), err)
 }
 

@@ -65,11 +65,11 @@ func TestAPodWaitsForItsJobCache(t *testing.T) {
 			assert.Contains(t, tn.awaitEvent(gated, string(fault.NotFound)).Note, `there is no JobCache "data"`)
 			tn.reload(gated)
 			assert.Len(t, gated.Spec.SchedulingGates, 2)
-			assert.Equal(t, fault.NotFound, fault.ReasonOf(a.grantOf(bound, "data")))
+			assert.Equal(t, fault.NotFound, fault.ReasonOf(a.assignFor(bound, "data")))
 
 			tn.jobCache("data", c.spec(files(tn.serve("a", "one"))))
 			tn.awaitVerdict(gated)
-			err = a.grantOf(bound, "data")
+			err = a.assignFor(bound, "data")
 			tn.reload(bound)
 			if c.files == "" {
 				assert.Equal(t, corev1.PodFailed, gated.Status.Phase)
@@ -87,10 +87,10 @@ func TestAPodWaitsForItsJobCache(t *testing.T) {
 	}
 }
 
-func (a *agent) grantOf(pod *corev1.Pod, jobCache string) error {
+func (a *agent) assignFor(pod *corev1.Pod, jobCache string) error {
 	claim := claimOf(pod)
 	claim.JobCache = jobCache
-	return a.call(brokerapi.PathGrant, brokerapi.GrantRequest{Claim: claim}, &brokerapi.Grant{})
+	return a.call(brokerapi.PathAssign, brokerapi.AssignmentRequest{Claim: claim}, &brokerapi.Assignment{})
 }
 
 func TestAnEarlyPodWaitsUntilTheSpecIsValid(t *testing.T) {

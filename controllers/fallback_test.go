@@ -36,8 +36,8 @@ func TestAnUnreachableItemWithADigestServesOn(t *testing.T) {
 
 			tn.origin.ForceStatus("a", http.StatusServiceUnavailable)
 			for i, a := range []*agent{first, second} {
-				_, grant := a.start(fmt.Sprint("pod-", i), using("data"))
-				assert.Equal(t, jc.Status.Revision, grant.Revision.ID)
+				_, assignment := a.start(fmt.Sprint("pod-", i), using("data"))
+				assert.Equal(t, jc.Status.Revision, assignment.Revision.ID)
 			}
 			warning := tn.awaitEvent(jc, string(fault.SourceUnavailable))
 			assert.Equal(t, corev1.EventTypeWarning, warning.Type)
@@ -87,8 +87,8 @@ func TestStaleIfErrorCountsFromWhenTheVersionWasSeen(t *testing.T) {
 
 	tn.serve("up", "second")
 	tn.edit(jc, func() { jc.Spec.StaleIfError = &metav1.Duration{Duration: time.Hour} })
-	_, grant := a.start("allowed", using("data"))
-	assert.EqualValues(t, len("second"), grant.Revision.Items[1].Size)
+	_, assignment := a.start("allowed", using("data"))
+	assert.EqualValues(t, len("second"), assignment.Revision.Items[1].Size)
 	tn.awaitReady(jc, v1alpha1.ReasonResolved)
 	assert.Equal(t, seen, jc.Status.Items[0].LastSeenTime, "checks that fail do not make it younger")
 
@@ -101,14 +101,16 @@ func TestAPodThatHasLongWaitedReusesAFailedCheckUntilAnEdit(t *testing.T) {
 	a := tn.agent()
 	jc := tn.jobCache("data", files(tn.origin.URL("a")))
 	tn.awaitReady(jc, string(fault.NotFound))
-	request := brokerapi.GrantRequest{Claim: claimOf(tn.pod("pod", using("data"), on(a))), Waited: time.Hour}
+	request := brokerapi.AssignmentRequest{Claim: claimOf(tn.pod("pod", using("data"), on(a))), Waited: time.Hour}
 	tn.origin.ResetCounts()
 	const calls = 20
 	for range calls {
-		require.Equal(t, fault.NotFound, fault.ReasonOf(a.call(brokerapi.PathGrant, request, &brokerapi.Grant{})))
+		require.Equal(t, fault.NotFound, fault.ReasonOf(a.call(brokerapi.PathAssign, request, &brokerapi.Assignment{})))
 	}
 	assert.Less(t, tn.origin.Sent("a").Requests, int64(calls/2), "the controller's own retries are all that is left")
 
 	tn.edit(jc, func() { jc.Spec = files(tn.serve("b", "one") + "#a") })
-	eventually(t, func(c *assert.CollectT) { assert.NoError(c, a.call(brokerapi.PathGrant, request, &brokerapi.Grant{})) })
+	eventually(t, func(c *assert.CollectT) {
+		assert.NoError(c, a.call(brokerapi.PathAssign, request, &brokerapi.Assignment{}))
+	})
 }

@@ -110,25 +110,25 @@ func claimOf(pod *corev1.Pod) brokerapi.Claim {
 	return brokerapi.Claim{Namespace: pod.Namespace, JobCache: job.Caches(pod)[0], Pod: pod.Name, PodUID: string(pod.UID)}
 }
 
-func (a *agent) tryGrant(pod *corev1.Pod, failure *brokerapi.Failure) (grant brokerapi.Grant, err error) {
-	err = a.call(brokerapi.PathGrant, brokerapi.GrantRequest{Claim: claimOf(pod), Failure: failure}, &grant)
-	return grant, err
+func (a *agent) tryAssign(pod *corev1.Pod, failure *brokerapi.Failure) (assignment brokerapi.Assignment, err error) {
+	err = a.call(brokerapi.PathAssign, brokerapi.AssignmentRequest{Claim: claimOf(pod), Failure: failure}, &assignment)
+	return assignment, err
 }
 
-func (a *agent) grant(pod *corev1.Pod) brokerapi.Grant {
+func (a *agent) assign(pod *corev1.Pod) brokerapi.Assignment {
 	a.tn.Helper()
-	grant, err := a.tryGrant(pod, nil)
+	assignment, err := a.tryAssign(pod, nil)
 	require.NoError(a.tn, err)
-	return grant
+	return assignment
 }
 
-// settle says that the node's copy of each item has digest.
-func (a *agent) settle(pod *corev1.Pod, grant brokerapi.Grant, digest string) error {
-	request := brokerapi.SettleRequest{Claim: claimOf(pod), Serial: grant.Serial, Digests: map[content.Key]string{}}
-	for _, item := range grant.Revision.Items {
+// commitPin says that the node's copy of each item has digest.
+func (a *agent) commitPin(pod *corev1.Pod, assignment brokerapi.Assignment, digest string) error {
+	request := brokerapi.CommitPinRequest{Claim: claimOf(pod), Serial: assignment.Serial, Digests: map[content.Key]string{}}
+	for _, item := range assignment.Revision.Items {
 		request.Digests[item.Key] = digest
 	}
-	return a.call(brokerapi.PathSettle, request, &struct{}{})
+	return a.call(brokerapi.PathCommitPin, request, &struct{}{})
 }
 
 func (a *agent) access(pod *corev1.Pod, key content.Key) (access brokerapi.Access, err error) {
@@ -137,14 +137,14 @@ func (a *agent) access(pod *corev1.Pod, key content.Key) (access brokerapi.Acces
 }
 
 // start creates a pod on the agent's node, and makes the calls that precede its mount.
-func (a *agent) start(name string, options ...podOption) (*corev1.Pod, brokerapi.Grant) {
+func (a *agent) start(name string, options ...podOption) (*corev1.Pod, brokerapi.Assignment) {
 	a.tn.Helper()
 	pod := a.tn.pod(name, append(options, on(a))...)
-	grant := a.grant(pod)
-	if grant.MustSettle {
-		require.NoError(a.tn, a.settle(pod, grant, "digest"))
+	assignment := a.assign(pod)
+	if assignment.MustCommit {
+		require.NoError(a.tn, a.commitPin(pod, assignment, "digest"))
 	}
-	return pod, grant
+	return pod, assignment
 }
 
 // report writes the node's CacheEntry for entry, with reason as its state.

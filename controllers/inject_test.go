@@ -117,21 +117,21 @@ func TestPodsFormJobs(t *testing.T) {
 			members[i], all[pod] = append(members[i], pod), a
 		}
 	}
-	grantAtOnce(t, all)
+	assignAtOnce(t, all)
 
 	ids := map[string]bool{}
 	for i, job := range jobs {
-		want := content.Job{ID: all[members[i][0]].grant(members[i][0]).Job.ID, Namespace: tn.namespace, Kind: job.kind, Name: job.name}
+		want := content.Job{ID: all[members[i][0]].assign(members[i][0]).Job.ID, Namespace: tn.namespace, Kind: job.kind, Name: job.name}
 		if job.name == "" {
 			want.Name = members[i][0].Name
 		}
 		ids[want.ID] = true
 		for _, pod := range members[i] {
-			assert.Equal(t, want, all[pod].grant(pod).Job)
+			assert.Equal(t, want, all[pod].assign(pod).Job)
 			tn.reload(pod)
 			assert.Equal(t, want.ID, pod.Labels[v1alpha1.LabelJobID])
 		}
 	}
 	assert.Len(t, ids, len(jobs))
-	assert.Equal(t, members[5][0].Labels[v1alpha1.LabelJobID], first.grant(driver).Job.ID, "the driver is in its executors' job")
+	assert.Equal(t, members[5][0].Labels[v1alpha1.LabelJobID], first.assign(driver).Job.ID, "the driver is in its executors' job")
 }

@@ -131,9 +131,9 @@ func TestADirectoryOnTheClassPath(t *testing.T) {
 			tn := newTenant(t)
 			_, spec := tn.bucket(paths...)
 			tn.resolved("java", onClasspath(spec))
-			pod, grant := tn.agent().start("pod", using("java"))
+			pod, assignment := tn.agent().start("pod", using("java"))
 			assert.Equal(t, want, environment(pod, 0)["JOBCACHE_CLASSPATH"])
-			assert.Zero(t, grant.Delay, "admission got it right")
+			assert.Zero(t, assignment.Delay, "admission got it right")
 		})
 	}
 }
@@ -162,8 +162,8 @@ func TestWorkingDirLinks(t *testing.T) {
 func TestOnlyTheChosenContainersGetTheItems(t *testing.T) {
 	tn := newTenant(t)
 	tn.jobCache("data", files(tn.serve("a", "one")))
-	pod, grant := tn.agent().start("pod", using("data"), withContainer("b"), withContainer("c"), annotated(v1alpha1.AnnotationContainers, " b, c,"))
-	assert.Zero(t, grant.Delay)
+	pod, assignment := tn.agent().start("pod", using("data"), withContainer("b"), withContainer("c"), annotated(v1alpha1.AnnotationContainers, " b, c,"))
+	assert.Zero(t, assignment.Delay)
 	assert.Equal(t, newPod("").Spec.Containers[0].Env, pod.Spec.Containers[0].Env)
 	assert.Empty(t, mounts(pod, 0))
 	for _, chosen := range []int{1, 2} {
@@ -187,10 +187,10 @@ func TestAPodAlsoUsesOtherJobCaches(t *testing.T) {
 
 	tn.edit(libs, func() { libs.Spec.Files[0].Name = "renamed.jar" })
 	for _, name := range []string{"libs", "data", "tools"} {
-		claim, grant := claimOf(pod), brokerapi.Grant{}
+		claim, assignment := claimOf(pod), brokerapi.Assignment{}
 		claim.JobCache = name
-		require.NoError(t, a.call(brokerapi.PathGrant, brokerapi.GrantRequest{Claim: claim}, &grant))
-		assert.Positive(t, grant.Delay)
+		require.NoError(t, a.call(brokerapi.PathAssign, brokerapi.AssignmentRequest{Claim: claim}, &assignment))
+		assert.Positive(t, assignment.Delay)
 	}
 	tn.reload(pod)
 	assert.Subset(t, environment(pod, 0), map[string]string{"JOBCACHE_FILES": "/jobcache/a,/libs/renamed.jar,/libs2/c", "CLASSPATH": ".:/libs/renamed.jar"})
@@ -218,8 +218,8 @@ func TestAPinnedJobKeepsItsLayout(t *testing.T) {
 	first, _ := a.start("first", using("wc"), inJob("j"), workingIn("/work"))
 	tn.edit(jc, func() { jc.Spec = mountedAt("/other", files(tn.serve("b", "two"))) })
 
-	later, grant := a.start("later", using("wc"), inJob("j"), workingIn("/work"))
-	assert.Zero(t, grant.Delay)
+	later, assignment := a.start("later", using("wc"), inJob("j"), workingIn("/work"))
+	assert.Zero(t, assignment.Delay)
 	assert.Equal(t, map[string]string{"/jobcache": "wc/", "/work/a.jar": "wc/a.jar"}, mounts(later, 0))
 	assert.Equal(t, environment(first, 0), environment(later, 0))
 
@@ -250,7 +250,7 @@ func TestAPodThatAnEditHasOutgrownIsEnded(t *testing.T) {
 			member := []podOption{using("wc"), workingIn("/work"), ownedBy("Job", "j"), on(a)}
 			pod := tn.pod("pod", member...)
 			tn.edit(jc, func() { c.edit(&jc.Spec) })
-			_, err := a.tryGrant(pod, nil)
+			_, err := a.tryAssign(pod, nil)
 			tn.reload(pod)
 			if c.ended {
 				assert.Equal(t, inject.LayoutChanged, fault.ReasonOf(err))
@@ -259,7 +259,7 @@ func TestAPodThatAnEditHasOutgrownIsEnded(t *testing.T) {
 				assert.NoError(t, err)
 				assert.Nil(t, pod.Spec.ActiveDeadlineSeconds)
 			}
-			assert.Zero(t, a.grant(tn.pod("replacement", member...)).Delay)
+			assert.Zero(t, a.assign(tn.pod("replacement", member...)).Delay)
 		})
 	}
 }

@@ -44,11 +44,11 @@ func TestAPodsFilesAreItsNamespacesAlone(t *testing.T) {
 	assert.Zero(t, server.Sent("x").Requests)
 
 	tn.resolved("data", spec)
-	user, grant := a.start("user", using("data"))
-	own, outside := grant.Revision.Items[0], grant.Revision.Items[1]
+	user, assignment := a.start("user", using("data"))
+	own, outside := assignment.Revision.Items[0], assignment.Revision.Items[1]
 	assert.Equal(t, tn.namespace, own.Namespace)
 	assert.Empty(t, outside.Namespace)
-	for _, item := range grant.Revision.Items {
+	for _, item := range assignment.Revision.Items {
 		access, err := a.access(user, item.Key)
 		require.NoError(t, err)
 		require.NotNil(t, access.Tenant)

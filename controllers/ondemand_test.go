@@ -44,8 +44,8 @@ func TestAPodReadsOnDemandUntilItEnds(t *testing.T) {
 	a, other := tn.agents()
 	spec := onDemand(files(tn.serve("table", "rows"), tn.origin.URL("table")+"#eager"))
 	tn.resolved("data", spec)
-	pod, grant := a.start("reader", using("data"), func(pod *corev1.Pod) { pod.Spec.TerminationGracePeriodSeconds = new(int64(600)) })
-	paged, eager := grant.Revision.Items[0], grant.Revision.Items[1]
+	pod, assignment := a.start("reader", using("data"), func(pod *corev1.Pod) { pod.Spec.TerminationGracePeriodSeconds = new(int64(600)) })
+	paged, eager := assignment.Revision.Items[0], assignment.Revision.Items[1]
 	require.True(t, paged.OnDemand)
 	assert.NotEqual(t, eager.Key, paged.Key)
 
@@ -77,15 +77,15 @@ func TestAFailedReadIsAnEventAndKeepsAServicesNewPodsWaiting(t *testing.T) {
 	assert.Equal(t, old.Revision, later.Revision)
 
 	next := tn.pod("next-server", using("data"), service, on(a))
-	_, err := a.tryGrant(next, nil)
+	_, err := a.tryAssign(next, nil)
 	assert.Equal(t, fault.SourceChanged, fault.ReasonOf(err))
 	assert.ErrorContains(t, err, "start a new rollout")
 
 	tn.remove(server)
 	eventually(t, func(c *assert.CollectT) {
-		grant, err := a.tryGrant(next, nil)
+		assignment, err := a.tryAssign(next, nil)
 		require.NoError(c, err)
-		assert.NotEqual(c, old.Revision.ID, grant.Revision.ID)
+		assert.NotEqual(c, old.Revision.ID, assignment.Revision.ID)
 	})
 }
 

@@ -32,17 +32,17 @@ type fetcher struct {
 	want   brokerapi.Want
 }
 
-// fleet is nodes that take turns at the replicas. Nothing dials the addresses in its EndpointSlice.
-type fleet struct {
+// peerGroup is a set of nodes that alternate between the replicas. Nothing dials the addresses in its EndpointSlice.
+type peerGroup struct {
 	*tenant
 	nodes []*fetcher
 	slice *discoveryv1.EndpointSlice
 	entry content.Entry
 }
 
-func (tn *tenant) fleet(spec v1alpha1.JobCacheSpec, zones ...string) *fleet {
+func (tn *tenant) peerGroup(spec v1alpha1.JobCacheSpec, zones ...string) *peerGroup {
 	tn.resolved("model", spec)
-	f := &fleet{tenant: tn, slice: &discoveryv1.EndpointSlice{
+	f := &peerGroup{tenant: tn, slice: &discoveryv1.EndpointSlice{
 		ObjectMeta:  metav1.ObjectMeta{Namespace: ownNamespace, Name: tn.namespace, Labels: map[string]string{discoveryv1.LabelServiceName: peers.Service}},
 		AddressType: discoveryv1.AddressTypeIPv6, Ports: []discoveryv1.EndpointPort{{Port: new(int32(7443))}},
 	}}
@@ -54,9 +54,9 @@ func (tn *tenant) fleet(spec v1alpha1.JobCacheSpec, zones ...string) *fleet {
 	}
 	require.NoError(tn, cluster.api.Create(tn.Context(), f.slice))
 	for i, n := range f.nodes {
-		var grant brokerapi.Grant
-		n.pod, grant = n.start(fmt.Sprint("task-", i), using("model"), inJob("all"))
-		f.entry = grant.Revision.Items[0].Entry
+		var assignment brokerapi.Assignment
+		n.pod, assignment = n.start(fmt.Sprint("task-", i), using("model"), inJob("all"))
+		f.entry = assignment.Revision.Items[0].Entry
 	}
 	return f
 }
@@ -76,7 +76,7 @@ func (n *fetcher) ask(key content.Key, avoid ...string) (answer brokerapi.Peers,
 }
 
 // awaitParents waits until a node is given these parents, and no others.
-func (f *fleet) awaitParents(n *fetcher, avoid []string, want ...*fetcher) {
+func (f *peerGroup) awaitParents(n *fetcher, avoid []string, want ...*fetcher) {
 	f.Helper()
 	eventually(f.T, func(c *assert.CollectT) {
 		answer, err := n.ask(f.entry.Key, avoid...)
@@ -93,7 +93,7 @@ func (f *fleet) awaitParents(n *fetcher, avoid []string, want ...*fetcher) {
 }
 
 // join puts a node in line, and returns its answer.
-func (f *fleet) join(n *fetcher) brokerapi.Peers {
+func (f *peerGroup) join(n *fetcher) brokerapi.Peers {
 	f.Helper()
 	n.ticket = 0
 	answer, err := n.ask(f.entry.Key)
@@ -102,7 +102,7 @@ func (f *fleet) join(n *fetcher) brokerapi.Peers {
 }
 
 // finish reports that a node has the whole entry.
-func (f *fleet) finish(n *fetcher, manifestDigest string, packedBytes int64) {
+func (f *peerGroup) finish(n *fetcher, manifestDigest string, packedBytes int64) {
 	f.Helper()
 	object := entryobject.New(n.node, f.entry)
 	require.NoError(f, client.IgnoreAlreadyExists(cluster.api.Create(f.Context(), object.DeepCopy())))
@@ -113,7 +113,7 @@ func (f *fleet) finish(n *fetcher, manifestDigest string, packedBytes int64) {
 	require.NoError(f, cluster.api.Status().Patch(f.Context(), object, client.RawPatch(types.MergePatchType, patch)))
 }
 
-func (f *fleet) awaitManifest(n *fetcher, want string) {
+func (f *peerGroup) awaitManifest(n *fetcher, want string) {
 	f.Helper()
 	eventually(f.T, func(c *assert.CollectT) {
 		answer, err := n.ask(f.entry.Key)
@@ -124,7 +124,7 @@ func (f *fleet) awaitManifest(n *fetcher, want string) {
 
 func TestOnlyNodesThatFetchedAnEntryServeItAndOnlyTheOriginsManifestCounts(t *testing.T) {
 	tn := newTenant(t)
-	f := tn.fleet(files(tn.serve("model", "weights")), "", "", "", "", "")
+	f := tn.peerGroup(files(tn.serve("model", "weights")), "", "", "", "", "")
 	claimant, first, liar, follower, me := f.nodes[0], f.nodes[1], f.nodes[2], f.nodes[3], f.nodes[4]
 	cacheEntry := func(n *fetcher) *v1alpha1.CacheEntry {
 		return &v1alpha1.CacheEntry{ObjectMeta: metav1.ObjectMeta{Name: v1alpha1.CacheEntryName(n.node.Name, string(f.entry.Key))}}
@@ -161,7 +161,7 @@ func TestOnlyNodesThatFetchedAnEntryServeItAndOnlyTheOriginsManifestCounts(t *te
 
 func TestNodesThatMissTogetherAgreeOnOneForTheOrigin(t *testing.T) {
 	tn := newTenant(t)
-	f := tn.fleet(files(tn.serve("model", "weights")), make([]string, 8)...)
+	f := tn.peerGroup(files(tn.serve("model", "weights")), make([]string, 8)...)
 	for range 3 {
 		answers, tickets := make([]brokerapi.Peers, len(f.nodes)), map[string]uint64{}
 		var all sync.WaitGroup
@@ -198,7 +198,7 @@ func TestNodesThatMissTogetherAgreeOnOneForTheOrigin(t *testing.T) {
 
 func TestPeersAreNearAliveAndAbleToLend(t *testing.T) {
 	tn := newTenant(t)
-	f := tn.fleet(v1alpha1.JobCacheSpec{Archives: []v1alpha1.Archive{{Item: v1alpha1.Item{URI: tn.serve("env.tar", "packed")}}}}, "a", "b", "b")
+	f := tn.peerGroup(v1alpha1.JobCacheSpec{Archives: []v1alpha1.Archive{{Item: v1alpha1.Item{URI: tn.serve("env.tar", "packed")}}}}, "a", "b", "b")
 	far, near, me := f.nodes[0], f.nodes[1], f.nodes[2]
 	f.join(far)
 	f.join(near)
@@ -232,9 +232,9 @@ func TestPeersAreNearAliveAndAbleToLend(t *testing.T) {
 	awaitAway(far.node.Name)
 }
 
-func TestGrantIsOnlyForAClaimOfThatNode(t *testing.T) {
+func TestAClientCertIsOnlyForAClaimOfThatNode(t *testing.T) {
 	tn := newTenant(t)
-	f := tn.fleet(files(tn.serve("model", "weights")+"?signature=x"), "")
+	f := tn.peerGroup(files(tn.serve("model", "weights")+"?signature=x"), "")
 	mine := f.nodes[0]
 	tn.origin.Down()
 	answer, err := mine.ask(f.entry.Key)
@@ -253,9 +253,9 @@ func TestGrantIsOnlyForAClaimOfThatNode(t *testing.T) {
 	}
 	assert.Equal(t, []string{peercert.ServerName(stranger.node.Name)}, parse(identity.Certificate).DNSNames)
 	require.NoError(t, parse(answer.ClientCert).CheckSignatureFrom(parse(identity.Authority)))
-	grant, err := peercert.ClientOf(parse(answer.ClientCert))
+	client, err := peercert.ClientOf(parse(answer.ClientCert))
 	require.NoError(t, err)
-	assert.Equal(t, peercert.Client{Node: mine.node.Name, Key: f.entry.Key, Ticket: answer.Ticket}, grant)
+	assert.Equal(t, peercert.Client{Node: mine.node.Name, Key: f.entry.Key, Ticket: answer.Ticket}, client)
 
 	_, err = stranger.ask(f.entry.Key)
 	assert.Equal(t, brokerapi.ClaimEnded, fault.ReasonOf(err), "another node's pod")

@@ -14,35 +14,35 @@ import (
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
-func failed(grant brokerapi.Grant, reason fault.Reason) *brokerapi.Failure {
-	return &brokerapi.Failure{Serial: grant.Serial, Reason: reason}
+func failed(assignment brokerapi.Assignment, reason fault.Reason) *brokerapi.Failure {
+	return &brokerapi.Failure{Serial: assignment.Serial, Reason: reason}
 }
 
-func (a *agent) grantAfter(pod *corev1.Pod, failure *brokerapi.Failure) brokerapi.Grant {
+func (a *agent) assignAfter(pod *corev1.Pod, failure *brokerapi.Failure) brokerapi.Assignment {
 	a.tn.Helper()
-	grant, err := a.tryGrant(pod, failure)
+	assignment, err := a.tryAssign(pod, failure)
 	require.NoError(a.tn, err)
-	return grant
+	return assignment
 }
 
-// grantAtOnce asks for all the pods' grants together, each from its own node.
-func grantAtOnce(t *testing.T, pods map[*corev1.Pod]*agent) []brokerapi.Grant {
+// assignAtOnce asks for all the pods' assignments together, each from its own node.
+func assignAtOnce(t *testing.T, pods map[*corev1.Pod]*agent) []brokerapi.Assignment {
 	var (
-		group  sync.WaitGroup
-		mu     sync.Mutex
-		grants []brokerapi.Grant
+		group       sync.WaitGroup
+		mu          sync.Mutex
+		assignments []brokerapi.Assignment
 	)
 	for pod, a := range pods {
 		group.Go(func() {
-			grant, err := a.tryGrant(pod, nil)
+			assignment, err := a.tryAssign(pod, nil)
 			assert.NoError(t, err)
 			mu.Lock()
 			defer mu.Unlock()
-			grants = append(grants, grant)
+			assignments = append(assignments, assignment)
 		})
 	}
 	group.Wait()
-	return grants
+	return assignments
 }
 
 func TestAJobKeepsItsRevision(t *testing.T) {
@@ -65,12 +65,12 @@ func TestAJobKeepsItsRevision(t *testing.T) {
 
 			change(tn, jc)
 			for i, a := range []*agent{first, second} {
-				pod, grant := a.start(fmt.Sprint("later-", i), using("data"), ownedBy("Job", "j"))
-				assert.Equal(t, pinned.Revision, grant.Revision)
-				assert.False(t, grant.MustSettle)
-				assert.Zero(t, grant.Delay)
+				pod, assignment := a.start(fmt.Sprint("later-", i), using("data"), ownedBy("Job", "j"))
+				assert.Equal(t, pinned.Revision, assignment.Revision)
+				assert.False(t, assignment.MustCommit)
+				assert.Zero(t, assignment.Delay)
 				assert.Equal(t, "/jobcache/a", pod.Annotations[v1alpha1.AnnotationFiles])
-				assert.Equal(t, pinned.Revision, a.grantAfter(pod, failed(grant, fault.SourceChanged)).Revision, "it waits rather than see other bytes")
+				assert.Equal(t, pinned.Revision, a.assignAfter(pod, failed(assignment, fault.SourceChanged)).Revision, "it waits rather than see other bytes")
 			}
 		})
 	}
@@ -101,9 +101,9 @@ func TestReplicasThatRaceAgreeOnOnePin(t *testing.T) {
 		a := []*agent{first, second}[i%2]
 		pods[tn.pod(fmt.Sprint("pod-", i), using("data"), inJob("j"), on(a))] = a
 	}
-	grants := grantAtOnce(t, pods)
-	for _, grant := range grants {
-		assert.Equal(t, grants[0], grant)
+	assignments := assignAtOnce(t, pods)
+	for _, assignment := range assignments {
+		assert.Equal(t, assignments[0], assignment)
 	}
 }
 
@@ -112,38 +112,38 @@ func TestAJobThatHasSeenNothingMovesOn(t *testing.T) {
 	first, second := tn.agents()
 	jc := tn.resolved("data", files(tn.serve("a", "one")))
 	pod, other := tn.pod("pod", using("data"), inJob("j"), on(first)), tn.pod("other", using("data"), inJob("j"), on(second))
-	tentative := first.grant(pod)
-	require.True(t, tentative.MustSettle)
-	assert.Equal(t, tentative, first.grantAfter(pod, failed(tentative, fault.BadArchive)), "nothing has been mended yet")
+	tentative := first.assign(pod)
+	require.True(t, tentative.MustCommit)
+	assert.Equal(t, tentative, first.assignAfter(pod, failed(tentative, fault.BadArchive)), "nothing has been mended yet")
 
 	tn.origin.Delete("a")
-	_, err := first.tryGrant(pod, failed(tentative, fault.SourceChanged))
+	_, err := first.tryAssign(pod, failed(tentative, fault.SourceChanged))
 	assert.Equal(t, fault.NotFound, fault.ReasonOf(err), err)
 
 	tn.edit(jc, func() { jc.Spec.Files = files(tn.serve("renamed", "two")).Files })
-	moved := first.grantAfter(pod, failed(tentative, fault.SourceChanged))
+	moved := first.assignAfter(pod, failed(tentative, fault.SourceChanged))
 	assert.Equal(t, "renamed", moved.Revision.Items[0].Name)
 	tn.reload(pod)
 	assert.Equal(t, "/jobcache/renamed", pod.Annotations[v1alpha1.AnnotationFiles])
 	assert.Positive(t, moved.Delay, "kubelet still has the old environment")
 
-	assert.Equal(t, brokerapi.Superseded, fault.ReasonOf(second.settle(other, tentative, "digest")), "a node with the old items may not mount them")
+	assert.Equal(t, brokerapi.Superseded, fault.ReasonOf(second.commitPin(other, tentative, "digest")), "a node with the old items may not mount them")
 	_, err = second.access(other, tentative.Revision.Items[0].Key)
 	assert.Equal(t, brokerapi.Superseded, fault.ReasonOf(err))
-	assert.Equal(t, moved.Serial, second.grantAfter(other, failed(tentative, fault.SourceChanged)).Serial, "old news moves nothing")
+	assert.Equal(t, moved.Serial, second.assignAfter(other, failed(tentative, fault.SourceChanged)).Serial, "old news moves nothing")
 }
 
 func TestAPinnedJobOutlastsAFailureWithNoJobCache(t *testing.T) {
 	tn := newTenant(t)
 	a := tn.agent()
 	jc := tn.resolved("data", files(tn.serve("a", "one")))
-	service, settled := a.start("service", using("data"), ownedBy("ReplicaSet", "web"))
+	service, committed := a.start("service", using("data"), ownedBy("ReplicaSet", "web"))
 	task := tn.pod("task", using("data"), on(a))
-	tentative := a.grant(task)
+	tentative := a.assign(task)
 
 	tn.remove(jc)
-	assert.Equal(t, settled.Serial, a.grantAfter(service, failed(settled, fault.AccessDenied)).Serial)
-	assert.Equal(t, tentative.Serial, a.grantAfter(task, failed(tentative, fault.NoSpace)).Serial)
+	assert.Equal(t, committed.Serial, a.assignAfter(service, failed(committed, fault.AccessDenied)).Serial)
+	assert.Equal(t, tentative.Serial, a.assignAfter(task, failed(tentative, fault.NoSpace)).Serial)
 }
 
 func TestASourceWithNoVersionIsFetchedForEachJob(t *testing.T) {
@@ -162,13 +162,13 @@ func TestASourceWithNoVersionIsFetchedForEachJob(t *testing.T) {
 	assert.Equal(t, one.Revision.Items[1].Key, two.Revision.Items[1].Key)
 
 	pod := tn.pod("one-again", using("data"), inJob("one"), on(second))
-	grant := second.grant(pod)
-	require.Equal(t, one.Revision, grant.Revision)
-	require.True(t, grant.MustSettle, "each node must show that it got the same bytes")
-	err := second.settle(pod, grant, "another digest")
+	assignment := second.assign(pod)
+	require.Equal(t, one.Revision, assignment.Revision)
+	require.True(t, assignment.MustCommit, "each node must show that it got the same bytes")
+	err := second.commitPin(pod, assignment, "another digest")
 	assert.Equal(t, fault.SourceChanged, fault.ReasonOf(err))
 	assert.ErrorContains(t, err, `item "plain"`)
-	assert.NoError(t, second.settle(pod, grant, "digest"))
+	assert.NoError(t, second.commitPin(pod, assignment, "digest"))
 }
 
 func TestAJobIsPinnedAsItsPodIsBound(t *testing.T) {
@@ -183,5 +183,5 @@ func TestAJobIsPinnedAsItsPodIsBound(t *testing.T) {
 	require.NoError(t, cluster.api.SubResource("binding").Create(t.Context(), pod, binding))
 	tn.awaitStatus(jc, func(c *assert.CollectT, status v1alpha1.JobCacheStatus) { assert.Len(c, status.Jobs, 1) })
 	tn.serve("a", "later")
-	assert.EqualValues(t, len("at binding"), a.grant(pod).Revision.Items[0].Size)
+	assert.EqualValues(t, len("at binding"), a.assign(pod).Revision.Items[0].Size)
 }

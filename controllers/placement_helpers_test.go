@@ -57,9 +57,9 @@ func (p *pool) names(indexes ...int) (names []string) {
 
 // entries returns what a node would cache for a JobCache.
 func (p *pool) entries(jobCache string) (entries []content.Entry) {
-	pod, grant := p.agents[0].start("entries-of-"+jobCache, using(jobCache))
+	pod, assignment := p.agents[0].start("entries-of-"+jobCache, using(jobCache))
 	p.remove(pod)
-	for _, item := range grant.Revision.Items {
+	for _, item := range assignment.Revision.Items {
 		entries = append(entries, item.Entry)
 	}
 	return entries

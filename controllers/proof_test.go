@@ -91,20 +91,20 @@ func TestALargeDirectorysProofIsDeferredUntilASecondCredential(t *testing.T) {
 	g := tn.guarded(content.FewFiles + 1)
 	tn.resolved("restricted", g.spec("restricted", v1alpha1.Eager))
 	pod := tn.pod("waiting", using("restricted"), on(first))
-	grant := first.grant(pod)
+	assignment := first.assign(pod)
 	assert.Less(t, g.reads(), fewReads, "its own download will be the proof")
 
 	tn.resolved("full", g.spec("full", v1alpha1.Eager))
 	_, other := second.start("full", using("full"))
 	assert.Greater(t, g.reads(), content.FewFiles)
-	require.Equal(t, grant.Revision.Items[0].Key, other.Revision.Items[0].Key)
+	require.Equal(t, assignment.Revision.Items[0].Key, other.Revision.Items[0].Key)
 
 	// The node now has the entry, which it fetched with the other access key.
 	require.EventuallyWithT(t, func(t *assert.CollectT) {
-		assert.Equal(t, fault.AccessDenied, fault.ReasonOf(first.settle(pod, grant, "digest")))
+		assert.Equal(t, fault.AccessDenied, fault.ReasonOf(first.commitPin(pod, assignment, "digest")))
 	}, time.Minute, 10*time.Millisecond)
 	g.reads()
-	assert.Equal(t, fault.AccessDenied, fault.ReasonOf(first.settle(pod, grant, "digest")))
+	assert.Equal(t, fault.AccessDenied, fault.ReasonOf(first.commitPin(pod, assignment, "digest")))
 	assert.Less(t, g.reads(), fewReads, "the refused file is tried first")
 }
 
@@ -145,8 +145,8 @@ func TestALargeDirectoryCachedByAnUnknownCredentialNeedsAProof(t *testing.T) {
 	agent, _ := tn.agents()
 	g := tn.guarded(content.FewFiles + 1)
 	full := tn.resolved("full", g.spec("full", v1alpha1.Eager))
-	_, grant := agent.start("first", using("full"))
-	entry := entryobject.New(agent.node, grant.Revision.Items[0].Entry)
+	_, assignment := agent.start("first", using("full"))
+	entry := entryobject.New(agent.node, assignment.Revision.Items[0].Entry)
 	require.NoError(t, cluster.api.Create(t.Context(), entry))
 	t.Cleanup(func() { _ = cluster.api.Delete(context.Background(), entry) })
 	tn.resolved("later", withSecret("full", files(g.dir.URI()))) // by when the controller has seen the entry

@@ -59,9 +59,9 @@ func TestALostPinAndRevisionAreRestoredWhileAPodRuns(t *testing.T) {
 	})
 
 	next := tn.pod("next", using("data"), inJob("j"), on(second))
-	grant := second.grant(next)
-	assert.Equal(t, old.Revision, grant.Revision, "the key of an unversioned item too")
-	assert.Equal(t, fault.SourceChanged, fault.ReasonOf(second.settle(next, grant, "another digest")))
+	assignment := second.assign(next)
+	assert.Equal(t, old.Revision, assignment.Revision, "the key of an unversioned item too")
+	assert.Equal(t, fault.SourceChanged, fault.ReasonOf(second.commitPin(next, assignment, "another digest")))
 }
 
 func TestAPodWaitsIfItsJobsRevisionCannotBeRecovered(t *testing.T) {
@@ -75,18 +75,18 @@ func TestAPodWaitsIfItsJobsRevisionCannotBeRecovered(t *testing.T) {
 	tn.awaitGone(revisionObject(jc, old.Revision.ID))
 
 	next := tn.pod("next", using("data"), inJob("j"), on(a))
-	_, err := a.tryGrant(next, nil)
+	_, err := a.tryAssign(next, nil)
 	assert.Equal(t, fault.SourceChanged, fault.ReasonOf(err))
 	assert.ErrorContains(t, err, old.Revision.ID+", which this job is pinned to, was deleted; start a new job")
 
 	tn.edit(jc, func() { jc.Spec = files(tn.origin.URL("a")) })
-	assert.Equal(t, old.Revision, a.grant(next).Revision, "the same spec and source give the same revision")
+	assert.Equal(t, old.Revision, a.assign(next).Revision, "the same spec and source give the same revision")
 }
 
-// hold reports that the agent's node holds a grant's first item for its job.
-func (a *agent) hold(grant brokerapi.Grant) *v1alpha1.CacheEntry {
-	entry := a.report(grant.Revision.Items[0].Entry, v1alpha1.ReasonCached, "")
-	entry.Status.Jobs = []v1alpha1.JobReference{{ID: grant.Job.ID, Revisions: map[string]string{"data": grant.Revision.ID}}}
+// hold reports that the agent's node holds an assignment's first item for its job.
+func (a *agent) hold(assignment brokerapi.Assignment) *v1alpha1.CacheEntry {
+	entry := a.report(assignment.Revision.Items[0].Entry, v1alpha1.ReasonCached, "")
+	entry.Status.Jobs = []v1alpha1.JobReference{{ID: assignment.Job.ID, Revisions: map[string]string{"data": assignment.Revision.ID}}}
 	require.NoError(a.tn, cluster.api.Status().Update(a.tn.Context(), entry))
 	return entry
 }
@@ -105,8 +105,8 @@ func TestALostPinIsRecoveredFromANodesReference(t *testing.T) {
 	tn.losePins(jc, 0)
 
 	tn.serve("a", "second")
-	pod, grant := second.start("next", using("data"), inJob("j"))
-	assert.Equal(t, old.Revision, grant.Revision)
+	pod, assignment := second.start("next", using("data"), inJob("j"))
+	assert.Equal(t, old.Revision, assignment.Revision)
 	tn.remove(pod)
 	tn.remove(entry)
 	tn.awaitPins(map[string]bool{})
@@ -120,7 +120,7 @@ func TestARunningPodThatNamesNoRevisionKeepsItsJobFromNewBytes(t *testing.T) {
 	tn.edit(pod, func() { delete(pod.Annotations, v1alpha1.AnnotationPinPrefix+"data") })
 	tn.setPhase(pod, corev1.PodRunning)
 	tn.losePins(jc, 1)
-	_, err := a.tryGrant(tn.pod("next", using("data"), inJob("j"), on(a)), nil)
+	_, err := a.tryAssign(tn.pod("next", using("data"), inJob("j"), on(a)), nil)
 	assert.ErrorContains(t, err, "its running pod stripped does not say which revision it has")
 }
 
@@ -139,25 +139,25 @@ func TestAnOwnerThatAdoptsPodsKeepsTheirBytes(t *testing.T) {
 		copied.ObjectMeta = metav1.ObjectMeta{Name: copied.Name, Labels: pod.DeepCopy().Labels, Annotations: pod.DeepCopy().Annotations}
 	})
 	assert.NotEqual(t, old.Revision.ID, copied.Revision.ID, "a copy of a pod is a job of its own")
-	_, grant := a.start("db-1", using("data"), controlledBy(adopter))
-	assert.Equal(t, old.Revision, grant.Revision)
+	_, assignment := a.start("db-1", using("data"), controlledBy(adopter))
+	assert.Equal(t, old.Revision, assignment.Revision)
 }
 
 func TestARunningPodGetsItsRevisionFromItsNode(t *testing.T) {
 	tn := newTenant(t)
 	a := tn.agent()
 	jc := tn.resolved("data", files(tn.serve("a", "one")))
-	pod, grant := a.start("stripped", using("data"), inJob("j"))
+	pod, assignment := a.start("stripped", using("data"), inJob("j"))
 	tn.edit(pod, func() {
 		delete(pod.Annotations, v1alpha1.AnnotationPinPrefix+"data")
 		delete(pod.Labels, v1alpha1.LabelRevision)
 	})
 	tn.setPhase(pod, corev1.PodRunning)
-	a.hold(grant)
+	a.hold(assignment)
 	tn.losePins(jc, 1)
 	eventually(t, func(c *assert.CollectT) {
 		tn.reload(pod)
-		assert.Equal(c, grant.Revision.ID, pod.Labels[v1alpha1.LabelRevision])
+		assert.Equal(c, assignment.Revision.ID, pod.Labels[v1alpha1.LabelRevision])
 	})
 }
 
@@ -179,6 +179,6 @@ func TestARollbackWithNoPinIsToldThatItGetsTheCurrentBytes(t *testing.T) {
 	tn.resolved("data", files(tn.serve("a", "one")))
 	set := tn.replicaSet("web")
 	tn.edit(set, func() { set.Annotations = map[string]string{"deployment.kubernetes.io/revision-history": "1"} })
-	pod, grant := tn.agent().start("undone", using("data"), controlledBy(set))
-	assert.Contains(t, tn.awaitEvent(pod, string(fault.SourceChanged)).Note, "gets the current one, "+grant.Revision.ID)
+	pod, assignment := tn.agent().start("undone", using("data"), controlledBy(set))
+	assert.Contains(t, tn.awaitEvent(pod, string(fault.SourceChanged)).Note, "gets the current one, "+assignment.Revision.ID)
 }

@@ -37,7 +37,7 @@ func TestASilentServerIsAwaitedUnlessTheLastVersionCanServe(t *testing.T) {
 	url, asked, release := tn.stall()
 	building := tn.jobCache("building", files(url+"/a"))
 	require.EventuallyWithT(t, func(c *assert.CollectT) {
-		_, err := a.tryGrant(pod, nil)
+		_, err := a.tryAssign(pod, nil)
 		require.NoError(c, err)
 		require.NoError(c, cluster.api.Get(t.Context(), client.ObjectKeyFromObject(building), building))
 		ready := meta.FindStatusCondition(building.Status.Conditions, v1alpha1.ConditionReady)

@@ -109,7 +109,7 @@ func TestBadContentIsNotReady(t *testing.T) {
 			tn := newTenant(t)
 			a := tn.agent()
 			jc := tn.resolved("data", files(tn.serve("a", "one")))
-			entry := a.grant(tn.pod("pod", using("data"), on(a))).Revision.Items[0].Entry
+			entry := a.assign(tn.pod("pod", using("data"), on(a))).Revision.Items[0].Entry
 
 			object := a.report(entry, string(reason), "the cause; the remedy")
 			assert.Equal(t, `item "a": the cause; the remedy`, tn.awaitReady(jc, string(reason)).Message)
@@ -135,8 +135,8 @@ func TestStatusCountsNodes(t *testing.T) {
 	tn := newTenant(t)
 	whole, fetching, full, partial := tn.agent(), tn.agent(), tn.agent(), tn.agent()
 	jc := tn.resolved("data", files(tn.serve("a", "one"), tn.serve("b", "two")))
-	_, grant := whole.start("pod", using("data"))
-	first, second := grant.Revision.Items[0].Entry, grant.Revision.Items[1].Entry
+	_, assignment := whole.start("pod", using("data"))
+	first, second := assignment.Revision.Items[0].Entry, assignment.Revision.Items[1].Entry
 	for _, a := range []*agent{whole, fetching, full, partial} {
 		a.report(first, v1alpha1.ReasonCached, "")
 	}
@@ -162,17 +162,17 @@ func TestStatusListsTheNewestJobs(t *testing.T) {
 	for i := range 33 {
 		pods[tn.pod(fmt.Sprint("pod-", i), using("data"), on(a))] = a
 	}
-	grantAtOnce(t, pods)
+	assignAtOnce(t, pods)
 	first := jc.Status.Revision
 
 	// Two checks are a second apart, so the last pin is newer than those even in the API server's whole seconds.
 	a.start("spacer", using("data"))
 	tn.serve("a", "second")
-	newest, grant := a.start("newest", using("data"), ownedBy("Job", "newest"))
+	newest, assignment := a.start("newest", using("data"), ownedBy("Job", "newest"))
 	sibling, _ := a.start("sibling", using("data"), ownedBy("Job", "newest"))
 	tn.awaitStatus(jc, func(c *assert.CollectT, status v1alpha1.JobCacheStatus) { assert.EqualValues(c, 35, status.JobCount) })
 	require.Len(t, jc.Status.Jobs, 32)
-	assert.Contains(t, jc.Status.Jobs[:2], v1alpha1.JobStatus{ID: newest.Labels[v1alpha1.LabelJobID], Kind: "Job", Name: "newest", Revision: grant.Revision.ID})
+	assert.Contains(t, jc.Status.Jobs[:2], v1alpha1.JobStatus{ID: newest.Labels[v1alpha1.LabelJobID], Kind: "Job", Name: "newest", Revision: assignment.Revision.ID})
 	assert.Equal(t, first, jc.Status.Jobs[31].Revision)
 
 	tn.remove(newest)

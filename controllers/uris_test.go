@@ -22,9 +22,9 @@ func TestACredentialInAURIIsStoredOnlyInASecret(t *testing.T) {
 		return strings.Replace(plain, "//", "//me:"+password+"@", 1) + "?sig=" + signature
 	}
 	jc, a := tn.resolved("data", files(uri("hunter1", "hunter2"))), tn.agent()
-	pod, grant := a.start("user", using("data"))
+	pod, assignment := a.start("user", using("data"))
 	given := func() (string, error) {
-		access, err := a.access(pod, grant.Revision.Items[0].Key)
+		access, err := a.access(pod, assignment.Revision.Items[0].Key)
 		return access.URI, err
 	}
 	requireGiven := func(want string) {
@@ -37,7 +37,7 @@ func TestACredentialInAURIIsStoredOnlyInASecret(t *testing.T) {
 		tn.edit(jc, func() { jc.Spec = files(uri) })
 		tn.awaitReady(jc, "Resolved")
 	}
-	name := metav1.ObjectMeta{Namespace: ownNamespace, Name: revision.ObjectName(client.ObjectKeyFromObject(jc), grant.Revision.ID)}
+	name := metav1.ObjectMeta{Namespace: ownNamespace, Name: revision.ObjectName(client.ObjectKeyFromObject(jc), assignment.Revision.ID)}
 	stored, secret := &appsv1.ControllerRevision{ObjectMeta: name}, &corev1.Secret{ObjectMeta: name}
 	tn.reload(stored)
 	assert.NotContains(t, string(stored.Data.Raw), "hunter")
@@ -46,7 +46,7 @@ func TestACredentialInAURIIsStoredOnlyInASecret(t *testing.T) {
 	requireGiven(uri("hunter1", "hunter2"))
 
 	setURI(uri("hunter3", "hunter2"))
-	assert.Equal(t, grant.Revision.ID, jc.Status.Revision, "the id tells nothing of the password")
+	assert.Equal(t, assignment.Revision.ID, jc.Status.Revision, "the id tells nothing of the password")
 	requireGiven(uri("hunter3", "hunter2"))
 
 	tn.remove(secret)

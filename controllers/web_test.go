@@ -30,13 +30,13 @@ func TestReplicasMakeNoNewRevision(t *testing.T) {
 	first, second := tn.agents()
 	for _, a := range []*agent{first, second, first} {
 		balancer.Put("checksummed", []byte("one"))
-		_, grant := a.start(rand.String(8), using("data"))
-		assert.Equal(t, jc.Status.Revision, grant.Revision.ID)
+		_, assignment := a.start(rand.String(8), using("data"))
+		assert.Equal(t, jc.Status.Revision, assignment.Revision.ID)
 	}
 
 	balancer.Put("plain", []byte("two"))
-	_, grant := first.start("changed", using("data"))
-	assert.NotEqual(t, jc.Status.Revision, grant.Revision.ID)
+	_, assignment := first.start("changed", using("data"))
+	assert.NotEqual(t, jc.Status.Revision, assignment.Revision.ID)
 }
 
 func TestMaxAgeDoesNotReuseACheckThatNeverLookedForWebPages(t *testing.T) {
@@ -51,7 +51,7 @@ func TestMaxAgeDoesNotReuseACheckThatNeverLookedForWebPages(t *testing.T) {
 	stored := &appsv1.ControllerRevision{ObjectMeta: metav1.ObjectMeta{Namespace: ownNamespace, Name: name}}
 	tn.edit(stored, func() { delete(stored.Annotations, "jobcache.dev/no-web-pages") })
 	eventually(t, func(c *assert.CollectT) {
-		_, err := a.tryGrant(tn.pod(rand.String(8), using("data"), on(a)), nil)
+		_, err := a.tryAssign(tn.pod(rand.String(8), using("data"), on(a)), nil)
 		require.Equal(c, fault.AccessDenied, fault.ReasonOf(err))
 	})
 }

@@ -44,15 +44,15 @@ func (c *Client) Wanted(ctx context.Context, claim brokerapi.Claim) error {
 	return c.call(ctx, brokerapi.PathWanted, claim, &struct{}{})
 }
 
-// Grant returns the revision that a claim gets.
-func (c *Client) Grant(ctx context.Context, request brokerapi.GrantRequest) (grant brokerapi.Grant, err error) {
-	err = c.call(ctx, brokerapi.PathGrant, request, &grant)
-	return grant, err
+// Assign returns the revision that a claim gets.
+func (c *Client) Assign(ctx context.Context, request brokerapi.AssignmentRequest) (assignment brokerapi.Assignment, err error) {
+	err = c.call(ctx, brokerapi.PathAssign, request, &assignment)
+	return assignment, err
 }
 
-// Settle fixes a grant for the whole job.
-func (c *Client) Settle(ctx context.Context, request brokerapi.SettleRequest) error {
-	return c.call(ctx, brokerapi.PathSettle, request, &struct{}{})
+// CommitPin fixes an assignment for the whole job.
+func (c *Client) CommitPin(ctx context.Context, request brokerapi.CommitPinRequest) error {
+	return c.call(ctx, brokerapi.PathCommitPin, request, &struct{}{})
 }
 
 var errPending = fault.New(brokerapi.Pending, "the broker has not been asked yet")

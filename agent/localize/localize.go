@@ -26,8 +26,8 @@ const forgetAfter = 10 * time.Minute
 // Broker is the controller.
 type Broker interface {
 	Wanted(context.Context, brokerapi.Claim) error
-	Grant(context.Context, brokerapi.GrantRequest) (brokerapi.Grant, error)
-	Settle(context.Context, brokerapi.SettleRequest) error
+	Assign(context.Context, brokerapi.AssignmentRequest) (brokerapi.Assignment, error)
+	CommitPin(context.Context, brokerapi.CommitPinRequest) error
 }
 
 // Volume is one pod's use of one JobCache.

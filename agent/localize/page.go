@@ -16,7 +16,7 @@ import (
 // refuseCachedPages keeps a new job from a web page that is on the disk under a file's name. Downloads refuse such
 // a page, but a disk outlives releases. The entry is dropped, so that the next try asks the source.
 func (w *wait) refuseCachedPages(lease *store.Lease) error {
-	for i, item := range w.grant.Revision.Items {
+	for i, item := range w.assignment.Revision.Items {
 		if err := checkNotPage(item, lease.Entries[i].Path); fault.ReasonOf(err) == fault.AccessDenied {
 			w.Store.Purge(item.Key)
 			return errors.Join(err, w.Store.Release(w.ID))

@@ -24,7 +24,7 @@ func TestACachedWebPageIsRefusedAndFetchedAgain(t *testing.T) {
 	// try says what a new job is told when it asks for the entry under a name, while the source has data.
 	try := func(name, data string) error {
 		revision := content.Revision{ID: name, Retention: time.Hour, Items: []content.Item{{Name: name, Entry: entry}}}
-		w := &wait{Localizer: &Localizer{Store: cache}, Volume: Volume{ID: "volume"}, grant: &brokerapi.Grant{Revision: revision}}
+		w := &wait{Localizer: &Localizer{Store: cache}, Volume: Volume{ID: "volume"}, assignment: &brokerapi.Assignment{Revision: revision}}
 		hold := store.Hold{ID: w.ID, Job: content.Job{ID: name, Namespace: "team"}, Anchor: t.TempDir(), Revision: revision}
 		lease, err := cache.Acquire(t.Context(), hold, func(_ context.Context, _ content.Entry, staging *store.Staging) (store.Result, error) {
 			return store.Result{}, os.WriteFile(staging.DataPath(), []byte(data), 0o600)

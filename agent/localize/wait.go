@@ -47,11 +47,11 @@ type wait struct {
 	busy     bool
 	lastCall time.Time
 
-	began time.Time
-	grant *brokerapi.Grant
-	// notBefore is when the grant's delay ends.
+	began      time.Time
+	assignment *brokerapi.Assignment
+	// notBefore is when the assignment's delay ends.
 	notBefore time.Time
-	// failure is why the grant could not be served. The broker hears it with each try, and may move the job.
+	// failure is why the assignment could not be served. The broker hears it with each try, and may move the job.
 	failure *brokerapi.Failure
 	// reported is the last failure that kubelet was given, and failingSince when each reason began.
 	reported     string
@@ -91,10 +91,10 @@ func (w *wait) afterTry(err error) (pause time.Duration, report bool) {
 	if time.Since(w.failingSince[reason]) < quietFor[reason] {
 		return minPause, false
 	}
-	// Figures in a message change from try to try, so only another reason or another grant is worth a new event.
+	// Figures in a message change from try to try, so only another reason or another assignment is worth a new event.
 	failure := string(reason)
-	if w.grant != nil {
-		failure += w.grant.Serial
+	if w.assignment != nil {
+		failure += w.assignment.Serial
 	}
 	report, w.reported = failure != w.reported, failure
 	return pause, report
@@ -102,7 +102,7 @@ func (w *wait) afterTry(err error) (pause time.Duration, report bool) {
 
 // try gets as far as it can within about one checkInterval.
 func (w *wait) try(ctx context.Context) error {
-	if w.grant == nil {
+	if w.assignment == nil {
 		if done, err := w.remount(ctx); done {
 			return err
 		}
@@ -115,59 +115,59 @@ func (w *wait) try(ctx context.Context) error {
 	case "", reasonFetching, reasonEnvironmentChanged:
 		w.failure = nil
 	case brokerapi.Superseded:
-		w.grant, w.failure = nil, nil
+		w.assignment, w.failure = nil, nil
 	case fault.Internal, brokerapi.Pending, brokerapi.ClaimEnded: // These say nothing about the items.
 	default:
 		first := w.failure == nil
-		w.failure = &brokerapi.Failure{Serial: w.grant.Serial, Reason: reason}
+		w.failure = &brokerapi.Failure{Serial: w.assignment.Serial, Reason: reason}
 		if first { // The broker may move the job to bytes that can be had, and then the pod need not hear of this.
 			return w.try(ctx)
 		}
-		return explain(err, w.grant)
+		return explain(err, w.assignment)
 	}
 	return err
 }
 
 // explain adds to an item's failure what it means for the pod's own job.
-func explain(err error, grant *brokerapi.Grant) error {
+func explain(err error, assignment *brokerapi.Assignment) error {
 	failed, ofItem := errors.AsType[*store.EntryError](err)
-	if ofItem && grant.Settled && fault.ReasonOf(err) == fault.ChecksumMismatch {
+	if ofItem && assignment.Committed && fault.ReasonOf(err) == fault.ChecksumMismatch {
 		// The digest once matched, and editing it would not change a pinned job.
 		err = fmt.Errorf("%s: %w", failed.Item.Name, source.Changed("its bytes no longer have the pinned digest"))
 	}
-	if fault.Is(err, fault.MovesJob) && grant.Remedy != "" {
-		return fmt.Errorf("%w. %s", err, grant.Remedy)
+	if fault.Is(err, fault.MovesJob) && assignment.Remedy != "" {
+		return fmt.Errorf("%w. %s", err, assignment.Remedy)
 	}
 	return err
 }
 
-// askBroker gets a grant, or makes sure that the pod still wants the one that we have.
-// Once there is a grant, a controller that is down holds nothing up.
+// askBroker gets an assignment, or makes sure that the pod still wants the one that we have.
+// Once there is an assignment, a controller that is down holds nothing up.
 func (w *wait) askBroker(ctx context.Context) (err error) {
-	if w.grant != nil && w.failure == nil {
+	if w.assignment != nil && w.failure == nil {
 		err = w.Broker.Wanted(ctx, w.Claim)
 	} else {
-		var grant brokerapi.Grant
-		grant, err = w.Broker.Grant(ctx, brokerapi.GrantRequest{Claim: w.Claim, Failure: w.failure, Waited: time.Since(w.began)})
+		var assignment brokerapi.Assignment
+		assignment, err = w.Broker.Assign(ctx, brokerapi.AssignmentRequest{Claim: w.Claim, Failure: w.failure, Waited: time.Since(w.began)})
 		if err == nil {
-			if w.grant == nil || w.grant.Serial != grant.Serial {
+			if w.assignment == nil || w.assignment.Serial != assignment.Serial {
 				w.failure = nil
 			}
-			w.grant, w.notBefore = &grant, time.Now().Add(grant.Delay)
+			w.assignment, w.notBefore = &assignment, time.Now().Add(assignment.Delay)
 		}
 	}
 	switch reason := fault.ReasonOf(err); {
 	case reason == brokerapi.ClaimEnded:
 		return errors.Join(err, w.Store.Release(w.ID))
-	case reason == fault.ControllerUnavailable && w.grant != nil:
+	case reason == fault.ControllerUnavailable && w.assignment != nil:
 		return nil
 	}
 	return err
 }
 
 func (w *wait) serve(ctx context.Context) error {
-	revision := w.grant.Revision
-	lease, err := w.acquire(ctx, store.Hold{ID: w.ID, Job: w.grant.Job, Anchor: w.anchor(), Revision: revision, Claim: w.Claim})
+	revision := w.assignment.Revision
+	lease, err := w.acquire(ctx, store.Hold{ID: w.ID, Job: w.assignment.Job, Anchor: w.anchor(), Revision: revision, Claim: w.Claim})
 	if err != nil {
 		return err
 	}
@@ -175,15 +175,15 @@ func (w *wait) serve(ctx context.Context) error {
 		return fault.New(reasonEnvironmentChanged, "the JobCache's items were renamed after this pod was created; "+
 			"it starts in %s, once kubelet has its corrected environment", left.Round(time.Second))
 	}
-	if w.grant.MustSettle {
+	if w.assignment.MustCommit {
 		if err := w.refuseCachedPages(lease); err != nil {
 			return err
 		}
-		request := brokerapi.SettleRequest{Claim: w.Claim, Serial: w.grant.Serial, Digests: map[content.Key]string{}}
+		request := brokerapi.CommitPinRequest{Claim: w.Claim, Serial: w.assignment.Serial, Digests: map[content.Key]string{}}
 		for i, item := range revision.Items {
 			request.Digests[item.Key] = lease.Entries[i].Digest
 		}
-		if err := w.Broker.Settle(ctx, request); err != nil {
+		if err := w.Broker.CommitPin(ctx, request); err != nil {
 			return err
 		}
 	}
@@ -241,7 +241,7 @@ func (w *wait) count(lease *store.Lease) {
 	var hit, missed int64
 	allHit := true
 	for i, entry := range lease.Entries {
-		if w.grant.Revision.Items[i].OnDemand { // counted as it is read
+		if w.assignment.Revision.Items[i].OnDemand { // counted as it is read
 			continue
 		}
 		if entry.Hit {

@@ -75,20 +75,20 @@ func (n *node) Wanted(context.Context, brokerapi.Claim) (err error) {
 	return err
 }
 
-func (n *node) Grant(_ context.Context, request brokerapi.GrantRequest) (brokerapi.Grant, error) {
+func (n *node) Assign(_ context.Context, request brokerapi.AssignmentRequest) (brokerapi.Assignment, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if request.Failure != nil && request.Failure.Serial == n.version {
 		n.version = cmp.Or(n.moveTo, n.version)
 	}
 	entry := content.Entry{Key: content.KeyOf(n.version), Kind: content.File, Size: 1, Version: n.version}
-	return brokerapi.Grant{
-		Serial: n.version, MustSettle: true, Remedy: "Roll it out anew.", Job: content.Job{ID: "job", Namespace: "team"},
+	return brokerapi.Assignment{
+		Serial: n.version, MustCommit: true, Remedy: "Roll it out anew.", Job: content.Job{ID: "job", Namespace: "team"},
 		Revision: content.Revision{ID: n.version, Retention: time.Hour, Items: []content.Item{{Name: "item", Entry: entry}}},
 	}, n.brokerErr
 }
 
-func (n *node) Settle(_ context.Context, request brokerapi.SettleRequest) error {
+func (n *node) CommitPin(_ context.Context, request brokerapi.CommitPinRequest) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if request.Serial != n.version {

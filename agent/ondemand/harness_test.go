@@ -183,8 +183,8 @@ func (n *node) broker(w http.ResponseWriter, r *http.Request) {
 	case n.ended[claim.Pod]:
 		w.WriteHeader(http.StatusConflict)
 		reply = brokerapi.Error{Reason: brokerapi.ClaimEnded}
-	case r.URL.Path == brokerapi.PathGrant:
-		reply = brokerapi.Grant{
+	case r.URL.Path == brokerapi.PathAssign:
+		reply = brokerapi.Assignment{
 			Job:      content.Job{ID: claim.Pod, Namespace: claim.Namespace},
 			Revision: content.Revision{ID: string(it.Key) + n.tokens[claim.Pod], Items: []content.Item{it.Item}, Retention: time.Hour},
 		}

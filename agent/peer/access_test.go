@@ -43,10 +43,10 @@ func (n *node) caller(certificate []byte, key ed25519.PrivateKey) caller {
 	return c
 }
 
-func (w *world) grant(by *peercert.Authority, key content.Key) []byte {
-	grant, err := by.ClientCert(peercert.Client{Node: "caller", Key: key, Ticket: 99}, callersKey.Public().(ed25519.PublicKey))
+func (w *world) clientCert(by *peercert.Authority, key content.Key) []byte {
+	certificate, err := by.ClientCert(peercert.Client{Node: "caller", Key: key, Ticket: 99}, callersKey.Public().(ed25519.PublicKey))
 	require.NoError(w, err)
-	return grant
+	return certificate
 }
 
 func (c caller) ask(call, query string) (status int, body []byte, err error) {
@@ -76,12 +76,12 @@ func TestOnlyAClientCertOpensAnEntry(t *testing.T) {
 		return bytes.Contains(body, secret)
 	}
 
-	assert.True(t, opens(w.grant(w.broker.Authority, entry.Key), callersKey))
+	assert.True(t, opens(w.clientCert(w.broker.Authority, entry.Key), callersKey))
 	assert.False(t, opens(nil, nil), "no certificate")
 	assert.False(t, opens(identity, callersKey), "a node's identity")
-	assert.False(t, opens(w.grant(w.broker.Authority, other.Key), callersKey), "a grant for another entry")
-	assert.False(t, opens(w.grant(foreign, entry.Key), callersKey), "another cluster's grant")
-	assert.False(t, opens(w.grant(w.broker.Authority, entry.Key), otherKey), "another node's grant")
+	assert.False(t, opens(w.clientCert(w.broker.Authority, other.Key), callersKey), "a client certificate for another entry")
+	assert.False(t, opens(w.clientCert(foreign, entry.Key), callersKey), "another cluster's client certificate")
+	assert.False(t, opens(w.clientCert(w.broker.Authority, entry.Key), otherKey), "another node's client certificate")
 }
 
 func TestUploadsAreBounded(t *testing.T) {
@@ -95,10 +95,10 @@ func TestUploadsAreBounded(t *testing.T) {
 	}
 	var last caller
 	for range 12 {
-		last = holder.caller(w.grant(w.broker.Authority, entry.Key), callersKey)
+		last = holder.caller(w.clientCert(w.broker.Authority, entry.Key), callersKey)
 		require.Equal(t, http.StatusOK, status(last))
 	}
-	late := holder.caller(w.grant(w.broker.Authority, entry.Key), callersKey)
+	late := holder.caller(w.clientCert(w.broker.Authority, entry.Key), callersKey)
 	assert.Equal(t, http.StatusTooManyRequests, status(late))
 	last.CloseIdleConnections()
 	w.until("its place to be free", func() bool { return status(late) == http.StatusOK })
@@ -117,7 +117,7 @@ func FuzzRequest(f *testing.F) {
 	source.Commit("owner/model", "main", files{"a": []byte("the only blob")})
 	entry, holder := w.pin(content.Entry{Kind: content.Directory}, "hf://owner/model", source.Secret("")), w.node()
 	holder.get(entry)
-	c := holder.caller(w.grant(w.broker.Authority, entry.Key), callersKey)
+	c := holder.caller(w.clientCert(w.broker.Authority, entry.Key), callersKey)
 	f.Fuzz(func(t *testing.T, query string) {
 		if _, err := url.Parse("https://host/?" + query); err != nil || len(query) > 1000 || strings.ContainsAny(query, "# ") {
 			return // No client could send it.

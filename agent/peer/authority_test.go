@@ -17,8 +17,8 @@ func TestANodeLearnsOfANewAuthorityWhenAPeerCalls(t *testing.T) {
 	renewed, err := peercert.NewAuthority([32]byte{2})
 	require.NoError(t, err)
 	w.broker.SetAuthority(renewed)
-	caller := holder.caller(w.grant(renewed, entry.Key), callersKey)
-	w.until("the holder admits a grant of the new authority", func() bool {
+	caller := holder.caller(w.clientCert(renewed, entry.Key), callersKey)
+	w.until("the holder admits a client certificate of the new authority", func() bool {
 		_, body, _ := caller.ask("piece", "piece=0&key="+string(entry.Key))
 		return bytes.Contains(body, []byte("rows"))
 	})

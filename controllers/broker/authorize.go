@@ -8,8 +8,8 @@ import (
 	"github.com/jobcache/jobcache/internal/brokerapi"
 )
 
-// settleIfAuthorized lets a job's first pod start only if its credentials may read what the node has for it.
-func (b *Broker) settleIfAuthorized(ctx context.Context, node string, request brokerapi.SettleRequest) (nothing, error) {
+// commitIfAuthorized lets a job's first pod start only if its credentials may read what the node has for it.
+func (b *Broker) commitIfAuthorized(ctx context.Context, node string, request brokerapi.CommitPinRequest) (nothing, error) {
 	_, podsJob, err := b.claimant(ctx, node, request.Claim)
 	if err != nil {
 		return nothing{}, err
@@ -19,7 +19,7 @@ func (b *Broker) settleIfAuthorized(ctx context.Context, node string, request br
 		pinned, err = b.Pinner.Live(ctx, podsJob, request.Claim.JobCache)
 	}
 	if apierrors.IsNotFound(err) {
-		err = errNotGranted
+		err = errNotAssigned
 	}
 	if err == nil && !pinned.Committed {
 		err = b.Access.Authorize(ctx, pinned.Record)
@@ -27,5 +27,5 @@ func (b *Broker) settleIfAuthorized(ctx context.Context, node string, request br
 	if err != nil {
 		return nothing{}, err
 	}
-	return b.settle(ctx, node, request)
+	return b.commitPin(ctx, node, request)
 }

@@ -44,25 +44,25 @@ func (b *Broker) wanted(ctx context.Context, node string, claim brokerapi.Claim)
 	return nothing{}, err
 }
 
-func (b *Broker) grant(ctx context.Context, node string, request brokerapi.GrantRequest) (brokerapi.Grant, error) {
+func (b *Broker) assign(ctx context.Context, node string, request brokerapi.AssignmentRequest) (brokerapi.Assignment, error) {
 	claim := request.Claim
 	pod, podsJob, err := b.claimant(ctx, node, claim)
 	if err != nil {
-		return brokerapi.Grant{}, err
+		return brokerapi.Assignment{}, err
 	}
 	use := pin.Use{Pod: pod.DeepCopy(), Job: podsJob, JobCache: claim.JobCache, Waited: request.Waited}
 	pinned, err := b.pinFor(ctx, use, request.Failure)
 	if err != nil {
-		return brokerapi.Grant{}, err
+		return brokerapi.Assignment{}, err
 	}
-	grant := brokerapi.Grant{
+	assignment := brokerapi.Assignment{
 		Serial: pinned.Serial, Job: pinned.Job, Revision: pinned.Record.Revision(pinned.Serial),
-		Settled: pinned.Committed, Remedy: b.Pinner.Remedy(use),
+		Committed: pinned.Committed, Remedy: b.Pinner.Remedy(use),
 		// A service can move until the moment that a pod of it is mounted.
-		MustSettle: !pinned.Committed || len(pinned.Digests) > 0 || b.Pinner.Launchers.IsService(podsJob),
+		MustCommit: !pinned.Committed || len(pinned.Digests) > 0 || b.Pinner.Launchers.IsService(podsJob),
 	}
 	err = retry.RetryOnConflict(retry.DefaultRetry, func() (err error) {
-		if grant.Delay, err = inject.Align(ctx, b.Client, pod, pinned.Record); apierrors.IsConflict(err) {
+		if assignment.Delay, err = inject.Align(ctx, b.Client, pod, pinned.Record); apierrors.IsConflict(err) {
 			newer, err := b.livePod(ctx, node, claim, needs)
 			if err != nil {
 				return err
@@ -71,13 +71,13 @@ func (b *Broker) grant(ctx context.Context, node string, request brokerapi.Grant
 		}
 		return err
 	})
-	if err == nil && !grant.MustSettle {
+	if err == nil && !assignment.MustCommit {
 		err = b.give(ctx, use, pinned)
 	}
-	return grant, err
+	return assignment, err
 }
 
-// pinFor returns the pin for a pod whose volume is not mounted. failure is why its node could not serve an earlier grant.
+// pinFor returns the pin for a pod whose volume is not mounted. failure is why its node could not serve an earlier assignment.
 func (b *Broker) pinFor(ctx context.Context, use pin.Use, failure *brokerapi.Failure) (pin.Pinned, error) {
 	pinned, err := b.Pinner.Pin(ctx, use)
 	if pinned.Pin != nil && b.Pinner.Launchers.IsService(use.Job) && (failure != nil || err != nil || pinned.Unreadable != "") {
@@ -95,7 +95,7 @@ func (b *Broker) pinFor(ctx context.Context, use pin.Use, failure *brokerapi.Fai
 	return pinned, err
 }
 
-func (b *Broker) settle(ctx context.Context, node string, request brokerapi.SettleRequest) (nothing, error) {
+func (b *Broker) commitPin(ctx context.Context, node string, request brokerapi.CommitPinRequest) (nothing, error) {
 	pod, podsJob, err := b.claimant(ctx, node, request.Claim)
 	if err != nil {
 		return nothing{}, err
@@ -139,20 +139,20 @@ func (b *Broker) claimed(ctx context.Context, node string, request brokerapi.Acc
 	}
 	pinned, err := b.Pinner.Live(ctx, podsJob, request.Claim.JobCache)
 	if apierrors.IsNotFound(err) {
-		return nil, nil, errNotGranted
+		return nil, nil, errNotAssigned
 	} else if err != nil {
 		return nil, nil, err
 	}
 	i := slices.IndexFunc(pinned.Record.Revision(pinned.Serial).Items, func(item content.Item) bool { return item.Key == request.Key })
 	if i < 0 {
-		return nil, nil, errNotGranted
+		return nil, nil, errNotAssigned
 	}
 	return pinned.Record, &pinned.Record.Items[i], nil
 }
 
 var (
-	errEnded      = fault.New(brokerapi.ClaimEnded, "no pod on this node waits for that volume")
-	errNotGranted = fault.New(brokerapi.Superseded, "the job's revision has no such entry")
+	errEnded       = fault.New(brokerapi.ClaimEnded, "no pod on this node waits for that volume")
+	errNotAssigned = fault.New(brokerapi.Superseded, "the job's revision has no such entry")
 )
 
 // claimant returns the pod that a claim names, and its job, if the pod is on node and still needs the JobCache.

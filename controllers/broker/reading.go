@@ -53,7 +53,7 @@ func (b *Broker) readingAccess(ctx context.Context, node string, request brokera
 	}
 	item := cmp.Or(onDemandItem(pinned.Record.Items, request.Key), onDemandItem(pinned.Former, request.Key))
 	if item == nil {
-		return brokerapi.Access{}, errNotGranted
+		return brokerapi.Access{}, errNotAssigned
 	}
 	return b.Access.Credentials(ctx, pinned.Record, item)
 }

@@ -21,8 +21,8 @@ func (b *Broker) Handlers(agentUser string) map[string]http.Handler {
 	auth := &authenticator{client: b.Client, agentUser: agentUser, nodes: cache.NewExpiring()}
 	return map[string]http.Handler{
 		brokerapi.PathWanted:     serve(auth, b.wanted),
-		brokerapi.PathGrant:      serve(auth, b.grant),
-		brokerapi.PathSettle:     serve(auth, b.settleIfAuthorized),
+		brokerapi.PathAssign:     serve(auth, b.assign),
+		brokerapi.PathCommitPin:  serve(auth, b.commitIfAuthorized),
 		brokerapi.PathReadFailed: serve(auth, b.readFailed),
 		brokerapi.PathDamaged:    serve(auth, b.damaged),
 		brokerapi.PathAccess:     serve(auth, b.accessOrListing),

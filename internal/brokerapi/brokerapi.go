@@ -27,10 +27,10 @@ const ListingTimeout = 10 * time.Minute
 const (
 	// PathWanted takes a Claim, and fails with ClaimEnded if nothing waits for it any more.
 	PathWanted = "/broker/v1/wanted"
-	// PathGrant takes a GrantRequest and gives a Grant.
-	PathGrant = "/broker/v1/grant"
-	// PathSettle takes a SettleRequest.
-	PathSettle = "/broker/v1/settle"
+	// PathAssign takes an AssignmentRequest and gives an Assignment.
+	PathAssign = "/broker/v1/grant"
+	// PathCommitPin takes a CommitPinRequest.
+	PathCommitPin = "/broker/v1/settle"
 	// PathAccess takes an AccessRequest and gives an Access.
 	PathAccess = "/broker/v1/access"
 	// PathListing takes an AccessRequest, and gives a directory's packed listing as it is, not in JSON.
@@ -49,7 +49,7 @@ const (
 	Pending fault.Reason = "Pending"
 	// ClaimEnded means that the claim's pod is gone or going, or was never the caller's.
 	ClaimEnded fault.Reason = "ClaimEnded"
-	// Superseded means that the job has moved to another grant.
+	// Superseded means that the job has moved to another assignment.
 	Superseded fault.Reason = "Superseded"
 )
 
@@ -67,46 +67,46 @@ type Claim struct {
 	PodUID    string `json:"podUID"`
 }
 
-// GrantRequest asks which revision a claim gets.
-type GrantRequest struct {
+// AssignmentRequest asks which revision a claim gets.
+type AssignmentRequest struct {
 	Claim Claim `json:"claim"`
-	// Failure is set if the node could not get an earlier grant's items.
+	// Failure is set if the node could not get an earlier assignment's items.
 	Failure *Failure `json:"failure,omitempty"`
 	// Waited is how long the node has been asking for the volume.
 	Waited time.Duration `json:"waited,omitempty"`
 }
 
-// Failure says why a grant could not be served.
+// Failure says why an assignment could not be served.
 type Failure struct {
 	Serial string       `json:"serial"`
 	Reason fault.Reason `json:"reason"`
 }
 
-// Grant is the revision that a claim's job is pinned to.
-type Grant struct {
+// Assignment is the revision that a claim's job is pinned to.
+type Assignment struct {
 	// Serial changes whenever the job's pin moves.
 	Serial   string           `json:"serial"`
 	Job      content.Job      `json:"job"`
 	Revision content.Revision `json:"revision"`
-	// MustSettle says that the agent may not mount before a Settle call has succeeded.
-	MustSettle bool `json:"mustSettle,omitempty"`
-	// Settled says that a pod of the job has had these bytes.
-	Settled bool `json:"settled,omitempty"`
+	// MustCommit says that the agent may not mount before a CommitPin call has succeeded.
+	MustCommit bool `json:"mustSettle,omitempty"`
+	// Committed says that a pod of the job has had these bytes.
+	Committed bool `json:"settled,omitempty"`
 	// Remedy is what to add to the message if the revision's bytes turn out to be gone.
 	Remedy string `json:"remedy,omitempty"`
 	// Delay is how long the mount must wait for kubelet to pick up the pod's corrected environment.
 	Delay time.Duration `json:"delay,omitempty"`
 }
 
-// SettleRequest says that the node holds a grant's items, and is about to show them to a pod.
-type SettleRequest struct {
+// CommitPinRequest says that the node holds an assignment's items, and is about to show them to a pod.
+type CommitPinRequest struct {
 	Claim  Claim  `json:"claim"`
 	Serial string `json:"serial"`
 	// Digests holds a digest of what the node fetched for each item, so that nodes can agree on one with no version.
 	Digests map[content.Key]string `json:"digests,omitempty"`
 }
 
-// AccessRequest asks how to fetch one entry of a claim's grant.
+// AccessRequest asks how to fetch one entry of a claim's assignment.
 type AccessRequest struct {
 	Claim Claim       `json:"claim"`
 	Key   content.Key `json:"key"`

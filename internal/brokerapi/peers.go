@@ -21,7 +21,7 @@ type IdentityRequest struct {
 	PublicKey ed25519.PublicKey `json:"publicKey"`
 }
 
-// Identity holds two certificates, in DER: the caller's node's, and that of the authority behind all nodes and grants.
+// Identity holds two certificates, in DER: the caller's node's, and that of the authority behind all node and client certificates.
 type Identity struct {
 	Certificate []byte `json:"certificate"`
 	Authority   []byte `json:"authority"`

@@ -102,10 +102,10 @@ func (k *kubelets) see(ctx context.Context, pod *corev1.Pod) {
 func (k *kubelets) start(ctx context.Context, pod *corev1.Pod) error {
 	if jobCache := pod.Labels[v1alpha1.LabelUse]; jobCache != "" {
 		claim := brokerapi.Claim{Namespace: pod.Namespace, JobCache: jobCache, Pod: pod.Name, PodUID: string(pod.UID)}
-		var grant brokerapi.Grant
-		err := k.call(ctx, pod.Spec.NodeName, brokerapi.PathGrant, brokerapi.GrantRequest{Claim: claim}, &grant)
-		if err == nil && grant.MustSettle {
-			err = k.call(ctx, pod.Spec.NodeName, brokerapi.PathSettle, brokerapi.SettleRequest{Claim: claim, Serial: grant.Serial}, &struct{}{})
+		var assignment brokerapi.Assignment
+		err := k.call(ctx, pod.Spec.NodeName, brokerapi.PathAssign, brokerapi.AssignmentRequest{Claim: claim}, &assignment)
+		if err == nil && assignment.MustCommit {
+			err = k.call(ctx, pod.Spec.NodeName, brokerapi.PathCommitPin, brokerapi.CommitPinRequest{Claim: claim, Serial: assignment.Serial}, &struct{}{})
 		}
 		if err != nil {
 			return err

@@ -32,17 +32,28 @@ func (s *Store) Acquire(ctx context.Context, asked Hold, fill FillFunc) (*Lease,
 	if err := checkHold(asked); err != nil {
 		return nil, fault.New(fault.InvalidSpec, "%w", err)
 	}
-	a, err := s.holds.register(asked)
+	a := acquisition{fill: fill}
+	err := s.holds.withFiles(asked.ID, func(old *hold) (err error) {
+		a.hold, err = s.holds.registerLocked(old, asked)
+		if err == nil {
+			a.refusal = a.hold.refusal
+		}
+		return err
+	})
 	if err != nil {
 		return nil, err
 	}
 	for {
-		dirs, err := a.wait(ctx, fill)
+		dirs, err := a.wait(ctx)
 		if err != nil {
 			return nil, err
 		}
-		g := &grant{store: s, hold: a.hold, dirs: dirs}
-		if lease, err := g.run(ctx); !errors.Is(err, errGrantAgain) {
+		var lease *Lease
+		err = s.holds.withFiles(asked.ID, func(*hold) (err error) {
+			lease, err = a.hold.grantLocked(ctx, dirs)
+			return err
+		})
+		if !errors.Is(err, errGrantAgain) {
 			return lease, err
 		}
 	}
@@ -62,12 +73,12 @@ func (s *Store) Prefetch(
 		return fault.New(fault.InvalidSpec, "%w", err)
 	}
 	return s.whileOpen(func() error {
-		var a acquisition
+		a := acquisition{fill: fill}
 		s.locked(func() {
 			a.hold = s.entries.ensureLocked(wanted).addPrefetchLocked(wanted, retention)
-			a.hold.Job.Namespace = namespace
+			a.hold.Job.Namespace, a.refusal = namespace, a.hold.refusal
 		})
-		_, err := a.wait(ctx, fill)
+		_, err := a.wait(ctx)
 		if failed, ok := errors.AsType[*EntryError](err); ok {
 			return failed.Err
 		}
@@ -77,83 +88,74 @@ func (s *Store) Prefetch(
 
 // CancelPrefetch ends a prefetch, whose waiting calls get ErrReleased. A key that is not prefetched is no error.
 func (s *Store) CancelPrefetch(key content.Key) {
-	s.mu.Lock()
-	defer s.unlock()
-	if e := s.entries.byKey[key]; e != nil && e.prefetch != nil {
-		h := e.prefetch
-		e.prefetch = nil
-		h.dropLocked(ErrReleased)
-	}
+	s.entries.with(key, func(e *entry) {
+		if h := e.prefetch; h != nil {
+			e.prefetch = nil
+			h.dropLocked(ErrReleased)
+		}
+	})
 }
 
 // acquisition is one call that waits for a hold's entries.
 type acquisition struct {
 	hold *hold
-	// refusals is the hold's count when the call began. Those refusals were meant for earlier calls.
-	refusals int
+	fill FillFunc
+	// refusal is the hold's from when the call began.
+	refusal *error
 }
 
-// wait returns the directory of each item, once they are all whole.
-func (a *acquisition) wait(ctx context.Context, fill FillFunc) ([]*directory, error) {
+// wait returns the directory of each item, once they are all whole and verified.
+func (a *acquisition) wait(ctx context.Context) ([]*directory, error) {
 	h, s := a.hold, a.hold.store
 	s.mu.Lock()
 	defer s.unlock()
-	for {
-		ready, err := a.advanceLocked(ctx, fill)
-		if err != nil {
+	for !s.closed() {
+		if err := a.advanceLocked(ctx); err != nil {
 			return nil, err
 		}
-		if !ready {
-			if err := s.waitLocked(ctx); err != nil {
-				return nil, cmp.Or(a.withheldLocked(), err)
+		var dirs []*directory
+		var withheld error
+		for _, b := range h.bindings {
+			if dir := b.entry.ready; dir != nil && h.mayUseLocked(dir) {
+				dirs = append(dirs, dir)
+			} else if dir != nil {
+				withheld = &EntryError{Item: b.item, Err: dir.withheldFor}
+			}
+		}
+		if len(dirs) < len(h.bindings) {
+			if s.waitLocked(ctx) != nil && !s.closed() {
+				return nil, cmp.Or(withheld, ctx.Err())
 			}
 			continue
 		}
-		dirs := make([]*directory, len(h.Revision.Items))
-		for i, item := range h.Revision.Items {
-			dirs[i] = h.byKey[item.Key].entry.ready
-		}
 		var damaged bool
-		s.unlocked(func() { damaged = slices.ContainsFunc(dirs, (*directory).quarantineIfDataIsMissing) })
+		s.unlocked(func() { damaged = slices.ContainsFunc(dirs, func(dir *directory) bool { return dir.verify() != nil }) })
 		if !damaged {
 			return dirs, nil
 		}
 	}
+	return nil, ErrClosed
 }
 
-// withheldLocked returns the cause for which one of the hold's entries is withheld from it, or nil.
-func (a *acquisition) withheldLocked() error {
-	for _, b := range a.hold.bindings {
-		if dir := b.entry.ready; dir != nil && !a.hold.mayUseLocked(dir) && !dir.store.closed() {
-			return &EntryError{Item: b.item, Err: dir.withheldFor}
-		}
-	}
-	return nil
-}
-
-// advanceLocked starts the fills and checks that the hold still needs, and reports whether it needs none.
-func (a *acquisition) advanceLocked(ctx context.Context, fill FillFunc) (ready bool, failed error) {
+// advanceLocked starts the fills that the hold still needs.
+func (a *acquisition) advanceLocked(ctx context.Context) (failed error) {
 	h := a.hold
-	if h.store.closed() {
-		return false, ErrClosed
-	}
-	if h.refusals != a.refusals {
-		return false, h.refusal
+	if *a.refusal != nil {
+		return *a.refusal
 	}
 	var missing []*binding
-	ready, tooLarge := true, false
+	tooLarge := false
 	for _, b := range h.bindings {
-		if !h.isPrefetch && b.entry.ready == nil && (b.entry.fill == nil || b.entry.spec.Key != b.item.Key) {
+		if !h.isPrefetch() && b.entry.ready == nil && (b.entry.fill == nil || b.entry.spec.Key != b.item.Key) {
 			h.rebindLocked(b)
 		}
-		if dir := b.entry.ready; dir != nil {
-			dir.startVerifyLocked()
-			ready = ready && dir.verified && h.mayUseLocked(dir)
+		if b.entry.ready != nil {
 			continue
 		}
-		ready, b.hit = false, false
-		err := a.failureLocked(b)
-		if err == nil && b.entry.fill == nil {
+		b.hit = false
+		err := h.failureLocked(b)
+		listed := slices.ContainsFunc(missing, func(other *binding) bool { return other.entry == b.entry })
+		if err == nil && b.entry.fill == nil && !listed {
 			missing = append(missing, b)
 		}
 		if err != nil && failed == nil {
@@ -163,93 +165,55 @@ func (a *acquisition) advanceLocked(ctx context.Context, fill FillFunc) (ready b
 	}
 	// After any other failure, the remaining items are fetched while the failed one waits for its next try.
 	if len(missing) > 0 && !tooLarge {
-		if err := a.startFillsLocked(ctx, missing, fill); err != nil {
-			h.refuseLocked(err)
-			return false, err
-		}
+		return cmp.Or(a.startFillsLocked(ctx, missing), failed)
 	}
-	return ready, failed
+	return failed
 }
 
 // failureLocked returns why the hold cannot have an entry that is not ready, or nil if it may wait or fill it.
-func (a *acquisition) failureLocked(b *binding) error {
-	h, e := a.hold, b.entry
-	if h.isPrefetch && e.fill != nil {
-		return nil
-	}
+func (h *hold) failureLocked(b *binding) error {
+	e := b.entry
 	err := e.recentFailure(h.scope(), h.store.config.now())
 	switch {
-	case e.fill != nil:
-	case err == nil:
+	case e.fill != nil && h.isPrefetch():
+		return nil
+	case err != nil:
+		e.showLossLocked(err)
+	case e.fill == nil:
 		err = h.store.allocator.tooLargeLocked(b.leastSize())
 		if err != nil {
 			e.failLocked(everyone, err)
 		}
-	case e.shown == nil:
-		e.showLossLocked(err)
 	}
 	return err
 }
 
 // startFillsLocked reserves room for all of the missing entries and starts their fills, or does neither.
 // If it does neither and returns nil, the caller must wait and try again.
-func (a *acquisition) startFillsLocked(ctx context.Context, missing []*binding, run FillFunc) error {
+func (a *acquisition) startFillsLocked(ctx context.Context, missing []*binding) error {
 	h, s := a.hold, a.hold.store
 	purpose := room.ForPod
-	if h.isPrefetch {
+	if h.isPrefetch() {
 		purpose = room.ForPrefetch
 	}
 	requests := make([]room.Request, len(missing))
 	for i, b := range missing {
-		requests[i] = b.request()
+		requests[i] = b.requestLocked()
 	}
 	plan, final := s.allocator.planLocked(requests, purpose)
 	if !final {
 		return nil
 	}
 	if plan.Cost == room.NoRoom {
-		return a.noSpaceLocked(requests, purpose)
-	}
-	// If an entry that lost its room to a growing fill came back for the same room, the two could stop each other for
-	// ever. Asking for twice as much ends that in a few rounds.
-	doubled := false
-	for i, b := range missing {
-		if b.entry.hasRivalLocked(purpose) {
-			requests[i].Size, doubled = requests[i].Size.Plus(requests[i].Size), true
-		}
-	}
-	if doubled {
-		plan, final = s.allocator.planLocked(requests, purpose)
-	}
-	if !final || plan.Cost == room.NoRoom {
-		return nil
+		err := s.allocator.snapshotLocked().Shortage(requests, purpose)
+		h.refuseLocked(err)
+		return err
 	}
 	s.allocator.evictLocked(plan.Victims)
 	for i, b := range missing {
-		at := slices.IndexFunc(s.disks, func(d *disk) bool { return d.Name == plan.Disks[i] })
-		startFillLocked(ctx, b, h.scope(), s.disks[at], requests[i].Size, run)
-	}
-	for _, b := range missing {
-		b.entry.fill.addEstimateLocked()
+		a.startFillLocked(ctx, b, s.disks[plan.Disks[i]], requests[i].Size)
 	}
 	return nil
-}
-
-// noSpaceLocked explains why the requests do not fit, and says so if waiting cannot help.
-func (a *acquisition) noSpaceLocked(requests []room.Request, purpose room.Purpose) error {
-	var whole []room.Request
-	counted := set[*entry]{}
-	for _, b := range a.hold.bindings {
-		size := b.leastSize()
-		if b.entry.ready != nil {
-			size = b.entry.ready.size
-		}
-		if !counted[b.entry] {
-			whole, counted[b.entry] = append(whole, room.Request{Size: size}), true
-		}
-	}
-	snapshot := a.hold.store.allocator.snapshotLocked()
-	return cmp.Or(snapshot.NeverFits(whole, purpose), snapshot.Shortage(requests, purpose))
 }
 
 // leastSize returns the room that the item is known to need.
@@ -257,17 +221,18 @@ func (b *binding) leastSize() room.Space {
 	return entryOverhead.Plus(room.Space{Bytes: bounded(b.item.EagerSize())}).AtLeast(b.entry.demand.size)
 }
 
-func (b *binding) request() room.Request {
-	e := b.entry
-	r := room.Request{Size: b.leastSize(), Listing: b.item.OnDemand, Lineage: string(b.item.Lineage)}
+// requestLocked asks for the disk that saves the most work: the one with the staging, or with the previous version.
+func (b *binding) requestLocked() room.Request {
+	e, r := b.entry, room.Request{Size: b.leastSize(), Listing: b.item.OnDemand}
+	if previous := e.store.entries.byLineage.newest(b.item.Lineage, b.item.Entry, nil); previous != nil {
+		r.Disk, r.Affinity = previous.disk.index, room.Prefers
+		// The fill will link to its files. That counts as a use, so other entries are evicted before it.
+		previous.disk.queue.touch(previous, e.store.config.now())
+	}
 	if e.staged != nil {
-		r.Staged, r.StagedOn = e.staged.size, e.staged.disk.Name
-	}
-	if e.demand.fullDisk != nil {
-		r.Avoid = e.demand.fullDisk.Name
-	}
-	for dir := range e.store.entries.byLineage[b.item.Lineage] {
-		r.LineageOn = append(r.LineageOn, dir.disk.Name)
+		r.Disk, r.Affinity, r.Staged = e.staged.disk.index, room.Prefers, e.staged.size
+	} else if full := e.demand.fullDisk; full != nil {
+		r.Disk, r.Affinity = full.index, room.Avoids
 	}
 	return r
 }

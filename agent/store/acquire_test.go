@@ -399,7 +399,7 @@ func TestRunDropsOnlyHoldsWhoseAnchorIsGone(t *testing.T) {
 	n.restart()
 	ended := make(chan error)
 	go func() { ended <- n.Run(context.Background()) }()
-	n.until(func() bool { return n.holds.byID["gone"] == nil && n.entries.byKey[content.KeyOf("a")].ready.verified })
+	n.until(func() bool { return n.holds.byID["gone"] == nil })
 	require.NoError(t, n.Close())
 	require.NoError(t, <-ended)
 	assert.Len(t, n.Holds(), 3)
@@ -447,5 +447,5 @@ func TestConcurrentUseAlwaysGetsWholeEntries(t *testing.T) {
 	}
 	assert.Empty(t, n.entries.byKey)
 	assert.Empty(t, n.holds.pins)
-	assert.Empty(t, n.deleter.postponed)
+	assert.Empty(t, n.allocator.postponed)
 }

@@ -3,8 +3,6 @@ package store
 import (
 	"cmp"
 	"context"
-	"fmt"
-	"maps"
 	"slices"
 	"time"
 
@@ -30,26 +28,23 @@ type allocator struct {
 	evictedBytes int64
 	// lastPage is when an on-demand page last arrived.
 	lastPage time.Time
-	// measuring counts the directories that are being walked. No room is given out until their sizes are known.
-	measuring int
+	// These count the walks and deletions in the background, and the new pages that are deleting old ones.
+	measuring, deleting, replacing int
+	// postponed has the discarded directories that are pinned, or whose deletion has failed.
+	postponed set[*directory]
 	lastWalk  fillWalk
 }
 
 // fillWalk is a measurement of what the running fills have written.
 type fillWalk struct {
 	began, ended time.Time
-	// free is what each disk's filesystem had free at the beginning, and freed what deletions have given back since.
-	free  map[string]room.Space
-	freed room.Space
+	// free has the disks as they were at the beginning. It is nil once a deletion has changed their figures.
+	free room.Snapshot
 }
 
 func (a *allocator) snapshotLocked() (snapshot room.Snapshot) {
 	for _, d := range a.store.disks {
-		if d.offline != nil {
-			snapshot.Offline = append(snapshot.Offline, fmt.Sprintf("%s is left out: %v", d.Name, d.offline))
-		} else {
-			snapshot.Disks = append(snapshot.Disks, d.stateLocked())
-		}
+		snapshot = append(snapshot, d.stateLocked())
 	}
 	return snapshot
 }
@@ -65,35 +60,32 @@ func (a *allocator) tooLargeLocked(size room.Space) error {
 		room.BytesText(size.Bytes), largest.Name, room.BytesText(largest.capacity))
 }
 
-func (a *allocator) busyLocked() bool { return a.measuring > 0 || a.store.deleter.running > 0 }
+func (a *allocator) busyLocked() bool { return a.measuring > 0 || a.deleting > 0 }
+
+// runLocked counts work that changes a disk's figures, and runs it in the background with the mutex held.
+func (a *allocator) runLocked(d *disk, count *int, work func()) {
+	*count++
+	d.goLocked(func() {
+		a.store.locked(func() {
+			work()
+			*count--
+			a.store.wakeLocked()
+		})
+	})
+}
 
 // planLocked plans requests. If the plan is not final, a better one may soon be possible: wait, and plan again.
 func (a *allocator) planLocked(requests []room.Request, purpose room.Purpose) (plan room.Plan, final bool) {
-	if a.measuring > 0 {
-		return plan, false
-	}
 	snapshot := a.snapshotLocked()
 	plan = snapshot.Plan(requests, purpose)
-	if plan.Cost == room.Free || a.busyLocked() {
-		return plan, plan.Cost == room.Free
-	}
-	var anyEstimate, anyWriting, anyCommitting bool
-	for f := range a.store.fills {
-		if f.current() {
-			anyEstimate = anyEstimate || f.reserved() != f.dir.size
-			anyWriting, anyCommitting = anyWriting || f.phase == writing, anyCommitting || f.phase == committing
-			f.estimate = 0
-		}
-	}
 	switch {
-	case anyEstimate:
-		return a.planLocked(requests, purpose)
-	case anyWriting && a.lastWalk.worthRepeating(snapshot, plan, requests, purpose):
+	case plan.Cost == room.Free || a.busyLocked():
+		return plan, plan.Cost == room.Free && a.measuring == 0
+	case a.store.fills.anyIn(writing) && a.lastWalk.worthRepeating(snapshot, plan, requests, purpose):
 		a.measureFillsLocked(func(*fill) {})
 		return plan, false
 	}
-	// A commit gives back the rest of its reservation, and makes its packed archives evictable.
-	return plan, plan.Cost == room.EvictsUnused || !anyCommitting
+	return plan, plan.Cost == room.EvictsUnused || !a.store.fills.anyIn(sealing) && a.replacing == 0
 }
 
 // worthRepeating reports whether a new walk could improve a plan. What a fill has written since the last one counts
@@ -101,7 +93,7 @@ func (a *allocator) planLocked(requests []room.Request, purpose room.Purpose) (p
 // unused, but must not refuse a pod.
 func (w fillWalk) worthRepeating(now room.Snapshot, plan room.Plan, requests []room.Request, p room.Purpose) bool {
 	age, pause := time.Since(w.ended), walkPause*w.ended.Sub(w.began)
-	recent := age < max(pause, recentWalk)
+	recent := w.free != nil && age < max(pause, recentWalk)
 	if plan.Cost == room.EvictsUnused && age < pause {
 		return false
 	}
@@ -109,11 +101,11 @@ func (w fillWalk) worthRepeating(now room.Snapshot, plan room.Plan, requests []r
 		return true
 	}
 	// At best, the fills have written all that the filesystem has lost since a recent walk.
-	best := room.Snapshot{Disks: slices.Clone(now.Disks)}
-	for i, d := range best.Disks {
-		best.Disks[i].Unwritten = room.Space{}
+	best := slices.Clone(now)
+	for i, d := range best {
+		best[i].Unwritten = room.Space{}
 		if recent {
-			best.Disks[i].Unwritten = d.Unwritten.Beyond(w.free[d.Name].Plus(w.freed).Beyond(d.Free))
+			best[i].Unwritten = d.Unwritten.Beyond(w.free[i].Free.Beyond(d.Free))
 		}
 	}
 	better := best.Plan(requests, p)
@@ -122,43 +114,39 @@ func (w fillWalk) worthRepeating(now room.Snapshot, plan room.Plan, requests []r
 
 // measureFillsLocked walks each fill that is writing, and then calls measured for it under the mutex.
 func (a *allocator) measureFillsLocked(measured func(*fill)) {
-	a.lastWalk = fillWalk{began: time.Now(), ended: time.Now(), free: map[string]room.Space{}}
-	for _, d := range a.snapshotLocked().Disks {
-		a.lastWalk.free[d.Name] = d.Free
-	}
-	for f := range a.store.fills {
-		if !f.current() || f.phase != writing {
-			continue
+	a.lastWalk = fillWalk{began: time.Now(), ended: time.Now(), free: a.snapshotLocked()}
+	for _, f := range a.store.fills {
+		if f.isIn(writing) {
+			a.measureLocked(f.dir, func(size room.Space) {
+				a.lastWalk.ended = time.Now()
+				if f.isIn(writing) { // A commit has the final figure, and may have renamed the directory.
+					f.written = size
+					measured(f)
+				}
+			})
 		}
-		a.measureLocked(f.dir, func(size room.Space) {
-			a.lastWalk.ended = time.Now()
-			if f.phase == writing { // A commit has the final figure, and may have renamed the directory.
-				f.written = size
-			}
-			measured(f)
-		})
 	}
 }
 
 // measureLocked walks a directory in the background, and then calls done under the mutex.
+// No room is given out meanwhile.
 func (a *allocator) measureLocked(dir *directory, done func(room.Space)) {
-	a.measuring++
 	path := dir.disk.path(dir.area, dir.name)
-	dir.disk.goLocked(func() {
-		size := sizeOf(a.store.ctx, path)
-		a.store.mu.Lock()
-		defer a.store.unlock()
+	a.runLocked(dir.disk, &a.measuring, func() {
+		var size room.Space
+		a.store.unlocked(func() { size = sizeOf(a.store.ctx, path) })
 		done(size)
-		a.measuring--
-		a.store.wakeLocked()
 	})
 }
 
 // evictLocked takes victims out of service at once, and deletes them in the background.
 func (a *allocator) evictLocked(victims []room.Candidate) {
-	unlisted := a.takeLocked(victims)
-	if len(unlisted) > 0 {
-		a.store.deleter.deletePagesLocked(unlisted)
+	if unlisted := a.takeLocked(victims); len(unlisted) > 0 {
+		// No scan can mistake these deletions, so it does not matter which disk counts the worker.
+		a.runLocked(a.store.disks[0], &a.deleting, func() {
+			a.store.unlocked(unlisted.Delete)
+			a.lastWalk.free = nil
+		})
 	}
 }
 
@@ -167,9 +155,9 @@ func (a *allocator) takeLocked(victims []room.Candidate) (unlisted pages.Batch) 
 	for _, victim := range victims {
 		if batch, ok := victim.ID.(pages.Batch); ok {
 			unlisted = append(unlisted, batch.Unlist()...)
+			a.evictedBytes += victim.Size.Bytes
 		}
 	}
-	a.evictedBytes += unlisted.Size().Bytes
 	// Directories come second, so that pages which are evicted with their entry count once.
 	for _, victim := range victims {
 		if dir, ok := victim.ID.(*directory); ok {
@@ -180,23 +168,23 @@ func (a *allocator) takeLocked(victims []room.Candidate) (unlisted pages.Batch) 
 }
 
 func (a *allocator) evictDirectoryLocked(dir *directory) {
-	if dir.area == entriesDir {
-		a.evictedBytes += dir.size.Bytes + dir.pages.Stats().ListedBytes
-		dir.log().V(2).Info("Evicting entry", "bytes", dir.size.Bytes)
-	}
 	e := dir.entry
-	a.store.deleter.discardLocked(dir)
+	if e != nil && dir == e.ready {
+		bytes, _ := e.progress()
+		a.evictedBytes += bytes
+		dir.log().V(2).Info("Evicting entry", "bytes", bytes)
+	}
+	dir.discardLocked()
 	if e != nil && e.prefetch != nil && dir.area != packedDir {
 		e.prefetch.refuseLocked(fault.New(fault.NoSpace,
 			"the prefetched copy gave up its room on %s: wait for other jobs to end, or add to cache.disks", dir.disk.Name))
 	}
 }
 
-// evictOneLocked evicts the first candidate on a disk's filesystem, and reports whether there was one.
-func (a *allocator) evictOneLocked(d *disk, purpose room.Purpose) bool {
-	victims := a.snapshotLocked().NextVictim(d.device, purpose)
-	a.evictLocked(victims)
-	return len(victims) > 0
+func (a *allocator) retryDeletionsLocked() {
+	for dir := range a.postponed {
+		dir.discardLocked()
+	}
 }
 
 // restoreLimitsLocked gives room back after other programs have written to a filesystem, or a capacity was lowered.
@@ -205,31 +193,25 @@ func (a *allocator) restoreLimitsLocked() {
 	if a.busyLocked() {
 		return
 	}
+	overdrawn := func(f *fill) bool {
+		headroom, unwritten := f.dir.disk.stateLocked().Headroom(room.ForPod), f.dir.size.Beyond(f.written)
+		return f.isIn(writing) && !f.spec.OnDemand && (headroom.Bytes < 0 && unwritten.Bytes > smallRemainder.Bytes ||
+			headroom.Inodes < 0 && unwritten.Inodes > smallRemainder.Inodes)
+	}
 	if victims := a.snapshotLocked().Surplus(); len(victims) > 0 {
 		a.evictLocked(victims)
-		return
-	}
-	overdrawn := func(f *fill) bool {
-		if !f.current() || f.phase != writing || f.spec.OnDemand {
-			return false
-		}
-		headroom, unwritten := f.dir.disk.stateLocked().Headroom(room.ForPod), f.dir.size.Beyond(f.written)
-		return headroom.Bytes < 0 && unwritten.Bytes > smallRemainder.Bytes ||
-			headroom.Inodes < 0 && unwritten.Inodes > smallRemainder.Inodes
-	}
-	if slices.ContainsFunc(slices.Collect(maps.Keys(a.store.fills)), overdrawn) {
+	} else if slices.ContainsFunc(a.store.fills, overdrawn) {
 		a.measureFillsLocked(func(f *fill) {
-			// The deletion of one fill may leave enough for the others.
-			if overdrawn(f) && a.store.deleter.running == 0 {
+			if overdrawn(f) && a.deleting == 0 { // The deletion of one fill may leave enough for the others.
 				f.stopForRoomLocked(f.dir.size)
 			}
 		})
 	}
 }
 
-// admitPage is pages.Config.Admit for the pages of dir.
-func (a *allocator) admitPage(dir *directory, size room.Space, add func() bool) (done func()) {
-	s, d := a.store, dir.disk
+// admitPage is pages.Pool.Admit.
+func (d *disk) admitPage(size room.Space, add func() bool) (done func()) {
+	s, a := d.store, &d.store.allocator
 	ctx, cancel := context.WithTimeout(context.Background(), pageWait)
 	defer cancel()
 	d.admitting.Lock()
@@ -237,45 +219,34 @@ func (a *allocator) admitPage(dir *directory, size room.Space, add func() bool) 
 	s.mu.Lock()
 	defer s.unlock()
 	a.lastPage = time.Now()
-	request := []room.Request{{Size: size, StagedOn: d.Name, Fixed: true}}
-	for replaced := false; dir.entry != nil && !s.closed(); {
-		plan := a.snapshotLocked().Plan(request, room.ForOptional)
+	for replaced := false; !s.closed(); {
+		snapshot := a.snapshotLocked()
+		plan := snapshot.Plan([]room.Request{{Size: size, Disk: d.index, Affinity: room.Requires}}, room.ForOptional)
+		switch {
 		// A filesystem may show freed blocks late, and more evictions would not hurry it.
-		if plan.Cost == room.Free || replaced && d.stateLocked().Used+size.Bytes <= d.capacity {
+		case plan.Cost == room.Free || replaced && snapshot[d.index].Used+size.Bytes <= d.capacity:
 			if add() {
 				done = d.addWorkerLocked()
 			}
-			break
-		}
-		if a.busyLocked() {
+			return done
+		case a.busyLocked():
 			if s.waitLocked(ctx) != nil {
-				break
+				return nil
 			}
-			continue
+		case plan.Cost == room.NoRoom:
+			return nil
+		default:
+			// Pages are deleted here. Reservations wait for background deletions, which a busy reader would keep going.
+			unlisted := a.takeLocked(plan.Victims)
+			replaced = !a.busyLocked() // No directory was among the victims.
+			a.replacing++
+			s.unlocked(func() {
+				s.config.beforeWrite("replace pages")
+				unlisted.Delete()
+			})
+			a.replacing--
+			s.wakeLocked()
 		}
-		if plan.Cost == room.NoRoom {
-			break
-		}
-		// Pages are deleted here. Reservations wait for background deletions, which a busy reader would keep going.
-		unlisted := a.takeLocked(plan.Victims)
-		replaced = !a.busyLocked() // No directory was among the victims.
-		s.unlocked(unlisted.Delete)
 	}
-	return done
-}
-
-// loadPages lists the pages of a committed copy. It returns nil if the entry is not on demand.
-func (dir *directory) loadPages() (*pages.Set, error) {
-	if !dir.footprint.Entry.OnDemand {
-		return nil, nil
-	}
-	s := dir.store
-	return pages.Load(pages.Config{
-		Dir: dir.readyPath(pagesDir), ListingPath: dir.readyPath(dataName), Now: s.config.now, Closed: s.ctx.Done(),
-		Admit: func(size room.Space, add func() bool) func() { return s.allocator.admitPage(dir, size, add) },
-		Dropped: func(cause error) {
-			dir.log().V(2).Info("Dropped a cached page", "err", cause)
-			dir.disk.check(cause)
-		},
-	})
+	return nil
 }

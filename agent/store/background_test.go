@@ -1,11 +1,15 @@
 package store
 
 import (
+	"os"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/jobcache/jobcache/internal/content"
 )
 
 func TestDownloadWithoutAPodPausesWhileAPodsDownloadAdvances(t *testing.T) {
@@ -35,6 +39,14 @@ func TestDownloadWithoutAPodPausesWhileAPodsDownloadAdvances(t *testing.T) {
 		n.begin(holdOf("retry", item), n.write)
 		assert.False(t, background.MustPause())
 	})
+}
+
+func TestRunFindsDamageWithNoPodAsking(t *testing.T) {
+	n, item := newNode(t, mib), itemOf(content.Archive, "env", kib)
+	require.NoError(t, os.Remove(n.cache(item).Path+"/a"))
+	n.restart()
+	go func() { assert.NoError(t, n.Run(t.Context())) }()
+	require.Eventually(t, func() bool { return !n.has(item) }, patience, time.Millisecond)
 }
 
 func TestRunSweepsEverySecond(t *testing.T) {

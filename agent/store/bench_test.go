@@ -79,7 +79,7 @@ func BenchmarkAcquireRelease(b *testing.B) {
 	for _, count := range []int{1000, 10_000} {
 		b.Run(fmt.Sprint(count, " entries"), func(b *testing.B) {
 			n, items := populate(b, b.TempDir(), count)
-			sweeper{n.Store}.verifyAll(context.Background())
+			n.verifyAll(context.Background())
 			b.ReportAllocs()
 			for i := 0; b.Loop(); i++ {
 				_, err := n.Acquire(context.Background(), holdOf("h", items[i%count]), writer(n.write).fill)

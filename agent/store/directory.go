@@ -2,15 +2,19 @@ package store
 
 import (
 	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/go-logr/logr"
 
 	"github.com/jobcache/jobcache/agent/store/pages"
 	"github.com/jobcache/jobcache/agent/store/room"
-	"github.com/jobcache/jobcache/internal/content"
 )
 
 // directory is one directory that takes room on a disk: a copy of an entry, a staging, packed archives, or trash.
@@ -23,19 +27,19 @@ type directory struct {
 	entry *entry
 	// size is what the disk is charged, without pages: what a walk has found, or the reservation of a running fill.
 	size room.Space
-	// users are the fills that write to it or link from it. Its deletion waits for them.
-	users set[*fill]
 	// position is its place in the disk's eviction queue. Its ID is nil while it is not queued.
 	position room.Candidate
 	// deleting is set while a deletion is under way. trashName is chosen by the first try.
 	deleting  bool
 	trashName string
 
-	// The remaining fields are for a committed copy of an entry.
+	// The remaining fields are for a committed copy of an entry. A staging has only the footprint's Entry.
 	footprint footprint
 	// pages is nil unless the entry is on demand.
-	pages               *pages.Set
-	verified, verifying bool
+	pages *pages.Set
+	// damage is what was wrong when the copy was read at a start, or compared with its fingerprint by verifyOnce.
+	damage     error
+	verifyOnce sync.Once
 	// withholds counts the calls of Withhold that are not released, and withheldFor is the cause of the last.
 	withholds   int
 	withheldFor error
@@ -49,9 +53,19 @@ func newDirectory(d *disk, area, name string) *directory {
 }
 
 // addLocked makes the disk account for the directory.
-func (dir *directory) addLocked() *directory {
-	dir.disk.directories[dir] = true
-	return dir
+func (dir *directory) addLocked(size room.Space) {
+	dir.disk.directories[dir], dir.size = true, room.Space{}
+	dir.chargeLocked(size)
+}
+
+func (dir *directory) chargeLocked(size room.Space) {
+	if d := dir.disk; dir.current() {
+		d.charged += size.Bytes - dir.size.Bytes
+		if dir.footprint.Entry.OnDemand {
+			d.listings = d.listings.Plus(size).Beyond(dir.size)
+		}
+	}
+	dir.size = size
 }
 
 // current is false once the directory is deleted, or its disk has been offline.
@@ -63,16 +77,8 @@ func (dir *directory) readyPath(parts ...string) string {
 }
 
 func (dir *directory) log() logr.Logger {
-	spec := dir.footprint.Entry
-	return dir.store.config.Log.WithValues(
-		"entry", dir.name, "disk", dir.disk.Name, "namespace", spec.Namespace, "uri", spec.URI)
-}
-
-func (dir *directory) chargeLocked(size room.Space) {
-	if dir.current() {
-		dir.disk.charged += size.Bytes - dir.size.Bytes
-	}
-	dir.size = size
+	return dir.store.config.Log.WithValues("entry", dir.name, "disk", dir.disk.Name,
+		"namespace", dir.footprint.Entry.Namespace, "uri", dir.footprint.Entry.URI)
 }
 
 // pinnedLocked reports whether a pod may have the directory mounted.
@@ -80,47 +86,100 @@ func (dir *directory) pinnedLocked() bool {
 	return dir.area == entriesDir && dir.store.holds.pins[dir.name] > 0
 }
 
-// mayServeLocked reports whether an entry with another key may use this copy. It must not lead to another tenant's
-// bytes, or to another form of them.
-func (dir *directory) mayServeLocked(wanted content.Entry) bool {
-	has := dir.footprint.Entry
-	return dir.withholds == 0 && has.Kind == wanted.Kind && (has.Namespace == "" || has.Namespace == wanted.Namespace)
-}
-
-func (dir *directory) addUserLocked(f *fill) {
-	if dir.users == nil {
-		dir.users = set[*fill]{}
+// usersLocked returns the fills that write to the directory or link from it.
+func (dir *directory) usersLocked() (users []*fill) {
+	for _, f := range dir.store.fills {
+		if f.dir == dir || f.predecessor == dir {
+			users = append(users, f)
+		}
 	}
-	dir.users[f] = true
+	return users
 }
 
-func (dir *directory) cancelUsersLocked() {
-	for f := range dir.users {
-		f.cancel()
-	}
-}
-
-// detachLocked takes the directory away from its entry, and stops the fills that use it.
-func (dir *directory) detachLocked() {
-	dir.cancelUsersLocked()
-	e := dir.entry
-	if e == nil {
+// attachLocked gives packed archives to the entry of a directory on their disk. If it has no use for them, they go.
+func (dir *directory) attachLocked(home *directory) {
+	if home == nil || home.entry == nil || home.entry.packed != nil || home.disk != dir.disk || !dir.current() {
+		dir.discardLocked()
 		return
 	}
-	dir.entry = nil
-	dir.disk.queue.remove(dir)
-	switch dir {
-	case e.packed:
-		e.packed = nil
-	case e.ready:
-		if e.packed != nil {
-			dir.store.deleter.discardLocked(e.packed)
-		}
-		dir.store.entries.unpublishLocked(e)
-	default:
-		e.staged, e.fill = nil, nil
+	dir.entry, home.entry.packed = home.entry, dir
+	dir.entry.changedLocked()
+}
+
+// discardLocked takes the directory out of service, stops the fills that use it, and deletes it in the background as
+// soon as no granted hold pins it. It stays charged until its room is really free.
+func (dir *directory) discardLocked() {
+	a := &dir.store.allocator
+	for _, f := range dir.usersLocked() {
+		f.cancel(nil)
 	}
-	e.changedLocked()
+	if dir.entry != nil {
+		dir.entry.detachLocked(dir)
+	}
+	if dir.current() && dir.pinnedLocked() {
+		a.postponed[dir] = true
+		return
+	}
+	delete(a.postponed, dir)
+	if dir.current() && !dir.deleting {
+		dir.deleting = true
+		a.runLocked(dir.disk, &a.deleting, dir.deleteLocked)
+	}
+}
+
+// deleteLocked removes the directory. Whatever happens, the disk is then charged for exactly what is left of it.
+func (dir *directory) deleteLocked() {
+	s, d := dir.store, dir.disk
+	for len(dir.usersLocked()) > 0 && !s.closed() {
+		_ = s.waitLocked(s.ctx) // Its only error ends the loop.
+	}
+	if s.closed() || !dir.current() {
+		return
+	}
+	firstTry := dir.trashName == ""
+	if firstTry { // A repair of the filesystem may have left the same name in the trash.
+		dir.trashName = fmt.Sprintf("%.32s-%s", dir.name, newNonce())
+	}
+	path, trash := d.path(dir.area, dir.name), d.path(trashDir, dir.trashName)
+	var remains room.Space
+	var err error
+	s.unlocked(func() {
+		err = dir.remove(path, trash)
+		if err != nil && !s.closed() && !d.check(err) {
+			remains = sizeOf(s.ctx, path).Plus(sizeOf(s.ctx, trash))
+		}
+	})
+	dir.chargeLocked(remains)
+	s.allocator.lastWalk.free = nil
+	if err == nil {
+		delete(d.directories, dir)
+		return
+	}
+	if firstTry && !s.closed() {
+		dir.log().Error(err, "Deletion failed, and will be tried again")
+	}
+	dir.deleting, s.allocator.postponed[dir] = false, true
+}
+
+// remove renames first, so that a crash leaves nothing half-deleted under its own name.
+func (dir *directory) remove(path, trash string) error {
+	s, d := dir.store, dir.disk
+	d.deletions <- struct{}{}
+	defer func() { <-d.deletions }()
+	if dir.pages != nil {
+		dir.pages.Delete()
+	}
+	s.config.beforeWrite("move to trash")
+	err := os.Rename(path, trash)
+	s.config.beforeWrite("delete")
+	switch {
+	case err == nil || errors.Is(err, fs.ErrNotExist):
+		return removeTree(s.ctx, trash)
+	case isFull(err): // A rename can need a block. Without its footprint, the entry is debris where it is.
+		_ = os.Remove(path + "/" + footprintFile)
+		return removeTree(s.ctx, path)
+	}
+	return err
 }
 
 // evictionQueue is the directories of one disk that no pod needs, in the order of room.Compare.
@@ -142,6 +201,15 @@ func (q *evictionQueue) remove(dir *directory) {
 	if dir.position.ID != nil {
 		at := q.search(dir)
 		*q, dir.position = slices.Delete(*q, at, at+1), room.Candidate{}
+	}
+}
+
+// touch moves a directory to the end of its rank, if it is queued.
+func (q *evictionQueue) touch(dir *directory, now time.Time) {
+	if position := dir.position; position.ID != nil {
+		q.remove(dir)
+		position.LastUse = now
+		q.insert(dir, position)
 	}
 }
 

@@ -10,14 +10,18 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
+	"github.com/jobcache/jobcache/agent/store/pages"
 	"github.com/jobcache/jobcache/agent/store/room"
 )
 
-// offlinePeriod is how long a disk stays offline after an I/O error, even if it seems well.
-const offlinePeriod = 30 * time.Second
+const (
+	// offlinePeriod is how long a disk stays offline after an I/O error, even if it seems well.
+	offlinePeriod = 30 * time.Second
+	// maxDeletions is how many directories are deleted at once on a disk.
+	maxDeletions = 4
+)
 
 var errDiskTaken = errors.New(
 	"another process uses it: run one agent on a node, and name each directory once in cache.disks")
@@ -35,8 +39,9 @@ type Disk struct {
 type disk struct {
 	Disk
 	store     *Store
+	index     int
 	root      string
-	deletions *semaphore.Weighted
+	deletions chan struct{}
 	// admitting lets one page at a time make room, so that no other page takes that room.
 	admitting sync.Mutex
 
@@ -49,10 +54,14 @@ type disk struct {
 	loaded   bool
 	device   uint64
 	capacity int64
-	// directories has all that take room, and paged those of them that have pages. charged sums their sizes in bytes.
-	directories, paged set[*directory]
-	charged            int64
-	queue              evictionQueue
+	// directories has all that take room. charged sums their bytes, and listings the sizes of those that are on demand.
+	directories set[*directory]
+	charged     int64
+	listings    room.Space
+	queue       evictionQueue
+	pages       *pages.Pool
+	// damaged names the copies that were withheld when the disk went offline. The disk may not have recorded that.
+	damaged set[string]
 	// workers counts the goroutines that may write to the disk in the background.
 	workers int
 }
@@ -63,7 +72,7 @@ func newDisks(s *Store) ([]*disk, error) {
 	}
 	var disks []*disk
 	seen := set[string]{}
-	for _, c := range s.config.Disks {
+	for i, c := range s.config.Disks {
 		c.Name = cmp.Or(c.Name, c.Path)
 		root := filepath.Join(c.Path, rootName)
 		switch {
@@ -77,8 +86,8 @@ func newDisks(s *Store) ([]*disk, error) {
 		}
 		seen[root], seen[c.Name] = true, true
 		disks = append(disks, &disk{
-			Disk: c, store: s, root: root,
-			capacity: c.Capacity.Of(room.Unlimited), deletions: semaphore.NewWeighted(maxDeletions),
+			Disk: c, store: s, index: i, root: root, damaged: set[string]{},
+			capacity: c.Capacity.Of(room.Unlimited), deletions: make(chan struct{}, maxDeletions),
 		})
 	}
 	return disks, nil
@@ -107,33 +116,33 @@ func (d *disk) addWorkerLocked() (done func()) {
 	}
 }
 
-// open creates the store's directories on the disk, and locks them.
-func (d *disk) open() (*os.File, error) {
+// open creates the store's directories on an offline disk, and locks them.
+func (d *disk) open() error {
 	err := os.Mkdir(d.root, 0o700)
 	if errors.Is(err, fs.ErrNotExist) {
 		if _, err := os.Readlink(d.Path); err == nil {
-			return nil, errors.New("it is a symbolic link, which the agent cannot follow out of its container: " +
+			return errors.New("it is a symbolic link, which the agent cannot follow out of its container: " +
 				"put the link's target in cache.disks")
 		}
-		return nil, errors.New("the directory does not exist: create or mount it, or take it out of cache.disks")
+		return errors.New("the directory does not exist: create or mount it, or take it out of cache.disks")
 	}
 	if err != nil && !errors.Is(err, fs.ErrExist) {
-		return nil, err
+		return err
 	}
 	lock, err := os.OpenFile(d.root, os.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW, 0)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	if err := d.prepare(lock); err != nil {
-		_ = lock.Close()
-		return nil, err
-	}
-	return lock, nil
-}
-
-func (d *disk) prepare(root *os.File) error {
 	var stat unix.Stat_t
-	err := cmp.Or(unix.Flock(int(root.Fd()), unix.LOCK_EX|unix.LOCK_NB), unix.Fstat(int(root.Fd()), &stat))
+	err = unix.Fstat(int(lock.Fd()), &stat)
+	s, stale := d.store, d.lock
+	pool := &pages.Pool{Now: s.config.now, Closed: s.ctx.Done(), Admit: d.admitPage, Dropped: func(cause error) {
+		s.config.Log.V(2).Info("Dropped a cached page", "disk", d.Name, "err", cause)
+		d.check(cause)
+	}}
+	s.locked(func() { d.lock, d.device, d.pages = lock, stat.Dev, pool })
+	_ = stale.Close() // It is nil if the disk has never been opened.
+	err = cmp.Or(err, unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB))
 	switch {
 	case errors.Is(err, unix.EWOULDBLOCK):
 		return errDiskTaken
@@ -142,7 +151,7 @@ func (d *disk) prepare(root *os.File) error {
 	case int(stat.Uid) != os.Geteuid(): // That user could read and forge entries.
 		return fmt.Errorf("%s belongs to user %d, not to the agent: remove it", rootName, stat.Uid)
 	}
-	err = root.Chmod(0o700)
+	err = lock.Chmod(0o700)
 	for _, name := range topDirs {
 		err = cmp.Or(err, makeDir(d.path(name), 0o700))
 	}
@@ -170,10 +179,17 @@ func (d *disk) probe(lock *os.File) error {
 	return nil
 }
 
-// stateLocked describes an online disk to the planner. It also updates the capacity if the filesystem was resized.
+// stateLocked describes the disk to the planner. It also updates the capacity if the filesystem was resized.
 // statfs reads counters that the kernel has in memory, and under the mutex they agree with the reservations.
 func (d *disk) stateLocked() room.Disk {
-	state := room.Disk{Name: d.Name, Device: d.device, Used: d.charged}
+	if d.offline != nil {
+		return room.Disk{Name: d.Name, Offline: d.offline}
+	}
+	pageBytes, unwrittenPages := d.pages.Usage()
+	state := room.Disk{
+		Name: d.Name, Device: d.device, Used: d.charged + pageBytes, Listings: d.listings,
+		Unwritten: room.Space{Bytes: unwrittenPages},
+	}
 	var stat unix.Statfs_t
 	if unix.Fstatfs(int(d.lock.Fd()), &stat) == nil {
 		state.Size = room.Space{Bytes: int64(stat.Blocks) * stat.Frsize, Inodes: int64(min(stat.Files, room.Unlimited))}
@@ -184,23 +200,10 @@ func (d *disk) stateLocked() room.Disk {
 		d.capacity = d.Capacity.Of(state.Size.Bytes)
 	}
 	state.Capacity, state.MinFree = d.capacity, d.store.config.MinFree.Of(state.Size.Bytes)
-	state.Queues = append(state.Queues, d.queue.candidates)
-	for dir := range d.paged {
-		pages := dir.pages.Stats()
-		state.Used += pages.Size.Bytes
-		state.Unwritten = state.Unwritten.Plus(pages.Unwritten)
-		if dir.entry != nil {
-			state.Listings = state.Listings.Plus(dir.size)
-			state.Queues = append(state.Queues, dir.pages.Candidates)
-		}
-	}
-	for f := range d.store.fills {
+	state.Queues = append(state.Queues, d.queue.candidates, d.pages.Candidates)
+	for _, f := range d.store.fills {
 		if f.dir.disk == d && f.current() {
-			state.Used += f.reserved().Bytes - f.dir.size.Bytes
-			state.Unwritten = state.Unwritten.Plus(f.reserved().Beyond(f.written))
-			if f.spec.OnDemand {
-				state.Listings = state.Listings.Plus(f.dir.size)
-			}
+			state.Unwritten = state.Unwritten.Plus(f.dir.size.Beyond(f.written))
 		}
 	}
 	return state
@@ -233,10 +236,13 @@ func (d *disk) markOfflineLocked(cause error) {
 		d.retryAt = d.store.config.now().Add(offlinePeriod)
 	}
 	lost := d.directories
-	d.offline, d.directories, d.paged, d.charged = cause, nil, nil, 0
+	d.offline, d.directories, d.charged, d.listings = cause, nil, 0, room.Space{}
 	for dir := range lost {
+		if dir.withholds > 0 {
+			d.damaged[dir.name] = true
+		}
 		if e := dir.entry; e != nil {
-			dir.detachLocked()
+			dir.discardLocked()
 			e.showLossLocked(fmt.Errorf("the cache disk %s is left out: %w", d.Name, cause))
 		}
 	}
@@ -246,16 +252,12 @@ func (d *disk) markOfflineLocked(cause error) {
 // bringOnline loads an offline disk again if it has recovered.
 func (d *disk) bringOnline() {
 	s := d.store
-	s.mu.Lock()
+	var due bool
 	// A worker from before could delete what the scan has just found.
-	if d.workers > 0 || s.config.now().Before(d.retryAt) {
-		s.unlock()
+	s.locked(func() { due = d.workers == 0 && !s.config.now().Before(d.retryAt) })
+	if !due {
 		return
 	}
-	stale := d.lock
-	d.lock = nil
-	s.unlock()
-	_ = stale.Close() // It is nil if the disk has never been opened.
 	found, err := scanDisk(d)
 	if err != nil {
 		s.locked(func() { d.offline = err })

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/jobcache/jobcache/agent/store/room"
@@ -17,38 +18,31 @@ type entry struct {
 	// An entry has a ready directory, or a staged one, or neither. fill writes to the staged one.
 	ready, staged *directory
 	fill          *fill
-	// packed has the archives that ready was unpacked from, for as long as there is room for them.
+	// packed has the archives that the entry was unpacked from, for as long as there is room for them.
 	packed *directory
 
 	lifetime
 	failures
-	demand demand
 	// purge is set while a Purge waits for the entry to become unused.
 	purge bool
+	// reported is the progress that the owner was last told of.
+	reported [2]int64
 }
 
 // Purge evicts an entry now if it is unused, and else as soon as it is. A prefetched entry is in use.
 func (s *Store) Purge(key content.Key) {
-	s.mu.Lock()
-	defer s.unlock()
-	if e := s.entries.byKey[key]; e != nil {
+	s.entries.with(key, func(e *entry) {
 		e.purge = true
 		e.purgeIfDueLocked()
-	}
+	})
 }
 
 // CancelPurge undoes a Purge that still waits.
-func (s *Store) CancelPurge(key content.Key) {
-	s.mu.Lock()
-	defer s.unlock()
-	if e := s.entries.byKey[key]; e != nil {
-		e.purge = false
-	}
-}
+func (s *Store) CancelPurge(key content.Key) { s.entries.with(key, func(e *entry) { e.purge = false }) }
 
 func (e *entry) purgeIfDueLocked() {
-	if e.purge && !e.inUse() {
-		e.byScope, e.demand, e.purge = nil, demand{}, false
+	if e.purge && !e.inUseLocked() {
+		e.failures, e.purge = failures{}, false
 		e.clearLocked()
 	}
 }
@@ -56,17 +50,15 @@ func (e *entry) purgeIfDueLocked() {
 // clearLocked removes what an unused entry has on disk, and the failure that it shows.
 func (e *entry) clearLocked() {
 	e.shown, e.retryUntil = nil, time.Time{}
-	switch {
-	case e.ready != nil:
-		e.store.allocator.evictDirectoryLocked(e.ready)
-	case e.staged != nil:
-		e.store.deleter.discardLocked(e.staged)
-	default:
-		e.changedLocked()
+	if dir := cmp.Or(e.ready, e.staged); dir != nil {
+		e.store.allocator.evictDirectoryLocked(dir)
 	}
+	e.changedLocked()
 }
 
-func (e *entry) inUse() bool { return len(e.holds) > 0 || e.ready != nil && len(e.ready.users) > 0 }
+func (e *entry) inUseLocked() bool {
+	return len(e.holds) > 0 || e.ready != nil && len(e.ready.usersLocked()) > 0
+}
 
 func (e *entry) wantedByPod() bool { return len(e.holds) > 1 || len(e.holds) == 1 && e.prefetch == nil }
 
@@ -84,35 +76,82 @@ func (e *entry) purpose() room.Purpose {
 	return room.ForRetry
 }
 
-// changedLocked must follow every change to an entry. It updates the eviction queues, tells those who wait and the
-// owner, and forgets an entry that has nothing left to remember.
-func (e *entry) changedLocked() {
-	s, key := e.store, e.spec.Key
-	e.requeueLocked()
-	s.wakeLocked()
-	s.changed = append(s.changed, key)
-	remembers := e.staged != nil || len(e.byScope) > 0 || e.demand != demand{}
-	if len(e.holds) == 0 && !e.visible() && !remembers && s.entries.byKey[key] == e {
-		delete(s.entries.byKey, key)
+// rankLocked returns the place in the eviction order of one of the entry's directories.
+func (e *entry) rankLocked(dir *directory) room.Rank {
+	switch {
+	case dir == e.packed:
+		return room.Packed
+	case e.prefetch != nil && dir == e.staged:
+		return room.PrefetchedPartial
+	case e.prefetch != nil:
+		return room.Prefetched
+	case !e.retryUntil.IsZero():
+		return room.AwaitingRetry
+	case dir == e.staged:
+		return room.Partial
+	case e.inUseLocked():
+		return room.LinkedFrom
 	}
+	return room.Unused
 }
 
-func (e *entry) requeueLocked() {
+// changedLocked must follow every change to an entry. It updates the eviction queues and the stored usage, and tells
+// those who wait and the owner.
+func (e *entry) changedLocked() {
 	for _, dir := range []*directory{e.ready, e.staged, e.packed} {
 		if dir == nil {
 			continue
 		}
 		dir.disk.queue.remove(dir)
-		if e.wantedByPod() && dir != e.packed {
-			continue
+		if dir == e.packed || !e.wantedByPod() {
+			dir.disk.queue.insert(dir, room.Candidate{ID: dir, Rank: e.rankLocked(dir), LastUse: e.lastUse})
 		}
-		use := room.Use{
-			Packed: dir == e.packed, Partial: dir == e.staged, LinkedFrom: len(dir.users) > 0,
-			AwaitingRetry: !e.retryUntil.IsZero(), Prefetched: e.prefetch != nil,
-		}
-		position := room.Candidate{ID: dir, Rank: use.Rank(), LastUse: e.lastUse, Lineage: string(e.spec.Lineage)}
-		dir.disk.queue.insert(dir, position)
 	}
+	if e.ready != nil {
+		e.recordUsageLocked()
+	}
+	e.store.wakeLocked()
+	e.store.changed = append(e.store.changed, e.spec.Key)
+	e.forgetIfEmptyLocked()
+}
+
+func (e *entry) forgetIfEmptyLocked() {
+	remembers := e.staged != nil || len(e.byScope) > 0 || e.demand.fullDisk != nil
+	if len(e.holds) == 0 && !e.visible() && !remembers && e.store.entries.byKey[e.spec.Key] == e {
+		delete(e.store.entries.byKey, e.spec.Key)
+	}
+}
+
+// publishLocked makes a committed directory the copy that serves the entry.
+func (e *entry) publishLocked(dir *directory) {
+	dir.entry, e.ready, e.spec, e.failures = e, dir, dir.footprint.Entry, failures{}
+	e.store.entries.byDigest.add(e.spec.OfferedDigestKey(), dir)
+	e.store.entries.byLineage.add(e.spec.Lineage, dir)
+	if dir.pages != nil {
+		e.store.pages.Publish(e.spec.Key, dir.pages)
+	}
+	e.changedLocked()
+}
+
+// detachLocked takes one of its directories away from the entry.
+func (e *entry) detachLocked(dir *directory) {
+	dir.entry = nil
+	dir.disk.queue.remove(dir)
+	switch dir {
+	case e.packed:
+		e.packed = nil
+	case e.ready:
+		e.store.entries.byDigest.remove(e.spec.OfferedDigestKey(), dir)
+		e.store.entries.byLineage.remove(e.spec.Lineage, dir)
+		e.store.pages.Withdraw(e.spec.Key)
+		e.ready = nil
+	default:
+		e.staged, e.fill = nil, nil
+	}
+	if e.packed != nil {
+		e.packed.discardLocked()
+	}
+	e.changedLocked()
 }
 
 // entryTable finds entries.
@@ -120,6 +159,15 @@ type entryTable struct {
 	store               *Store
 	byKey               map[content.Key]*entry
 	byDigest, byLineage index
+}
+
+// with runs work under the store's mutex, if there is an entry with the key.
+func (t *entryTable) with(key content.Key, work func(*entry)) {
+	t.store.mu.Lock()
+	defer t.store.unlock()
+	if e := t.byKey[key]; e != nil {
+		work(e)
+	}
 }
 
 // ensureLocked returns the entry of a key, and makes it if there is none.
@@ -137,51 +185,11 @@ func (t *entryTable) ensureLocked(spec content.Entry) *entry {
 
 // findLocked returns the entry that should serve an item: its own, unless only another with its digest is ready.
 func (t *entryTable) findLocked(wanted content.Entry) *entry {
-	if own := t.byKey[wanted.Key]; own != nil && own.ready != nil {
-		return own
-	}
-	var mirror *directory
-	for dir := range t.byDigest[wanted.DigestKey] {
-		if dir.mayServeLocked(wanted) && (mirror == nil || dir.name < mirror.name) {
-			mirror = dir
-		}
-	}
-	if mirror != nil {
+	own, mirror := t.byKey[wanted.Key], t.byDigest.newest(wanted.DigestKey, wanted, nil)
+	if mirror != nil && (own == nil || own.ready == nil) {
 		return mirror.entry
 	}
 	return t.ensureLocked(wanted)
-}
-
-// publishLocked makes a committed directory the copy that serves an entry.
-func (t *entryTable) publishLocked(e *entry, dir *directory) {
-	dir.entry, e.ready, e.spec = e, dir, dir.footprint.Entry
-	e.failures, e.demand = failures{}, demand{}
-	t.byDigest.add(e.spec.OfferedDigestKey(), dir)
-	t.byLineage.add(e.spec.Lineage, dir)
-	if dir.pages != nil {
-		dir.disk.paged[dir] = true
-		t.store.pages.Publish(e.spec.Key, dir.pages)
-	}
-	e.recordUsageLocked()
-	e.changedLocked()
-}
-
-func (t *entryTable) unpublishLocked(e *entry) {
-	t.byDigest.remove(e.spec.OfferedDigestKey(), e.ready)
-	t.byLineage.remove(e.spec.Lineage, e.ready)
-	t.store.pages.Withdraw(e.spec.Key)
-	e.ready = nil
-}
-
-// attachPackedLocked gives packed archives to the entry that is ready on their disk. If there is none, they are deleted.
-func (t *entryTable) attachPackedLocked(packed *directory, key content.Key) {
-	e := t.byKey[key]
-	if e == nil || e.ready == nil || e.ready.disk != packed.disk || e.packed != nil || !packed.current() {
-		t.store.deleter.discardLocked(packed)
-		return
-	}
-	packed.entry, e.packed = e, packed
-	e.changedLocked()
 }
 
 // index finds ready directories by a key that several may share.
@@ -202,4 +210,21 @@ func (x index) remove(key content.Key, dir *directory) {
 	if len(x[key]) == 0 {
 		delete(x, key)
 	}
+}
+
+// newest returns the latest copy that wanted may use, or nil. If on is nil, it may be on any disk.
+// A shared key must not lead to another tenant's bytes, to another form of them, or to damaged ones.
+func (x index) newest(key content.Key, wanted content.Entry, on *disk) (found *directory) {
+	for dir := range x[key] {
+		has := dir.footprint.Entry
+		usable := dir.withholds == 0 && has.Kind == wanted.Kind && (has.Namespace == "" || has.Namespace == wanted.Namespace)
+		if usable && (on == nil || dir.disk == on) && (found == nil || newestFirst(dir, found) < 0) {
+			found = dir
+		}
+	}
+	return found
+}
+
+func newestFirst(a, b *directory) int {
+	return cmp.Or(b.footprint.ReadyTime.Compare(a.footprint.ReadyTime), cmp.Compare(a.name, b.name))
 }

@@ -26,6 +26,7 @@ type failures struct {
 	shownUntil time.Time
 	// byScope has the last failure of each hold.scope, because one tenant's wrong Secret must not stop another.
 	byScope map[string]failure
+	demand  demand
 }
 
 // failure is the error of a fill. Holds in its scope get it again, with no new fill, until retryAt.
@@ -35,16 +36,11 @@ type failure struct {
 	retryAt time.Time
 }
 
-// demand is what unfinished fills of an entry have found out about the room that it needs.
+// demand is what a fill that ran out of room has found out, so that the next is not started only to fail.
 type demand struct {
-	size room.Space
-	// fullDisk is where the last fill ran out of room. Until yieldUntil, the entry yields to fills that grow there.
-	fullDisk             *disk
-	yieldUntil, forgetAt time.Time
-}
-
-func (d *demand) raise(size room.Space, now time.Time) {
-	d.size, d.forgetAt = d.size.AtLeast(size), now.Add(demandMemory)
+	size     room.Space
+	fullDisk *disk
+	forgetAt time.Time
 }
 
 // failLocked records a failure, and doubles the back-off of its scope.
@@ -65,7 +61,7 @@ func (e *entry) failLocked(scope string, err error) {
 
 // showLossLocked keeps a held entry in the snapshots, as Failed, until it is fetched again.
 func (e *entry) showLossLocked(cause error) {
-	if len(e.holds) > 0 {
+	if len(e.holds) > 0 && !e.visible() {
 		e.shown = cause
 		e.changedLocked()
 	}
@@ -81,13 +77,18 @@ func (f *failures) recentFailure(scope string, now time.Time) error {
 	return nil
 }
 
-// expireFailures forgets those that nobody has retried for longer than any back-off. It reports whether any has gone.
-func (f *failures) expireFailures(now time.Time, inUse bool) bool {
-	before := len(f.byScope)
-	maps.DeleteFunc(f.byScope, func(_ string, last failure) bool { return now.Sub(last.retryAt) > lastContentBackOff })
-	if !inUse && f.shown != nil && !now.Before(f.shownUntil) {
-		f.shown = nil
-		return true
+// expireFailuresLocked forgets what has had its time. A back-off does so if nobody retries for longer than any lasts.
+func (e *entry) expireFailuresLocked(now time.Time) {
+	if e.shown == nil && len(e.byScope) == 0 && e.demand.fullDisk == nil {
+		return
 	}
-	return len(f.byScope) < before
+	maps.DeleteFunc(e.byScope, func(_ string, last failure) bool { return now.Sub(last.retryAt) > lastContentBackOff })
+	if now.After(e.demand.forgetAt) {
+		e.demand = demand{}
+	}
+	if len(e.holds) == 0 && e.shown != nil && !now.Before(e.shownUntil) {
+		e.shown = nil
+		e.changedLocked()
+	}
+	e.forgetIfEmptyLocked()
 }

@@ -6,9 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"sync/atomic"
 	"time"
 
+	"github.com/jobcache/jobcache/agent/store/pages"
 	"github.com/jobcache/jobcache/agent/store/room"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
@@ -33,8 +35,9 @@ const (
 	// queued waits for a slot and for room.
 	queued phase = iota
 	writing
-	// committing will soon give back the room that it has reserved and not used.
-	committing
+	// sealing will soon give back the room that it has reserved and not used.
+	sealing
+	flushing
 )
 
 // fill is one try at making an entry.
@@ -42,47 +45,45 @@ type fill struct {
 	store *Store
 	spec  content.Entry
 	entry *entry
-	// dir is the staging. predecessor is the earlier version that the fill links from, and packed what the commit has
-	// moved out of the staging.
-	dir, predecessor, packed *directory
+	// dir is the staging, whose size is the fill's reservation. predecessor is the earlier version that it links from.
+	dir, predecessor *directory
 	// scope is that of the hold whose FillFunc runs.
-	scope  string
-	ctx    context.Context
-	cancel context.CancelFunc
-	phase  phase
+	scope   string
+	ctx     context.Context
+	cancel  context.CancelCauseFunc
+	phase   phase
+	hasSlot bool
 	// outlivedPod is set once a pod that waited for the fill is gone. The credentials may have been that pod's.
 	outlivedPod bool
-	reservation
-	// ownSlot is shared by the fills of the scope, and heldSlots are those that this fill must give back.
-	ownSlot   chan struct{}
-	heldSlots []chan struct{}
-
+	// written is what the last walk of the staging found.
+	written room.Space
+	// unconfirmed is set until the room that evictions were to free is known to be free.
+	unconfirmed bool
 	// fromPeers is a part of fetched. lastProgress is when the fill began or last received bytes, in Unix nanoseconds.
 	fetched, fromPeers, lastProgress atomic.Int64
-	// reported is what fetched was when the owner was last told.
-	reported int64
 }
 
 // startFillLocked reserves size on a disk, and fills the entry there in the background.
-func startFillLocked(ctx context.Context, b *binding, scope string, d *disk, size room.Space, run FillFunc) {
+func (a *acquisition) startFillLocked(ctx context.Context, b *binding, d *disk, size room.Space) {
 	e, s := b.entry, d.store
 	if e.staged != nil && e.staged.disk != d {
-		s.deleter.discardLocked(e.staged)
+		e.staged.discardLocked()
 	}
 	if e.staged == nil {
-		e.staged = newDirectory(d, stagingDir, newName(b.item.Key)).addLocked()
-		e.staged.entry = e
+		e.staged = newDirectory(d, stagingDir, newName(b.item.Key))
 	}
-	f := &fill{store: s, spec: b.item.Entry, entry: e, dir: e.staged, scope: scope, ownSlot: ownSlotOf(scope, s.fills)}
-	f.ctx, f.cancel = context.WithCancel(context.WithoutCancel(ctx))
-	f.written, f.unconfirmed = f.dir.size, true
-	f.dir.chargeLocked(size.AtLeast(f.dir.size))
-	f.dir.addUserLocked(f)
-	e.fill, e.spec, e.shown, s.fills[f] = f, f.spec, nil, true
+	dir := e.staged
+	f := &fill{store: s, spec: b.item.Entry, entry: e, dir: dir, scope: a.hold.scope(), written: dir.size, unconfirmed: true}
+	f.ctx, f.cancel = context.WithCancelCause(context.WithoutCancel(ctx))
+	dir.chargeLocked(room.Space{}) // The spec decides whether its size counts as a listing's.
+	dir.entry, dir.footprint.Entry = e, f.spec
+	dir.addLocked(size.AtLeast(f.written))
+	e.fill, e.spec, e.shown, s.fills = f, f.spec, nil, append(s.fills, f)
+	s.fills.assignSlots()
 	e.changedLocked()
 	d.goLocked(func() {
-		defer f.cancel()
-		f.finish(f.build(run))
+		defer f.cancel(nil)
+		f.finish(f.build(a.fill))
 	})
 }
 
@@ -91,54 +92,46 @@ func (f *fill) path(name string) string { return f.dir.disk.path(stagingDir, f.d
 // current is false once the fill's staging has been evicted or lost. The fill may still be winding down.
 func (f *fill) current() bool { return f.entry.fill == f }
 
-// build waits for a slot and for room, runs the FillFunc, and commits. It returns the size of the committed directory.
-func (f *fill) build(run FillFunc) (size room.Space, err error) {
+func (f *fill) isIn(p phase) bool { return f.current() && f.phase == p }
+
+// build waits for a slot and for room, runs the FillFunc, and commits.
+func (f *fill) build(run FillFunc) (err error) {
 	s := f.store
-	held := s.slots.acquire(f)
 	var retention time.Duration
 	s.locked(func() {
-		f.heldSlots = held
-		err = f.reserveLocked(room.Space{})
-		if err == nil {
-			f.phase, retention = writing, f.entry.retention
+		for !f.hasSlot && f.ctx.Err() == nil {
+			_ = s.waitLocked(f.ctx) // Its only errors end the loop.
 		}
+		err = f.reserveLocked(room.Space{})
+		f.phase, retention = writing, f.entry.retention
 	})
 	if err != nil {
-		return size, err
+		return err
 	}
 	f.lastProgress.Store(time.Now().UnixNano())
-	staging, err := f.openStaging(retention)
+	s.config.beforeWrite("stage")
+	err = cmp.Or(makeDir(f.path(""), 0o700), makeDir(f.path(scratchDir), 0o700), makeDir(f.path(metaDir), 0o700))
+	if f.spec.OnDemand {
+		err = cmp.Or(err, makeDir(f.path(pagesDir), 0o700))
+	}
+	if err := cmp.Or(err, writeRetention(f.path(retentionFile), retention)); err != nil {
+		return err
+	}
+	staging, err := os.Open(f.path(""))
 	if err != nil {
-		return size, err
+		return err
 	}
 	defer staging.Close()
 	start := s.config.now()
-	result, err := run(f.ctx, f.spec, &Staging{f})
+	result, err := run(f.ctx, f.spec, &Staging{fill: f})
 	if err != nil {
-		return size, err
+		return err
 	}
 	found, err := f.seal()
 	if err != nil {
-		return size, err
+		return err
 	}
 	return f.commit(staging, found, f.footprintOf(result, found, start))
-}
-
-func (f *fill) openStaging(retention time.Duration) (*os.File, error) {
-	f.store.config.beforeWrite("stage")
-	names := []string{"", scratchDir, metaDir}
-	if f.spec.OnDemand {
-		names = append(names, pagesDir)
-	}
-	for _, name := range names {
-		if err := makeDir(f.path(name), 0o700); err != nil {
-			return nil, err
-		}
-	}
-	if err := writeRetention(f.path(retentionFile), retention); err != nil {
-		return nil, err
-	}
-	return os.Open(f.path(""))
 }
 
 // seal removes from the staging what is no part of the entry, and walks the rest.
@@ -146,37 +139,33 @@ func (f *fill) seal() (tree, error) {
 	if err := checkData(f.path(dataName), f.spec, f.spec.Size); err != nil {
 		return tree{}, fmt.Errorf("the fetch left no whole entry: %w", err)
 	}
-	f.store.locked(func() { f.phase, f.estimate = committing, 0 })
+	f.store.locked(func() { f.phase = sealing })
 	f.store.config.beforeWrite("drop scratch")
-	err := errors.Join(removeTree(f.ctx, f.path(scratchDir)), removeTree(f.ctx, f.path(retentionFile)), f.movePacked())
-	if err != nil {
-		return tree{}, err
+	f.movePacked()
+	for _, name := range []string{scratchDir, retentionFile, packedDir} {
+		if err := removeTree(f.ctx, f.path(name)); err != nil {
+			return tree{}, err
+		}
 	}
 	return survey(f.ctx, f.path(""))
 }
 
 // movePacked makes the packed archives a directory of their own, so that they can be evicted while the entry stays.
 // They are not flushed, because a peer checks each piece against the entry's hashes.
-func (f *fill) movePacked() error {
+func (f *fill) movePacked() {
 	from, packed := f.path(packedDir), newDirectory(f.dir.disk, packedDir, newName(f.spec.Key))
-	if names, _ := namesIn(from); len(names) == 0 {
-		return removeTree(f.ctx, from)
-	}
 	size := sizeOf(f.ctx, from)
-	f.store.config.beforeWrite("move packed")
-	if os.Rename(from, f.dir.disk.path(packedDir, packed.name)) != nil {
-		return removeTree(f.ctx, from)
+	if size.Inodes <= 1 || os.Rename(from, f.dir.disk.path(packedDir, packed.name)) != nil {
+		return // There are none, or they cannot be kept.
 	}
-	f.store.mu.Lock()
-	defer f.store.unlock()
-	if !f.dir.current() {
-		return context.Canceled // The disk has gone offline, which has cancelled the fill.
-	}
-	f.packed = packed.addLocked()
-	f.packed.chargeLocked(size)
-	f.dir.chargeLocked(f.dir.size.Beyond(size))
-	f.written = f.written.Beyond(size)
-	return nil
+	f.store.locked(func() {
+		if f.dir.current() {
+			f.dir.chargeLocked(f.dir.size.Beyond(size))
+			f.written = f.written.Beyond(size)
+			packed.addLocked(size)
+			packed.attachLocked(f.dir)
+		}
+	})
 }
 
 func (f *fill) footprintOf(result Result, found tree, start time.Time) footprint {
@@ -197,38 +186,45 @@ func (f *fill) footprintOf(result Result, found tree, start time.Time) footprint
 }
 
 // commit makes the entry durable before it renames it, so that it is whole or absent after any crash.
-func (f *fill) commit(staging *os.File, found tree, p footprint) (size room.Space, err error) {
+func (f *fill) commit(staging *os.File, found tree, p footprint) error {
 	s, dir := f.store, f.dir
 	s.config.beforeWrite("write footprint")
-	size, err = p.write(f.path(footprintFile))
+	size, err := p.write(f.path(footprintFile))
 	if err != nil {
-		return size, err
+		return err
 	}
 	var retention time.Duration
 	s.locked(func() {
-		err = f.reserveFinalLocked(size)
-		dir.footprint, retention = p, f.entry.retention
+		f.phase, f.written, dir.footprint, retention = flushing, size, p, f.entry.retention
+		// The reservation becomes the real size. Its inodes need no room: they exist, and those of links were never new.
+		dir.chargeLocked(room.Space{Bytes: min(dir.size.Bytes, size.Bytes), Inodes: size.Inodes})
+		s.wakeLocked()
+		err = f.reserveLocked(size)
 	})
 	if err != nil {
-		return size, err
+		return err
 	}
 	s.config.beforeWrite("flush")
 	if err := errors.Join(markedUsage(heldMark, retention).write(staging.Name()), found.flush(staging)); err != nil {
-		return size, err
+		return err
 	}
 	s.config.beforeWrite("rename entry")
 	if err := os.Rename(staging.Name(), dir.readyPath()); err != nil {
-		return size, err
+		return err
 	}
-	pageSet, err := dir.loadPages()
+	var pageSet *pages.Set
+	if f.spec.OnDemand {
+		pageSet, err = dir.disk.pages.Load(dir.readyPath(pagesDir), dir.readyPath(dataName))
+	}
+	dir.verifyOnce.Do(func() {}) // Its fingerprint has just been taken.
 	s.locked(func() { dir.area, dir.pages = entriesDir, pageSet })
 	s.config.beforeWrite("flush parent")
-	return size, errors.Join(err, fsync(dir.disk.path(entriesDir)))
+	return errors.Join(err, fsync(dir.disk.path(entriesDir)))
 }
 
-// finish publishes the committed directory, or deals with the failure. A reservation ends only here or in a deletion,
-// and both replace it by what a walk has found. So no failure can leave room charged that is free.
-func (f *fill) finish(size room.Space, err error) {
+// finish publishes the committed directory, or deals with the failure. A reservation ends only in a commit, here or
+// in a deletion, and each replaces it by what a walk has found. So no failure can leave room charged that is free.
+func (f *fill) finish(err error) {
 	s, e, dir := f.store, f.entry, f.dir
 	interrupted := f.ctx.Err() != nil
 	if err != nil && !interrupted {
@@ -236,60 +232,42 @@ func (f *fill) finish(size room.Space, err error) {
 	}
 	s.mu.Lock()
 	defer s.unlock()
-	f.releaseSlotsLocked()
-	resumable := err != nil && dir.area == stagingDir && (interrupted || fault.Is(err, fault.KeepsStaging))
+	var remains room.Space
+	resumable := dir.area == stagingDir && (interrupted || fault.Is(err, fault.KeepsStaging))
 	if resumable && f.current() {
-		s.unlocked(func() { size = sizeOf(s.ctx, f.path("")) })
+		s.unlocked(func() { remains = sizeOf(s.ctx, f.path("")) })
 	}
-	f.unregisterLocked()
-	if f.current() && !s.closed() {
-		e.fill = nil
-		// The next pod has its own credentials, and need not hear that those of an earlier one have lapsed.
-		quiet := interrupted || f.outlivedPod && fault.Is(err, fault.Unauthorized)
-		f.concludeLocked(size, err, resumable, quiet)
+	s.fills = slices.DeleteFunc(s.fills, func(other *fill) bool { return other == f })
+	s.fills.assignSlots()
+	s.wakeLocked()
+	if f.predecessor != nil && f.predecessor.entry != nil {
+		previous := f.predecessor.entry
+		previous.purgeIfDueLocked()
+		previous.changedLocked()
 	}
-	switch {
-	case f.packed == nil:
-	case e.ready == dir:
-		s.entries.attachPackedLocked(f.packed, f.spec.Key)
-	default:
-		s.deleter.discardLocked(f.packed)
-	}
-}
-
-func (f *fill) unregisterLocked() {
-	delete(f.store.fills, f)
-	delete(f.dir.users, f)
-	f.store.wakeLocked()
-	if f.predecessor == nil {
+	if !f.current() || s.closed() {
 		return
 	}
-	delete(f.predecessor.users, f)
-	if e := f.predecessor.entry; e != nil {
-		e.requeueLocked()
-		e.purgeIfDueLocked()
-	}
-}
-
-func (f *fill) concludeLocked(size room.Space, err error, resumable, quiet bool) {
-	s, e, dir := f.store, f.entry, f.dir
+	e.fill = nil
+	// The next pod has its own credentials, and need not hear that those of an earlier one have lapsed.
+	quiet := interrupted || f.outlivedPod && fault.Is(err, fault.Unauthorized)
 	switch {
 	case err == nil:
-		e.staged, dir.verified = nil, true
-		dir.chargeLocked(size)
-		s.entries.publishLocked(e, dir)
+		e.staged = nil
+		e.publishLocked(dir)
 		return
 	case isFull(err) || fault.ReasonOf(err) == fault.NoSpace:
-		f.diskRanFullLocked(err)
+		f.giveUpDiskLocked(room.Space{}, fault.New(fault.NoSpace,
+			"the cache disk %s ran full: free some space, raise cache.minFree, or add to cache.disks: %w", dir.disk.Name, err))
 		return
 	case !quiet:
 		e.failLocked(f.scope, err)
 	}
 	if resumable {
-		dir.chargeLocked(size)
+		dir.chargeLocked(remains)
 		e.changedLocked()
 	} else {
 		e.demand = demand{}
-		s.deleter.discardLocked(dir)
+		dir.discardLocked()
 	}
 }

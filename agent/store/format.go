@@ -22,8 +22,9 @@ import (
 // The names on a disk. See docs/disk-format.md.
 const (
 	formatVersion = 1
-	rootPrefix    = "store-v"
-	rootName      = rootPrefix + "1"
+	rootName      = "store-v1"
+	// newerRoots matches the names that later versions will have.
+	newerRoots = "store-v[2-9]*"
 
 	entriesDir = "entries"
 	stagingDir = "staging"
@@ -33,7 +34,7 @@ const (
 	viewsDir   = "views"
 
 	footprintFile = "footprint.json"
-	// withheldFile is the footprint's name while its entry is being repaired.
+	// withheldFile is the footprint's name while its entry is known to be damaged.
 	withheldFile  = "footprint.withheld"
 	retentionFile = "retention"
 	dataName      = "data"
@@ -107,10 +108,7 @@ func (f *footprint) diskSize(file fs.FileInfo) room.Space {
 
 // write stores the footprint at path, and returns its diskSize.
 func (f *footprint) write(path string) (room.Space, error) {
-	data, err := json.Marshal(f)
-	if err == nil {
-		err = os.WriteFile(path, data, 0o600)
-	}
+	err := writeJSON(path, f)
 	info, statErr := os.Lstat(path)
 	if err := cmp.Or(err, statErr); err != nil {
 		return room.Space{}, err
@@ -167,6 +165,14 @@ func decodeRecord(data []byte) (*record, error) {
 		}
 	}
 	return &r, checkHold(r.Hold)
+}
+
+func writeJSON(path string, value any) error {
+	data, err := json.Marshal(value)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(path, data, 0o600)
 }
 
 // decode looks at the version before any error, since a newer format may give a field another type.

@@ -3,15 +3,12 @@ package store
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
 	"os"
 	"slices"
 	"time"
 
-	"github.com/jobcache/jobcache/agent/store/room"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
@@ -41,193 +38,164 @@ type Leased struct {
 
 var (
 	errGrantAgain = errors.New("the hold's entries have changed")
-	errNoDisk     = errors.New("no cache disk is usable")
+	errDisksFull  = fault.New(fault.NoSpace,
+		"no cache disk can take the volume's record, since each is full or left out: free some space, or add to cache.disks")
 )
 
 // grant is one try at giving a hold its record and its view.
 type grant struct {
-	store *Store
-	hold  *hold
-	// dirs has the directory of each item.
-	dirs   []*directory
 	record *record
 	lease  Lease
-	// disks are the online disks, the best for the view first. The first withEntries of them have one of dirs.
+	// disks are the online disks, the best for the view first. The first withEntries of them have one of the entries.
 	disks       []*disk
 	withEntries int
-	// failedOn is the disk on which a write has failed.
-	failedOn *disk
 }
 
-// run returns errGrantAgain if the caller must wait for the entries again.
-func (g *grant) run(ctx context.Context) (*Lease, error) {
-	s, h := g.store, g.hold
-	err := s.holds.withFiles(h.ID, func() (err error) {
-		s.mu.Lock()
-		defer s.unlock()
-		gone := func(dir *directory) bool { return dir.entry == nil || !h.mayUseLocked(dir) }
-		if s.holds.byID[h.ID] != h || slices.ContainsFunc(g.dirs, gone) {
-			return errGrantAgain
-		}
-		before := h.record
-		g.prepareLocked()
-		s.unlocked(func() { err = g.write(before) })
-		if err != nil {
-			return g.undoLocked(ctx, before == nil, err)
-		}
-		if h.record != g.record {
-			h.record = g.record
-			for _, b := range h.bindings { // Holders has changed.
-				b.entry.changedLocked()
-			}
-		}
-		return nil
-	})
-	if err != nil {
-		return nil, err
+// grantLocked needs withFiles, and the directory of each item. After errGrantAgain the caller waits for them again.
+func (h *hold) grantLocked(ctx context.Context, dirs []*directory) (*Lease, error) {
+	s, before := h.store, h.record
+	if s.holds.byID[h.ID] != h || slices.ContainsFunc(dirs, func(dir *directory) bool { return !h.mayUseLocked(dir) }) {
+		return nil, errGrantAgain
 	}
-	return &g.lease, nil
+	g := h.prepareGrantLocked(dirs)
+	var err error
+	s.unlocked(func() { err = g.write(before) })
+	if err == nil {
+		h.record = g.record
+		for _, b := range h.bindings { // Holders may have changed.
+			b.entry.changedLocked()
+		}
+		return &g.lease, nil
+	}
+	if before == nil {
+		if err := h.eraseLocked(); err != nil {
+			s.config.Log.Error(err, "A hold that was not granted left files behind",
+				"hold", h.ID, "namespace", h.Job.Namespace, "jobCache", h.Claim.JobCache)
+		}
+		h.unpinLocked()
+	}
+	if !errors.Is(err, errDisksFull) {
+		return nil, fmt.Errorf("record hold %q: %w", h.ID, err)
+	}
+	if s.allocator.deleting == 0 && len(g.disks) > 0 {
+		s.allocator.evictLocked(s.allocator.snapshotLocked().NextVictim(g.disks[0].index))
+	}
+	if s.allocator.deleting > 0 {
+		return nil, cmp.Or(s.waitLocked(ctx), errGrantAgain)
+	}
+	h.refuseLocked(err)
+	return nil, err
 }
 
-// prepareLocked pins the directories, and makes the record, the lease and the list of disks.
-func (g *grant) prepareLocked() {
-	h := g.hold
-	g.record = &record{Version: formatVersion, Serial: g.store.config.now().UnixNano(), Hold: h.Hold, View: newNonce()}
+// prepareGrantLocked pins the directories, and makes the record, the lease and the list of disks.
+func (h *hold) prepareGrantLocked(dirs []*directory) *grant {
+	r := &record{Version: formatVersion, Serial: h.store.config.now().UnixNano(), Hold: h.Hold, View: newNonce()}
 	if h.record != nil {
-		g.record.Serial = max(g.record.Serial, h.record.Serial+1)
+		r.Serial = max(r.Serial, h.record.Serial+1)
 	}
-	var names []string
-	score := map[*disk]int{}
-	for i, dir := range g.dirs {
-		has, hit := &dir.footprint, h.byKey[h.Revision.Items[i].Key].hit
+	g, score := &grant{record: r, disks: onlineDisks(h.store.disks)}, map[*disk]int{}
+	for i, dir := range dirs {
+		has, hit := &dir.footprint, h.bindings[i].hit
 		dir.entry.retryUntil = time.Time{}
-		names = append(names, dir.name)
-		g.record.Entries = append(g.record.Entries, recordedEntry{Name: dir.name, Hit: hit})
+		h.pinLocked([]string{dir.name})
+		r.Entries = append(r.Entries, recordedEntry{Name: dir.name, Hit: hit})
 		g.lease.Entries = append(g.lease.Entries,
 			Leased{Path: dir.readyPath(dataName), Key: has.Entry.Key, Size: has.Size, Hit: hit, Digest: has.Digest})
 		score[dir.disk]++
 		if has.Entry.Kind == content.File { // A file on the view's disk is linked into it, and needs no mount.
-			score[dir.disk] += len(g.dirs)
+			score[dir.disk] += len(dirs)
 		}
 	}
-	h.pinLocked(names)
-	g.record.Pinned = slices.Sorted(maps.Keys(h.pinned))
-	g.disks, g.withEntries = onlineDisks(g.store.disks), len(score)
+	r.Pinned, g.withEntries = slices.Sorted(slices.Values(h.pinned)), len(score)
 	slices.SortStableFunc(g.disks, func(a, b *disk) int { return score[b] - score[a] })
+	return g
 }
 
 // write keeps the view of the record before if the directories are the same, and that record too if the terms are.
+// Each disk with one of the entries gets a record, so that the loss of one disk leaves those on the others protected.
 func (g *grant) write(before *record) error {
 	sameName := func(a, b recordedEntry) bool { return a.Name == b.Name }
-	if before == nil || !slices.EqualFunc(before.Entries, g.record.Entries, sameName) || !g.findView(before.View) {
-		if err := g.writeRecords(); err != nil {
+	hasView := func(d *disk) bool {
+		g.lease.ViewDir = d.path(viewsDir, holdName(before.Hold.ID), before.View)
+		info, err := os.Lstat(g.lease.ViewDir)
+		return err == nil && info.IsDir()
+	}
+	switch {
+	case before == nil || !slices.EqualFunc(before.Entries, g.record.Entries, sameName) ||
+		!slices.ContainsFunc(g.disks, hasView):
+		if err := g.onDisks(g.withEntries, g.writeRecord); err != nil {
 			return err
 		}
-		return g.makeView()
-	}
-	if before.Hold.sameTerms(g.record.Hold) {
+		return g.onDisks(1, g.makeView)
+	case before.Hold.sameTerms(g.record.Hold):
 		g.record = before
 		return nil
 	}
 	g.record.View = before.View
-	return g.writeRecords()
+	return g.onDisks(g.withEntries, g.writeRecord)
 }
 
-func (g *grant) findView(view string) bool {
-	for _, d := range g.disks {
-		g.lease.ViewDir = d.path(viewsDir, holdName(g.hold.ID), view)
-		if info, err := os.Lstat(g.lease.ViewDir); err == nil && info.IsDir() {
-			return true
-		}
-	}
-	return false
-}
-
-// writeRecords puts a copy on each disk that has one of the entries, so that the loss of one disk leaves those on the
-// others protected. A full disk must still serve its entries, so any other disk then takes the copy.
-func (g *grant) writeRecords() error {
-	data, err := json.Marshal(g.record)
-	if err != nil {
-		return err
-	}
-	failure, written := errNoDisk, false
+// onDisks writes to the first count disks. Full ones must still serve their entries, so any other disk then stands in.
+func (g *grant) onDisks(count int, write func(*disk) error) error {
+	var failure error = errDisksFull
 	for i, d := range g.disks {
-		if i >= g.withEntries && written {
+		if i >= count && failure == nil {
 			break
 		}
-		err := g.writeRecord(d.path(holdsDir, holdName(g.hold.ID)+recordSuffix), data)
-		switch {
+		switch err := write(d); {
 		case err == nil:
-			written = true
-		case !isFull(err):
-			g.failedOn = d
+			failure = nil
+		case isFull(err):
+		case d.check(err):
+			return errGrantAgain
+		default:
 			return err
-		case g.failedOn == nil:
-			g.failedOn, failure = d, err
 		}
-	}
-	if written {
-		return nil
 	}
 	return failure
 }
 
-func (g *grant) writeRecord(path string, data []byte) error {
-	g.store.config.beforeWrite("write record")
-	draft := path + ".new"
-	err := os.WriteFile(draft, data, 0o600)
+func (g *grant) writeRecord(d *disk) error {
+	path := d.path(holdsDir, holdName(g.record.Hold.ID)+recordSuffix)
+	d.store.config.beforeWrite("write record")
+	err := writeJSON(path+".new", g.record)
 	if err == nil {
-		g.store.config.beforeWrite("rename record")
-		err = os.Rename(draft, path)
+		d.store.config.beforeWrite("rename record")
+		err = os.Rename(path+".new", path)
 	}
 	if err != nil {
-		_ = os.Remove(draft)
+		_ = os.Remove(path + ".new")
 	}
 	return err
 }
 
 // makeView leaves the hold's earlier views in place, since a running pod may have one mounted.
-func (g *grant) makeView() (err error) {
-	for _, d := range g.disks {
-		g.store.config.beforeWrite("make view")
-		parent := d.path(viewsDir, holdName(g.hold.ID))
-		g.lease.ViewDir, g.failedOn = parent+"/"+g.record.View, d
-		err = cmp.Or(makeDir(parent, 0o700), makeDir(g.lease.ViewDir, 0o755))
-		if !isFull(err) {
-			break
-		}
-	}
-	return err
+func (g *grant) makeView(d *disk) error {
+	d.store.config.beforeWrite("make view")
+	parent := d.path(viewsDir, holdName(g.record.Hold.ID))
+	g.lease.ViewDir = parent + "/" + g.record.View
+	return cmp.Or(makeDir(parent, 0o700), makeDir(g.lease.ViewDir, 0o755))
 }
 
-// undoLocked cleans up after a failed write, and returns errGrantAgain if another try can succeed.
-func (g *grant) undoLocked(ctx context.Context, first bool, cause error) error {
-	s, h := g.store, g.hold
-	var offline bool
-	s.unlocked(func() {
-		offline = g.failedOn != nil && g.failedOn.check(cause)
-		if !first {
-			return
-		}
-		if err := s.holds.erase(h.ID); err != nil {
-			s.config.Log.Error(err, "A hold that was not granted left files behind",
-				"hold", h.ID, "namespace", h.Job.Namespace, "jobCache", h.Claim.JobCache)
-		}
-	})
-	if first {
-		h.unpinLocked()
+// eraseLocked deletes a granted hold's views, and then its records. An offline disk is cleaned up when it returns.
+func (h *hold) eraseLocked() error {
+	if !h.granted() {
+		return nil
 	}
-	switch {
-	case offline:
-		return errGrantAgain
-	case isFull(cause) && (s.deleter.running > 0 || s.allocator.evictOneLocked(g.failedOn, room.ForPod)):
-		return cmp.Or(s.waitLocked(ctx), errGrantAgain)
-	case isFull(cause) || errors.Is(cause, errNoDisk):
-		err := fault.New(fault.NoSpace,
-			"no cache disk can take the volume's record (%s): free some space, or add to cache.disks",
-			s.allocator.snapshotLocked().Describe(entryOverhead, room.ForPod))
-		h.refuseLocked(err)
-		return err
+	s, disks, name := h.store, onlineDisks(h.store.disks), holdName(h.ID)
+	defer s.mu.Lock()
+	s.unlock()
+	for _, path := range [][]string{{viewsDir, name}, {holdsDir, name + recordSuffix}} {
+		for _, d := range disks {
+			s.config.beforeWrite("erase " + path[0])
+			if err := removeTree(s.ctx, d.path(path...)); err != nil && !d.check(err) {
+				return err
+			}
+		}
 	}
-	return fmt.Errorf("record hold %q: %w", h.ID, cause)
+	return nil
+}
+
+func onlineDisks(disks []*disk) []*disk {
+	return slices.DeleteFunc(slices.Clone(disks), func(d *disk) bool { return d.offline != nil })
 }

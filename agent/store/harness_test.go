@@ -21,6 +21,8 @@ import (
 const (
 	kib = int64(1) << 10
 	mib = int64(1) << 20
+	// overhead is the bytes of entryOverhead.
+	overhead = 32 * kib
 	// patience bounds a wait that should end at once.
 	patience = 30 * time.Second
 )
@@ -75,7 +77,7 @@ func (n *node) restart() {
 func (n *node) sweep() {
 	n.sweeping.Lock()
 	defer n.sweeping.Unlock()
-	_ = n.whileOpen(sweeper{n.Store}.sweep)
+	_ = n.whileOpen(n.Store.sweep)
 }
 
 // pass moves the clock, and keeps house.
@@ -106,7 +108,7 @@ func (n *node) idleLocked() bool {
 			return false
 		}
 	}
-	return n.deleter.running == 0
+	return n.allocator.deleting == 0
 }
 
 // settle waits for all background work.

@@ -2,6 +2,7 @@ package store
 
 import (
 	"fmt"
+	"iter"
 	"maps"
 	"slices"
 	"strings"
@@ -53,25 +54,21 @@ func (s *Store) Held(id string) (Hold, bool) {
 func (s *Store) Holds() []Hold {
 	s.mu.Lock()
 	defer s.unlock()
-	return sortedHolds(slices.Collect(maps.Values(s.holds.byID)))
+	return sortedHolds(maps.Values(s.holds.byID), true)
 }
 
 // Holders returns the granted holds that have an entry, sorted by id. That includes those that found it by its digest,
 // and those whose copy of it is withheld or quarantined.
-func (s *Store) Holders(key content.Key) []Hold {
-	s.mu.Lock()
-	defer s.unlock()
-	e := s.entries.byKey[key]
-	if e == nil {
-		return nil
-	}
-	return sortedHolds(slices.DeleteFunc(slices.Collect(maps.Keys(e.holds)), func(h *hold) bool { return h.record == nil }))
+func (s *Store) Holders(key content.Key) (holders []Hold) {
+	s.entries.with(key, func(e *entry) { holders = sortedHolds(maps.Keys(e.holds), false) })
+	return holders
 }
 
-func sortedHolds(holds []*hold) []Hold {
-	sorted := make([]Hold, len(holds))
-	for i, h := range holds {
-		sorted[i] = h.clone()
+func sortedHolds(holds iter.Seq[*hold], pendingToo bool) (sorted []Hold) {
+	for h := range holds {
+		if pendingToo || h.record != nil {
+			sorted = append(sorted, h.clone())
+		}
 	}
 	slices.SortFunc(sorted, func(a, b Hold) int { return strings.Compare(a.ID, b.ID) })
 	return sorted
@@ -87,17 +84,13 @@ func (s *Store) Release(id string) error {
 type hold struct {
 	Hold
 	store *Store
-	// isPrefetch marks a hold that has one item, no id and no files. Only its entry refers to it.
-	isPrefetch bool
-	// bindings has one member for each distinct key, in the order of the items.
+	// bindings has one member for each item.
 	bindings []*binding
-	byKey    map[content.Key]*binding
 	// record is nil until the hold is granted. pinned has the names of its directories from just before that.
 	record *record
-	pinned set[string]
-	// refusals counts the errors that have ended the calls which were waiting for the hold. refusal is the last.
-	refusals int
-	refusal  error
+	pinned []string
+	// refusal receives the error that ends the calls which are waiting for the hold. Later calls get a new one.
+	refusal *error
 }
 
 // binding ties an item to the entry that serves it: its own, or one with the same digest.
@@ -107,17 +100,15 @@ type binding struct {
 	hit   bool
 }
 
-// bindLocked makes the hold's bindings. find returns the entry for an item, and whether that is a cache hit.
-func (h *hold) bindLocked(find func(i int, item content.Item) (*entry, bool)) {
-	h.byKey = map[content.Key]*binding{}
-	for i, item := range h.Revision.Items {
-		if h.byKey[item.Key] == nil {
-			b := &binding{item: item}
-			b.entry, b.hit = find(i, item)
-			h.bindings, h.byKey[item.Key] = append(h.bindings, b), b
-			b.entry.addHoldLocked(h)
-		}
-	}
+// isPrefetch reports whether the hold has one item and no files. Only its entry refers to such a hold.
+func (h *hold) isPrefetch() bool { return h.ID == "" }
+
+// granted is also true while the first record is being written.
+func (h *hold) granted() bool { return h.record != nil || len(h.pinned) > 0 }
+
+func (h *hold) bindLocked(item content.Item, e *entry, hit bool) {
+	h.bindings = append(h.bindings, &binding{item, e, hit})
+	e.addHoldLocked(h)
 }
 
 // rebindLocked looks again for the best entry for an item, because entries with its digest come and go.
@@ -135,25 +126,27 @@ func (h *hold) rebindLocked(b *binding) {
 
 // scope names the holds that share this one's credentials, and so its failures.
 func (h *hold) scope() string {
-	if h.isPrefetch {
+	if h.isPrefetch() {
 		return "prefetch for " + h.Job.Namespace
 	}
 	return "namespace " + h.Job.Namespace
 }
 
-// mayUseLocked is false for a withheld copy, unless the hold already has it.
-func (h *hold) mayUseLocked(dir *directory) bool { return dir.withholds == 0 || h.pinned[dir.name] }
+// mayUseLocked is false for a copy that is out of service, and for a withheld one unless the hold already has it.
+func (h *hold) mayUseLocked(dir *directory) bool {
+	return dir.entry != nil && (dir.withholds == 0 || slices.Contains(h.pinned, dir.name))
+}
 
 // refuseLocked tells a hold that there is no room. A pending one is dropped, so that two jobs never each hold half of
 // what they need. A granted one stays, since a pod may be running on it, and so does a prefetch.
 func (h *hold) refuseLocked(cause error) {
 	switch {
-	case h.isPrefetch:
+	case h.isPrefetch():
 		h.bindings[0].entry.failLocked(h.scope(), cause)
-	case h.pinned == nil:
-		h.dropLocked(cause)
-	default:
+	case h.granted():
 		h.endCallsLocked(cause)
+	default:
+		h.dropLocked(cause)
 	}
 }
 
@@ -170,18 +163,15 @@ func (h *hold) dropLocked(cause error) {
 }
 
 func (h *hold) endCallsLocked(cause error) {
-	h.refusals++
-	h.refusal = cause
+	*h.refusal = cause
+	h.refusal = new(error)
 	h.store.wakeLocked()
 }
 
 func (h *hold) pinLocked(names []string) {
-	if h.pinned == nil {
-		h.pinned = set[string]{}
-	}
 	for _, name := range names {
-		if !h.pinned[name] {
-			h.pinned[name] = true
+		if !slices.Contains(h.pinned, name) {
+			h.pinned = append(h.pinned, name)
 			h.store.holds.pins[name]++
 		}
 	}
@@ -189,22 +179,21 @@ func (h *hold) pinLocked(names []string) {
 
 func (h *hold) unpinLocked() {
 	pins := h.store.holds.pins
-	for name := range h.pinned {
+	for _, name := range h.pinned {
 		pins[name]--
 		if pins[name] == 0 {
 			delete(pins, name)
 		}
 	}
 	h.pinned = nil
-	h.store.deleter.retryLocked()
+	h.store.allocator.retryDeletionsLocked()
 }
 
 // addPrefetchLocked returns the entry's hold for prefetches, and makes it if there is none.
 func (e *entry) addPrefetchLocked(spec content.Entry, retention time.Duration) *hold {
 	if e.prefetch == nil {
-		revision := content.Revision{Items: []content.Item{{Entry: spec}}, Retention: retention}
-		e.prefetch = &hold{Hold: Hold{Revision: revision}, store: e.store, isPrefetch: true}
-		e.prefetch.bindLocked(func(int, content.Item) (*entry, bool) { return e, false })
+		e.prefetch = &hold{Hold: Hold{Revision: content.Revision{Retention: retention}}, store: e.store, refusal: new(error)}
+		e.prefetch.bindLocked(content.Item{Entry: spec}, e, false)
 	} else if retention > e.retention {
 		e.prefetch.Revision.Retention = retention
 		e.addHoldLocked(e.prefetch)
@@ -222,77 +211,58 @@ type holdTable struct {
 	fileLocks [256]sync.Mutex
 }
 
-// withFiles runs work while no other call changes the files of the hold with this id.
-func (t *holdTable) withFiles(id string, work func() error) error {
+// withFiles runs work under the store's mutex. While work releases that, no other call changes the files of the hold
+// with this id. work is given the hold, or nil.
+func (t *holdTable) withFiles(id string, work func(*hold) error) error {
 	return t.store.whileOpen(func() error {
 		lock := &t.fileLocks[xxh3.HashString(id)%uint64(len(t.fileLocks))]
 		lock.Lock()
 		defer lock.Unlock()
-		return work()
+		t.store.mu.Lock()
+		defer t.store.unlock()
+		return work(t.byID[id])
 	})
 }
 
-// register finds or makes the hold for an Acquire. It replaces a hold that has the same id and another revision.
-func (t *holdTable) register(asked Hold) (a *acquisition, err error) {
-	s := t.store
-	err = t.withFiles(asked.ID, func() (err error) {
-		s.mu.Lock()
-		defer s.unlock()
-		h := t.byID[asked.ID]
-		if h != nil && h.record != nil && !h.sameRevision(asked) {
-			s.unlocked(func() { err = t.erase(asked.ID) })
-			if err != nil {
-				return fmt.Errorf("replace hold %q: %w", asked.ID, err)
+// registerLocked finds or makes the hold for an Acquire. It replaces an old hold that has another revision.
+func (t *holdTable) registerLocked(old *hold, asked Hold) (*hold, error) {
+	if old != nil && old.sameRevision(asked) {
+		if !old.sameTerms(asked) {
+			old.Hold = asked.clone()
+			for _, b := range old.bindings {
+				b.entry.addHoldLocked(old)
 			}
 		}
-		switch {
-		case h == nil || !h.sameRevision(asked):
-			h = t.replaceLocked(h, asked)
-		case !h.sameTerms(asked):
-			h.Hold = asked.clone()
-			for _, b := range h.bindings {
-				b.entry.addHoldLocked(h)
-			}
-		}
-		a = &acquisition{hold: h, refusals: h.refusals}
-		return nil
-	})
-	return a, err
-}
-
-// replaceLocked adds the new hold before it drops the old one, if any, so that the entries they share stay in use.
-func (t *holdTable) replaceLocked(old *hold, asked Hold) *hold {
-	h := &hold{Hold: asked.clone(), store: t.store}
-	t.byID[h.ID] = h
-	h.bindLocked(func(_ int, item content.Item) (*entry, bool) {
-		if old != nil && old.byKey[item.Key] != nil && old.byKey[item.Key].entry.ready != nil {
-			return old.byKey[item.Key].entry, old.byKey[item.Key].hit
-		}
-		e := t.store.entries.findLocked(item.Entry)
-		return e, e.ready != nil
-	})
-	if old != nil {
-		old.dropLocked(ErrReleased)
+		return old, nil
 	}
-	return h
+	if old != nil {
+		if err := old.eraseLocked(); err != nil {
+			return nil, fmt.Errorf("replace hold %q: %w", asked.ID, err)
+		}
+		defer old.dropLocked(ErrReleased) // It goes last, so that the entries which both holds have stay in use.
+	}
+	h := &hold{Hold: asked.clone(), store: t.store, refusal: new(error)}
+	t.byID[h.ID] = h
+	for _, item := range h.Revision.Items {
+		e := t.store.entries.findLocked(item.Entry)
+		// What this volume has caused to be fetched is no hit for it.
+		fetched := old != nil && slices.ContainsFunc(old.bindings, func(b *binding) bool { return b.entry == e && !b.hit })
+		h.bindLocked(item, e, e.ready != nil && !fetched)
+	}
+	return h, nil
 }
 
 // releaseIf releases a hold if due, which may do I/O, returns true.
 func (t *holdTable) releaseIf(id string, due func(Hold) bool) error {
-	return t.withFiles(id, func() error {
-		var h *hold
-		t.store.locked(func() { h = t.byID[id] })
-		// Its terms and its record change only within withFiles.
-		if h == nil || !due(h.Hold) {
+	return t.withFiles(id, func(h *hold) error {
+		var release bool
+		t.store.unlocked(func() { release = h != nil && due(h.Hold) })
+		if !release {
 			return nil
 		}
-		if h.record != nil {
-			if err := t.erase(id); err != nil {
-				return fmt.Errorf("release hold %q: %w", id, err)
-			}
+		if err := h.eraseLocked(); err != nil {
+			return fmt.Errorf("release hold %q: %w", id, err)
 		}
-		t.store.mu.Lock()
-		defer t.store.unlock()
 		if h.record == nil {
 			for _, b := range h.bindings {
 				b.entry.expectRetryLocked(h.Revision.Retention)
@@ -301,25 +271,4 @@ func (t *holdTable) releaseIf(id string, due func(Hold) bool) error {
 		h.dropLocked(ErrReleased)
 		return nil
 	})
-}
-
-// erase deletes a hold's views, and then its records. An offline disk is cleaned up when it returns.
-func (t *holdTable) erase(id string) error {
-	s := t.store
-	var disks []*disk
-	s.locked(func() { disks = onlineDisks(s.disks) })
-	name := holdName(id)
-	for _, path := range [][]string{{viewsDir, name}, {holdsDir, name + recordSuffix}} {
-		for _, d := range disks {
-			s.config.beforeWrite("erase " + path[0])
-			if err := removeTree(s.ctx, d.path(path...)); err != nil && !d.check(err) {
-				return err
-			}
-		}
-	}
-	return nil
-}
-
-func onlineDisks(disks []*disk) []*disk {
-	return slices.DeleteFunc(slices.Clone(disks), func(d *disk) bool { return d.offline != nil })
 }

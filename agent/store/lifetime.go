@@ -15,10 +15,9 @@ var heldMark, prefetchedMark = time.Unix(0, 0), time.Unix(1, 0)
 // lifetime says how long an entry stays once it has no holds.
 type lifetime struct {
 	// retention is the longest of any hold since the entry was last unused.
-	retention       time.Duration
-	lastUse, expiry time.Time
-	// earlier is what applied before those holds came. A hold with a shorter retention must not bring it forward.
-	earlier usage
+	retention time.Duration
+	// The expiry stays set while there are holds, since one with a shorter retention must not bring it forward.
+	usage
 	// retryUntil is set while a pod that was deleted before it could start may be replaced by another.
 	retryUntil time.Time
 }
@@ -31,23 +30,19 @@ func markedUsage(mark time.Time, retention time.Duration) usage {
 	return usage{mark, mark.Add(retention)}
 }
 
-func (u usage) retention() time.Duration { return u.expiry.Sub(u.lastUse) }
-
 func (u usage) write(dir string) error {
 	return errors.Join(os.Chtimes(dir+"/"+footprintFile, time.Time{}, u.expiry), os.Chtimes(dir, time.Time{}, u.lastUse))
 }
 
 // addHoldLocked may be repeated for a hold, to raise the retention.
 func (e *entry) addHoldLocked(h *hold) {
-	now := e.store.config.now()
 	if len(e.holds) == 0 {
-		e.retention, e.earlier = 0, usage{}
-		if e.ready != nil && e.expiry.After(now) {
-			e.earlier = usage{e.lastUse, e.expiry}
+		e.retention = 0
+		if e.ready == nil { // The expiry is that of a failure or a staging.
+			e.expiry = time.Time{}
 		}
 	}
-	e.holds[h], e.lastUse, e.retention = true, now, max(e.retention, h.Revision.Retention)
-	e.recordUsageLocked()
+	e.holds[h], e.lastUse, e.retention = true, e.store.config.now(), max(e.retention, h.Revision.Retention)
 	e.changedLocked()
 }
 
@@ -55,12 +50,11 @@ func (e *entry) removeHoldLocked(h *hold) {
 	if !e.holds[h] {
 		return
 	}
-	now := e.store.config.now()
 	delete(e.holds, h)
-	e.lastUse = now
+	e.lastUse = e.store.config.now()
 	if len(e.holds) == 0 {
-		e.expiry = now.Add(max(e.retention, e.earlier.expiry.Sub(now)))
-		if !e.retryUntil.After(now) {
+		e.expiry = e.lastUse.Add(e.remainingRetention())
+		if !e.retryUntil.After(e.lastUse) {
 			e.retryUntil = time.Time{}
 		}
 		if e.ready == nil {
@@ -68,8 +62,12 @@ func (e *entry) removeHoldLocked(h *hold) {
 		}
 		e.purgeIfDueLocked()
 	}
-	e.recordUsageLocked()
 	e.changedLocked()
+}
+
+// remainingRetention is how long the entry would stay if its last hold had gone at its last use.
+func (l *lifetime) remainingRetention() time.Duration {
+	return max(l.retention, l.expiry.Sub(l.lastUse))
 }
 
 // expectRetryLocked keeps an entry that a deleted pod was waiting for. A launcher that gives up on a pod usually
@@ -90,7 +88,7 @@ func (e *entry) abandonLocked() {
 	switch {
 	case e.staged == nil:
 	case e.retryUntil.IsZero():
-		e.store.deleter.discardLocked(e.staged)
+		e.staged.discardLocked()
 	default:
 		e.expiry = e.retryUntil
 		if e.fill != nil {
@@ -99,30 +97,13 @@ func (e *entry) abandonLocked() {
 	}
 }
 
-// expireLocked removes whatever of the entry has had its time.
-func (e *entry) expireLocked(now time.Time) {
-	if !e.inUse() && !now.Before(e.expiry) && (e.ready != nil || e.staged != nil || e.shown != nil) {
-		e.clearLocked()
-	}
-	changed := e.expireFailures(now, e.inUse())
-	if e.demand != (demand{}) && now.After(e.demand.forgetAt) {
-		e.demand, changed = demand{}, true
-	}
-	if changed {
-		e.changedLocked()
-	}
-}
-
 // recordUsageLocked has the next unlock save the usage, if it has changed.
 func (e *entry) recordUsageLocked() {
-	if e.ready == nil {
-		return
-	}
-	next, retention := usage{e.lastUse, e.expiry}, max(e.retention, e.earlier.retention())
+	next := e.usage
 	if e.prefetch != nil {
-		next = markedUsage(prefetchedMark, retention)
+		next = markedUsage(prefetchedMark, e.remainingRetention())
 	} else if len(e.holds) > 0 {
-		next = markedUsage(heldMark, retention)
+		next = markedUsage(heldMark, e.remainingRetention())
 	}
 	before := e.ready.usage.Swap(&next)
 	if before == nil || !before.lastUse.Equal(next.lastUse) || !before.expiry.Equal(next.expiry) {
@@ -143,7 +124,7 @@ func (dir *directory) saveUsage() {
 // restoreUsageLocked sets the lifetime from what a scan has found in dir.
 func (e *entry) restoreUsageLocked(dir *directory) {
 	now, stored := e.store.config.now(), *dir.usage.Load()
-	retention, wasPrefetched := stored.retention(), stored.lastUse.Equal(prefetchedMark)
+	retention, wasPrefetched := stored.expiry.Sub(stored.lastUse), stored.lastUse.Equal(prefetchedMark)
 	wasHeld := wasPrefetched || stored.lastUse.Equal(heldMark)
 	if wasHeld && !stored.expiry.Before(dir.footprint.ReadyTime) {
 		// A crash came between the two writes of a release, so the expiry is already a date.
@@ -163,7 +144,7 @@ func (e *entry) restoreUsageLocked(dir *directory) {
 	case wasHeld:
 		e.lastUse, e.expiry = now, now.Add(retention)
 	default:
-		e.lastUse, e.expiry = stored.lastUse, stored.expiry
+		e.usage = stored
 	}
 }
 

@@ -42,11 +42,13 @@ func TestEntriesWithTheOldFileModeAreUpgradedInPlace(t *testing.T) {
 
 func TestUpgradeOfModesFollowsNoLink(t *testing.T) {
 	outside, entry := filepath.Join(t.TempDir(), "file"), t.TempDir()
+	require.NoError(t, os.Mkdir(entry+"/data", 0o755))
 	require.NoError(t, os.WriteFile(outside, nil, 0o555))
-	require.NoError(t, os.Symlink(outside, entry+"/file"))
-	require.NoError(t, os.Symlink(filepath.Dir(outside), entry+"/directory"))
+	require.NoError(t, os.Symlink(outside, entry+"/data/file"))
+	require.NoError(t, os.Symlink(filepath.Dir(outside), entry+"/data/directory"))
 
-	require.NoError(t, upgradeFileModes(t.Context(), entry))
+	_, err := survey(t.Context(), entry)
+	require.NoError(t, err)
 	info, err := os.Stat(outside)
 	require.NoError(t, err)
 	assert.Equal(t, fs.FileMode(0o555), info.Mode())

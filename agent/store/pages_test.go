@@ -262,3 +262,25 @@ func TestAPageWaitsOnlyBrieflyForASlowDeletion(t *testing.T) {
 		assert.True(t, n.Pages(key).Put(1, pageData(1)))
 	})
 }
+
+func TestAPageCostsNoMoreAmongManyEntries(t *testing.T) {
+	n := openNode(t, Config{Disks: ampleDisks(tmpfs(t, "size=16m"))})
+	cached, number := n.Pages(n.paged()), int64(0)
+	allocations := func() float64 {
+		return testing.AllocsPerRun(50, func() {
+			number++
+			require.True(t, cached.Put(number, []byte("data")))
+			n.settle()
+		})
+	}
+	alone := allocations()
+	for i := range 200 {
+		item := itemOf(content.Directory, fmt.Sprint(i), mib)
+		item.OnDemand = true
+		_, err := n.try(holdOf(item.Name, item), func(_ context.Context, _ content.Entry, staging *Staging) error {
+			return os.WriteFile(staging.DataPath(), nil, 0o600)
+		})
+		require.NoError(t, err)
+	}
+	assert.Less(t, allocations(), alone+20)
+}

@@ -54,7 +54,7 @@ func TestDamagedEntryStaysUnderARunningPod(t *testing.T) {
 	before := n.get(running)
 	require.NoError(t, os.Remove(before.Entries[0].Path+"/a"))
 	n.restart()
-	sweeper{n.Store}.verifyAll(context.Background())
+	n.verifyAll(context.Background())
 	assert.Equal(t, Failed, n.shot(item).State)
 
 	after := n.get(running)

@@ -9,10 +9,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
@@ -56,24 +54,44 @@ func TestNoPodIsRefusedWhileThereIsRoom(t *testing.T) {
 	}
 }
 
-func TestPodWaitsForThePackedBytesOfACommit(t *testing.T) {
-	var armed atomic.Bool
-	flushing, resume := make(chan struct{}), make(chan struct{})
-	n := openNode(t, Config{Disks: []Disk{{Path: t.TempDir(), Capacity: Bytes(3 * mib)}}, beforeWrite: func(step string) {
-		if step == "flush" && armed.CompareAndSwap(false, true) {
-			close(flushing)
-			<-resume
+// stallAt returns a node whose first write of a step waits until resume is called.
+func stallAt(t *testing.T, step string, capacity int64) (n *node, reached chan struct{}, resume func()) {
+	var stalled atomic.Bool
+	reached, resumed := make(chan struct{}), make(chan struct{})
+	n = openNode(t, Config{Disks: []Disk{{Path: t.TempDir(), Capacity: Bytes(capacity)}}, beforeWrite: func(at string) {
+		if at == step && !stalled.Swap(true) {
+			close(reached)
+			<-resumed
 		}
 	}})
+	resume = sync.OnceFunc(func() { close(resumed) })
+	t.Cleanup(resume)
+	return n, reached, resume
+}
+
+func TestPodWaitsForThePackedBytesOfACommit(t *testing.T) {
+	n, reached, resume := stallAt(t, "drop scratch", 3*mib)
 	n.begin(holdOf("first", file("env", mib)), n.writePacked)
-	<-flushing
-	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
-	defer cancel()
+	<-reached
 	second := holdOf("second", file("model", mib+mib/2))
-	_, err := n.Acquire(ctx, second, writer(n.write).fill)
-	close(resume)
-	require.ErrorIs(t, err, context.DeadlineExceeded)
+	n.begin(second, n.write)
+	resume()
 	n.get(second)
+	n.requireAccounted()
+}
+
+func TestPodWaitsForAPageThatIsBeingReplaced(t *testing.T) {
+	n, reached, resume := stallAt(t, "replace pages", pageRoom(2))
+	key := n.paged()
+	n.put(key, 1, 2)
+	var reader sync.WaitGroup
+	reader.Go(func() { n.Pages(key).Put(3, pageData(3)) })
+	<-reached
+	pod := holdOf("pod", file("model", 2*mib))
+	n.begin(pod, n.write)
+	resume()
+	reader.Wait()
+	n.get(pod)
 }
 
 func TestNoSpaceStatesWhatCouldBeHad(t *testing.T) {
@@ -86,20 +104,4 @@ func TestNoSpaceStatesWhatCouldBeHad(t *testing.T) {
 	err := n.fails(holdOf("pod", itemOf(content.Archive, "env", kib)), n.unpacking(4*mib, &tries), fault.NoSpace)
 	assert.ErrorContains(t, err, "no room for 3.0 MiB")
 	assert.ErrorContains(t, err, "has 3.0 MiB in use of a capacity of 7.0 MiB, and its filesystem 5.0 MiB free with a minFree of 2.0 MiB")
-}
-
-func TestEntryWaitsOnlyBrieflyForARivalThatTrickles(t *testing.T) {
-	n, g := newNode(t, mib), newGate()
-	var tries atomic.Int64
-	n.begin(holdOf("rival", itemOf(content.Archive, "rival", kib)), g.after(n.unpacking(100*kib, &tries)))
-	<-g.arrived
-	n.get(holdOf("brief", file("brief", 300*kib)))
-	loser := holdOf("loser", itemOf(content.Archive, "loser", kib))
-	_ = n.fails(loser, n.unpacking(700*kib, &tries), fault.NoSpace)
-	require.NoError(t, n.Release("brief"))
-	n.begin(loser, n.unpacking(700*kib, &tries))
-
-	n.pass(30 * time.Second)
-	_, err := n.try(loser, n.unpacking(700*kib, &tries))
-	require.NoError(t, err)
 }

@@ -92,7 +92,8 @@ func (s *Store) Snapshot(key content.Key) (Snapshot, bool) {
 		shot.EvictionTime = e.expiry
 	}
 	if dir := cmp.Or(e.ready, e.staged); dir != nil {
-		shot.Disk, shot.DiskBytes = dir.disk.Name, dir.size.Bytes+dir.pages.Stats().ListedBytes
+		shot.Disk = dir.disk.Name
+		shot.DiskBytes, shot.FetchedBytes = e.progress()
 	}
 	if e.packed != nil {
 		shot.PackedBytes = e.packed.size.Bytes
@@ -101,22 +102,35 @@ func (s *Store) Snapshot(key content.Key) (Snapshot, bool) {
 	case e.ready != nil:
 		p := &e.ready.footprint
 		shot.State, shot.ReadyTime, shot.FetchDuration = Ready, p.ReadyTime, p.FetchDuration
-		shot.FetchedBytes = p.FetchedBytes + e.ready.pages.Stats().FetchedBytes
 		shot.FromPeers, shot.ManifestDigest = p.FromPeers, p.ManifestDigest
 		if e.ready.withholds > 0 {
 			shot.State, shot.Err = Failed, e.ready.withheldFor
 		}
 	case e.fill != nil:
-		shot.State, shot.FetchedBytes, shot.DiskBytes = Fetching, e.fill.fetched.Load(), e.fill.reserved().Bytes
+		shot.State = Fetching
 	default:
 		shot.State, shot.Err = Failed, e.shown
 	}
 	return shot, true
 }
 
+// progress returns the figures that change too often to report each time.
+func (e *entry) progress() (diskBytes, fetchedBytes int64) {
+	switch {
+	case e.ready != nil:
+		pageBytes, fetched := e.ready.pages.Stats()
+		return e.ready.size.Bytes + pageBytes, e.ready.footprint.FetchedBytes + fetched
+	case e.fill != nil:
+		return e.staged.size.Bytes, e.fill.fetched.Load()
+	case e.staged != nil:
+		return e.staged.size.Bytes, 0
+	}
+	return 0, 0
+}
+
 func (e *entry) jobs() (jobs []content.Job) {
 	for h := range e.holds {
-		if !h.isPrefetch {
+		if !h.isPrefetch() {
 			jobs = append(jobs, h.Job)
 		}
 	}
@@ -143,9 +157,9 @@ func (d *disk) statsLocked() DiskStats {
 	}
 	state := d.stateLocked()
 	stats := DiskStats{Name: d.Name, UsedBytes: state.Used, AvailableBytes: max(state.Capacity-state.Used, 0)}
-	for f := range d.store.fills {
+	for _, f := range d.store.fills {
 		if f.current() && f.dir.disk == d {
-			stats.UsedBytes -= f.reserved().Bytes
+			stats.UsedBytes -= f.dir.size.Bytes
 		}
 	}
 	free, floor := state.Free, state.Floor(room.ForPod)
@@ -153,7 +167,7 @@ func (d *disk) statsLocked() DiskStats {
 	case free.Inodes < floor.Inodes:
 		stats.Err = fmt.Errorf("its filesystem is full: %d inodes are free, and %d must stay free",
 			free.Inodes, floor.Inodes)
-	case free.Bytes < max(floor.Bytes, overhead):
+	case free.Bytes < max(floor.Bytes, entryOverhead.Bytes):
 		stats.Err = fmt.Errorf("its filesystem is full: %s is free, and cache.minFree is %s",
 			room.BytesText(free.Bytes), room.BytesText(floor.Bytes))
 	}

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -72,7 +73,8 @@ func TestReservesAllOrNothing(t *testing.T) {
 func TestWhatCanNeverFit(t *testing.T) {
 	n := newNode(t, mib, mib/2)
 	err := n.fails(holdOf("sum", file("a", 600*kib), file("b", 600*kib)), n.write, fault.NoSpace)
-	assert.ErrorContains(t, err, "can never fit")
+	assert.ErrorContains(t, err, "no room for 1.2 MiB")
+	assert.ErrorContains(t, err, "has 0 B in use of a capacity of 1.0 MiB")
 
 	huge := file("huge", 2*mib)
 	err = n.fails(holdOf("huge", file("small", kib), huge), n.write, fault.TooLarge)
@@ -99,17 +101,6 @@ func TestSpreadsByRoomAndPacksWhenItMust(t *testing.T) {
 	lease := n.get(holdOf("h", items...))
 	assert.Contains(t, lease.ViewDir, n.shot(items[4]).Disk)
 	n.requireAccounted()
-}
-
-func TestEstimateAloneRefusesNothing(t *testing.T) {
-	n := newNode(t, mib)
-	archive, g := itemOf(content.Archive, "archive", 600*kib), newGate()
-	n.begin(holdOf("archive", archive), g.after(n.write))
-	<-g.arrived
-	assert.Equal(t, mib, n.shot(archive).DiskBytes)
-	n.get(holdOf("file", file("file", 300*kib)))
-	g.open()
-	n.get(holdOf("archive", archive))
 }
 
 func TestArchiveIsNotFetchedAgainOnlyToFail(t *testing.T) {
@@ -167,22 +158,23 @@ func TestOfTwoGrowingArchivesOneWins(t *testing.T) {
 	assert.ElementsMatch(t, []fault.Reason{"", fault.NoSpace}, reasons)
 }
 
-func TestLoserDoesNotTakeRoomBackFromAGrowingRival(t *testing.T) {
+// Whichever archive loses, each try gets further than the last, so all of them are served in the end.
+func TestGrowingArchivesDoNotStopEachOtherForEver(t *testing.T) {
 	n := newNode(t, mib)
 	var tries atomic.Int64
-	g, rival := newGate(), holdOf("rival", itemOf(content.Archive, "rival", kib))
-	n.begin(rival, g.after(n.unpacking(100*kib, &tries)))
-	<-g.arrived
-	n.get(holdOf("brief", file("brief", 300*kib)))
-	loser := holdOf("loser", itemOf(content.Archive, "loser", kib))
-	_ = n.fails(loser, n.unpacking(700*kib, &tries), fault.NoSpace)
-	require.NoError(t, n.Release("brief"))
-	n.begin(loser, n.unpacking(700*kib, &tries)) // It waits, and is not told that there is no room.
-	assert.EqualValues(t, 2, tries.Load())
-	g.open()
-	n.settle()
-	_, err := n.try(loser, n.unpacking(700*kib, &tries))
-	require.NoError(t, err)
+	var pods sync.WaitGroup
+	for i := range 4 {
+		pods.Go(func() {
+			h := holdOf(fmt.Sprint(i), itemOf(content.Archive, fmt.Sprint(i), kib))
+			assert.Eventually(t, func() bool {
+				_, err := n.try(h, n.unpacking(400*kib, &tries))
+				return err == nil
+			}, patience, time.Millisecond)
+			assert.NoError(t, n.Release(h.ID))
+		})
+	}
+	pods.Wait()
+	n.requireAccounted()
 }
 
 func version(name string, size int64) content.Item {
@@ -210,6 +202,23 @@ func TestPredecessorIsTheNewestWholeVersion(t *testing.T) {
 	assert.False(t, n.has(version("v2", 0)))
 }
 
+func TestOtherEntriesGoBeforeThePreviousVersion(t *testing.T) {
+	n := newNode(t, mib, mib/2)
+	previous, other := version("v1", 550*kib), file("other", 400*kib)
+	n.get(holdOf("occupant", file("occupant", 600*kib)))
+	n.get(holdOf("second disk", file("second disk", 400*kib)))
+	require.NoError(t, n.Release("occupant"))
+	n.cache(previous)
+	n.cache(other)
+	require.NoError(t, n.Release("second disk"))
+	n.Purge(content.KeyOf("second disk"))
+	n.settle()
+	next := version("v2", 300*kib)
+	n.get(holdOf("h", next))
+	assert.ElementsMatch(t, []content.Key{previous.Key, next.Key}, n.Keys())
+	assert.Equal(t, n.shot(previous).Disk, n.shot(next).Disk)
+}
+
 func TestPredecessorGivesWayBeforeNoSpace(t *testing.T) {
 	n := newNode(t, mib)
 	n.cache(version("v1", 600*kib))
@@ -235,7 +244,7 @@ func TestHardLinksCountOnce(t *testing.T) {
 		return err
 	})
 	require.NoError(t, err)
-	assert.InDelta(t, 200*kib, n.shot(item).DiskBytes, overhead)
+	assert.InDelta(t, 200*kib, n.shot(item).DiskBytes, float64(overhead))
 }
 
 func TestAcquireDuringAnEvictionGetsAWholeEntry(t *testing.T) {

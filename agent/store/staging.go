@@ -1,6 +1,8 @@
 package store
 
 import (
+	"context"
+	"slices"
 	"time"
 
 	"github.com/jobcache/jobcache/agent/store/room"
@@ -9,8 +11,15 @@ import (
 // stalledAfter is how long a pod's download may receive nothing before background fills stop pausing for it.
 const stalledAfter = 10 * time.Second
 
+// entryOverhead is reserved with each entry, for its directories, its footprint and its journal.
+var entryOverhead = room.Space{Bytes: 32 << 10, Inodes: 10}
+
 // Staging is where a fill builds an entry. Its methods are safe for concurrent use, until the FillFunc returns.
-type Staging struct{ fill *fill }
+type Staging struct {
+	fill *fill
+	// These are the highest figures that the FillFunc has reserved.
+	bytes, inodes, listingBytes int64
+}
 
 // DataPath is where the fill puts the file or directory. It may hold the remains of an earlier try, even from before
 // a power loss.
@@ -40,20 +49,25 @@ func (st *Staging) FetchedFromPeer(bytes int64) {
 
 // Reserve says that the fill will take this many bytes in all, and evicts as needed. Only growth counts.
 // Any error ends the fill. It is fault.NoSpace, fault.TooLarge past the disk's capacity, or that of the fill's context.
-func (st *Staging) Reserve(bytes int64) error { return st.raise(&st.fill.asked.Bytes, bytes) }
+func (st *Staging) Reserve(bytes int64) error { return st.raise(&st.bytes, bytes) }
 
 // ReserveInodes is Reserve for the number of files, directories and links that the fill will make in all.
-func (st *Staging) ReserveInodes(inodes int64) error { return st.raise(&st.fill.asked.Inodes, inodes) }
+func (st *Staging) ReserveInodes(inodes int64) error { return st.raise(&st.inodes, inodes) }
 
 // ReserveListing is Reserve for the bytes of a directory's listing, which come on top of those given to Reserve.
-func (st *Staging) ReserveListing(bytes int64) error { return st.raise(&st.fill.listingBytes, bytes) }
+func (st *Staging) ReserveListing(bytes int64) error { return st.raise(&st.listingBytes, bytes) }
 
 func (st *Staging) raise(figure *int64, amount int64) error {
 	f := st.fill
 	f.store.mu.Lock()
 	defer f.store.unlock()
 	*figure = max(*figure, bounded(amount))
-	return f.reserveLocked(f.total(f.asked.Bytes))
+	return f.reserveLocked(st.total(st.bytes))
+}
+
+// total returns the reservation that the FillFunc's figures amount to, if it asks for that many bytes.
+func (st *Staging) total(bytes int64) room.Space {
+	return entryOverhead.Plus(room.Space{Bytes: bytes + st.listingBytes, Inodes: st.inodes})
 }
 
 // Fits reports whether Reserve would find that many bytes now by evicting only unused entries.
@@ -61,8 +75,8 @@ func (st *Staging) Fits(bytes int64) bool {
 	f := st.fill
 	f.store.mu.Lock()
 	defer f.store.unlock()
-	total := f.total(bounded(bytes))
-	return f.reserved().Covers(total) ||
+	total := st.total(bounded(bytes))
+	return f.dir.size.Covers(total) ||
 		f.store.allocator.snapshotLocked().Plan(f.request(total), room.ForOptional).Cost != room.NoRoom
 }
 
@@ -72,23 +86,16 @@ func (st *Staging) Predecessor() (dataPath, metaPath string, ok bool) {
 	f, s := st.fill, st.fill.store
 	s.mu.Lock()
 	defer s.unlock()
-	for f.predecessor == nil {
-		var newest *directory
-		for dir := range s.entries.byLineage[f.spec.Lineage] {
-			usable := dir.disk == f.dir.disk && dir.mayServeLocked(f.spec)
-			if usable && (newest == nil || dir.footprint.ReadyTime.After(newest.footprint.ReadyTime)) {
-				newest = dir
-			}
-		}
-		switch {
+	for verified := (*directory)(nil); f.predecessor == nil; {
+		switch newest := s.entries.byLineage.newest(f.spec.Lineage, f.spec, f.dir.disk); {
 		case newest == nil || f.ctx.Err() != nil:
 			return "", "", false
-		case newest.verified:
+		case newest == verified:
 			f.predecessor = newest
-			newest.addUserLocked(f)
-			newest.entry.requeueLocked()
+			newest.entry.changedLocked()
 		default:
-			newest.awaitVerifyLocked(f.ctx)
+			s.unlocked(func() { _ = newest.verify() }) // A damaged copy leaves the index.
+			verified = newest
 		}
 	}
 	return f.predecessor.readyPath(dataName), f.predecessor.readyPath(metaDir), true
@@ -100,14 +107,71 @@ func (st *Staging) MustPause() bool {
 	s := st.fill.store
 	s.mu.Lock()
 	defer s.unlock()
-	if !st.fill.inBackground() {
-		return false
+	advancesForPod := func(f *fill) bool {
+		return f.isIn(writing) && f.entry.wantedByPod() && time.Since(time.Unix(0, f.lastProgress.Load())) < stalledAfter
 	}
-	for f := range s.fills {
-		active := f.phase == writing && time.Since(time.Unix(0, f.lastProgress.Load())) < stalledAfter
-		if active && f.current() && f.entry.wantedByPod() {
-			return true
+	return st.fill.inBackground() &&
+		(time.Since(s.allocator.lastPage) < stalledAfter || slices.ContainsFunc(s.fills, advancesForPod))
+}
+
+func (f *fill) request(size room.Space) []room.Request {
+	return []room.Request{{
+		Size: size, Staged: f.dir.size, Disk: f.dir.disk.index, Affinity: room.Requires, Listing: f.spec.OnDemand,
+	}}
+}
+
+// reserveLocked grows the fill's room to total, and returns once that room is really free. It may release the mutex.
+func (f *fill) reserveLocked(total room.Space) error {
+	s := f.store
+	for f.ctx.Err() == nil && (f.unconfirmed || !f.dir.size.Covers(total)) {
+		size := total.AtLeast(f.dir.size)
+		plan, final := s.allocator.planLocked(f.request(size), f.entry.purpose())
+		switch {
+		case size.Bytes > f.dir.disk.capacity:
+			f.stopForRoomLocked(size)
+		case !final:
+			_ = s.waitLocked(f.ctx) // Its only errors end the loop.
+		case plan.Cost != room.NoRoom:
+			// Another round follows evictions, since hard links can make them free less than they were charged.
+			f.unconfirmed = plan.Cost != room.Free
+			f.dir.chargeLocked(size)
+			s.allocator.evictLocked(plan.Victims)
+		case f.inBackground():
+			f.cancel(nil) // What it has staged stays for the next pod, which may evict more.
+		default:
+			f.stopForRoomLocked(size)
 		}
 	}
-	return time.Since(s.allocator.lastPage) < stalledAfter
+	return context.Cause(f.ctx)
+}
+
+// stopForRoomLocked ends a fill whose disk has no room for size. If another disk has, its holds fill the entry there.
+func (f *fill) stopForRoomLocked(size room.Space) {
+	a, purpose := &f.store.allocator, f.entry.purpose()
+	if err := a.tooLargeLocked(size); err != nil {
+		f.cancel(err)
+		f.entry.failLocked(everyone, err)
+		f.giveUpDiskLocked(size, nil)
+		return
+	}
+	snapshot := a.snapshotLocked()
+	err := snapshot.Shortage(f.request(size), purpose)
+	f.cancel(err)
+	if snapshot.Plan([]room.Request{{Size: size}}, purpose).Cost != room.NoRoom {
+		err = nil
+	}
+	f.giveUpDiskLocked(size, err)
+}
+
+// giveUpDiskLocked notes the size that did not fit, and tells the entry's holds of refusal unless that is nil.
+// It discards the staging at once, so that another fill waits for that room and does not fail as well.
+func (f *fill) giveUpDiskLocked(size room.Space, refusal error) {
+	e := f.entry
+	e.demand = demand{e.demand.size.AtLeast(size), f.dir.disk, f.store.config.now().Add(demandMemory)}
+	f.dir.discardLocked()
+	if refusal != nil {
+		for h := range e.holds {
+			h.refuseLocked(refusal)
+		}
+	}
 }

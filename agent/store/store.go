@@ -4,10 +4,10 @@
 // Store is the API. The work is done by these types:
 //
 //   - An entry is the state of one key. Its bytes are in a directory, which is on a disk.
-//   - A hold keeps entries for a volume or a prefetch. An acquisition waits for them, and a grant records the hold.
+//   - A hold keeps entries for a volume or a prefetch. Once they are whole it is granted, and gets a record.
 //   - A fill is one try at making an entry. It runs when it has one of the slots.
-//   - The allocator asks package room for a plan and carries it out. The deleter deletes directories.
-//   - A scan reads a disk at the start, and the sweeper does the periodic work.
+//   - The allocator asks package room for a plan, and carries it out by deleting directories and pages.
+//   - A scan reads a disk at the start, and Run does the periodic work.
 //
 // One mutex guards all of them, and is never held across disk I/O. Methods whose names end in Locked need it.
 // Reads of on-demand pages do not take it: see package pages.
@@ -64,10 +64,10 @@ type Store struct {
 	mu        sync.Mutex
 	entries   entryTable
 	holds     holdTable
-	fills     set[*fill]
-	slots     slots
+	fills     fillQueue
 	allocator allocator
-	deleter   deleter
+	// unverified has the copies that a scan has found, and that Run has yet to check.
+	unverified []*directory
 	// wakeUp is closed at the next change that anybody may be waiting for. It is nil while nobody waits.
 	wakeUp chan struct{}
 	// changed and unsaved are the work that unlock does after it has released the mutex.
@@ -89,11 +89,10 @@ func Open(config Config) (_ *Store, err error) {
 	if config.beforeWrite == nil {
 		config.beforeWrite = func(string) {}
 	}
-	s := &Store{config: config, fills: set[*fill]{}, slots: newSlots()}
+	s := &Store{config: config}
 	s.entries = entryTable{store: s, byKey: map[content.Key]*entry{}, byDigest: index{}, byLineage: index{}}
 	s.holds = holdTable{store: s, byID: map[string]*hold{}, pins: map[string]int{}}
-	s.allocator.store = s
-	s.deleter = deleter{store: s, postponed: set[*directory]{}}
+	s.allocator = allocator{store: s, postponed: set[*directory]{}}
 	s.disks, err = newDisks(s)
 	if err != nil {
 		return nil, err
@@ -104,11 +103,7 @@ func Open(config Config) (_ *Store, err error) {
 		found, err := scanDisk(d)
 		switch {
 		case errors.Is(err, errDiskTaken):
-			for _, found := range scans {
-				_ = found.lock.Close()
-			}
-			s.stop()
-			return nil, fmt.Errorf("cache disk %s: %w", d.Name, err)
+			return nil, errors.Join(fmt.Errorf("cache disk %s: %w", d.Name, err), s.Close())
 		case err != nil:
 			d.offline = err
 			config.Log.Error(err, "Cache disk is left out", "disk", d.Name)
@@ -124,8 +119,8 @@ func Open(config Config) (_ *Store, err error) {
 func (s *Store) Close() error {
 	s.locked(func() {
 		s.stop()
-		for f := range s.fills {
-			f.cancel()
+		for _, f := range s.fills {
+			f.cancel(nil)
 		}
 	})
 	s.workers.Wait()

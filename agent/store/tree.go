@@ -9,12 +9,14 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/jobcache/jobcache/agent/store/room"
+	"github.com/jobcache/jobcache/internal/content"
 )
 
 // A path in an archive may be 4,095 bytes long, which is too long for the kernel once the entry's own path is put
@@ -22,6 +24,9 @@ import (
 
 // fewFiles is the most files and directories that are flushed one by one. For more, one syncfs is quicker.
 const fewFiles = 32
+
+// oldFileMode is what earlier releases gave to files. A copy of such a file cannot be edited.
+const oldFileMode = unix.S_IFREG | 0o555
 
 // tree is what a walk of an entry has found, apart from its footprint and its pages.
 type tree struct {
@@ -31,14 +36,13 @@ type tree struct {
 	fileBytes int64
 	// flushable lists files and directories relative to the entry, up to one more than fewFiles.
 	flushable []string
-	// hasOldModes is whether a file has oldFileMode.
-	hasOldModes bool
 }
 
-// survey walks an entry's directory.
+// survey walks an entry's directory. On the way it gives content.FileMode to files that have oldFileMode. Modes are no
+// part of the fingerprint and pods can read either, so the next start finishes what a crash or an error has left.
 func survey(ctx context.Context, path string) (found tree, err error) {
 	hash := sha256.New()
-	found.size, err = walk(ctx, path, func(relative string, stat *unix.Stat_t) bool {
+	found.size, err = walk(ctx, path, func(parent int, relative string, stat *unix.Stat_t) bool {
 		if relative == "/"+footprintFile || relative == "/"+withheldFile || relative == "/"+pagesDir {
 			return false
 		}
@@ -48,11 +52,13 @@ func survey(ctx context.Context, path string) (found tree, err error) {
 		}
 		if kind == unix.S_IFREG && strings.HasPrefix(relative, "/"+dataName) {
 			found.fileBytes += length
+			if stat.Mode == oldFileMode {
+				_ = unix.Fchmodat(parent, filepath.Base(relative), content.FileMode, 0)
+			}
 		}
 		if (kind == unix.S_IFREG || kind == unix.S_IFDIR) && len(found.flushable) <= fewFiles {
 			found.flushable = append(found.flushable, "."+relative)
 		}
-		found.hasOldModes = found.hasOldModes || stat.Mode == oldFileMode
 		_, _ = fmt.Fprintf(hash, "%o %d %s\x00", kind, length, relative)
 		return true
 	})
@@ -62,13 +68,13 @@ func survey(ctx context.Context, path string) (found tree, err error) {
 
 // sizeOf returns the room of all that is at path, as far as it can be read.
 func sizeOf(ctx context.Context, path string) room.Space {
-	size, _ := walk(ctx, path, func(string, *unix.Stat_t) bool { return true })
+	size, _ := walk(ctx, path, func(int, string, *unix.Stat_t) bool { return true })
 	return size
 }
 
 // walk returns the room of all that include accepts at or below path, counting a hard-linked file once. It visits
 // names in order and follows no link. It goes on after an error, so that a tree that is changing still gets a size.
-func walk(ctx context.Context, path string, include func(relative string, stat *unix.Stat_t) bool) (room.Space, error) {
+func walk(ctx context.Context, path string, include func(int, string, *unix.Stat_t) bool) (room.Space, error) {
 	var size room.Space
 	linked := set[uint64]{}
 	var visit func(parent int, name, relative string) error
@@ -78,7 +84,7 @@ func walk(ctx context.Context, path string, include func(relative string, stat *
 		if err != nil {
 			return &fs.PathError{Op: "lstat", Path: name, Err: err}
 		}
-		if !include(relative, &stat) || linked[stat.Ino] {
+		if !include(parent, relative, &stat) || linked[stat.Ino] {
 			return nil
 		}
 		size = size.Plus(room.Space{Bytes: stat.Blocks * 512, Inodes: 1})
@@ -180,15 +186,6 @@ func syncAndClose(file *os.File, openErr error) error {
 		return openErr
 	}
 	return errors.Join(file.Sync(), file.Close())
-}
-
-func namesIn(path string) ([]string, error) {
-	dir, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer dir.Close()
-	return dir.Readdirnames(-1)
 }
 
 // makeDir creates a directory of exactly this mode, whatever the umask, or takes the one that is there.

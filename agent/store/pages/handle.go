@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"os"
 	"sync"
-	"sync/atomic"
 
 	"github.com/zeebo/xxh3"
 	"golang.org/x/sys/unix"
@@ -18,15 +17,12 @@ import (
 const (
 	// maxWriteBacks is how many of an entry's pages are written back at once.
 	maxWriteBacks = 4
-	// maxFlushing is how many pages may wait for their write-back on a node. Each keeps a file open.
+	// maxFlushing is how many pages may wait for their write-back on a disk. Each keeps a file open.
 	maxFlushing = 4096
 )
 
 // Index says which Set serves each key now. Its zero value is empty.
-type Index struct {
-	sets     sync.Map
-	flushing atomic.Int64
-}
+type Index struct{ sets sync.Map }
 
 // Publish makes the handles of a key use a set.
 func (x *Index) Publish(key content.Key, set *Set) { x.sets.Store(key, set) }
@@ -69,7 +65,7 @@ func (h Handle) Listing() (*os.File, error) {
 	if set == nil {
 		return nil, errors.New("the node's cache has lost the item's listing; start a new pod")
 	}
-	return os.Open(set.config.ListingPath)
+	return os.Open(set.listingPath)
 }
 
 // Has reports whether a page is cached. That does not count as a use.
@@ -110,7 +106,7 @@ func (h Handle) Open(number int64) *File {
 	if p == nil {
 		return nil
 	}
-	p.lastUse.Store(p.set.config.Now().UnixNano())
+	p.lastUse.Store(p.set.pool.Now().UnixNano())
 	fd, err := p.open()
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.EIO) || errors.Is(err, unix.EUCLEAN) {
 		p.drop(err) // Other errors, such as too many open files, say nothing about the page.
@@ -138,13 +134,18 @@ func (h Handle) Put(number int64, data []byte) bool {
 	}
 	p := &page{
 		set: set, number: number, length: int64(len(data)),
-		written: set.config.Now().UnixNano(), checksum: checksumOf(number, data),
+		written: set.pool.Now().UnixNano(), checksum: xxh3.HashSeed(data, uint64(number)),
 	}
-	done := set.config.Admit(p.size(), func() bool { return set.add(p) })
+	done := set.pool.Admit(p.size(), func() bool { return h.set() == set && set.add(p) })
 	if done == nil {
 		return h.Has(number)
 	}
-	file, err := p.write(data)
+	set.pool.unwritten.Add(p.length)
+	file, err := os.OpenFile(p.path(), os.O_WRONLY|os.O_CREATE|os.O_EXCL|unix.O_NONBLOCK, 0o600)
+	if err == nil {
+		_, err = file.Write(data)
+	}
+	set.pool.unwritten.Add(-p.length)
 	if err != nil || !p.listed() {
 		defer done()
 		_ = file.Close()
@@ -153,18 +154,9 @@ func (h Handle) Put(number int64, data []byte) bool {
 		return false
 	}
 	set.fetched.Add(p.length)
-	set.changed.Store(true)
-	if h.index.flushing.Add(1) > maxFlushing {
-		defer done()
-		h.index.flushing.Add(-1)
-		_ = file.Close() // The first read checks the page.
-		p.state.Store(unchecked)
-		return true
-	}
 	p.state.Store(flushing)
 	go func() {
 		defer done()
-		defer h.index.flushing.Add(-1)
 		p.flush(file)
 	}()
 	return true
@@ -195,10 +187,8 @@ func (h Handle) Verify(ctx context.Context, read func(path string) ([]byte, erro
 	return dropped, nil
 }
 
-func checksumOf(number int64, data []byte) uint64 { return xxh3.HashSeed(data, uint64(number)) }
-
 func (p *page) check(data []byte) error {
-	if int64(len(data)) != p.length || checksumOf(p.number, data) != p.checksum {
+	if int64(len(data)) != p.length || xxh3.HashSeed(data, uint64(p.number)) != p.checksum {
 		return errors.New("it does not match its checksum")
 	}
 	return nil
@@ -227,28 +217,21 @@ func (p *page) readChecked(fd int) ([]byte, error) {
 	return data, err
 }
 
-func (p *page) write(data []byte) (*os.File, error) {
-	p.set.unwritten.Add(p.length)
-	defer p.set.unwritten.Add(-p.length)
-	file, err := os.OpenFile(p.path(), os.O_WRONLY|os.O_CREATE|os.O_EXCL|unix.O_NONBLOCK, 0o600)
-	if err == nil {
-		_, err = file.Write(data)
-	}
-	return file, err
-}
-
 // flush makes a new page trusted. Its file has been open since before the write, so it reports any failure.
 func (p *page) flush(file *os.File) {
 	var err error
-	next := int64(unchecked)
-	select {
-	case p.set.writeBacks <- struct{}{}:
-		if p.listed() {
-			next, err = trusted, writeBack(int(file.Fd()))
+	next, pool := int64(unchecked), p.set.pool
+	if pool.flushing.Add(1) <= maxFlushing {
+		select {
+		case p.set.writeBacks <- struct{}{}:
+			if p.listed() {
+				next, err = trusted, writeBack(int(file.Fd()))
+			}
+			<-p.set.writeBacks
+		case <-pool.Closed:
 		}
-		<-p.set.writeBacks
-	case <-p.set.config.Closed:
 	}
+	pool.flushing.Add(-1)
 	if err := errors.Join(err, file.Close()); err != nil {
 		p.drop(err)
 		return

@@ -2,15 +2,14 @@ package room
 
 import (
 	"cmp"
+	"slices"
 	"time"
 )
-
-// This file is the whole eviction order. A new rule is a Rank, its row in evictedFor, and its case in Use.Rank.
 
 // Rank is a class of things that can be evicted. Lower ranks go first, and within a rank the least recently used.
 type Rank int
 
-// The ranks, in the order of eviction.
+// The ranks, in the order of eviction. A new rule is a new rank, which the store gives out in entry.rankLocked.
 const (
 	// Packed is the archives that an entry was unpacked from. They stay only for peers.
 	Packed Rank = iota
@@ -26,55 +25,25 @@ const (
 	Prefetched
 )
 
-// Purpose says what room is needed for. Of two downloads, the one with the greater Purpose matters more.
-type Purpose uint8
+// Purpose says what room is needed for.
+type Purpose int
 
 // The purposes.
 const (
 	// ForOptional is what the cache can do without: a page, or archives that are kept for peers.
-	ForOptional Purpose = 1 << iota
-	// ForMargin restores the margin above minFree after other programs have written into it.
-	ForMargin
+	ForOptional Purpose = iota
+	// forMargin restores the margin above minFree after other programs have written into it.
+	forMargin
 	ForPrefetch
 	// ForRetry is a download that goes on after its pod was deleted.
 	ForRetry
 	// ForPod is a download that a pod waits for. It also restores minFree itself.
 	ForPod
-
-	forAnything = ForOptional | ForMargin | ForPrefetch | ForRetry | ForPod
 )
 
-// evictedFor has the purposes that may evict each rank.
-var evictedFor = [...]Purpose{
-	Packed:            forAnything,
-	Partial:           forAnything,
-	Unused:            forAnything,
-	LinkedFrom:        ForPrefetch | ForRetry | ForPod,
-	AwaitingRetry:     ForPod,
-	PrefetchedPartial: ForMargin | ForPod,
-	Prefetched:        ForMargin | ForPod,
-}
-
-// Use describes a directory that no pod uses or waits for. Each field is explained at the Rank of its name.
-type Use struct{ Packed, Partial, LinkedFrom, AwaitingRetry, Prefetched bool }
-
-// Rank returns the directory's class.
-func (u Use) Rank() Rank {
-	switch {
-	case u.Packed:
-		return Packed
-	case u.Prefetched && u.Partial:
-		return PrefetchedPartial
-	case u.Prefetched:
-		return Prefetched
-	case u.AwaitingRetry:
-		return AwaitingRetry
-	case u.Partial:
-		return Partial
-	case u.LinkedFrom:
-		return LinkedFrom
-	}
-	return Unused
+// lastRank is how far down the order each purpose may evict.
+var lastRank = [...]Rank{
+	ForOptional: Unused, forMargin: Prefetched, ForPrefetch: LinkedFrom, ForRetry: LinkedFrom, ForPod: Prefetched,
 }
 
 // Candidate is something that could be evicted.
@@ -84,10 +53,7 @@ type Candidate struct {
 	Rank    Rank
 	LastUse time.Time
 	Size    Space
-	// Lineage is shared by the versions of one directory.
-	Lineage string
 
-	// disk is an index into Snapshot.Disks.
 	disk int
 }
 
@@ -96,4 +62,70 @@ func Compare(a, b Candidate) int {
 	return cmp.Or(cmp.Compare(a.Rank, b.Rank), a.LastUse.Compare(b.LastUse))
 }
 
-func (c Candidate) evictableFor(purpose Purpose) bool { return evictedFor[c.Rank]&purpose != 0 }
+// candidates merges the front of every queue, as far as its disk needs it to have what is wanted.
+func (b budget) candidates(purpose Purpose, wanted Space) (merged []Candidate) {
+	for disk, d := range b.disks {
+		for _, queue := range d.Queues {
+			obtainable := b.on(disk)
+			if obtainable.Covers(wanted) {
+				break
+			}
+			for c := range queue {
+				if c.Rank > lastRank[purpose] {
+					break
+				}
+				// The margin is not worth what a download needs, or what a pod is about to ask for.
+				if purpose == forMargin && (c.Rank == LinkedFrom || c.Rank == AwaitingRetry) {
+					continue
+				}
+				c.disk = disk
+				merged, obtainable = append(merged, c), obtainable.Plus(c.Size)
+				if obtainable.Covers(wanted) {
+					break
+				}
+			}
+		}
+	}
+	slices.SortStableFunc(merged, Compare)
+	return merged
+}
+
+// evictWhile takes candidates in order for as long as their disk is short, and adds their room to the budget.
+func (b budget) evictWhile(candidates []Candidate, short func(disk int) bool) (victims, rest []Candidate) {
+	for _, c := range candidates {
+		if short(c.disk) {
+			victims = append(victims, c)
+			b.add(c.disk, c.Size)
+		} else {
+			rest = append(rest, c)
+		}
+	}
+	return victims, rest
+}
+
+// Surplus returns what must go because other programs have written into minFree or its margin, or a capacity was
+// lowered. It ignores Unwritten, since running downloads have made their own room.
+func (s Snapshot) Surplus() (victims []Candidate) {
+	for _, purpose := range []Purpose{ForPod, forMargin} {
+		free := s.budget(purpose, nil)
+		for i, d := range s {
+			free.filesystem[i] = d.Headroom(purpose)
+		}
+		overdrawn := func(disk int) bool { return !free.on(disk).Covers(Space{}) }
+		victims, _ = free.evictWhile(free.candidates(purpose, Space{}), overdrawn)
+		if len(victims) > 0 {
+			break
+		}
+	}
+	return victims
+}
+
+// NextVictim returns the first candidate on a disk's filesystem, if it has any.
+func (s Snapshot) NextVictim(disk int) []Candidate {
+	for _, c := range s.budget(ForPod, nil).candidates(ForPod, Space{Unlimited, Unlimited}) {
+		if s[c.disk].Device == s[disk].Device {
+			return []Candidate{c}
+		}
+	}
+	return nil
+}

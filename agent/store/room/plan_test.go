@@ -1,6 +1,7 @@
 package room
 
 import (
+	"errors"
 	"fmt"
 	"iter"
 	"math/rand/v2"
@@ -43,15 +44,12 @@ func ids(victims []Candidate) (names []string) {
 
 func TestEvictionOrderAndWhoMayEvictWhat(t *testing.T) {
 	order := []string{"packed", "partial", "older", "newer", "linked", "retry", "half prefetched", "prefetched"}
-	uses := []Use{
-		{Packed: true, Prefetched: true}, {Partial: true}, {}, {}, {LinkedFrom: true},
-		{AwaitingRetry: true, Partial: true}, {Prefetched: true, Partial: true}, {Prefetched: true, AwaitingRetry: true},
-	}
+	ranks := []Rank{Packed, Partial, Unused, Unused, LinkedFrom, AwaitingRetry, PrefetchedPartial, Prefetched}
 	var all []Candidate
 	for i, lastUse := range []int64{9, 8, 6, 7, 5, 4, 3, 2} {
-		all = append(all, candidate(order[i], uses[i].Rank(), lastUse, 10))
+		all = append(all, candidate(order[i], ranks[i], lastUse, 10))
 	}
-	full := Snapshot{Disks: []Disk{diskOf("a", 80, all...)}}
+	full := Snapshot{diskOf("a", 80, all...)}
 	for purpose, reach := range map[Purpose]int64{ForOptional: 4, ForPrefetch: 5, ForRetry: 5, ForPod: 8} {
 		for count := int64(1); count <= reach; count++ {
 			plan := full.Plan(requests(10*count), purpose)
@@ -63,8 +61,6 @@ func TestEvictionOrderAndWhoMayEvictWhat(t *testing.T) {
 }
 
 func TestPlacement(t *testing.T) {
-	previous := candidate("previous", Unused, 1, 40)
-	previous.Lineage = "model"
 	for name, c := range map[string]struct {
 		disks       []Disk
 		requests    []Request
@@ -81,37 +77,45 @@ func TestPlacement(t *testing.T) {
 		},
 		"beside its staging": {
 			disks:    []Disk{diskOf("a", 5), diskOf("b", 60)},
-			requests: []Request{{Size: Space{Bytes: 20}, Staged: Space{Bytes: 15}, StagedOn: "a"}}, on: []string{"a"},
+			requests: []Request{{Size: Space{Bytes: 20}, Staged: Space{Bytes: 15}, Affinity: Prefers}}, on: []string{"a"},
 		},
 		"not where it ran out": {
 			disks:    []Disk{diskOf("a", 60), diskOf("b", 20)},
-			requests: []Request{{Size: Space{Bytes: 20}, Avoid: "a"}}, on: []string{"b"},
+			requests: []Request{{Size: Space{Bytes: 20}, Affinity: Avoids}}, on: []string{"b"},
 		},
 		"fixed to a full disk": {
 			disks:    []Disk{diskOf("a", 5), diskOf("b", 60)},
-			requests: []Request{{Size: Space{Bytes: 20}, StagedOn: "a", Fixed: true}},
+			requests: []Request{{Size: Space{Bytes: 20}, Affinity: Requires}},
 		},
-		"beside an earlier version, which stays": {
-			disks:    []Disk{diskOf("a", 80, previous, candidate("other", Unused, 2, 40)), diskOf("b", 100)},
-			requests: []Request{{Size: Space{Bytes: 40}, Lineage: "model", LineageOn: []string{"a"}}},
+		"on its preferred disk, though that evicts": {
+			disks:    []Disk{diskOf("a", 40, candidate("other", Unused, 2, 40)), diskOf("b", 100)},
+			requests: []Request{{Size: Space{Bytes: 40}, Affinity: Prefers}},
 			on:       []string{"a"}, victims: []string{"other"},
+		},
+		"not on an offline disk": {
+			disks:    []Disk{{Name: "a", Offline: errors.New("missing")}, diskOf("b", 40)},
+			requests: []Request{{Size: Space{Bytes: 1}, Affinity: Prefers, Listing: true}}, on: []string{"b"},
 		},
 		"elsewhere rather than evict a prefetch": {
 			disks:    []Disk{diskOf("a", 40, candidate("prefetched", Prefetched, 1, 40)), diskOf("b", 40)},
-			requests: []Request{{Size: Space{Bytes: 40}, LineageOn: []string{"a"}}}, on: []string{"b"},
+			requests: []Request{{Size: Space{Bytes: 40}, Affinity: Prefers}}, on: []string{"b"},
 		},
 	} {
-		plan := Snapshot{Disks: c.disks}.Plan(c.requests, ForPod)
-		assert.Equal(t, c.on, plan.Disks, name)
+		plan := Snapshot(c.disks).Plan(c.requests, ForPod)
+		var on []string
+		for _, disk := range plan.Disks {
+			on = append(on, c.disks[disk].Name)
+		}
+		assert.Equal(t, c.on, on, name)
 		assert.Equal(t, c.victims, ids(plan.Victims), name)
 	}
 }
 
 // shared returns two disks on one filesystem of 10,000 bytes with a minFree of 1,600.
 func shared(free int64, candidates ...Candidate) Snapshot {
-	s := Snapshot{Disks: []Disk{diskOf("a", 9000), diskOf("b", 9000, candidates...)}}
-	for i := range s.Disks {
-		d := &s.Disks[i]
+	s := Snapshot{diskOf("a", 9000), diskOf("b", 9000, candidates...)}
+	for i := range s {
+		d := &s[i]
 		d.Device, d.Size, d.Free, d.MinFree = 1, Space{10_000, 1000}, Space{free, 1000}, 1600
 	}
 	return s
@@ -119,18 +123,18 @@ func shared(free int64, candidates ...Candidate) Snapshot {
 
 func TestLimitsOfAFilesystem(t *testing.T) {
 	s := shared(3000)
-	s.Disks[0].Unwritten.Bytes, s.Disks[1].Unwritten.Bytes = 100, 300
-	assert.Equal(t, Space{1000, 900}, s.Available("a", ForPod))
-	assert.Equal(t, Space{800, 888}, s.Available("b", ForPrefetch))
+	s[0].Unwritten.Bytes, s[1].Unwritten.Bytes = 100, 300
+	assert.Equal(t, Space{1000, 900}, s.Unreserved(0, ForPod))
+	assert.Equal(t, Space{800, 888}, s.Unreserved(1, ForPrefetch))
 	assert.Equal(t, NoRoom, s.Plan(requests(600, 600), ForPod).Cost)
 	assert.Equal(t, NoRoom, s.Plan([]Request{{Size: Space{Inodes: 901}}}, ForPod).Cost)
 	assert.ErrorContains(t, s.Shortage([]Request{{Size: Space{Inodes: 901}}}, ForPod), "of which 100 must stay free")
-	assert.NoError(t, s.NeverFits(requests(8400), ForPod))
-	assert.ErrorContains(t, s.NeverFits(requests(8401), ForPod), "can never fit")
 
 	listing := Request{Size: Space{Bytes: 60}, Listing: true}
 	assert.Equal(t, Free, shared(1600).Plan([]Request{listing}, ForPod).Cost)
-	assert.Equal(t, NoRoom, shared(1600).Plan([]Request{listing, listing}, ForPod).Cost)
+	s = shared(1600)
+	s[1].Listings.Bytes = 60
+	assert.Equal(t, NoRoom, s.Plan([]Request{listing}, ForPod).Cost)
 }
 
 func TestSurplus(t *testing.T) {
@@ -151,8 +155,17 @@ func TestAQueueIsReadOnlyAsFarAsNeeded(t *testing.T) {
 			read++
 		}
 	}}
-	assert.Len(t, Snapshot{Disks: []Disk{d}}.Plan(requests(5), ForPod).Victims, 5)
+	assert.Len(t, Snapshot{d}.Plan(requests(5), ForPod).Victims, 5)
 	assert.LessOrEqual(t, read, int64(5))
+
+	read = 0
+	d.Queues[0] = func(yield func(Candidate) bool) {
+		for read < 1000 && yield(candidate("", Prefetched, read, 1)) {
+			read++
+		}
+	}
+	assert.Equal(t, NoRoom, Snapshot{d}.Plan(requests(5), ForOptional).Cost)
+	assert.Zero(t, read, "a page looks at nothing that it may not evict")
 }
 
 // A plan keeps every capacity and needs its last victim, and one request is refused only if no disk could take it.
@@ -164,22 +177,22 @@ func TestRandomPlans(t *testing.T) {
 		for _, name := range []string{"a", "b", "c"} {
 			var candidates []Candidate
 			for range random.IntN(6) {
-				rank := Rank(random.IntN(len(evictedFor)))
+				rank := Rank(random.IntN(int(Prefetched) + 1))
 				candidates = append(candidates, candidate(name, rank, random.Int64N(100), 1+random.Int64N(30)))
 			}
 			d := diskOf(name, 0, candidates...)
 			d.Capacity = d.Used + random.Int64N(20)
-			s.Disks, largest = append(s.Disks, d), max(largest, d.Capacity)
+			s, largest = append(s, d), max(largest, d.Capacity)
 		}
 		asked := requests(1+random.Int64N(60), 1+random.Int64N(30), 1+random.Int64N(30))[:1+random.IntN(3)]
 		plan := s.Plan(asked, ForPod)
 		if len(asked) == 1 {
 			require.Equal(t, asked[0].Size.Bytes > largest, plan.Cost == NoRoom)
 		}
-		for _, d := range s.Disks {
+		for _, d := range s {
 			left, last := d.Capacity-d.Used, int64(0)
-			for i, name := range plan.Disks {
-				if name == d.Name {
+			for i, disk := range plan.Disks {
+				if s[disk].Name == d.Name {
 					left -= asked[i].Size.Bytes
 				}
 			}

@@ -5,15 +5,20 @@
 package room
 
 import (
+	"fmt"
 	"iter"
-	"slices"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/jobcache/jobcache/internal/fault"
 )
 
 const (
 	// Unlimited is more bytes or inodes than any disk has, and small enough that sums do not overflow.
 	Unlimited = 1 << 55
-	// SpareInodes stay free even if minFree is 0.
-	SpareInodes = 16
+	// spareInodes stay free even if minFree is 0.
+	spareInodes = 16
 	// Unless minFree is 0, one inode in inodeShare stays free. kubelet evicts pods below one in 20.
 	inodeShare = 10
 	// The margin above minFree is this fraction of it: an eighth.
@@ -41,25 +46,21 @@ func (a Space) minus(b Space) Space     { return Space{a.Bytes - b.Bytes, a.Inod
 func (a Space) dividedBy(n int64) Space { return Space{a.Bytes / n, a.Inodes / n} }
 
 // Snapshot is the state of a node's disks at one moment.
-type Snapshot struct {
-	Disks []Disk
-	// Offline has a sentence about each disk that cannot be used now.
-	Offline []string
-}
+type Snapshot []Disk
 
-// Disk is one usable cache disk.
+// Disk is one cache disk.
 type Disk struct {
 	Name string
+	// Offline is why the disk cannot be used now. Its figures are then zero, so nothing fits on it.
+	Offline error
 	// Capacity is the most bytes that the cache may have on the disk. Used includes reservations.
 	Capacity, Used int64
 	// Device is the same for disks that share a filesystem. Size, Free and MinFree are that filesystem's.
 	Device     uint64
 	Size, Free Space
 	MinFree    int64
-	// Unwritten is reserved, but still counted in Free.
-	Unwritten Space
-	// Listings is what on-demand entries take, without their pages.
-	Listings Space
+	// Unwritten is reserved, but still counted in Free. Listings is what on-demand entries take, without their pages.
+	Unwritten, Listings Space
 	// Queues each yield candidates in the order of Compare. They are read only as far as needed, so that a plan
 	// takes no longer in a large cache.
 	Queues []iter.Seq[Candidate]
@@ -68,9 +69,9 @@ type Disk struct {
 // Floor returns what must stay free on the disk's filesystem.
 func (d Disk) Floor(purpose Purpose) Space {
 	if d.MinFree == 0 {
-		return Space{Inodes: SpareInodes}
+		return Space{Inodes: spareInodes}
 	}
-	floor := Space{d.MinFree, max((d.Size.Inodes+inodeShare-1)/inodeShare, SpareInodes)}
+	floor := Space{d.MinFree, max((d.Size.Inodes+inodeShare-1)/inodeShare, spareInodes)}
 	if purpose < ForRetry { // What these wrote into the margin would be evicted again at once.
 		return floor.Plus(floor.dividedBy(marginShare))
 	}
@@ -80,98 +81,80 @@ func (d Disk) Floor(purpose Purpose) Space {
 // Headroom returns what the filesystem has free above the floor now. It is negative below the floor.
 func (d Disk) Headroom(purpose Purpose) Space { return d.Free.minus(d.Floor(purpose)) }
 
-// budget is what may still be reserved under each limit. A negative figure is an overdraft.
-type budget struct {
-	disks []Disk
-	// capacity is by the disk's index, and filesystem by its Device.
-	capacity   []int64
-	filesystem map[uint64]Space
-}
-
-func (s Snapshot) emptyBudget() budget {
-	return budget{s.Disks, make([]int64, len(s.Disks)), map[uint64]Space{}}
-}
-
-func (s Snapshot) budget(purpose Purpose) budget {
-	b := s.emptyBudget()
-	for i, d := range s.Disks {
-		b.capacity[i], b.filesystem[d.Device] = d.Capacity-d.Used, d.Headroom(purpose)
+// Unreserved returns the headroom of a disk's filesystem once all that is reserved on it has been written.
+func (s Snapshot) Unreserved(disk int, purpose Purpose) Space {
+	left := s[disk].Headroom(purpose)
+	for _, d := range s {
+		if d.Device == s[disk].Device {
+			left = left.minus(d.Unwritten)
+		}
 	}
-	for _, d := range s.Disks {
-		b.filesystem[d.Device] = b.filesystem[d.Device].minus(d.Unwritten)
+	return left
+}
+
+// budget is what may still be reserved under each limit, by the disk's index. A negative figure is an overdraft.
+type budget struct {
+	disks      Snapshot
+	capacity   []int64
+	filesystem []Space
+}
+
+// budget returns the room that there would be after some evictions.
+func (s Snapshot) budget(purpose Purpose, evicted []Candidate) budget {
+	b := budget{s, make([]int64, len(s)), make([]Space, len(s))}
+	for i, d := range s {
+		b.capacity[i], b.filesystem[i] = d.Capacity-d.Used, s.Unreserved(i, purpose)
+	}
+	for _, c := range evicted {
+		b.add(c.disk, c.Size)
 	}
 	return b
 }
 
-// Available returns what a disk can give without evicting anything.
-func (s Snapshot) Available(disk string, purpose Purpose) Space {
-	return s.budget(purpose).on(s.index(disk))
-}
-
-func (s Snapshot) index(disk string) int {
-	return slices.IndexFunc(s.Disks, func(d Disk) bool { return d.Name == disk })
-}
-
-func (b budget) onFilesystem(disk int) Space { return b.filesystem[b.disks[disk].Device] }
-
 // on returns what is left on a disk under all limits.
 func (b budget) on(disk int) Space {
-	left := b.onFilesystem(disk)
-	return Space{min(left.Bytes, b.capacity[disk]), left.Inodes}
+	return Space{min(b.filesystem[disk].Bytes, b.capacity[disk]), b.filesystem[disk].Inodes}
 }
 
 func (b budget) add(disk int, size Space) {
 	b.capacity[disk] += size.Bytes
-	b.filesystem[b.disks[disk].Device] = b.onFilesystem(disk).Plus(size)
-}
-
-// shortfall returns enough room for any one disk to cover its overdraft and take all that is wanted.
-func (b budget) shortfall(wanted Space) (most Space) {
-	for disk := range b.disks {
-		most = most.AtLeast(wanted.minus(b.on(disk)))
-	}
-	return most
-}
-
-// evictWhile takes candidates in order for as long as their disk is short, and adds their room to the budget.
-func (b budget) evictWhile(candidates []Candidate, short func(disk int) bool) (victims, rest []Candidate) {
-	for _, c := range candidates {
-		if short(c.disk) {
-			victims = append(victims, c)
-			b.add(c.disk, c.Size)
-		} else {
-			rest = append(rest, c)
+	for i, d := range b.disks {
+		if d.Device == b.disks[disk].Device {
+			b.filesystem[i] = b.filesystem[i].Plus(size)
 		}
 	}
-	return victims, rest
 }
 
-// candidates merges the front of every queue, as far as each is needed to free enough, in the order of eviction.
-// Earlier versions of what is requested go later, because the download will link to their files.
-func (s Snapshot) candidates(purpose Purpose, enough Space, requests []Request) (merged []Candidate) {
-	for disk, d := range s.Disks {
-		for _, queue := range d.Queues {
-			var found Space
-			for c := range queue {
-				related := func(r Request) bool { return r.Lineage != "" && r.Lineage == c.Lineage }
-				postponed := c.Rank == Unused && slices.ContainsFunc(requests, related)
-				if postponed {
-					c.Rank = LinkedFrom
-				}
-				if !c.evictableFor(purpose) {
-					continue
-				}
-				c.disk = disk
-				merged = append(merged, c)
-				if !postponed {
-					found = found.Plus(c.Size)
-				}
-				if found.Covers(enough) {
-					break
-				}
-			}
+// BytesText formats a size for a message.
+func BytesText(bytes int64) string { return humanize.IBytes(uint64(max(bytes, 0))) }
+
+// Shortage returns NoSpace, with figures from which a reader can work out that the requests do not fit.
+func (s Snapshot) Shortage(requests []Request, purpose Purpose) error {
+	var need Space
+	obtainable := s.budget(purpose, s.budget(purpose, nil).candidates(purpose, Space{Unlimited, Unlimited}))
+	for _, r := range requests {
+		need = need.Plus(r.Size)
+		obtainable.add(r.Disk, r.Staged)
+	}
+	parts := make([]string, len(s))
+	for i, d := range s {
+		floor := d.Floor(purpose)
+		free := obtainable.filesystem[i].Plus(floor)
+		parts[i] = fmt.Sprintf("%s has %s in use of a capacity of %s, and its filesystem %s free with a minFree of %s",
+			d.Name, BytesText(d.Capacity-obtainable.capacity[i]), BytesText(d.Capacity),
+			BytesText(free.Bytes), BytesText(floor.Bytes))
+		if purpose == ForPrefetch && floor.Bytes > 0 {
+			parts[i] += " for a prefetch"
+		}
+		if d.Offline != nil {
+			parts[i] = fmt.Sprintf("%s is left out: %v", d.Name, d.Offline)
+		} else if obtainable.filesystem[i].Inodes < need.Inodes {
+			parts[i] += fmt.Sprintf(", and %d inodes free of which %d must stay free, while %d are needed",
+				max(free.Inodes, 0), floor.Inodes, need.Inodes)
 		}
 	}
-	slices.SortStableFunc(merged, Compare)
-	return merged
+	return fault.New(fault.NoSpace, "no room for %s in this node's cache (%s), "+
+		"counting unused entries as free and running downloads as complete: "+
+		"wait for other jobs to end, add to cache.disks, or lower cache.minFree",
+		BytesText(need.Bytes), strings.Join(parts, "; "))
 }

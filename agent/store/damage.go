@@ -22,6 +22,15 @@ func (s *Store) Quarantine(files Files, cause error) {
 	}
 }
 
+// DropPacked deletes the packed archives of a copy, which stays in service.
+func (s *Store) DropPacked(files Files) {
+	s.entries.with(files.Entry.Key, func(e *entry) {
+		if e.packed != nil && e.packed.disk.path(packedDir, e.packed.name) == files.PackedDir {
+			e.packed.discardLocked()
+		}
+	})
+}
+
 // Withhold keeps a copy from new volumes, peers and newer versions while it is repaired in place. Granted holds keep
 // it. Until release is called, the entry shows as Failed with cause, and a restart takes the copy for damaged.
 // Flush the repair before release. If the repair fails, call Quarantine.

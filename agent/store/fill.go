@@ -27,6 +27,8 @@ type Result struct {
 	Digest string
 	// ManifestDigest is that of ManifestFile, if the fill has written one into its MetaDir.
 	ManifestDigest string
+	// Unverified means that the bytes were not compared with the entry's digest, so other items must not find them by it.
+	Unverified bool
 }
 
 type phase int
@@ -176,6 +178,9 @@ func (f *fill) footprintOf(result Result, found tree, start time.Time) footprint
 		FromPeers: 2*f.fromPeers.Load() > f.fetched.Load(),
 	}
 	p.setTree(found)
+	if result.Unverified {
+		p.Entry.DigestKey = ""
+	}
 	if p.Size < 0 {
 		p.Size = found.fileBytes
 	}

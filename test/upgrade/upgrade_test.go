@@ -14,21 +14,27 @@ import (
 	"github.com/stretchr/testify/require"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/test/need"
 	"github.com/jobcache/jobcache/test/sandbox"
 )
 
+// fetchedBytes counts what an agent takes from any source or peer.
+const fetchedBytes = "jobcache_read_external_bytes_total"
+
 // cluster is the sandbox, with one tenant's namespace.
 type cluster struct {
 	*sandbox.Cluster
 	t  *testing.T
 	ns string
+	// fetchedHalfway has the bytes that an agent's pod had to fetch while the nodes had different agents.
+	fetchedHalfway map[types.UID]float64
 }
 
 func TestUpgradeFromTheLastRelease(t *testing.T) {
-	c := &cluster{Cluster: sandbox.Connect(t, v1alpha1.AddToScheme), t: t}
+	c := &cluster{Cluster: sandbox.Connect(t, v1alpha1.AddToScheme), t: t, fetchedHalfway: map[types.UID]float64{}}
 	released := c.installRelease()
 	c.ns = c.Namespace(t)
 	sources := startSources(c)
@@ -43,6 +49,7 @@ func TestUpgradeFromTheLastRelease(t *testing.T) {
 	for _, job := range jobs {
 		job.start()
 	}
+	half := sources.prepareHalfway()
 	for _, job := range jobs {
 		c.expectContents(c.waitPods(job.name, 1), pinned)
 	}
@@ -54,21 +61,29 @@ func TestUpgradeFromTheLastRelease(t *testing.T) {
 			c.waitPods(job.name, 0)
 		}
 	}
+	half.rot()
 	changing.change()
 	sources.resetCounts()
 
 	// With --reuse-values the templates see the release's values.yaml, which lacks every value added since.
-	c.upgrade("--reuse-values")
+	half.upgrade("--reuse-values")
+	half.expectManifestsAndRot()
+	half.expectOriginInPlaceOfPeers()
 	for _, job := range jobs {
 		job.addPod()
 	}
+	early := c.runNewJob("early", steady, oldNode) // It may have to wait for the new agent.
+	half.finish()
+	c.expectContents(early, steady.contents())
+	c.waitForManifests(oldNode)
 	for _, job := range jobs {
 		c.expectContents(c.waitPods(job.name, job.podsAfterUpgrade()), pinned)
 	}
 	c.expectContents(c.runNewJob("first", steady, "n2"), steady.contents())
 	c.expectNoFetch(sources)
 
-	c.upgrade("--reset-then-reuse-values")
+	c.helmUpgrade("--reset-then-reuse-values")
+	c.waitUpgraded("")
 	c.expectContents(c.runNewJob("second", steady, "n2"), steady.contents())
 	c.expectNoFetch(sources)
 
@@ -76,6 +91,7 @@ func TestUpgradeFromTheLastRelease(t *testing.T) {
 	cold := sandbox.Pod(c.ns, "cold", printContents(eagerOnly), sandbox.Use(changing.object.Name), sandbox.At("n2"), labelledJob)
 	c.Create(t, cold)
 	c.expectContents([]*corev1.Pod{cold}, withoutOnDemand(pinned))
+	assert.Positive(t, c.Metrics(t, c.Agent(t, "n2")).Sum(fetchedBytes, `from="peer"`))
 	c.expectContents(c.runNewJob("third", changing, "n1"), changing.contents())
 
 	for _, reader := range readers {
@@ -107,10 +123,13 @@ func (c *cluster) installRelease() string {
 	return released
 }
 
-// upgrade returns once every pod of jobcache runs this checkout's image.
-func (c *cluster) upgrade(valuesFlag string) {
+func (c *cluster) helmUpgrade(valuesFlag string) {
 	c.Helm(c.t, "upgrade", sandbox.Release, sandbox.RepositoryPath("charts/jobcache"), "--namespace", sandbox.Release,
 		valuesFlag, "--set", "image.tag=dev")
+}
+
+// waitUpgraded waits until jobcache is ready, and each of its pods but one runs this checkout's image.
+func (c *cluster) waitUpgraded(except string) {
 	c.WaitReady(c.t)
 	sandbox.Eventually(c.t, "the release's pods to go", func(ctx context.Context) error {
 		pods, err := c.Clientset.CoreV1().Pods(sandbox.Release).List(ctx, metav1.ListOptions{})
@@ -118,7 +137,7 @@ func (c *cluster) upgrade(valuesFlag string) {
 			return err
 		}
 		for _, pod := range pods.Items {
-			if image := pod.Spec.Containers[0].Image; image != "jobcache:dev" {
+			if image := pod.Spec.Containers[0].Image; image != "jobcache:dev" && pod.Name != except {
 				return fmt.Errorf("%s runs %s", pod.Name, image)
 			}
 		}
@@ -126,12 +145,13 @@ func (c *cluster) upgrade(valuesFlag string) {
 	})
 }
 
-// expectNoFetch asks both the agents, which count what they take from any source or peer, and the HTTP origins.
+// expectNoFetch asks both the agents and the HTTP origins.
 func (c *cluster) expectNoFetch(sources *sources) {
 	c.t.Helper()
 	for _, node := range []string{"n1", "n2"} {
-		metrics := c.Metrics(c.t, c.Agent(c.t, node))
-		assert.Zero(c.t, metrics.Sum("jobcache_read_external_bytes_total"), "bytes that the agent on %s fetched", node)
+		agent := c.Agent(c.t, node)
+		fetched := c.Metrics(c.t, agent).Sum(fetchedBytes) - c.fetchedHalfway[agent.UID]
+		assert.Zero(c.t, fetched, "bytes that the agent on %s fetched", node)
 	}
 	assert.Positive(c.t, c.Metrics(c.t, c.Agent(c.t, "n2")).Sum("jobcache_read_cache_bytes_total"))
 	assert.Less(c.t, sources.sentBytes(), int64(fileSize), "checks read a few bytes of each file, and never a whole one")

@@ -29,6 +29,12 @@ func compareDuring(during func(round func()), title string, rounds int, sides ..
 			}
 		})
 	}
+	printTimes(title, sides, times)
+}
+
+// printTimes prints the result of a comparison, given each side's times.
+func printTimes(title string, sides []side, times [][]time.Duration) {
+	rounds := len(times[0])
 	fmt.Printf("\n%s (median of %d, least to most)\n", title, rounds)
 	for i, side := range sides {
 		slices.Sort(times[i])

@@ -87,8 +87,8 @@ func (p *pager) ours(name, jobCache, reader string, cold bool) side {
 	}}
 }
 
-func (p *pager) volumeOf(pod *corev1.Pod) string {
-	return strings.TrimSpace(p.OnNode(p.b, node, `echo /var/lib/kubelet/pods/$1/volumes/kubernetes.io~csi/*/mount`, string(pod.UID)))
+func (r *rig) volumeOf(pod *corev1.Pod) string {
+	return strings.TrimSpace(r.OnNode(r.b, node, `echo /var/lib/kubelet/pods/$1/volumes/kubernetes.io~csi/*/mount`, string(pod.UID)))
 }
 
 func (p *pager) rclone(origin, reader string, cold bool) side {

@@ -76,6 +76,10 @@ var faults = []fault{
 		return func() { s.SetLink(s.t, at.node, true) }
 	}},
 	{"disk filled", false, 0, func(s *soak, at target) func() { return s.fillDisk(at.node) }},
+	{"bytes damaged", false, 0, func(s *soak, _ target) func() {
+		s.damager.wantEachKind()
+		return nil
+	}},
 	{"node purged", false, 0, func(s *soak, at target) func() {
 		require.NoError(s.t, s.Client.DeleteAllOf(s.t.Context(), &v1alpha1.CacheEntry{}, client.MatchingFields{"spec.nodeName": at.node}))
 		return nil

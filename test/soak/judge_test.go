@@ -62,18 +62,23 @@ type judge struct {
 	t      *testing.T
 	client client.Reader
 	url    string
+	// heldDamage reports whether a pod held a damaged copy of an item before its agent found the damage.
+	heldDamage func(podItem) bool
 
 	mu   sync.Mutex
 	runs map[string]*run
 	// excusedUntil has the end of the last fault that gave each excuse.
 	excusedUntil map[excuse]time.Time
 	// ofRevision has the first digest that any pod reported.
-	ofRevision               map[itemOfRevision]string
-	right, excusable, labels int
+	ofRevision                        map[itemOfRevision]string
+	right, excusable, damaged, labels int
 }
 
-func startJudge(t *testing.T, c *sandbox.Cluster) *judge {
-	j := &judge{t: t, client: c.Client, runs: map[string]*run{}, excusedUntil: map[excuse]time.Time{}, ofRevision: map[itemOfRevision]string{}}
+func startJudge(t *testing.T, c *sandbox.Cluster, heldDamage func(podItem) bool) *judge {
+	j := &judge{
+		t: t, client: c.Client, heldDamage: heldDamage,
+		runs: map[string]*run{}, excusedUntil: map[excuse]time.Time{}, ofRevision: map[itemOfRevision]string{},
+	}
 	listener, err := net.Listen("tcp", sandbox.Address+":0")
 	require.NoError(t, err)
 	server := &httptest.Server{Listener: listener, Config: &http.Server{Handler: j}}
@@ -157,6 +162,8 @@ func (j *judge) checkItem(r *run, pod, revision string, it *item, digest string)
 	allowed, failing := r.versions(it), j.excused(r.job, mayFailReads)
 	// A service may move on once all of its pods have died. If one has not, its next report differs, and fails.
 	mayMove := r.isService() && !r.rolledBack.Load() && j.excused(r.job, mayKillPods)
+	wrong := digest != unreadable && digest != "" && !slices.Contains(it.since(time.Time{}), digest)
+	damaged := wrong && j.heldDamage(podItem{r.cache.Namespace, pod, it.Name})
 	inRevision := itemOfRevision{r.cache, revision, it}
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -167,7 +174,10 @@ func (j *judge) checkItem(r *run, pod, revision string, it *item, digest string)
 		return ""
 	case digest == unreadable || digest == "":
 		return "it could not be read"
-	case !slices.Contains(it.since(time.Time{}), digest):
+	case damaged:
+		j.damaged++
+		return ""
+	case wrong:
 		return "WRONG BYTES: no version has the digest " + digest
 	case !slices.Contains(allowed, digest):
 		return "the job got a version that had been replaced before it began"
@@ -196,5 +206,6 @@ func (j *judge) podsHeardOf(r *run) int {
 func (j *judge) summary() string {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	return fmt.Sprintf("%d reads of an item and %d labels were right; %d on-demand reads failed with an excuse", j.right, j.labels, j.excusable)
+	return fmt.Sprintf("%d reads of an item and %d labels were right; %d on-demand reads failed with an excuse; %d reads met damage",
+		j.right, j.labels, j.excusable, j.damaged)
 }

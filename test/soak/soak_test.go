@@ -43,6 +43,7 @@ type soak struct {
 	caches  []*cache
 	judge   *judge
 	space   *spaceWatch
+	damager *damager
 	jobs    []*job
 	// plans are those that the next jobs get.
 	plans  []plan
@@ -64,7 +65,8 @@ func TestSoak(t *testing.T) {
 	s := &soak{Cluster: c, t: t, counts: map[string]int{}}
 	s.install()
 	s.sources = startSources(t, c, stream(1))
-	s.judge, s.space = startJudge(t, c), newSpaceWatch(s.nodes)
+	s.damager = startDamager(t, c, s.nodes, stream(5))
+	s.judge, s.space = startJudge(t, c, s.damager.excuses), newSpaceWatch(s.nodes)
 	s.createCaches(stream(2))
 	fresh := s.usage()
 
@@ -77,6 +79,7 @@ func TestSoak(t *testing.T) {
 		return nil
 	})
 	t.Logf("%v; %s", s.counts, s.judge.summary())
+	s.damager.requireAllEnded()
 	require.Positive(t, s.counts["jobs completed"])
 	require.Positive(t, s.counts["pins deleted"])
 	s.requireNoLeak(fresh)
@@ -93,19 +96,23 @@ func (s *soak) install() {
 	// New pods, so that their goroutines are this run's.
 	fresh := sandbox.Values{"podAnnotations": sandbox.Values{"soak": time.Now().String()}}
 	s.Install(s.t, sandbox.Values{"agent": fresh, "controller": fresh, "cache": sandbox.Values{
-		"minFree": "8Mi", "retention": retention.String(), "disks": []sandbox.Values{{"path": disk + "/cache", "capacity": fmt.Sprint(capacity/mib, "Mi")}},
+		"minFree": "8Mi", "retention": retention.String(), "scrubInterval": scrubInterval.String(),
+		"disks": []sandbox.Values{{"path": disk + "/cache", "capacity": fmt.Sprint(capacity/mib, "Mi")}},
 	}})
 	s.installed = time.Now()
 }
 
 // churn starts jobs and faults until the time is up and each kind of job and of fault has had its turn, and then mends all.
+// Damage has had its turn when each kind of it has been found.
 func (s *soak) churn(length time.Duration, forJobs, forFaults *rand.Rand) {
 	started := time.Now()
 	var deck []fault
 	s.plans = shuffledPlans(forJobs)
 	kindsOfJob := len(s.plans)
+	s.damager.wantEachKind() // It takes the longest, so it does not wait for its turn in the deck.
 	for dealt := 0; !s.t.Failed(); time.Sleep(tick) {
-		if time.Since(started) >= length && dealt >= len(faults) && s.counts["jobs"] >= kindsOfJob {
+		damageDone := len(s.damager.neverFound()) == 0 || time.Since(started) > length+patience
+		if time.Since(started) >= length && damageDone && dealt >= len(faults) && s.counts["jobs"] >= kindsOfJob {
 			break
 		}
 		ctx, cancel := context.WithTimeout(s.t.Context(), time.Minute)
@@ -121,5 +128,6 @@ func (s *soak) churn(length time.Duration, forJobs, forFaults *rand.Rand) {
 			deck, dealt = deck[1:], dealt+1
 		}
 	}
+	s.damager.stop()
 	s.mend(time.Now().Add(longestFault))
 }

@@ -10,6 +10,7 @@ import (
 	"os"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 
 	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/internal/content"
@@ -149,4 +150,33 @@ func (t *transfer) reserve(size int64) error {
 	growth := size - t.reserved
 	t.reserved = size
 	return t.Grow(growth)
+}
+
+// preallocate keeps a file contiguous though it is written in many places, and finds a full disk at once.
+func preallocate(file *os.File, size int64) error {
+	if size < blob.PieceSize {
+		return nil
+	}
+	for {
+		switch err := unix.Fallocate(int(file.Fd()), 0, 0, size); {
+		case err == nil, errors.Is(err, unix.EOPNOTSUPP):
+			return nil
+		case !errors.Is(err, unix.EINTR):
+			return &os.PathError{Op: "fallocate", Path: file.Name(), Err: err}
+		}
+	}
+}
+
+// startWriteBack lets the disk work during the download. It is only a hint: the flush reports any failure.
+func startWriteBack(file *os.File, piece int) {
+	_ = unix.SyncFileRange(int(file.Fd()), int64(piece)*blob.PieceSize, blob.PieceSize, unix.SYNC_FILE_RANGE_WRITE)
+}
+
+// trim drops what an earlier try, or a size that was only a hint, left beyond the end.
+func trim(file *os.File, size int64) error {
+	info, err := file.Stat()
+	if err != nil || info.Size() == size {
+		return err
+	}
+	return file.Truncate(size)
 }

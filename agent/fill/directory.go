@@ -3,10 +3,13 @@ package fill
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"io/fs"
 	"iter"
 	"math"
 	"os"
+	"path/filepath"
 	"sync"
 
 	"golang.org/x/sync/errgroup"
@@ -16,7 +19,6 @@ import (
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/source"
-	"github.com/jobcache/jobcache/internal/spill"
 )
 
 const (
@@ -34,8 +36,6 @@ type tree struct {
 	files listing.Blobs
 	// have marks the files that need no fetching.
 	have []bool
-	// byPath indexes the files and their parents. It is built only if there is something to reuse.
-	byPath *spill.Map
 
 	checkPredecessor  sync.Once
 	predecessorIntact bool
@@ -53,31 +53,23 @@ func (l *layout) directory(ctx context.Context, blobs listing.Blobs, earlier str
 	if err := l.room.growInodes(int64(needs.files + needs.parents + needs.workFiles)); err != nil {
 		return err
 	}
-	if err := makeDataDirectory(l.staging.DataPath()); err != nil {
+	// What an earlier try has left is moved aside, so that nothing is in the tree unless it is wanted.
+	data, earlierData := l.staging.DataPath(), filepath.Join(l.staging.ScratchDir(), "earlier")
+	if err := os.RemoveAll(earlierData); err != nil {
 		return err
 	}
-	t := &tree{layout: l, files: withoutLayers(blobs), have: make([]bool, needs.files)}
-	defer t.dropIndex()
-	if t.root, err = os.OpenRoot(l.staging.DataPath()); err != nil {
+	if err := os.Rename(data, earlierData); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	defer t.root.Close()
-
-	if err := t.keepFinished(ctx, earlier); err != nil {
+	root, err := openEmptyDirectory(data)
+	if err != nil {
 		return err
 	}
-	if err := t.prune(ctx, "."); err != nil {
+	defer root.Close()
+	t := &tree{layout: l, root: root, files: withoutLayers(blobs), have: make([]bool, needs.files)}
+	if err := errors.Join(t.reuse(ctx, earlierData, earlier), os.RemoveAll(earlierData)); err != nil {
 		return err
 	}
-	if needs.parents > 0 {
-		if err := t.makeParents(ctx); err != nil {
-			return err
-		}
-	}
-	if err := t.linkUnchanged(ctx); err != nil {
-		return err
-	}
-	t.dropIndex()
 	if err := t.fetchRest(ctx); err != nil {
 		return err
 	}
@@ -151,17 +143,6 @@ func (t *tree) eachFile(ctx context.Context, visit func(index int, file content.
 		index, previous = index+1, file.Path
 	}
 	return nil
-}
-
-func (t *tree) makeParents(ctx context.Context) error {
-	return t.eachFile(ctx, func(_ int, _ content.Blob, newParents iter.Seq[string]) error {
-		for dir := range newParents {
-			if err := makeDirectoryIn(t.root, dir); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
 }
 
 // fetchRest has a few long-lived workers, since growing a new goroutine's stack costs more than a small file does.

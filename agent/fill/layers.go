@@ -13,7 +13,6 @@ import (
 	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 
 	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/agent/manifest"
@@ -131,7 +130,7 @@ func (t *tree) merge(ctx context.Context, from *os.Root, dir string) error {
 		there, err := t.root.Lstat(name)
 		switch {
 		case errors.Is(err, fs.ErrNotExist):
-			return across(from, t.root, name, func(fromDir, toDir int, base string) error { return unix.Renameat(fromDir, base, toDir, base) })
+			return move(from, t.root, name)
 		case err != nil:
 			return err
 		case there.IsDir() && child.IsDir():

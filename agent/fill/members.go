@@ -88,10 +88,7 @@ func (t *tree) linkMembers(ctx context.Context, layer content.Blob, dir string) 
 		return 0, hashes, err
 	}
 	defer from.Close()
-	if err := makeEmptyDirectory(dir); err != nil {
-		return 0, hashes, err
-	}
-	to, err := os.OpenRoot(dir)
+	to, err := openEmptyDirectory(dir)
 	if err != nil {
 		return 0, hashes, err
 	}

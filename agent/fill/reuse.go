@@ -1,9 +1,10 @@
 package fill
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"io/fs"
+	"iter"
 	"os"
 	"path"
 	"path/filepath"
@@ -12,8 +13,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/agent/manifest"
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/listing"
+	"github.com/jobcache/jobcache/internal/spill"
 )
 
 // sameBytes reports whether two blobs of one path are known to be equal.
@@ -27,38 +31,126 @@ func sameBytes(a, b content.Blob) bool {
 	return a.Version != "" && a.Version == b.Version
 }
 
-// reuse calls take with each record in a file whose blob is still wanted. If take puts it in place, it is not fetched.
-func (t *tree) reuse(ctx context.Context, records string, take func(manifest.Record) bool) error {
-	for old := range manifest.ReadRecords(records) {
-		if ctx.Err() != nil {
-			break
+// oldTree is a tree whose files may save downloads: that of an earlier try, or the predecessor.
+type oldTree struct {
+	root *os.Root
+	// records has the blob and then the hashes of each file, by path. They may not fit in memory.
+	records *spill.Map
+}
+
+// openOldTree returns nil if the tree cannot be opened. Then its files are fetched.
+func (t *tree) openOldTree(ctx context.Context, dataPath, recordsPath string) (*oldTree, error) {
+	root, err := os.OpenRoot(dataPath)
+	if err != nil {
+		return nil, nil //nolint:nilerr // The tree only saves work.
+	}
+	old := &oldTree{root: root, records: spill.Unnamed(t.staging.ScratchDir()).NewMap()}
+	for record := range manifest.ReadRecords(recordsPath) {
+		if record.Unpack {
+			continue
 		}
-		wanted, err := t.find(ctx, old.Path)
+		value := listing.AppendBlob(nil, record.Blob)
+		for _, hash := range record.Pieces {
+			value = append(value, hash[:]...)
+		}
+		if err := cmp.Or(old.records.Put(record.Path, value), context.Cause(ctx)); err != nil {
+			old.close()
+			return nil, err
+		}
+	}
+	return old, nil
+}
+
+func (old *oldTree) close() {
+	if old != nil {
+		old.records.Close()
+		_ = old.root.Close() // It was only read.
+	}
+}
+
+// find returns the record of a file, if the old tree had the same bytes at its path.
+func (old *oldTree) find(file content.Blob) (record manifest.Record, same bool) {
+	value, found, _ := old.records.Get(file.Path)
+	if !found {
+		return record, false
+	}
+	record.Blob, value = listing.CutBlob(value)
+	for hash := range slices.Chunk(value, len(blob.Hash{})) {
+		record.Pieces = append(record.Pieces, blob.Hash(hash))
+	}
+	return record, sameBytes(record.Blob, file)
+}
+
+// reuse makes the tree's directories, and puts in place each file that this node has already.
+func (t *tree) reuse(ctx context.Context, earlierData, earlierRecords string) error {
+	earlier, err := t.openOldTree(ctx, earlierData, earlierRecords)
+	if err != nil {
+		return err
+	}
+	defer earlier.close()
+	var predecessor *oldTree
+	dataPath, metaDir, ok := t.staging.Predecessor()
+	if ok {
+		predecessor, err = t.openOldTree(ctx, dataPath, filepath.Join(metaDir, manifest.RecordsFile))
 		if err != nil {
 			return err
 		}
-		if !wanted.isFile || old.Unpack || t.have[wanted.index] || !sameBytes(old.Blob, wanted.blob) || !take(old) {
-			continue
-		}
-		t.have[wanted.index] = true
-		if err := t.record(wanted.blob, old.Hashes()); err != nil {
-			return err
-		}
+		defer predecessor.close()
 	}
-	return context.Cause(ctx)
+	return t.eachFile(ctx, func(index int, file content.Blob, newParents iter.Seq[string]) error {
+		for dir := range newParents {
+			if err := makeDirectoryIn(t.root, dir); err != nil {
+				return err
+			}
+		}
+		record, found := t.linkUnchanged(predecessor, file)
+		if !found {
+			record, found = t.resume(ctx, earlier, file)
+		} else if t.lastCheck.IsZero() {
+			t.lastCheck = manifest.LastCheck(metaDir)
+		}
+		if !found {
+			return nil
+		}
+		t.have[index] = true
+		return t.record(file, record.Hashes())
+	})
 }
 
-// keepFinished keeps the files of an earlier try. They were never flushed, so each is hashed again.
-func (t *tree) keepFinished(ctx context.Context, records string) error {
-	return t.reuse(ctx, records, func(old manifest.Record) bool {
-		info, err := t.root.Lstat(old.Path)
-		if err != nil || !unshared(info) || old.ModTime != 0 && info.ModTime().Unix() != old.ModTime {
-			return false
-		}
-		hashes, err := manifest.Tree{}.Hash(ctx, t.root, old.Path)
-		// A crash, or an earlier release, may have left the file with another mode.
-		return err == nil && slices.Equal(hashes.Pieces, old.Pieces) && t.root.Chmod(old.Path, content.FileMode) == nil
-	})
+// linkUnchanged hard-links a file of the predecessor, which may be nil.
+func (t *tree) linkUnchanged(predecessor *oldTree, file content.Blob) (record manifest.Record, linked bool) {
+	if predecessor == nil {
+		return record, false
+	}
+	record, same := predecessor.find(file)
+	if !same {
+		return record, false
+	}
+	info, err := predecessor.root.Lstat(file.Path)
+	intact := err == nil && info.Mode() == content.FileMode && info.Size() == record.Size
+	return record, intact && link(predecessor.root, t.root, file.Path) == nil
+}
+
+// resume takes over a file of an earlier try, which may be nil, and reports whether the file is finished.
+// A large one that is not is taken over too, since its download can go on from its journal.
+func (t *tree) resume(ctx context.Context, earlier *oldTree, file content.Blob) (record manifest.Record, finished bool) {
+	if earlier == nil {
+		return record, false
+	}
+	info, err := earlier.root.Lstat(file.Path)
+	if err != nil || !unshared(info) {
+		return record, false
+	}
+	record, finished = earlier.find(file)
+	finished = finished && (record.ModTime == 0 || info.ModTime().Unix() == record.ModTime)
+	if finished {
+		// The file was never flushed. A crash, or an earlier release, may also have left it with another mode.
+		hashes, err := manifest.Tree{}.Hash(ctx, earlier.root, file.Path)
+		finished = err == nil && slices.Equal(hashes.Pieces, record.Pieces) &&
+			earlier.root.Chmod(file.Path, content.FileMode) == nil
+	}
+	moved := (finished || file.Size >= journalFrom) && move(earlier.root, t.root, file.Path) == nil
+	return record, finished && moved
 }
 
 // unshared reports whether a file may be written to without harm to the predecessor.
@@ -66,64 +158,18 @@ func unshared(info fs.FileInfo) bool {
 	return info.Mode().IsRegular() && info.Sys().(*syscall.Stat_t).Nlink == 1
 }
 
-// prune removes what an earlier try left in dir, except finished files and large ones that may be resumed.
-func (t *tree) prune(ctx context.Context, dir string) error {
-	return eachChild(ctx, t.root, dir, func(name string, child fs.DirEntry) error {
-		wanted, err := t.find(ctx, name)
-		switch {
-		case err != nil:
-			return err
-		case child.IsDir() && wanted.isDir:
-			return t.prune(ctx, name)
-		case wanted.isFile && t.worthKeeping(wanted):
-			return nil
-		}
-		return t.root.RemoveAll(name)
-	})
-}
-
-func (t *tree) worthKeeping(file listed) bool {
-	if t.have[file.index] {
-		return true
-	}
-	info, err := t.root.Lstat(file.blob.Path)
-	return err == nil && unshared(info) && file.blob.Size >= journalFrom
-}
-
-// linkUnchanged hard-links the predecessor's files. One that cannot be linked is fetched.
-func (t *tree) linkUnchanged(ctx context.Context) error {
-	dataPath, metaDir, ok := t.staging.Predecessor()
-	if !ok {
-		return nil
-	}
-	predecessor, err := os.OpenRoot(dataPath)
-	if err != nil {
-		return nil // Then all is fetched.
-	}
-	defer predecessor.Close()
-	return t.reuse(ctx, filepath.Join(metaDir, manifest.RecordsFile), func(old manifest.Record) bool {
-		info, err := predecessor.Lstat(old.Path)
-		if err != nil || info.Mode() != content.FileMode || info.Size() != old.Size {
-			return false
-		}
-		err = link(predecessor, t.root, old.Path)
-		if errors.Is(err, fs.ErrExist) && t.root.Remove(old.Path) == nil {
-			err = link(predecessor, t.root, old.Path)
-		}
-		if err == nil && t.lastCheck.IsZero() {
-			t.lastCheck = manifest.LastCheck(metaDir)
-		}
-		return err == nil
-	})
-}
+// move does what os.Root.Rename does, between two roots.
+func move(from, to *os.Root, name string) error { return across(from, to, name, unix.Renameat) }
 
 // link does what os.Root.Link does, between two roots.
 func link(from, to *os.Root, name string) error {
-	return across(from, to, name, func(fromDir, toDir int, base string) error { return unix.Linkat(fromDir, base, toDir, base, 0) })
+	return across(from, to, name, func(fromDir int, fromName string, toDir int, toName string) error {
+		return unix.Linkat(fromDir, fromName, toDir, toName, 0)
+	})
 }
 
-// across calls do with the directory that holds name in each root, and name's last element.
-func across(from, to *os.Root, name string, do func(fromDir, toDir int, base string) error) error {
+// across calls do with the directory that holds name, and name's last element, for each of the two roots.
+func across(from, to *os.Root, name string, do func(int, string, int, string) error) error {
 	fromDir, err := from.Open(path.Dir(name))
 	if err != nil {
 		return err
@@ -134,5 +180,5 @@ func across(from, to *os.Root, name string, do func(fromDir, toDir int, base str
 		return err
 	}
 	defer toDir.Close()
-	return do(int(fromDir.Fd()), int(toDir.Fd()), path.Base(name))
+	return do(int(fromDir.Fd()), path.Base(name), int(toDir.Fd()), path.Base(name))
 }

@@ -69,10 +69,7 @@ type getPiece func(ctx context.Context, name string, want blob.Piece, w *blob.Pi
 
 // copyMembers makes each member of the manifest in the meta directory, in its order.
 func (l *layout) copyMembers(ctx context.Context, get getPiece) error {
-	if err := makeDataDirectory(l.staging.DataPath()); err != nil {
-		return err
-	}
-	root, err := os.OpenRoot(l.staging.DataPath())
+	root, err := openEmptyDirectory(l.staging.DataPath())
 	if err != nil {
 		return err
 	}

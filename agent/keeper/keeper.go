@@ -9,55 +9,52 @@ import (
 	"time"
 
 	"github.com/go-logr/logr"
+
+	"github.com/jobcache/jobcache/internal/clock"
 )
 
 const (
 	socketName    = "keeper.sock"
 	pruneInterval = 5 * time.Second
 	retryInterval = 100 * time.Millisecond
-	// handOverPatience is how long a keeper that was told to stop waits for a successor.
-	handOverPatience = 20 * time.Second
+	// handOverTimeout is how long a keeper that was told to stop waits for the next keeper.
+	handOverTimeout = 20 * time.Second
 )
 
 func dial(dir string) (*net.UnixConn, error) {
 	return net.DialUnix("unixpacket", nil, &net.UnixAddr{Name: filepath.Join(dir, socketName)})
 }
 
-// Join shares the ring with whichever keeper listens in dir, until ctx ends.
-func (r *Ring) Join(ctx context.Context, dir string) {
+// Join shares the connections with whichever keeper listens in dir, until ctx ends.
+func (s *FDStore) Join(ctx context.Context, dir string) {
 	log := logr.FromContextOrDiscard(ctx)
-	go r.keepPruning(ctx)
-	for ctx.Err() == nil {
-		if conn, err := dial(dir); err == nil {
-			log.Info("Connected to the keeper")
-			stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
-			if err := r.exchange(conn); stop() {
-				log.Info("Lost the keeper; on-demand mounts would not outlive this agent until it is back", "cause", err.Error())
-			}
+	go s.prunePeriodically(ctx)
+	for pause := time.Duration(0); clock.Sleep(ctx, pause) == nil; pause = retryInterval {
+		conn, err := dial(dir)
+		if err != nil {
+			continue
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(retryInterval):
-		}
-	}
-}
-
-func (r *Ring) keepPruning(ctx context.Context) {
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(pruneInterval):
-			r.prune()
+		log.Info("Connected to the keeper")
+		stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
+		err = s.exchange(conn)
+		if stop() {
+			log.Info("Lost the keeper. Until it is back, on-demand mounts end if this agent does", "cause", err.Error())
 		}
 	}
 }
 
-// Run is a node's keeper. It takes over from the one that listens in dir, if any, and after ctx ends hands over to the next.
+func (s *FDStore) prunePeriodically(ctx context.Context) {
+	for clock.Sleep(ctx, pruneInterval) == nil {
+		s.prune()
+	}
+}
+
+// Run is a node's keeper. It first gets the connections of the keeper that listens in dir, if there is one.
+// After ctx ends, it waits until it has sent its connections to the next keeper.
 func Run(ctx context.Context, dir string) error {
-	ring := &Ring{}
+	fds := &FDStore{}
 	if predecessor, err := dial(dir); err == nil {
-		go func() { _ = ring.exchange(predecessor) }() // ends when that one does
+		go func() { _ = fds.exchange(predecessor) }() // This ends when that keeper exits.
 	}
 	listener, ours, err := listen(dir)
 	if err != nil {
@@ -72,21 +69,21 @@ func Run(ctx context.Context, dir string) error {
 				failed <- err
 				return
 			}
-			go func() { _ = ring.exchange(conn) }() // it ends when the other side dies, which is what a keeper is for
+			go func() { _ = fds.exchange(conn) }() // This ends when the other process exits, which is no error.
 		}
 	}()
-	go ring.keepPruning(ctx)
+	go fds.prunePeriodically(ctx)
 	select {
 	case err := <-failed:
 		return err
 	case <-ctx.Done():
 	}
-	for deadline := time.Now().Add(handOverPatience); time.Now().Before(deadline); {
+	for deadline := time.Now().Add(handOverTimeout); time.Now().Before(deadline); {
 		current, err := os.Lstat(filepath.Join(dir, socketName))
-		succeeded := err == nil && !os.SameFile(ours, current)
-		time.Sleep(retryInterval) // A successor dials before it replaces the socket. This lets it be accepted.
-		ring.prune()
-		if empty, sent := ring.progress(); empty || succeeded && sent {
+		replaced := err == nil && !os.SameFile(ours, current)
+		time.Sleep(retryInterval) // The next keeper dials before it replaces the socket. This gives time to accept it.
+		fds.prune()
+		if empty, sent := fds.progress(); empty || replaced && sent {
 			break
 		}
 	}
@@ -113,13 +110,9 @@ func listen(dir string) (*net.UnixListener, os.FileInfo, error) {
 	return listener, info, err
 }
 
-// progress reports whether the ring holds nothing, and whether all that it holds has gone out to other processes.
-func (r *Ring) progress() (empty, sent bool) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	sent = len(r.links) > 0
-	for l := range r.links {
-		sent = sent && len(l.outbox) == 0
-	}
-	return len(r.held) == 0, sent
+// progress reports whether the store is empty, and whether all that it holds has been sent to other processes.
+func (s *FDStore) progress() (empty, sent bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.held) == 0, len(s.sockets) > 0 && s.sending.Load() == 0
 }

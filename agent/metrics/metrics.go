@@ -14,29 +14,30 @@ import (
 
 // Metrics counts what the agent does.
 type Metrics struct {
-	eager, onDemand    byteCounts
-	fromPeers, toPeers atomic.Int64
-	scrubbed, damaged  atomic.Int64
-	publish, fetch     *prometheus.HistogramVec
+	// These count bytes as they come from an origin: for a fill, and for the pages of an on-demand item.
+	Received, ReceivedOnDemand func(bytes int64)
+	// These count bytes as they come from other nodes, as they go to them, and as a scrub reads them.
+	ReceivedFromPeer, SentToPeer, Scrubbed func(bytes int64)
+	// Damaged counts an entry that a scrub has found damaged.
+	Damaged func()
+
+	eager, onDemand hitCounts
+	publish, fetch  *prometheus.HistogramVec
 }
 
-// byteCounts are those of one fetch policy.
-type byteCounts struct{ hit, missed, fromOrigin atomic.Int64 }
+// hitCounts are the bytes that pods asked for, under one fetch policy.
+type hitCounts struct{ hit, missed atomic.Int64 }
 
-const readExternal, readExternalHelp = "jobcache_read_external_bytes_total", "Bytes really fetched."
-
-func counter(auto promauto.Factory, name, help string, labels prometheus.Labels, value *atomic.Int64) {
-	auto.NewCounterFunc(prometheus.CounterOpts{Name: name, Help: help, ConstLabels: labels}, func() float64 { return float64(value.Load()) })
-}
-
-func (c *byteCounts) register(auto promauto.Factory, policy string) {
-	labels := prometheus.Labels{"fetch": policy}
-	counter(auto, "jobcache_read_cache_bytes_total", "Bytes that pods asked for and the node's disk had.", labels, &c.hit)
-	counter(auto, "jobcache_requested_external_bytes_total", "Bytes that pods asked for and the node's disk lacked.", labels, &c.missed)
-	counter(auto, readExternal, readExternalHelp, prometheus.Labels{"fetch": policy, "from": "origin"}, &c.fromOrigin)
-	auto.NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "jobcache_hit_ratio", Help: "The share of the bytes asked for that the node's disk had, since the agent started.", ConstLabels: labels,
-	}, func() float64 {
+func (c *hitCounts) register(auto promauto.Factory, policy string) {
+	opts := func(name, help string) prometheus.Opts {
+		return prometheus.Opts{Name: name, Help: help, ConstLabels: prometheus.Labels{"fetch": policy}}
+	}
+	hit := opts("jobcache_read_cache_bytes_total", "Bytes that pods asked for and the node's disk had.")
+	missed := opts("jobcache_requested_external_bytes_total", "Bytes that pods asked for and the node's disk lacked.")
+	ratio := opts("jobcache_hit_ratio", "The share of the bytes asked for that the node's disk had, since the agent started.")
+	auto.NewCounterFunc(prometheus.CounterOpts(hit), func() float64 { return float64(c.hit.Load()) })
+	auto.NewCounterFunc(prometheus.CounterOpts(missed), func() float64 { return float64(c.missed.Load()) })
+	auto.NewGaugeFunc(prometheus.GaugeOpts(ratio), func() float64 {
 		hit := c.hit.Load()
 		return float64(hit) / float64(max(1, hit+c.missed.Load()))
 	})
@@ -44,14 +45,27 @@ func (c *byteCounts) register(auto promauto.Factory, policy string) {
 
 // New registers the metrics. stats is called for each scrape.
 func New(registry prometheus.Registerer, stats func() store.Stats) *Metrics {
-	m := &Metrics{}
 	auto := promauto.With(registry)
+	counter := func(name, help string, labels prometheus.Labels) func(int64) {
+		sum := auto.NewCounter(prometheus.CounterOpts{Name: name, Help: help, ConstLabels: labels})
+		return func(bytes int64) { sum.Add(float64(bytes)) }
+	}
+	fetched := func(policy, from string) func(int64) {
+		labels := prometheus.Labels{"fetch": policy, "from": from}
+		return counter("jobcache_read_external_bytes_total", "Bytes really fetched.", labels)
+	}
+	m := &Metrics{
+		Received:         fetched("eager", "origin"),
+		ReceivedOnDemand: fetched("ondemand", "origin"),
+		ReceivedFromPeer: fetched("eager", "peer"),
+		SentToPeer:       counter("jobcache_sent_peer_bytes_total", "Bytes uploaded to other nodes.", nil),
+		Scrubbed:         counter("jobcache_scrubbed_bytes_total", "Bytes read to check the cache for damage.", nil),
+		Damaged: auto.NewCounter(prometheus.CounterOpts{
+			Name: "jobcache_damaged_entries_total", Help: "Times that a check found an entry damaged.",
+		}).Inc,
+	}
 	m.eager.register(auto, "eager")
 	m.onDemand.register(auto, "ondemand")
-	counter(auto, readExternal, readExternalHelp, prometheus.Labels{"fetch": "eager", "from": "peer"}, &m.fromPeers)
-	counter(auto, "jobcache_sent_peer_bytes_total", "Bytes uploaded to other nodes.", nil, &m.toPeers)
-	counter(auto, "jobcache_scrubbed_bytes_total", "Bytes read to check the cache for damage.", nil, &m.scrubbed)
-	counter(auto, "jobcache_damaged_entries_total", "Times that a check found an entry damaged.", nil, &m.damaged)
 	m.publish = auto.NewHistogramVec(prometheus.HistogramOpts{
 		Name: "jobcache_publish_duration_seconds", Help: "Time from kubelet's first request for a volume to its mount.",
 		Buckets: prometheus.ExponentialBuckets(0.002, 2.5, 16),
@@ -81,9 +95,6 @@ func (m *Metrics) Published(hitBytes, missedBytes int64, allHit bool, waited tim
 	m.publish.WithLabelValues(cache).Observe(waited.Seconds())
 }
 
-// Received counts bytes as they come from an origin.
-func (m *Metrics) Received(bytes int64) { m.eager.fromOrigin.Add(bytes) }
-
 // ReadOnDemand counts a read that has reached the agent.
 func (m *Metrics) ReadOnDemand(bytes int64, hit bool) {
 	if hit {
@@ -92,21 +103,6 @@ func (m *Metrics) ReadOnDemand(bytes int64, hit bool) {
 		m.onDemand.missed.Add(bytes)
 	}
 }
-
-// ReceivedOnDemand counts pages' bytes as they come from an origin.
-func (m *Metrics) ReceivedOnDemand(bytes int64) { m.onDemand.fromOrigin.Add(bytes) }
-
-// ReceivedFromPeer counts bytes as they come from another node.
-func (m *Metrics) ReceivedFromPeer(bytes int64) { m.fromPeers.Add(bytes) }
-
-// SentToPeer counts bytes as they go to another node.
-func (m *Metrics) SentToPeer(bytes int64) { m.toPeers.Add(bytes) }
-
-// Scrubbed counts bytes as a check of the cache reads them.
-func (m *Metrics) Scrubbed(bytes int64) { m.scrubbed.Add(bytes) }
-
-// Damaged counts an entry that a check has found damaged.
-func (m *Metrics) Damaged() { m.damaged.Add(1) }
 
 // Fetched counts one try at an entry.
 func (m *Metrics) Fetched(took time.Duration, err error) {

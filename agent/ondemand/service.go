@@ -56,7 +56,7 @@ type Service struct {
 	// Patience is how long a fetch is tried again. A response may stall for half as long.
 	Patience time.Duration
 
-	ring  keeper.Ring
+	fds   keeper.FDStore
 	pages download.Pages
 	// holds is the store's, as of the last Mount or Prune. With this copy, a read never takes the store's lock.
 	holds atomic.Pointer[[]store.Hold]
@@ -86,14 +86,14 @@ func (s *Service) Start(ctx context.Context) error {
 	}
 	s.mounts = map[viewID]string{}
 	s.holds.Store(new(s.Store.Holds()))
-	s.ring.Received = func(c *keeper.Connection) {
+	s.fds.Received = func(c *keeper.Connection) {
 		go func() {
 			if err := s.resume(c); err != nil {
 				s.Log.Error(err, "An on-demand mount cannot be taken over", "id", c.ID)
 			}
 		}()
 	}
-	go s.ring.Join(logr.NewContext(ctx, s.Log), s.Dir)
+	go s.fds.Join(logr.NewContext(ctx, s.Log), s.Dir)
 	go func() {
 		for ctx.Err() == nil { // for the holds that end with no unpublish
 			time.Sleep(10 * time.Second)
@@ -158,7 +158,7 @@ func (s *Service) Mount(claim brokerapi.Claim, item content.Item) (string, error
 	}
 	s.mounts[id] = path
 	encoded, err := json.Marshal(state)
-	s.ring.Add(name, encoded, session.Device, session.Marker)
+	s.fds.Add(name, encoded, session.Device, session.Marker)
 	return path, err
 }
 

@@ -9,11 +9,14 @@ import (
 	"io/fs"
 	"iter"
 	"os"
+	"slices"
+	"strings"
 	"sync"
 	"time"
 
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
+	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/agent/fill"
 	"github.com/jobcache/jobcache/agent/manifest"
 	"github.com/jobcache/jobcache/agent/metrics"
@@ -136,4 +139,27 @@ func (s *Scrubber) checkPages(ctx context.Context, files store.Files, reads *pac
 			"%d cached pages had changed on the disk, and are fetched again. Replace the pod if it may have read them", dropped))
 	}
 	return err
+}
+
+// checkPacked drops an entry's packed archives if one is damaged. Only peers read them, so no pod is told.
+func (s *Scrubber) checkPacked(ctx context.Context, files store.Files, reads *pacer) {
+	dir, err := os.OpenRoot(files.PackedDir)
+	if err != nil {
+		return // They were evicted meanwhile.
+	}
+	defer dir.Close()
+	for member, err := range manifest.Read(files.MetaDir) {
+		if err != nil || member.Type != manifest.Packed { // The packed members come first.
+			return
+		}
+		name := strings.TrimPrefix(string(member.Path), blob.PackedPrefix)
+		found, err := manifest.Tree{Open: reads.open}.Hash(ctx, dir, name)
+		// Any other error says nothing about the disk: a fill deletes a packed layer when it needs the room.
+		if manifest.IsDiskDamage(err) || err == nil && !slices.Equal(found.Pieces, member.Pieces) {
+			log.FromContext(ctx).Info("Dropped the entry's packed archives, since one is damaged")
+			s.Metrics.Damaged()
+			s.Store.DropPacked(files)
+			return
+		}
+	}
 }

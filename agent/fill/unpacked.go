@@ -33,7 +33,8 @@ func (a *attempt) fromUnpacked(ctx context.Context, refusal error) (result store
 	if err := a.discard(); err != nil {
 		return result, err
 	}
-	result.ManifestDigest = peers.ManifestDigest()
+	// The archive's checksum cannot be verified without the archive. Items of other tenants must not rely on it.
+	result.ManifestDigest, result.Unverified = peers.ManifestDigest(), true
 	l := newLayout(a.staging, a.entry)
 	for member, err := range manifest.Read(a.staging.MetaDir()) {
 		if member.Type == manifest.Packed {

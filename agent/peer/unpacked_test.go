@@ -54,6 +54,7 @@ func TestAnArchiveThatNoLongerHasItsChecksumComesUnpackedAndSparse(t *testing.T)
 	members := files{"a": append(make([]byte, 2*piece), noise(28, mib)...)}
 	archive := w.tar(members, "a")
 	entry := w.pin(content.Entry{Kind: content.Archive, SHA256: sha256Of(archive)}, w.origin.Put("item", archive), nil)
+	entry.DigestKey = content.KeyOf(entry.SHA256)
 	holder, next := w.node(), w.node()
 	holder.get(entry)
 	holder.losePacked(entry)
@@ -61,6 +62,8 @@ func TestAnArchiveThatNoLongerHasItsChecksumComesUnpackedAndSparse(t *testing.T)
 
 	w.requireTree(next.get(entry), members)
 	assert.Less(t, next.fromPeers(), piece, "pieces of zeros are left as holes")
+	stored, _ := next.Store.Files(entry.Key)
+	assert.Empty(t, stored.Entry.DigestKey, "this node has not verified the sha256")
 }
 
 // The node asked for peers while the first was still fetching, and reads from it only after that one has restarted.

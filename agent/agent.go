@@ -61,7 +61,7 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 	if err := errors.Join(csi.CheckKubeletDir(options.KubeletDir, options.PodUID), mount.Supported()); err != nil {
 		return err
 	}
-	syscall.Umask(0o022) // any UID must be able to read what we write
+	syscall.Umask(0o022) // Any UID must be able to read what we write.
 	mgr, err := newManager(restConfig, options)
 	if err != nil {
 		return err
@@ -101,7 +101,10 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 		onDemand.Start(untilReturn),
 		entries.Setup(mgr),
 		taint.Setup(mgr, registered),
-		mgr.Add(&report.Disks{NodeName: options.NodeName, Stats: cache.Stats, Client: mgr.GetClient(), Events: mgr.GetEventRecorder("jobcache-agent")}),
+		mgr.Add(&report.Disks{
+			NodeName: options.NodeName, Stats: cache.Stats, Client: mgr.GetClient(),
+			Events: mgr.GetEventRecorder("jobcache-agent"),
+		}),
 		mgr.AddHealthzCheck("ping", healthz.Ping),
 		mgr.AddReadyzCheck("registered", closed(registered, "kubelet has not registered the driver yet")),
 	)

@@ -1,4 +1,4 @@
-// Package csi is the agent's face to kubelet: plugin registration and the CSI node service, on one socket.
+// Package csi serves kubelet's plugin registration and the CSI node service, on one socket.
 package csi
 
 import (
@@ -23,15 +23,15 @@ import (
 )
 
 const (
-	// kubeletPrefix begins the attributes that kubelet sets, over any that the pod's author gave.
+	// kubeletPrefix begins the attributes that kubelet sets, replacing any that the pod's author gave.
 	kubeletPrefix = "csi.storage.k8s.io/"
-	// answerBefore leaves time for our own words to reach kubelet before its deadline does.
-	answerBefore = 5 * time.Second
+	// deadlineMargin lets kubelet get our error, which becomes an event, before its own deadline passes.
+	deadlineMargin = 5 * time.Second
 )
 
 var errUnnamed = errors.New("the volume id and the target path are required")
 
-// Localizer does the work.
+// Localizer mounts and unmounts volumes.
 type Localizer interface {
 	Publish(context.Context, localize.Volume) error
 	Unpublish(id, target string) error
@@ -50,7 +50,9 @@ func (node) NodeGetCapabilities(context.Context, *spec.NodeGetCapabilitiesReques
 	return &spec.NodeGetCapabilitiesResponse{}, nil
 }
 
-func (n node) NodePublishVolume(ctx context.Context, request *spec.NodePublishVolumeRequest) (*spec.NodePublishVolumeResponse, error) {
+func (n node) NodePublishVolume(
+	ctx context.Context, request *spec.NodePublishVolumeRequest,
+) (*spec.NodePublishVolumeResponse, error) {
 	claim, err := parseClaim(request.GetVolumeContext())
 	if request.GetVolumeCapability().GetMount() == nil {
 		err = errors.Join(err, errors.New("the volume capability must be a mount"))
@@ -60,16 +62,18 @@ func (n node) NodePublishVolume(ctx context.Context, request *spec.NodePublishVo
 	}
 	if deadline, ok := ctx.Deadline(); ok {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, deadline.Add(-min(answerBefore, time.Until(deadline)/10)))
+		ctx, cancel = context.WithDeadline(ctx, deadline.Add(-min(deadlineMargin, time.Until(deadline)/10)))
 		defer cancel()
 	}
-	if err := n.Localizer.Publish(ctx, localize.Volume{ID: request.GetVolumeId(), Target: request.GetTargetPath(), Claim: claim}); err != nil {
+	volume := localize.Volume{ID: request.GetVolumeId(), Target: request.GetTargetPath(), Claim: claim}
+	if err := n.Localizer.Publish(ctx, volume); err != nil {
 		return nil, status.Errorf(codeOf(err), "%s: JobCache %q: %v", fault.ReasonOf(err).Public(), claim.JobCache, err)
 	}
 	return &spec.NodePublishVolumeResponse{}, nil
 }
 
-// codeOf picks among the codes after which kubelet still unpublishes. After any other, the volume's hold would be left behind.
+// codeOf picks among the codes after which kubelet still unpublishes.
+// After any other code, the volume's hold would be left behind.
 func codeOf(err error) codes.Code {
 	switch {
 	case errors.Is(err, localize.ErrBusy):
@@ -80,11 +84,13 @@ func codeOf(err error) codes.Code {
 	return codes.Unavailable
 }
 
-func (n node) NodeUnpublishVolume(_ context.Context, request *spec.NodeUnpublishVolumeRequest) (*spec.NodeUnpublishVolumeResponse, error) {
+func (n node) NodeUnpublishVolume(
+	_ context.Context, request *spec.NodeUnpublishVolumeRequest,
+) (*spec.NodeUnpublishVolumeResponse, error) {
 	if err := n.checkVolume(request.GetVolumeId(), request.GetTargetPath()); errors.Is(err, errUnnamed) {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	} else if err != nil {
-		return &spec.NodeUnpublishVolumeResponse{}, nil //nolint:nilerr // nothing was ever mounted there
+		return &spec.NodeUnpublishVolumeResponse{}, nil //nolint:nilerr // Nothing was ever mounted there.
 	}
 	if err := n.Localizer.Unpublish(request.GetVolumeId(), request.GetTargetPath()); err != nil {
 		return nil, status.Error(codeOf(err), err.Error())
@@ -98,7 +104,8 @@ func (n node) checkVolume(id, target string) error {
 	}
 	// A mount anywhere else would not reach the host, and the pod would start with an empty directory.
 	if !strings.HasPrefix(filepath.Clean(target), filepath.Join(n.KubeletDir, "pods")+"/") {
-		return fmt.Errorf("kubelet keeps this volume at %s, which is not under the chart's kubeletDir, %s; set kubeletDir to kubelet's --root-dir", target, n.KubeletDir)
+		return fmt.Errorf("kubelet keeps this volume at %s, which is not under the chart's kubeletDir, %s; "+
+			"set kubeletDir to kubelet's --root-dir", target, n.KubeletDir)
 	}
 	return nil
 }
@@ -111,13 +118,16 @@ func parseClaim(attributes map[string]string) (brokerapi.Claim, error) {
 	var problems []string
 	for _, key := range slices.Sorted(maps.Keys(attributes)) {
 		if key != v1alpha1.AttributeJobCache && !strings.HasPrefix(key, kubeletPrefix) {
-			problems = append(problems, fmt.Sprintf("the volume attribute %q is unknown: the only one is %q", key, v1alpha1.AttributeJobCache))
+			problems = append(problems,
+				fmt.Sprintf("the volume attribute %q is unknown: the only one is %q", key, v1alpha1.AttributeJobCache))
 		}
 	}
 	if claim.JobCache == "" {
-		problems = append(problems, fmt.Sprintf("set the volume attribute %q to the name of a JobCache", v1alpha1.AttributeJobCache))
+		problems = append(problems,
+			fmt.Sprintf("set the volume attribute %q to the name of a JobCache", v1alpha1.AttributeJobCache))
 	} else if len(validation.IsDNS1123Subdomain(claim.JobCache)) > 0 {
-		problems = append(problems, fmt.Sprintf("%q cannot be a JobCache's name: give one in the pod's namespace, in lower case", claim.JobCache))
+		problems = append(problems,
+			fmt.Sprintf("%q cannot be a JobCache's name: give one in the pod's namespace, in lower case", claim.JobCache))
 	}
 	if claim.Namespace == "" || claim.Pod == "" || claim.PodUID == "" {
 		problems = append(problems, "kubelet did not name the pod: the CSIDriver needs podInfoOnMount")

@@ -35,7 +35,8 @@ type Server struct {
 // CheckKubeletDir fails unless dir is the root of the kubelet that runs the pod with this UID.
 func CheckKubeletDir(dir, podUID string) error {
 	if _, err := os.Stat(filepath.Join(dir, "pods", podUID)); err != nil {
-		return fmt.Errorf("the chart's kubeletDir, %s, is not this node's kubelet directory; set kubeletDir to kubelet's --root-dir: %w", dir, err)
+		return fmt.Errorf("the chart's kubeletDir, %s, is not this node's kubelet directory; "+
+			"set kubeletDir to kubelet's --root-dir: %w", dir, err)
 	}
 	return nil
 }
@@ -45,7 +46,7 @@ func (s *Server) socket() string {
 	return filepath.Join(s.KubeletDir, "plugins_registry", v1alpha1.DriverName+".sock")
 }
 
-// Run serves until ctx ends. Calls under way are then cut off, and kubelet repeats them to the next agent.
+// Run serves until ctx ends. Running calls are then cancelled, and kubelet repeats them to the next agent.
 func (s *Server) Run(ctx context.Context) error {
 	if err := os.Remove(s.socket()); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
@@ -77,10 +78,15 @@ type registrar struct {
 }
 
 func (r registrar) GetInfo(context.Context, *registration.InfoRequest) (*registration.PluginInfo, error) {
-	return &registration.PluginInfo{Type: registration.CSIPlugin, Name: v1alpha1.DriverName, Endpoint: r.socket(), SupportedVersions: []string{specVersion}}, nil
+	return &registration.PluginInfo{
+		Type: registration.CSIPlugin, Name: v1alpha1.DriverName, Endpoint: r.socket(),
+		SupportedVersions: []string{specVersion},
+	}, nil
 }
 
-func (r registrar) NotifyRegistrationStatus(ctx context.Context, status *registration.RegistrationStatus) (*registration.RegistrationStatusResponse, error) {
+func (r registrar) NotifyRegistrationStatus(
+	ctx context.Context, status *registration.RegistrationStatus,
+) (*registration.RegistrationStatusResponse, error) {
 	if status.GetPluginRegistered() {
 		log.FromContext(ctx).Info("Registered with kubelet")
 		r.once.Do(r.Registered)

@@ -39,7 +39,8 @@ func checksumsOf(userSHA256 string, pinned content.Blob) (checksums, error) {
 	algorithm, digits, _ := strings.Cut(strings.ToLower(strings.TrimPrefix(pinned.Digest, content.SelectionDigestPrefix)), ":")
 	switch {
 	case algorithm != algorithmSHA256 && algorithm != algorithmGitSHA1 && !source.IsDigest(algorithm, digits):
-		return nil, fault.New(fault.InvalidSpec, "the source gives a digest of kind %.20q, which cannot be verified: publish it with sha256", algorithm)
+		return nil, fault.New(fault.InvalidSpec,
+			"the source gives a digest of kind %.20q, which cannot be verified: publish it with sha256", algorithm)
 	case algorithm == algorithmSHA256 && userSHA256 != "":
 		return wanted, wanted[0].compare(digits) // No download could satisfy two that differ.
 	}
@@ -51,11 +52,14 @@ func (c checksum) compare(got string) error {
 	case got == c.hex:
 		return nil
 	case c.fromUser:
-		return fault.New(fault.ChecksumMismatch, "the source's bytes have sha256 %s, but the spec demands %s: correct the item's sha256, or restore the file", got, c.hex)
+		return fault.New(fault.ChecksumMismatch, "the source's bytes have sha256 %s, but the spec demands %s: "+
+			"correct the item's sha256, or restore the file", got, c.hex)
 	case c.algorithm != algorithmSHA256 && c.algorithm != algorithmGitSHA1:
-		return fault.New(fault.ChecksumMismatch, "the source's bytes have %s %s, but the URI demands %s: correct the URI, or restore the file", c.algorithm, got, c.hex)
+		return fault.New(fault.ChecksumMismatch, "the source's bytes have %s %s, but the URI demands %s: "+
+			"correct the URI, or restore the file", c.algorithm, got, c.hex)
 	}
-	return fault.New(fault.ChecksumMismatch, "the source's bytes have %s %s, but the source lists %s: publish the file again, or check any proxy or mirror before it", c.algorithm, got, c.hex)
+	return fault.New(fault.ChecksumMismatch, "the source's bytes have %s %s, but the source lists %s: "+
+		"publish the file again, or check any proxy or mirror before it", c.algorithm, got, c.hex)
 }
 
 // verify hashes behind the download. It returns the download's error, if that fails.

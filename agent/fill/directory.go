@@ -34,7 +34,7 @@ type tree struct {
 	root *os.Root
 	// files are the blobs that are served as they are.
 	files listing.Blobs
-	// have marks the files that need no fetching.
+	// have is true for each file that is in place already, by its index among files.
 	have []bool
 
 	checkPredecessor  sync.Once
@@ -73,11 +73,11 @@ func (l *layout) directory(ctx context.Context, blobs listing.Blobs, earlier str
 	if err := t.fetchRest(ctx); err != nil {
 		return err
 	}
-	// Last, so that no file is ever written where a layer may have put a link.
+	// Layers come last, so that no file is ever written where a layer may have put a link.
 	return t.addLayers(ctx, needs.layers)
 }
 
-// directoryNeeds is what a directory's listing comes to.
+// directoryNeeds is what a directory takes on the disk.
 type directoryNeeds struct {
 	// parents counts the directories below the root.
 	files, parents int
@@ -114,7 +114,7 @@ func measure(ctx context.Context, blobs listing.Blobs) (directoryNeeds, error) {
 		} else if !seenLayers[blob.FileKey(pinned)] {
 			seenLayers[blob.FileKey(pinned)] = true
 			needs.layers = append(needs.layers, pinned)
-			needs.workFiles += 4 // its directory, packed copy, journal and list of members
+			needs.workFiles += 4 // They are its directory, packed copy, journal and list of members.
 		}
 	}
 	return needs, nil
@@ -131,7 +131,9 @@ func withoutLayers(blobs listing.Blobs) listing.Blobs {
 }
 
 // eachFile visits the files in order. newParents are the directories that no earlier file is in, outermost first.
-func (t *tree) eachFile(ctx context.Context, visit func(index int, file content.Blob, newParents iter.Seq[string]) error) error {
+func (t *tree) eachFile(
+	ctx context.Context, visit func(index int, file content.Blob, newParents iter.Seq[string]) error,
+) error {
 	index, previous := 0, ""
 	for file, err := range t.files {
 		if err := cmp.Or(err, context.Cause(ctx)); err != nil {

@@ -30,7 +30,8 @@ func (t *tree) layerPath(layer content.Blob) string {
 	return filepath.Join(t.staging.ScratchDir(), "layer-"+blob.FileKey(layer))
 }
 
-// addLayers builds each layer apart, where it cannot meet another's files or links, and then moves them in.
+// addLayers builds each layer in a directory of its own, so that it cannot write through the links of another.
+// It then moves the layers into the tree, in order.
 func (t *tree) addLayers(ctx context.Context, layers []content.Blob) error {
 	var count atomic.Int64
 	count.Store(int64(len(t.have)))
@@ -46,7 +47,8 @@ func (t *tree) addLayers(ctx context.Context, layers []content.Blob) error {
 				return fmt.Errorf("layer %.300q: %w", layer.Path, err)
 			}
 			if count.Add(members) > content.MaxFiles {
-				return fault.New(fault.TooLarge, "the layers hold more than %d files, which is the limit: narrow them with include or exclude", content.MaxFiles)
+				return fault.New(fault.TooLarge,
+					"the layers hold more than %d files, which is the limit: narrow them with include or exclude", content.MaxFiles)
 			}
 			return nil
 		})
@@ -61,7 +63,7 @@ func (t *tree) addLayers(ctx context.Context, layers []content.Blob) error {
 			return err
 		}
 		if layer.Selection != nil && layer.Selection.Overlay {
-			err = image.makeWay(ctx, from, index, ".", true)
+			err = image.removeReplaced(ctx, from, index, ".", true)
 		}
 		if err == nil {
 			err = t.merge(ctx, from, ".")
@@ -76,7 +78,7 @@ func (t *tree) addLayers(ctx context.Context, layers []content.Blob) error {
 	return t.checkNotEmpty(layers)
 }
 
-// checkNotEmpty refuses a tree of which the layers' selections left nothing. The controller cannot see that.
+// checkNotEmpty refuses a tree in which the layers' selections left no file. The controller cannot see inside layers.
 func (t *tree) checkNotEmpty(layers []content.Blob) error {
 	at := slices.IndexFunc(layers, func(layer content.Blob) bool { return layer.Selection != nil })
 	if at < 0 {
@@ -112,7 +114,7 @@ func (t *tree) buildLayer(ctx context.Context, layer content.Blob) (members int6
 		return 0, err
 	}
 	if t.offered != nil {
-		t.room.addSpare(t.packedPath(layer), packedSize)
+		t.room.addPacked(t.packedPath(layer), packedSize)
 	} else {
 		t.room.release(packedSize)
 	}
@@ -124,7 +126,7 @@ func (t *tree) buildLayer(ctx context.Context, layer content.Blob) (members int6
 	return t.listMembers(ctx, layer, dir)
 }
 
-// merge moves what dir holds in a layer to the same place in the tree. It enters only real directories, and replaces nothing.
+// merge moves what dir holds in a layer to the same place in the tree. It follows no link, and replaces nothing.
 func (t *tree) merge(ctx context.Context, from *os.Root, dir string) error {
 	return eachChild(ctx, from, dir, func(name string, child fs.DirEntry) error {
 		there, err := t.root.Lstat(name)
@@ -142,7 +144,8 @@ func (t *tree) merge(ctx context.Context, from *os.Root, dir string) error {
 				return err
 			}
 		}
-		return fault.New(fault.BadArchive, "it holds %.300q, where another layer has something else: push the artifact with each path once, or leave a layer out with exclude", name)
+		return fault.New(fault.BadArchive, "it holds %.300q, where another layer has something else: "+
+			"push the artifact with each path once, or leave a layer out with exclude", name)
 	})
 }
 

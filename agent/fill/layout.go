@@ -117,7 +117,9 @@ func (l *layout) file(ctx context.Context, root *os.Root, name string, pinned co
 }
 
 // download gets a blob into a file, verifies it, and records it. If unpack is set, it reads the blob as that arrives.
-func (l *layout) download(ctx context.Context, pinned content.Blob, file *os.File, unpack func(context.Context, *blob.Blob) error) (blob.Hashes, error) {
+func (l *layout) download(
+	ctx context.Context, pinned content.Blob, file *os.File, unpack func(context.Context, *blob.Blob) error,
+) (blob.Hashes, error) {
 	wanted, err := checksumsOf(l.entry.SHA256, pinned)
 	if err != nil {
 		return blob.Hashes{}, err

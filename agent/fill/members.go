@@ -25,7 +25,7 @@ func membersPath(metaDir string, layer content.Blob) string {
 	return filepath.Join(metaDir, "members-"+blob.FileKey(layer))
 }
 
-// listMembers writes the list of the layer that is built in dir, and returns how many members are no directory.
+// listMembers writes the list of the layer that is built in dir, and returns how many members are not directories.
 func (t *tree) listMembers(ctx context.Context, layer content.Blob, dir string) (count int64, err error) {
 	root, err := os.OpenRoot(dir)
 	if err != nil {
@@ -51,7 +51,8 @@ func (t *tree) listMembers(ctx context.Context, layer content.Blob, dir string) 
 		return nil
 	}
 	add(membersHeader)
-	if err = eachChild(ctx, root, ".", visit); err == nil {
+	err = eachChild(ctx, root, ".", visit)
+	if err == nil {
 		add("")
 		err = t.room.grow(content.WholeBlocks(size))
 	}
@@ -114,7 +115,8 @@ func (t *tree) linkListed(ctx context.Context, names *bufio.Reader, from, to *os
 		if err != nil {
 			return 0, errNotReusable
 		}
-		if name = strings.TrimSuffix(name, "\x00"); name == "" {
+		name = strings.TrimSuffix(name, "\x00")
+		if name == "" {
 			return size, copyModTimes(from, to, dirs)
 		}
 		info, err := from.Lstat(name)

@@ -26,9 +26,9 @@ type overlay struct {
 	removedBy map[string]int
 }
 
-// makeWay removes from the tree what the layer deletes or replaces in dir, and the whiteouts from the layer.
+// removeReplaced removes from the tree what the layer deletes or replaces in dir, and the whiteouts from the layer.
 // inTree is false where the tree has no real directory of that name, so that no symbolic link is followed.
-func (o *overlay) makeWay(ctx context.Context, layer *os.Root, index int, dir string, inTree bool) error {
+func (o *overlay) removeReplaced(ctx context.Context, layer *os.Root, index int, dir string, inTree bool) error {
 	removeLower := func(name string) error {
 		if !inTree || !exists(o.tree, name) {
 			return nil
@@ -58,7 +58,7 @@ func (o *overlay) makeWay(ctx context.Context, layer *os.Root, index int, dir st
 				return err
 			}
 		}
-		return o.makeWay(ctx, layer, index, name, bothDirectories)
+		return o.removeReplaced(ctx, layer, index, name, bothDirectories)
 	})
 }
 

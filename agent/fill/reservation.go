@@ -18,23 +18,23 @@ type reservation struct {
 
 	mu            sync.Mutex
 	bytes, inodes int64
-	// spare has the size of each packed layer, by path. One is deleted if the fill would not fit with it.
-	spare map[string]int64
+	// packed has the size of each packed layer, by path. One is deleted if the fill would not fit with it.
+	packed map[string]int64
 }
 
-func (r *reservation) addSpare(path string, bytes int64) {
+func (r *reservation) addPacked(path string, bytes int64) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.spare == nil {
-		r.spare = map[string]int64{}
+	if r.packed == nil {
+		r.packed = map[string]int64{}
 	}
-	r.spare[path] = bytes
+	r.packed[path] = bytes
 }
 
 func (r *reservation) grow(bytes int64) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for path, size := range r.spare {
+	for path, size := range r.packed {
 		if r.staging.Fits(r.bytes + bytes) {
 			break
 		}
@@ -42,7 +42,7 @@ func (r *reservation) grow(bytes int64) error {
 			return err
 		}
 		r.bytes -= size
-		delete(r.spare, path)
+		delete(r.packed, path)
 	}
 	r.bytes += bytes
 	return r.staging.Reserve(r.bytes)

@@ -159,17 +159,17 @@ func unshared(info fs.FileInfo) bool {
 }
 
 // move does what os.Root.Rename does, between two roots.
-func move(from, to *os.Root, name string) error { return across(from, to, name, unix.Renameat) }
+func move(from, to *os.Root, name string) error { return betweenRoots(from, to, name, unix.Renameat) }
 
 // link does what os.Root.Link does, between two roots.
 func link(from, to *os.Root, name string) error {
-	return across(from, to, name, func(fromDir int, fromName string, toDir int, toName string) error {
+	return betweenRoots(from, to, name, func(fromDir int, fromName string, toDir int, toName string) error {
 		return unix.Linkat(fromDir, fromName, toDir, toName, 0)
 	})
 }
 
-// across calls do with the directory that holds name, and name's last element, for each of the two roots.
-func across(from, to *os.Root, name string, do func(int, string, int, string) error) error {
+// betweenRoots calls do with the directory that holds name, and name's last element, for each of the two roots.
+func betweenRoots(from, to *os.Root, name string, do func(int, string, int, string) error) error {
 	fromDir, err := from.Open(path.Dir(name))
 	if err != nil {
 		return err

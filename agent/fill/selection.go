@@ -45,7 +45,9 @@ func (t *tree) selectMembers(ctx context.Context, selection *content.Selection, 
 }
 
 // removeUnwanted reports whether anything is left in dir. A directory that still holds something always stays.
-func (t *tree) removeUnwanted(ctx context.Context, layer *os.Root, dir string, wanted func(string, fs.DirEntry) bool) (bool, error) {
+func (t *tree) removeUnwanted(
+	ctx context.Context, layer *os.Root, dir string, wanted func(string, fs.DirEntry) bool,
+) (bool, error) {
 	anyLeft := false
 	err := eachChild(ctx, layer, dir, func(name string, child fs.DirEntry) error {
 		keep := wanted(name, child)

@@ -1,6 +1,6 @@
 // Package fusemount makes read-only FUSE mounts that another process can take over, given their descriptors.
 //
-// The process that serves a mount must never send it a request. Killed at that moment, it would wait
+// The process that serves a mount must never send it a request. If it were killed at that moment, it would wait
 // for its own answer, and so could neither exit nor be replaced.
 package fusemount
 
@@ -17,22 +17,23 @@ import (
 const (
 	// maxRead is the largest read request. With its header it fits a pipe of the default limit, and so can be spliced.
 	maxRead = 512 << 10
-	// kernelReadAhead is also what a page fault on a mapped file reads, so more would cost random readers dearly.
+	// kernelReadAhead is also what a page fault on a mapped file reads, so more would slow random reads.
 	kernelReadAhead = 1 << 20
 )
 
 // Session is a FUSE connection.
 type Session struct {
-	// Device is /dev/fuse, and Marker the memory that records how far the requests have got.
+	// Device is /dev/fuse. Marker is shared memory that holds the id of a recent request.
 	Device, Marker *os.File
 }
 
 // Mount mounts a new connection at path, an existing directory or file, and serves it until its last mount is gone.
 func Mount(path string, isDir bool, files FileSystem, log logr.Logger) (_ *Session, err error) {
-	// Not os.OpenFile, which would make the descriptor non-blocking.
+	// os.OpenFile would make the descriptor non-blocking.
 	fd, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return nil, fmt.Errorf("this node has no usable /dev/fuse (%w); load the kernel module fuse, or use fetchPolicy Eager", err)
+		return nil, fmt.Errorf(
+			"this node has no usable /dev/fuse (%w); load the kernel module fuse, or use fetchPolicy Eager", err)
 	}
 	s := &Session{Device: os.NewFile(uintptr(fd), "/dev/fuse")}
 	defer func() {
@@ -48,15 +49,17 @@ func Mount(path string, isDir bool, files FileSystem, log logr.Logger) (_ *Sessi
 	if isDir {
 		mode = unix.S_IFDIR
 	}
-	options := fmt.Sprintf("fd=%d,rootmode=%o,user_id=0,group_id=0,allow_other,default_permissions,max_read=%d", fd, mode, maxRead)
-	if err := unix.Mount("jobcache", path, "fuse.jobcache", unix.MS_RDONLY|unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOATIME, options); err != nil {
+	const flags = unix.MS_RDONLY | unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOATIME
+	options := fmt.Sprintf("fd=%d,rootmode=%o,user_id=0,group_id=0,allow_other,default_permissions,max_read=%d",
+		fd, mode, maxRead)
+	if err := unix.Mount("jobcache", path, "fuse.jobcache", flags, options); err != nil {
 		return nil, &fs.PathError{Op: "mount", Path: path, Err: err}
 	}
 	server, err := s.newServer(files, log)
 	if err != nil {
 		return nil, err
 	}
-	if err := server.start(server.greet); err != nil {
+	if err := server.start(server.answerInit); err != nil {
 		return nil, err
 	}
 	if err := widenReadAhead(path); err != nil {
@@ -79,11 +82,12 @@ func (s *Session) Resume(files FileSystem, log logr.Logger) (err error) {
 	return server.start(server.recoverRequests)
 }
 
-// widenReadAhead must follow the answer to INIT, which can only narrow it.
+// widenReadAhead must be called after INIT is answered, since that answer can only lower the setting.
 func widenReadAhead(path string) error {
 	var stat unix.Statx_t
 	if err := unix.Statx(unix.AT_FDCWD, path, unix.AT_STATX_DONT_SYNC, 0, &stat); err != nil {
 		return err
 	}
-	return os.WriteFile(fmt.Sprintf("/sys/class/bdi/%d:%d/read_ahead_kb", stat.Dev_major, stat.Dev_minor), []byte(strconv.Itoa(kernelReadAhead>>10)), 0)
+	setting := fmt.Sprintf("/sys/class/bdi/%d:%d/read_ahead_kb", stat.Dev_major, stat.Dev_minor)
+	return os.WriteFile(setting, []byte(strconv.Itoa(kernelReadAhead>>10)), 0)
 }

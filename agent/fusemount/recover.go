@@ -20,12 +20,14 @@ const (
 // notifyResend is a variable so that a test can meet the refusal of an older kernel.
 var notifyResend int32 = 7
 
-// recoverRequests deals with the requests that a dead server had read. Their callers cannot even be killed until there is an answer.
+// recoverRequests has the kernel send again the requests that the last server had read and not answered.
+// The processes that made them cannot even be killed until they get an answer.
 func (s *server) recoverRequests() error {
 	if err := answer(s.fd, 0, notifyResend, nil); !errors.Is(err, unix.EINVAL) {
 		return err
 	}
-	// Before Linux 6.9 they can only be answered blind. An id that is not waiting is refused, and the kernel repeats a failed read-ahead.
+	// Before Linux 6.9 the kernel cannot do that, so each id that may be waiting is answered with an error.
+	// The kernel refuses the answer for an id that is not waiting, and repeats a read-ahead that has failed.
 	last := s.reached.id.Load()
 	for id := last + searchOn*idStep; id > 0 && id+searchBack*idStep > last; id -= idStep {
 		if err := answer(s.fd, id, -int32(unix.EINTR), nil); err != nil && !errors.Is(err, unix.ENOENT) {

@@ -31,8 +31,9 @@ type FileSystem interface {
 	ReadFile(node uint64, offset int64, buf []byte, reply *Reply) ([]byte, fuse.Status)
 }
 
-// server reads a connection's requests. fuse.Server would insist on seeing INIT, and reads into memory that it has not
-// touched: if a fatal signal finds the kernel about to fault that in, the request fails with EIO and cannot be sent again.
+// server reads a connection's requests. It replaces fuse.Server, which cannot take over a connection after its INIT.
+// fuse.Server also reads into memory that it has not touched yet. If the process is killed while the kernel faults that
+// memory in, the request fails with EIO and cannot be sent again.
 type server struct {
 	fd            int
 	files         FileSystem
@@ -55,8 +56,9 @@ func (s *Session) newServer(files FileSystem, log logr.Logger) (*server, error) 
 		return nil, err
 	}
 	return &server{fd: fd, files: files, reached: reached, protocol: fuse.NewProtocolServer(files, &fuse.MountOptions{
-		MaxWrite: maxRead, MaxBackground: maxBackground, ExplicitDataCacheControl: true, DisabledCapabilities: fuse.CAP_PASSTHROUGH,
-		Logger: slog.NewLogLogger(logr.ToSlogHandler(log.V(2)), slog.LevelInfo),
+		MaxWrite: maxRead, MaxBackground: maxBackground, ExplicitDataCacheControl: true,
+		DisabledCapabilities: fuse.CAP_PASSTHROUGH,
+		Logger:               slog.NewLogLogger(logr.ToSlogHandler(log.V(2)), slog.LevelInfo),
 	})}, nil
 }
 
@@ -76,8 +78,8 @@ func (s *server) close() {
 	s.ended.Do(s.files.OnUnmount)
 }
 
-// greet answers a new connection's first request.
-func (s *server) greet() error {
+// answerInit answers INIT, which is a new connection's first request.
+func (s *server) answerInit() error {
 	request, reply := make([]byte, requestSize), make([]byte, requestSize)
 	n, err := unix.Read(s.fd, request)
 	if err != nil {
@@ -105,15 +107,16 @@ func (s *server) addWorker() {
 
 func (s *server) work() {
 	request := make([]byte, requestSize)
-	for i := 0; i < len(request); i += 512 {
+	for i := 0; i < len(request); i += 512 { // Touch the memory: the comment on server says why.
 		request[i] = 1
 	}
 	for {
 		n, err := unix.Read(s.fd, request)
 		if errors.Is(err, unix.ENODEV) || errors.Is(err, unix.ECONNABORTED) {
-			s.ended.Do(s.files.OnUnmount) // at once, as other workers may wait for what it cancels
+			s.ended.Do(s.files.OnUnmount) // Other workers may be waiting for the reads that this cancels.
 			return
-		} else if err != nil { // a signal, or a request that was withdrawn
+		}
+		if err != nil { // A signal came, or the request was withdrawn.
 			continue
 		}
 		if s.idle.Add(-1) == 0 && s.workers.Load() < maxWorkers {
@@ -127,11 +130,12 @@ func (s *server) work() {
 	}
 }
 
-// handle drops the errors of its answers: they say that the request or the connection is gone.
+// handle ignores a failure to answer, which only means that the request or the connection is gone.
 func (s *server) handle(request []byte) {
 	in := (*fuse.ReadIn)(unsafe.Pointer(&request[0]))
 	if in.Opcode == opInterrupt {
-		// Any signal sends one, and EINTR for a page fault would become SIGBUS. After this answer the kernel sends no more.
+		// Any signal causes an interrupt, and a page fault that is answered with EINTR becomes SIGBUS.
+		// After ENOSYS, the kernel sends no more interrupts.
 		_ = answer(s.fd, in.Unique, -int32(fuse.ENOSYS), nil)
 		return
 	}
@@ -140,7 +144,8 @@ func (s *server) handle(request []byte) {
 	defer replyBuffers.Put(buf)
 	if in.Opcode == opRead {
 		reply := Reply{fd: s.fd, id: in.Unique}
-		if data, status := s.files.ReadFile(in.NodeId, int64(in.Offset), buf[:in.Size], &reply); !reply.sent {
+		data, status := s.files.ReadFile(in.NodeId, int64(in.Offset), buf[:in.Size], &reply)
+		if !reply.sent {
 			_ = answer(s.fd, in.Unique, -int32(status), data)
 		}
 	} else if n, status := s.protocol.HandleRequest([][]byte{request}, [][]byte{buf[:]}); !status.Ok() {
@@ -164,7 +169,7 @@ func answer(fd int, id uint64, code int32, data []byte) error {
 	return err
 }
 
-// Reply is the way back for one read.
+// Reply lets a FileSystem answer one read with the contents of files.
 type Reply struct {
 	fd   int
 	id   uint64

@@ -153,7 +153,8 @@ func (d Damage) Overwrite(dataPath string, get func(index int, want blob.Piece) 
 		}
 	}
 	modified := syscall.NsecToTimeval(info.ModTime().UnixNano())
-	return errors.Join(file.Truncate(d.Size), syscall.Futimes(int(file.Fd()), []syscall.Timeval{modified, modified}), file.Sync())
+	times := []syscall.Timeval{modified, modified}
+	return errors.Join(file.Truncate(d.Size), syscall.Futimes(int(file.Fd()), times), file.Sync())
 }
 
 // CopyFrom overwrites the bad pieces with those of another copy of the entry.

@@ -71,7 +71,8 @@ func New(registry prometheus.Registerer, stats func() store.Stats) *Metrics {
 		Buckets: prometheus.ExponentialBuckets(0.002, 2.5, 16),
 	}, []string{"cache"})
 	m.fetch = auto.NewHistogramVec(prometheus.HistogramOpts{
-		Name: "jobcache_fetch_duration_seconds", Help: "Time to download and unpack an entry, by result: Success, or the failure's reason.",
+		Name:    "jobcache_fetch_duration_seconds",
+		Help:    "Time to download and unpack an entry, by result: Success, or the failure's reason.",
 		Buckets: prometheus.ExponentialBuckets(0.01, 2.5, 15),
 	}, []string{"result"})
 	m.publish.WithLabelValues("hit")
@@ -119,8 +120,10 @@ type disks func() store.Stats
 var (
 	evicted   = prometheus.NewDesc("jobcache_evicted_bytes_total", "Bytes deleted by expiry, by purge or to make room.", nil, nil)
 	used      = prometheus.NewDesc("jobcache_space_used_bytes", "Bytes that entries take.", []string{"disk"}, nil)
-	available = prometheus.NewDesc("jobcache_space_available_bytes", "The disk's capacity, less what is used and reserved.", []string{"disk"}, nil)
-	healthy   = prometheus.NewDesc("jobcache_disk_healthy", "1 if the disk takes new entries, and 0 if it is full, read-only, failing or missing.", []string{"disk"}, nil)
+	available = prometheus.NewDesc("jobcache_space_available_bytes",
+		"The disk's capacity, less what is used and reserved.", []string{"disk"}, nil)
+	healthy = prometheus.NewDesc("jobcache_disk_healthy",
+		"1 if the disk takes new entries, and 0 if it is full, read-only, failing or missing.", []string{"disk"}, nil)
 )
 
 func (disks) Describe(out chan<- *prometheus.Desc) {

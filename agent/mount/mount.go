@@ -1,4 +1,4 @@
-// Package mount shows cached entries to a pod, read-only all the way down.
+// Package mount mounts cached entries into a pod's volume. Every mount in the volume is read-only.
 package mount
 
 import (
@@ -16,11 +16,11 @@ type Entry struct {
 	Name, Path string
 }
 
-// Attach mounts view at target, with entries in it. Files become hard links in view, so that a
-// hundred jars cost one mount; the rest are bind mounts. The whole tree arrives in one step, so
-// a target that is mounted is complete, and never writable. It may be repeated after a failure.
+// Attach mounts the directory view at target, with entries in it. Files become hard links in view, so that a
+// hundred jars cost one mount. Other entries become bind mounts. The whole tree is attached in one step, so a target
+// that is mounted is complete, and is never writable. Attach may be repeated after a failure.
 func Attach(view string, entries []Entry, target string) error {
-	if err := unmountAll(view); err != nil { // left by an earlier try
+	if err := unmountAll(view); err != nil { // An earlier try may have left mounts.
 		return err
 	}
 	var binds []Entry
@@ -44,15 +44,15 @@ func Attach(view string, entries []Entry, target string) error {
 	return attach(tree, target)
 }
 
-// place puts a hard link to entry in view, or else a point to mount it on.
+// place puts a hard link to entry in view, or else a mount point for it.
 func place(view string, entry Entry) (linked bool, err error) {
 	at := filepath.Join(view, entry.Name)
-	info, err := peek(entry.Path)
+	info, err := lstat(entry.Path)
 	if err != nil {
 		return false, err
 	}
 	// What an earlier try placed is kept, since a running pod may be looking at this view.
-	if placed, err := peek(at); err == nil {
+	if placed, err := lstat(at); err == nil {
 		return placed.Ino == info.Ino && placed.Dev_major == info.Dev_major && placed.Dev_minor == info.Dev_minor, nil
 	}
 	if info.Mode&unix.S_IFMT == unix.S_IFDIR {
@@ -73,7 +73,7 @@ func assemble(view string, binds []Entry) (int, error) {
 	if err := bind(view, view); err != nil {
 		return -1, err
 	}
-	defer func() { _ = unmountAll(view) }() // if this fails, the next Attach tries again
+	defer func() { _ = unmountAll(view) }() // If this fails, the next Attach tries again.
 	for _, entry := range binds {
 		if err := bind(entry.Path, filepath.Join(view, entry.Name)); err != nil {
 			return -1, err
@@ -91,15 +91,17 @@ func bind(from, to string) error {
 	return attach(tree, to)
 }
 
-// clone returns a detached, read-only copy of the mounts at path. It is private, so that unmounting the original leaves it whole.
+// clone returns a detached, read-only copy of the mounts at path.
+// It is private, so that unmounting the original leaves it whole.
 func clone(path string) (int, error) {
-	tree, err := unix.OpenTree(unix.AT_FDCWD, path, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_RECURSIVE|unix.AT_SYMLINK_NOFOLLOW)
+	const flags = unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_RECURSIVE | unix.AT_SYMLINK_NOFOLLOW
+	tree, err := unix.OpenTree(unix.AT_FDCWD, path, flags)
 	if err != nil {
 		return -1, &fs.PathError{Op: "open_tree", Path: path, Err: err}
 	}
 	attributes := &unix.MountAttr{
 		Attr_set:    unix.MOUNT_ATTR_RDONLY | unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV,
-		Attr_clr:    unix.MOUNT_ATTR_NOEXEC, // hardened nodes mount /var so
+		Attr_clr:    unix.MOUNT_ATTR_NOEXEC, // Hardened nodes mount /var with noexec.
 		Propagation: unix.MS_PRIVATE,
 	}
 	if err := unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, attributes); err != nil {
@@ -117,22 +119,23 @@ func attach(tree int, path string) error {
 
 // Attached reports whether something is mounted at target.
 func Attached(target string) (bool, error) {
-	stat, err := peek(target)
+	stat, err := lstat(target)
 	if errors.Is(err, unix.ENOENT) {
 		return false, nil
 	}
 	return stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0, err
 }
 
-// peek is lstat, except that it asks no FUSE server: that may be this very process.
-func peek(path string) (stat unix.Statx_t, err error) {
-	if err := unix.Statx(unix.AT_FDCWD, path, unix.AT_SYMLINK_NOFOLLOW|unix.AT_STATX_DONT_SYNC, unix.STATX_TYPE|unix.STATX_INO, &stat); err != nil {
+// lstat sends no request to a FUSE server, since that server may be this process.
+func lstat(path string) (stat unix.Statx_t, err error) {
+	const flags = unix.AT_SYMLINK_NOFOLLOW | unix.AT_STATX_DONT_SYNC
+	if err := unix.Statx(unix.AT_FDCWD, path, flags, unix.STATX_TYPE|unix.STATX_INO, &stat); err != nil {
 		return stat, &fs.PathError{Op: "statx", Path: path, Err: err}
 	}
 	return stat, nil
 }
 
-// Detach unmounts target and removes it. One that is not mounted, or not there, is no error.
+// Detach unmounts target and removes it. It is no error if target is not mounted, or does not exist.
 func Detach(target string) error {
 	if err := unmountAll(target); err != nil {
 		return err

@@ -25,10 +25,10 @@ type stream struct {
 	file int64
 	// next is where the last read ended, and run how much has been read.
 	next, run int64
-	// missed is whether any read has. Reading what is cached must cost the source nothing.
+	// missed is whether any read has missed the cache. Until one has, nothing is fetched ahead.
 	missed   bool
 	lastRead time.Time
-	// The pages before these have been asked of the source, and of the disk.
+	// The pages before fetched have been requested from the source, and those before primed from the disk.
 	fetched, primed int64
 	// prefetched are the pages that were fetched ahead of the reader, and that it has not passed yet.
 	prefetched []int64

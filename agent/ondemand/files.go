@@ -12,15 +12,15 @@ import (
 )
 
 const (
-	// forever is how long the kernel may keep what it is told: nothing in a view ever changes.
+	// forever is how long the kernel may cache names and attributes. Nothing in a view ever changes.
 	forever = 100 * 365 * 24 * time.Hour
-	// blockSize is what stat suggests to read at a time. stdio takes it as the least, so it is far below a page.
+	// blockSize is the read size that stat suggests. stdio never reads less, so it is far smaller than a page.
 	blockSize = 4 << 10
 	// Any user can read and run what is cached, as with eager items.
 	fileMode, directoryMode = unix.S_IFREG | content.FileMode, unix.S_IFDIR | content.DirectoryMode
 )
 
-// files answers the kernel. It hands out no handles and counts no lookups, so another process can go on where it stops.
+// files is a view as a FUSE filesystem. It keeps no file handles or lookup counts, so another process can take over.
 type files struct {
 	fuse.RawFileSystem
 	*view
@@ -77,7 +77,7 @@ func (f files) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, out *fu
 	case child != nil:
 		f.describe(child, out)
 	default:
-		out.SetEntryTimeout(forever) // with no node id, the kernel remembers that the name is absent
+		out.SetEntryTimeout(forever) // An entry with no node id makes the kernel cache that the name is absent.
 	}
 	return fuse.OK
 }
@@ -91,7 +91,7 @@ func (f files) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut)
 	return status
 }
 
-// Open answers so that the kernel never asks again, and keeps a file's cached pages from one open to the next.
+// Open returns ENOSYS. The kernel then opens files without asking, and keeps their cached pages between opens.
 func (files) Open(<-chan struct{}, *fuse.OpenIn, *fuse.OpenOut) fuse.Status { return fuse.ENOSYS }
 
 func (files) Flush(<-chan struct{}, *fuse.FlushIn) fuse.Status { return fuse.ENOSYS }
@@ -101,7 +101,10 @@ func (f files) ReadDirPlus(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntr
 	if !status.Ok() {
 		return status
 	}
-	dots := []fuse.DirEntry{{Name: ".", Mode: directoryMode, Ino: in.NodeId}, {Name: "..", Mode: directoryMode, Ino: uint64(dir.parent) + 1}}
+	dots := []fuse.DirEntry{
+		{Name: ".", Mode: directoryMode, Ino: in.NodeId},
+		{Name: "..", Mode: directoryMode, Ino: uint64(dir.parent) + 1},
+	}
 	for at := in.Offset; at < uint64(len(dots))+uint64(dir.children); at++ {
 		if at < uint64(len(dots)) {
 			if out.AddDirLookupEntry(dots[at]) == nil {
@@ -115,11 +118,11 @@ func (f files) ReadDirPlus(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntr
 		}
 		var child fuse.EntryOut
 		f.describe(n, &child)
-		room := out.AddDirLookupEntry(fuse.DirEntry{Name: n.name, Mode: child.Mode, Ino: child.NodeId})
-		if room == nil {
+		slot := out.AddDirLookupEntry(fuse.DirEntry{Name: n.name, Mode: child.Mode, Ino: child.NodeId})
+		if slot == nil {
 			break
 		}
-		*room = child
+		*slot = child
 	}
 	return fuse.OK
 }
@@ -128,7 +131,8 @@ func (f files) StatFs(_ <-chan struct{}, _ *fuse.InHeader, out *fuse.StatfsOut) 
 	t, _, status := f.node(fuse.FUSE_ROOT_ID)
 	if status.Ok() {
 		*out = fuse.StatfsOut{
-			Blocks: uint64(t.bytes+blockSize-1) / blockSize, Files: uint64(t.count()), Bsize: blockSize, Frsize: blockSize, NameLen: unix.NAME_MAX,
+			Blocks: uint64(t.bytes+blockSize-1) / blockSize, Files: uint64(t.count()),
+			Bsize: blockSize, Frsize: blockSize, NameLen: unix.NAME_MAX,
 		}
 	}
 	return status

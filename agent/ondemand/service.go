@@ -1,7 +1,7 @@
 // Package ondemand shows an item as ordinary files before any of it is fetched. Reads come through FUSE,
 // and are served a page at a time from the store, or else from the source.
 //
-// No read ends with the agent's context. One that is under way when the agent stops must go unanswered, for the next agent to serve.
+// Reads are not cancelled when the agent stops. They must stay unanswered, so that the next agent can serve them.
 package ondemand
 
 import (
@@ -28,6 +28,7 @@ import (
 	"github.com/jobcache/jobcache/agent/origin"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/clock"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
@@ -67,7 +68,7 @@ type Service struct {
 	mounts map[viewID]string
 }
 
-// Start takes over the mounts that the keeper holds, whenever it is there, and has it hold ours.
+// Start takes over the mounts that the keeper holds, and gives it ours. The keeper need not be running yet.
 // ctx must outlast every call of Mount.
 func (s *Service) Start(ctx context.Context) error {
 	if s.Dir == "" {
@@ -95,15 +96,15 @@ func (s *Service) Start(ctx context.Context) error {
 	}
 	go s.fds.Join(logr.NewContext(ctx, s.Log), s.Dir)
 	go func() {
-		for ctx.Err() == nil { // for the holds that end with no unpublish
-			time.Sleep(10 * time.Second)
+		for clock.Sleep(ctx, 10*time.Second) == nil { // Some holds end without an unpublish.
 			s.Prune()
 		}
 	}()
 	return nil
 }
 
-// resume serves an earlier agent's mount. One that it cannot make sense of answers EIO, or its readers could never be killed.
+// resume serves an earlier agent's mount. If the mount's state cannot be read, each request is answered with EIO,
+// since a reader that gets no answer cannot be killed.
 func (s *Service) resume(c *keeper.Connection) error {
 	var state viewState
 	unusable := fmt.Errorf("the mount has format %d, of a newer jobcache; replace its pods", c.Format)
@@ -121,7 +122,8 @@ func (s *Service) resume(c *keeper.Connection) error {
 		if errno, _ := errors.AsType[syscall.Errno](err); !errno.Temporary() && errno != syscall.ENOMEM {
 			return err
 		}
-		s.Log.Error(err, "An on-demand mount cannot be taken over yet", "id", c.ID)
+		s.Log.Error(err, "An on-demand mount cannot be taken over yet",
+			"namespace", state.Namespace, "jobCache", state.JobCache, "key", state.Key)
 		time.Sleep(2 * time.Second)
 	}
 }
@@ -129,7 +131,8 @@ func (s *Service) resume(c *keeper.Connection) error {
 // Mount returns a path at which an item is mounted, to be bound into a volume. The claim's hold must have the item.
 func (s *Service) Mount(claim brokerapi.Claim, item content.Item) (string, error) {
 	if s.Dir == "" {
-		return "", fault.New(fault.InvalidSpec, "item %q: fetchPolicy OnDemand is turned off; use Eager, or set the chart's onDemand.enabled", item.Name)
+		return "", fault.New(fault.InvalidSpec,
+			"item %q: fetchPolicy OnDemand is turned off; use Eager, or set the chart's onDemand.enabled", item.Name)
 	}
 	id := viewID{Namespace: claim.Namespace, JobCache: claim.JobCache, Key: item.Key}
 	s.mu.Lock()
@@ -152,7 +155,8 @@ func (s *Service) Mount(claim brokerapi.Claim, item content.Item) (string, error
 	}
 	files := s.newView(state)
 	files.path = path
-	session, err := fusemount.Mount(path, state.IsDir, files, s.Log)
+	logger := s.Log.WithValues("namespace", claim.Namespace, "jobCache", claim.JobCache, "item", item.Name)
+	session, err := fusemount.Mount(path, state.IsDir, files, logger)
 	if err != nil {
 		return "", errors.Join(fmt.Errorf("item %q: %w", item.Name, err), mount.Detach(path))
 	}
@@ -189,7 +193,7 @@ func (s *Service) Retire(key content.Key) {
 	}
 }
 
-// forget keeps a connection that has ended, as an aborted one has, from new pods.
+// forget keeps new pods from getting a mount whose connection has ended, for example because it was aborted.
 func (s *Service) forget(id viewID, path string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -201,6 +205,7 @@ func (s *Service) forget(id viewID, path string) {
 func (s *Service) detachLocked(id viewID, path string) {
 	delete(s.mounts, id)
 	if err := mount.Detach(path); err != nil {
-		s.Log.Error(err, "An unused on-demand mount stays until the agent restarts")
+		s.Log.Error(err, "An unused on-demand mount stays until the agent restarts",
+			"namespace", id.Namespace, "jobCache", id.JobCache, "key", id.Key)
 	}
 }

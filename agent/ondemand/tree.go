@@ -12,8 +12,8 @@ import (
 	"github.com/jobcache/jobcache/internal/spill"
 )
 
-// tree is an item's files and directories, in temporary files if they are many. Node ids and page numbers follow
-// from the listing alone, so that every agent gives the same: kernels remember the former, and disks the latter.
+// tree is an item's files and directories, in temporary files if they are many. Node ids and page numbers depend only
+// on the listing. Every agent must assign the same ones, because the kernel caches node ids and the disk stores pages.
 type tree struct {
 	// nodes has a nodeRecord for each node, the root first. A node's id is its index plus one.
 	nodes *spill.Buffer
@@ -75,7 +75,8 @@ func (t *tree) node(index int64) (*node, error) {
 		return nil, err
 	}
 	blob, _ := listing.CutBlob(encoded)
-	if n.name = baseName(blob.Path); n.childrenAt < 0 {
+	n.name = baseName(blob.Path)
+	if n.childrenAt < 0 {
 		n.blob = &blob
 	}
 	return n, nil

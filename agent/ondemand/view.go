@@ -28,7 +28,8 @@ import (
 // reportInterval is the least time between two events for one view and reason.
 const reportInterval = 10 * time.Second
 
-// viewID says which pods share a mount, and so the kernel's cache, credentials and events. Pages on disk are shared by key alone.
+// viewID says which pods share a mount, and so the kernel's cache, credentials and events.
+// Pages on disk are shared by key alone.
 type viewID struct {
 	Namespace string      `json:"namespace"`
 	JobCache  string      `json:"jobCache"`
@@ -39,7 +40,7 @@ type viewID struct {
 type viewState struct {
 	viewID
 	IsDir bool `json:"isDir"`
-	// Mounted, in Unix seconds, is the time of whatever has none at the source.
+	// Mounted, in Unix seconds, is the modification time of files and directories that have none at the source.
 	Mounted int64 `json:"mounted"`
 }
 
@@ -134,7 +135,7 @@ func (id viewID) podsAmong(holds []store.Hold) (pods []origin.Pod) {
 
 func (v *view) pods() []origin.Pod { return v.podsAmong(*v.holds.Load()) }
 
-// report has the view's pods told why a read failed. A request does not say which of them made it.
+// report tells all of the view's pods why a read failed, since a request does not say which pod made it.
 func (v *view) report(file *node, err error) {
 	reason := fault.ReasonOf(err).Public()
 	v.reporting.Lock()
@@ -146,13 +147,17 @@ func (v *view) report(file *node, err error) {
 	if file != nil && v.IsDir {
 		err = fmt.Errorf("file %q: %w", file.blob.Path, err)
 	}
-	v.Log.Error(err, "On-demand read failed", "namespace", v.Namespace, "jobCache", v.JobCache, "key", v.Key)
+	pods, logger := v.pods(), v.Log.WithValues("namespace", v.Namespace, "jobCache", v.JobCache, "key", v.Key)
+	if len(pods) > 0 {
+		logger = logger.WithValues("item", pods[0].Item.Name)
+	}
+	logger.Error(err, "On-demand read failed")
 	go func() {
-		for _, pod := range v.pods() {
+		for _, pod := range pods {
 			message := fmt.Sprintf("item %q: %v", pod.Item.Name, err)
 			failure := brokerapi.ReadFailure{Claim: pod.Claim, Key: v.Key, Reason: reason, Message: message}
 			if err := v.Broker.ReadFailed(context.Background(), failure); err != nil {
-				v.Log.V(2).Info("Pod was not told of a failed read", "pod", pod.Claim.Pod, "err", err)
+				logger.V(2).Info("Could not tell a pod of a failed read", "pod", pod.Claim.Pod, "error", err)
 			}
 		}
 	}()

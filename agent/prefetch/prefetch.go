@@ -1,4 +1,4 @@
-// Package prefetch fills and keeps the entries that JobCaches ask of this node.
+// Package prefetch fills the entries that JobCaches ask this node to prefetch.
 package prefetch
 
 import (
@@ -13,16 +13,18 @@ import (
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/clock"
 	"github.com/jobcache/jobcache/internal/content"
 )
 
 const (
-	// turnsPerNamespace leaves most of the store's turns to pods, and keeps one tenant's stalled source from holding up another's.
-	turnsPerNamespace     = 2
-	firstPause, lastPause = time.Second, time.Minute
+	// slotsPerNamespace leaves most of the store's download slots to pods.
+	// It also keeps one tenant's stalled source from delaying the prefetches of another.
+	slotsPerNamespace      = 2
+	minBackoff, maxBackoff = time.Second, time.Minute
 )
 
-// Broker says what an entry is.
+// Broker describes the entry that a key stands for.
 type Broker interface {
 	Prefetch(context.Context, brokerapi.AccessRequest) (brokerapi.Prefetch, error)
 }
@@ -35,8 +37,8 @@ type Prefetcher struct {
 	Broker   Broker
 	Fill     func(brokerapi.Claim) store.FillFunc
 
-	// tasks holds a *task for each requested key, and turns a channel for each namespace.
-	tasks, turns sync.Map
+	// tasks holds a *task for each requested key, and slots a channel for each namespace.
+	tasks, slots sync.Map
 }
 
 type task struct {
@@ -66,7 +68,7 @@ func (p *Prefetcher) Request(key content.Key, requesters []v1alpha1.JobCacheRefe
 	p.tasks.Store(key, next)
 	go func() {
 		defer close(next.done)
-		p.keep(ctx, key, requesters)
+		p.retry(ctx, key, requesters)
 	}()
 }
 
@@ -84,31 +86,28 @@ func (p *Prefetcher) whole(key content.Key) bool {
 	return cached && snapshot.Prefetched && snapshot.State == store.Ready
 }
 
-// keep tries with each requester's access in turn, since one's may have been revoked. Each also lends its retention.
-func (p *Prefetcher) keep(ctx context.Context, key content.Key, requesters []v1alpha1.JobCacheReference) {
-	for pause := firstPause; ; pause = min(2*pause, lastPause) {
+// retry goes on until the entry is whole. It tries each requester's credentials, since some may have been revoked.
+// Each try also gives the entry that requester's retention.
+func (p *Prefetcher) retry(ctx context.Context, key content.Key, requesters []v1alpha1.JobCacheReference) {
+	for pause := minBackoff; ; pause = min(2*pause, maxBackoff) {
 		for _, requester := range requesters {
 			if err := p.try(ctx, key, requester); err != nil && ctx.Err() == nil {
-				log.FromContext(ctx).V(2).Info("Prefetch failed", "key", key, "jobCache", requester, "error", err)
+				log.FromContext(ctx).V(2).Info("Prefetch failed",
+					"namespace", requester.Namespace, "jobCache", requester.Name, "key", key, "error", err)
 			}
 		}
-		if p.whole(key) {
+		if p.whole(key) || clock.Sleep(ctx, wait.Jitter(pause, 0.5)) != nil {
 			return
-		}
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(wait.Jitter(pause, 0.5)):
 		}
 	}
 }
 
 func (p *Prefetcher) try(ctx context.Context, key content.Key, requester v1alpha1.JobCacheReference) error {
-	value, _ := p.turns.LoadOrStore(requester.Namespace, make(chan struct{}, turnsPerNamespace))
-	turns := value.(chan struct{})
+	value, _ := p.slots.LoadOrStore(requester.Namespace, make(chan struct{}, slotsPerNamespace))
+	slots := value.(chan struct{})
 	select {
-	case turns <- struct{}{}:
-		defer func() { <-turns }()
+	case slots <- struct{}{}:
+		defer func() { <-slots }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}

@@ -20,7 +20,7 @@ const (
 	remindAfter = 20 * time.Minute
 )
 
-// Disks puts an event on the Node when a disk is left out, and when it is taken back.
+// Disks puts an event on the Node when a disk goes offline, and when it is back.
 type Disks struct {
 	NodeName string
 	Stats    func() store.Stats
@@ -36,7 +36,8 @@ func (d *Disks) Start(ctx context.Context) error {
 			last, down := warned[disk.Name]
 			switch {
 			case disk.Err != nil && time.Since(last) > remindAfter:
-				if d.event(ctx, corev1.EventTypeWarning, v1alpha1.ReasonDiskUnavailable, disk.Name, "takes no new entries: "+disk.Err.Error()) {
+				what := "takes no new entries: " + disk.Err.Error()
+				if d.event(ctx, corev1.EventTypeWarning, v1alpha1.ReasonDiskUnavailable, disk.Name, what) {
 					warned[disk.Name] = time.Now()
 				}
 			case disk.Err == nil && down:
@@ -54,6 +55,7 @@ func (d *Disks) event(ctx context.Context, kind, reason, disk, what string) (sen
 		return false
 	}
 	// Events that differ only in their note are merged, so the action names the disk.
-	d.Events.Eventf(&node, nil, kind, reason, text.Clip("Check "+disk, 128), "%s", text.Clip("The cache disk "+disk+" "+what, text.MaxEventNote))
+	action, note := text.Clip("Check "+disk, 128), text.Clip("The cache disk "+disk+" "+what, text.MaxEventNote)
+	d.Events.Eventf(&node, nil, kind, reason, action, "%s", note)
 	return true
 }

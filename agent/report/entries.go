@@ -1,4 +1,5 @@
-// Package report tells the API server what the store holds, and brings back purges and prefetches. Nothing that a pod waits for depends on it.
+// Package report writes what the store holds to CacheEntries, and reads requests to purge or prefetch from them.
+// Nothing that a pod waits for depends on it.
 package report
 
 import (
@@ -31,10 +32,11 @@ import (
 const (
 	// writeInterval is the least time between two writes of one entry's status.
 	writeInterval = 2 * time.Second
-	// minorDelay holds back a change that leaves the state as it is, so that a pod's hundred new references do not compete with its start.
-	minorDelay = time.Second
-	maxRetry   = 10 * time.Second
-	workers    = 4
+	// minorDelay delays a change that leaves the conditions as they are.
+	// A pod with a hundred items would otherwise compete with a hundred writes while it starts.
+	minorDelay         = time.Second
+	minRetry, maxRetry = 50 * time.Millisecond, 10 * time.Second
+	workers            = 4
 )
 
 type queue = workqueue.TypedRateLimitingInterface[reconcile.Request]
@@ -48,12 +50,12 @@ type Entries struct {
 
 	client client.Client
 	queue  atomic.Pointer[queue]
-	// written holds when each status was last written, by name, and noticed when a minor change to it began to wait.
-	written, noticed sync.Map
-	// withdrawn holds the UIDs of the objects that we deleted, to tell those deletions from a user's.
-	withdrawn sync.Map
-	// dismissed holds the names of the unused entries whose objects somebody else deleted.
-	dismissed sync.Map
+	// lastWritten has the time of each status's last write, and delayedSince the start of its minorDelay, by name.
+	lastWritten, delayedSince sync.Map
+	// deletedByUs has the UIDs of the objects that this agent has deleted, to tell those deletions from a user's.
+	deletedByUs sync.Map
+	// deletedByUser has the names of the unused entries whose objects somebody else has deleted.
+	deletedByUser sync.Map
 }
 
 // Changed is the store's Config.Changed. What changes before the controller starts is covered by its first pass.
@@ -63,7 +65,7 @@ func (e *Entries) Changed(key content.Key) {
 	}
 }
 
-// Setup starts it. The manager's cache must hold only this node and its CacheEntries.
+// Setup adds the reconciler to a manager. The manager's cache must hold only this node and its CacheEntries.
 func (e *Entries) Setup(mgr manager.Manager) error {
 	e.client = mgr.GetClient()
 	all := func() {
@@ -74,7 +76,7 @@ func (e *Entries) Setup(mgr manager.Manager) error {
 	return builder.ControllerManagedBy(mgr).Named("cacheentries").
 		WithOptions(controller.Options{
 			MaxConcurrentReconciles: workers,
-			RateLimiter:             workqueue.NewTypedItemExponentialFailureRateLimiter[reconcile.Request](50*time.Millisecond, maxRetry),
+			RateLimiter:             workqueue.NewTypedItemExponentialFailureRateLimiter[reconcile.Request](minRetry, maxRetry),
 		}).
 		For(&v1alpha1.CacheEntry{}, builder.WithPredicates(predicate.Funcs{DeleteFunc: e.deleted})).
 		Watches(&corev1.Node{}, handler.Funcs{
@@ -96,17 +98,17 @@ func (e *Entries) Setup(mgr manager.Manager) error {
 // deleted notes an unused entry whose CacheEntry a user deleted, so that Reconcile evicts it and does not make it again.
 func (e *Entries) deleted(deletion event.DeleteEvent) bool {
 	object := deletion.Object.(*v1alpha1.CacheEntry)
-	if _, ours := e.withdrawn.LoadAndDelete(object.UID); ours {
+	if _, ours := e.deletedByUs.LoadAndDelete(object.UID); ours {
 		return true
 	}
-	// The garbage collector's sweep after a Node was deleted is no wish to empty its disks.
+	// The garbage collector deletes the objects of a deleted Node. That is no request to empty the node's disks.
 	var node corev1.Node
 	if e.client.Get(context.Background(), client.ObjectKey{Name: e.NodeName}, &node) != nil ||
 		len(object.OwnerReferences) > 0 && object.OwnerReferences[0].UID != node.UID {
 		return true
 	}
 	if snapshot, ok := e.Store.Snapshot(content.Key(object.Spec.Key)); ok && !snapshot.Held {
-		e.dismissed.Store(object.Name, nil)
+		e.deletedByUser.Store(object.Name, nil)
 	}
 	return true
 }
@@ -128,57 +130,59 @@ func (e *Entries) Reconcile(ctx context.Context, request reconcile.Request) (rec
 	}
 
 	snapshot, cached := e.Store.Snapshot(key)
-	_, dismissed := e.dismissed.LoadAndDelete(request.Name)
+	_, deletedByUser := e.deletedByUser.LoadAndDelete(request.Name)
 	switch {
 	case !cached && len(object.Spec.RequestedBy) > 0:
-		return e.writeStatus(ctx, object, v1alpha1.CacheEntryStatus{}) // it waits for its turn
+		return e.writeStatus(ctx, object, v1alpha1.CacheEntryStatus{}) // The prefetch has not begun.
 	case !cached:
-		e.written.Delete(request.Name)
-		e.noticed.Delete(request.Name)
+		e.lastWritten.Delete(request.Name)
+		e.delayedSince.Delete(request.Name)
 		if !exists {
 			return reconcile.Result{}, nil
 		}
-		return reconcile.Result{}, e.withdraw(ctx, object)
+		return reconcile.Result{}, e.deleteObject(ctx, object)
 	case !exists:
 		var node corev1.Node
 		if err := e.client.Get(ctx, client.ObjectKey{Name: e.NodeName}, &node); err != nil {
-			return reconcile.Result{}, client.IgnoreNotFound(err) // all is reported again when the node returns
+			return reconcile.Result{}, client.IgnoreNotFound(err) // All is reported again when the Node is back.
 		}
 		object = entryobject.New(&node, snapshot.Entry)
 		// An uninstall deletes the objects too, with their definition, and then none can be made.
-		if dismissed && !snapshot.Held && e.client.Create(ctx, object.DeepCopy(), client.DryRunAll) == nil {
+		if deletedByUser && !snapshot.Held && e.client.Create(ctx, object.DeepCopy(), client.DryRunAll) == nil {
 			e.Store.Purge(key)
 			return reconcile.Result{}, nil
 		}
 		if err := e.client.Create(ctx, object); err != nil {
 			return reconcile.Result{}, client.IgnoreAlreadyExists(err)
 		}
-		e.written.Delete(request.Name)
+		e.lastWritten.Delete(request.Name)
 	}
 	return e.writeStatus(ctx, object, statusOf(snapshot, revisionsOf(e.Store.Holders(key)), object.Status.Conditions))
 }
 
-func (e *Entries) withdraw(ctx context.Context, object *v1alpha1.CacheEntry) error {
-	e.withdrawn.Store(object.UID, nil)
+func (e *Entries) deleteObject(ctx context.Context, object *v1alpha1.CacheEntry) error {
+	e.deletedByUs.Store(object.UID, nil)
 	err := e.client.Delete(ctx, object, client.Preconditions{UID: &object.UID, ResourceVersion: &object.ResourceVersion})
 	if apierrors.IsConflict(err) {
-		e.withdrawn.Delete(object.UID)
+		e.deletedByUs.Delete(object.UID)
 		return nil
 	}
 	return client.IgnoreNotFound(err)
 }
 
-func (e *Entries) writeStatus(ctx context.Context, object *v1alpha1.CacheEntry, status v1alpha1.CacheEntryStatus) (reconcile.Result, error) {
+func (e *Entries) writeStatus(
+	ctx context.Context, object *v1alpha1.CacheEntry, status v1alpha1.CacheEntryStatus,
+) (reconcile.Result, error) {
 	if equality.Semantic.DeepEqual(status, object.Status) {
-		e.noticed.Delete(object.Name)
+		e.delayedSince.Delete(object.Name)
 		return reconcile.Result{}, nil
 	}
 	var wait time.Duration
-	if last, ok := e.written.Load(object.Name); ok {
+	if last, ok := e.lastWritten.Load(object.Name); ok {
 		wait = writeInterval - time.Since(last.(time.Time))
 	}
 	if equality.Semantic.DeepEqual(status.Conditions, object.Status.Conditions) {
-		since, _ := e.noticed.LoadOrStore(object.Name, time.Now())
+		since, _ := e.delayedSince.LoadOrStore(object.Name, time.Now())
 		wait = max(wait, minorDelay-time.Since(since.(time.Time)))
 	}
 	if wait > 0 {
@@ -186,11 +190,11 @@ func (e *Entries) writeStatus(ctx context.Context, object *v1alpha1.CacheEntry, 
 	}
 	object.Status = status
 	if err := e.client.Status().Update(ctx, object); apierrors.IsConflict(err) || apierrors.IsNotFound(err) {
-		return reconcile.Result{}, nil // the watch will bring the news
+		return reconcile.Result{}, nil // The watch will bring the current object.
 	} else if err != nil {
 		return reconcile.Result{}, err
 	}
-	e.written.Store(object.Name, time.Now())
-	e.noticed.Delete(object.Name)
+	e.lastWritten.Store(object.Name, time.Now())
+	e.delayedSince.Delete(object.Name)
 	return reconcile.Result{}, nil
 }

@@ -18,11 +18,14 @@ const (
 	maxMessage = 4 << 10
 )
 
-// statusOf describes a snapshot. Times are cut to what survives the API, so that an unchanged entry compares equal.
-func statusOf(snapshot store.Snapshot, revisions map[string]map[string]string, conditions []metav1.Condition) v1alpha1.CacheEntryStatus {
+// statusOf describes a snapshot. Times are rounded as the API stores them, so that an unchanged entry compares equal.
+func statusOf(
+	snapshot store.Snapshot, revisions map[string]map[string]string, conditions []metav1.Condition,
+) v1alpha1.CacheEntryStatus {
 	status := v1alpha1.CacheEntryStatus{
-		RefCount: int32(len(snapshot.Jobs)), DiskBytes: snapshot.DiskBytes, FetchedBytes: snapshot.FetchedBytes, Disk: snapshot.Disk,
-		ReadyTime: optional(snapshot.ReadyTime), EvictionTime: optional(snapshot.EvictionTime), Conditions: slices.Clone(conditions),
+		RefCount: int32(len(snapshot.Jobs)), DiskBytes: snapshot.DiskBytes, FetchedBytes: snapshot.FetchedBytes,
+		Disk: snapshot.Disk, ReadyTime: optional(snapshot.ReadyTime), EvictionTime: optional(snapshot.EvictionTime),
+		Conditions: slices.Clone(conditions),
 	}
 	for _, job := range snapshot.Jobs[:min(len(snapshot.Jobs), shownJobs)] {
 		status.Jobs = append(status.Jobs, v1alpha1.JobReference{

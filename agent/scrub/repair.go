@@ -120,12 +120,13 @@ func itemOf(holder store.Hold, entry content.Entry) content.Item {
 // tell has the controller put an event on each holder's pod.
 func (s *Scrubber) tell(ctx context.Context, files store.Files, holders []store.Hold, repaired bool, message string) {
 	for _, holder := range holders {
-		damage := brokerapi.Damage{
-			Claim: holder.Claim, Repaired: repaired, Message: fmt.Sprintf("item %q: %s", itemOf(holder, files.Entry).Name, message),
-		}
+		claim, item := holder.Claim, itemOf(holder, files.Entry).Name
+		damage := brokerapi.Damage{Claim: claim, Repaired: repaired, Message: fmt.Sprintf("item %q: %s", item, message)}
+		logger := log.FromContext(ctx).WithValues("pod", claim.Namespace+"/"+claim.Pod, "jobCache", claim.JobCache, "item", item)
+		logger.Info("Telling a pod of damage", "repaired", repaired)
 		s.repairs.Go(func() {
 			for fault.Is(s.Broker.Damaged(ctx, damage), fault.Transient) && clock.Sleep(ctx, retryInterval) == nil {
-				log.FromContext(ctx).V(1).Info("Trying again to tell a pod of damage", "pod", holder.Claim.Pod)
+				logger.V(1).Info("Trying again to tell a pod of damage")
 			}
 		})
 	}

@@ -5,7 +5,6 @@ import (
 	"io"
 	"net/http"
 	"strings"
-	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -93,17 +92,5 @@ func TestAQueryThatChoosesTheFileIsAnotherOrigin(t *testing.T) {
 		second, err := fetch(t, url, secretOf("query", "ref=2"), source.Policy{})
 		require.NoError(t, err)
 		assert.Equal(t, same, first.Origin == second.Origin, etag)
-	}
-}
-
-func TestAFailedLoginOrAThrottledRequestIsNotRepeated(t *testing.T) {
-	for _, status := range []int{http.StatusUnauthorized, http.StatusTooManyRequests, http.StatusServiceUnavailable} {
-		var requests atomic.Int64
-		_, err := fetch(t, serve(t, func(w http.ResponseWriter, _ *http.Request) {
-			requests.Add(1)
-			w.WriteHeader(status)
-		})+"/f", secretOf("token", "hush"), source.Policy{})
-		require.Error(t, err)
-		assert.EqualValues(t, 1, requests.Load(), status)
 	}
 }

@@ -32,14 +32,10 @@ func isRejection(err error) bool {
 var errBadRange = &rejection{ofRange: true, error: fault.New(fault.SourceUnavailable,
 	"the source answered a request for the whole with a part: check the server, and any proxy before it")}
 
-// saysNothingOfHeaders is true of the statuses after which another request at once would only do harm:
-// a failed login may count towards a lockout, and a server that is overloaded has asked for a pause.
-func saysNothingOfHeaders(status int) bool {
-	switch status {
-	case http.StatusUnauthorized, http.StatusProxyAuthRequired, http.StatusTooManyRequests, http.StatusServiceUnavailable:
-		return true
-	}
-	return false
+// isFailedLogin reports whether the server refused credentials. Another try could count towards a lockout.
+func isFailedLogin(resp *http.Response) bool {
+	return resp.StatusCode == http.StatusProxyAuthRequired ||
+		resp.StatusCode == http.StatusUnauthorized && resp.Request.Header.Get("Authorization") != ""
 }
 
 // withFallback calls try with ever plainer forms of r, for as long as it returns a rejection: at most three times.
@@ -48,6 +44,9 @@ func (f *file) withFallback(ctx context.Context, r request, needsRange bool, try
 	r.plain = r.plain || f.wantsPlain.Load()
 	first := try(r)
 	err := first
+	if r.byteRange != "" && f.ranges.record(err) {
+		err = &rejection{error: err, ofRange: true}
+	}
 	for ctx.Err() == nil {
 		rejected, ok := errors.AsType[*rejection](err)
 		if !ok || r.plain && r.byteRange == "" && r.ifMatch == "" {

@@ -74,7 +74,7 @@ func (f *file) get(ctx context.Context, r request) (*http.Response, error) {
 		}
 		busy := mayMeanBusy(resp)
 		switch overlapped := counted.end(busy); {
-		case !busy, overlapped && saysNothingOfHeaders(resp.StatusCode):
+		case !busy, overlapped && isOverloadStatus(resp.StatusCode):
 			return resp, nil
 		case overlapped:
 			discard(resp)
@@ -208,8 +208,11 @@ func (f *file) refusal(resp *http.Response) error {
 	case refused.Reason == fault.AccessDenied && f.credentials.header.Get("Authorization") != "" && !targetOf(resp).trusted:
 		err = fmt.Errorf("%w; credentials do not follow a redirect to another host, port or scheme, so if this one needs them, name it in the URI", err)
 	}
-	if refused.RetryAfter > 0 || saysNothingOfHeaders(status) {
+	switch {
+	case refused.RetryAfter > 0, isFailedLogin(resp):
 		return err
+	case isOverloadStatus(status):
+		return &overloadError{err}
 	}
 	return &rejection{error: err, ofRange: status == http.StatusRequestedRangeNotSatisfiable}
 }

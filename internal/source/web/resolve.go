@@ -89,7 +89,15 @@ func (f *file) pin(ctx context.Context, found probe) (source.Resolution, error) 
 
 // probe uses GET, since a presigned URL is signed for that method alone.
 func (f *file) probe(ctx context.Context, to target) (probe, error) {
-	return f.probeWith(ctx, request{to: to, byteRange: "bytes=0-0"})
+	firstByte := request{to: to, byteRange: "bytes=0-0"}
+	found, err := f.probeWith(ctx, firstByte)
+	if isOverload(err) { // A second refusal leads to a request with no range.
+		sleep(ctx, overloadPause)
+		if again, err := f.probeWith(ctx, firstByte); err == nil {
+			return again, nil
+		}
+	}
+	return found, err
 }
 
 func (f *file) probeWith(ctx context.Context, first request) (probe, error) {

@@ -24,6 +24,7 @@ type file struct {
 	search search
 	links  links
 	load   load
+	ranges rangeHistory
 	// wantsPlain is set while it answers only requests with curl's headers.
 	wantsPlain atomic.Bool
 	// rangesProven is set once it has shown that a part with no Content-Length is the part asked for.

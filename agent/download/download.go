@@ -69,10 +69,10 @@ func (t *transfer) run(ctx context.Context) error {
 	if err := preallocate(t.File, t.reserved); err != nil {
 		return err
 	}
-	var pieces *journal
+	var noted *journal
 	if t.Journal != "" && t.Blob.Size > oneRequest {
 		var err error
-		if pieces, err = resume(ctx, t.Journal, t.Blob, t.blob); err != nil {
+		if noted, err = resume(ctx, t.Journal, t.Blob, t.blob); err != nil {
 			return err
 		}
 	}
@@ -80,12 +80,13 @@ func (t *transfer) run(ctx context.Context) error {
 		if t.Durable && t.reserved > blob.PieceSize {
 			startWriteBack(t.File, index)
 		}
-		return pieces.add(index, hash)
+		return noted.add(index, hash)
 	}
 	err := t.Try(ctx, func() error { return t.fromPeers(ctx) }, func() error { return t.fromOrigin(ctx) })
-	if err := errors.Join(err, pieces.close(t.sourceChanged)); err != nil {
+	if err := errors.Join(err, noted.close(t.sourceChanged)); err != nil {
 		return err
 	}
+	// If a peer has said what the whole blob hashes to, the pieces must add up to that.
 	hashes := t.blob.Hashes()
 	if whole, _ := t.blob.Piece(blob.Whole); whole.Complete() && whole.Hash != hashes.Sum() {
 		return ErrPeersDisagree

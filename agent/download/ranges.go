@@ -19,7 +19,8 @@ import (
 const (
 	// maxRangePieces gives the ranges of 16 MiB that object stores serve best.
 	maxRangePieces = 4
-	// minRounds keeps ranges short enough that a reader behind the download can advance in several steps.
+	// minRounds is the fewest ranges that each connection gets. With one each, the start of the blob would be complete
+	// only at the very end, and could not be unpacked or verified meanwhile.
 	minRounds = 4
 )
 

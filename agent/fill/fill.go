@@ -68,12 +68,13 @@ type attempt struct {
 const usedPeersFile = "borrowed"
 
 func (a *attempt) run(ctx context.Context) (store.Result, error) {
-	result, err := a.fromBlobs(ctx, 0)
+	result, err := a.fromBlobs(ctx, brokerapi.Published)
 	if ctx.Err() != nil || a.Peers == nil {
 		return result, err
 	}
-	_, notUsed := os.Stat(filepath.Join(a.staging.ScratchDir(), usedPeersFile))
-	if notUsed == nil && (fault.Is(err, fault.BadContent) || errors.Is(err, download.ErrPeersDisagree)) {
+	_, statErr := os.Stat(filepath.Join(a.staging.ScratchDir(), usedPeersFile))
+	usedPeers := statErr == nil
+	if usedPeers && (fault.Is(err, fault.BadContent) || errors.Is(err, download.ErrPeersDisagree)) {
 		// Only the origin's own bytes can show that an item is bad.
 		log.FromContext(ctx).Info("Bytes from peers are bad, so the origin is asked", "error", err)
 		if err := a.discard(); err != nil {

@@ -80,13 +80,13 @@ func (l *limiter) close() {
 	l.admit()
 }
 
-// release ends a request. If the source refused it, pause is how long no other may start.
-func (l *limiter) release(succeeded, refused bool, pause time.Duration) {
+// release ends a request. If the source seems overloaded, pause is how long no other may start.
+func (l *limiter) release(succeeded, overloaded bool, pause time.Duration) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	now := time.Now()
 	switch {
-	case refused:
+	case overloaded:
 		// The source takes no more than are still open. To find out whether it takes more may cost another pause.
 		l.limit, l.successes = max(min(l.limit, l.open-1), 1), 0
 		pause = min(pause, maxRetryAfter)

@@ -52,13 +52,13 @@ func (o *Origin) Read(ctx context.Context, request Request, w io.Writer) error {
 		result := t.try(ctx)
 		err = result.err
 		wait, retry := o.retryAfter(request, result, rejected)
-		refused := retry && wait >= 0 && !result.responded && result.silent == 0
-		o.limiter.release(err == nil, refused, wait)
+		overloaded := retry && wait != atOnce && !result.responded && result.silent == 0
+		o.limiter.release(err == nil, overloaded, wait)
 		switch {
 		case !retry:
 			return err
-		case wait < 0:
-			// A pause is waited out with no connection, since the downloads that it is for need those.
+		case wait == atOnce:
+			// If the download must pause, it waits here, where it holds no connection that other downloads need.
 			if err := o.AwaitResume(ctx); err != nil {
 				return err
 			}

@@ -62,7 +62,7 @@ func (u *upload) run(query url.Values, call func(*upload) error) {
 	}
 }
 
-// piece sends the bytes of a whole entry with no hash, since the caller checks them against the manifest.
+// piece sends one piece. If the entry is already stored it sends no hash, since the caller has the manifest.
 func (u *upload) piece() error {
 	if u.offer != nil {
 		return u.arrivingPiece()
@@ -177,7 +177,7 @@ func (u *upload) await(changed <-chan struct{}) error {
 		return nil
 	default:
 	}
-	// A node waits only for nodes with earlier tickets, whatever the broker said, so nodes never wait in a circle.
+	// The caller may wait for us only if we joined the entry's line before it did, so nodes never wait in a circle.
 	if changed == nil || u.offer.ticket.Load() >= u.client.Ticket {
 		return errGone
 	}

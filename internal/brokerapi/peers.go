@@ -27,8 +27,11 @@ type Identity struct {
 	Authority   []byte `json:"authority"`
 }
 
-// Want says what a node wants of its peers. The zero value is the entry's blobs as they were published.
+// Want says what a node wants of its peers.
 type Want uint8
+
+// Published asks for the entry's blobs as the source published them.
+const Published Want = 0
 
 const (
 	// Unpacked asks for nodes that have the whole entry, whether or not they still have its archives as published.

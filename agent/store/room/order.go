@@ -17,11 +17,13 @@ const (
 	Partial
 	// Unused is an entry that nothing holds, or an on-demand page.
 	Unused
-	// LinkedFrom is an unused entry that the download of a newer version takes files from.
+	// LinkedFrom is an entry that no pod holds, but from which the download of a newer version takes files.
 	LinkedFrom
 	// AwaitingRetry is an entry, whole or partial, whose pod was deleted before it could start.
 	AwaitingRetry
+	// PrefetchedPartial is a prefetch that is still being downloaded.
 	PrefetchedPartial
+	// Prefetched is a whole entry that only a prefetch holds.
 	Prefetched
 )
 

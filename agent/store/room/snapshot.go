@@ -1,7 +1,8 @@
 // Package room decides on which disk a new entry goes, and what is evicted to make room for it. docs/space.md has the
 // rules. The package is pure: requests and a Snapshot go in and a Plan comes out, with no lock, I/O or clock.
 //
-// The eviction order is in order.go. The limits are in budget, which is where a further limit such as a quota belongs.
+// The eviction order is in order.go. The limits are in this file's type budget, which is where
+// a further limit such as a quota belongs.
 package room
 
 import (

@@ -129,8 +129,8 @@ func addControllers(
 	// Every replica reads these, so start their informers here rather than in the controllers that only the leader
 	// runs.
 	_, informerErr := mgr.GetCache().GetInformer(ctx, &v1alpha1.JobCache{})
-	lines, linesErr := peers.Watch(ctx, mgr.GetCache(), c)
-	err = errors.Join(err, informerErr, linesErr,
+	tracker, trackerErr := peers.Watch(ctx, mgr.GetCache(), c)
+	err = errors.Join(err, informerErr, trackerErr,
 		launchers.Index(ctx, indexer), pin.Index(ctx, indexer), inventory.Index(ctx, indexer), prefetch.Index(ctx, indexer))
 	if err != nil {
 		return err
@@ -156,7 +156,7 @@ func addControllers(
 		Lifetime: ctx, Resolver: resolver, Store: revisions, Access: access, Report: writer.Report,
 	}
 	pinner := &pin.Pinner{
-		Client: c, Checker: checker, Revisions: revisions, Launchers: launchers, Events: events, PeerHas: lines.Has,
+		Client: c, Checker: checker, Revisions: revisions, Launchers: launchers, Events: events, PeerHas: tracker.Has,
 	}
 
 	server := mgr.GetWebhookServer()
@@ -167,7 +167,7 @@ func addControllers(
 	server.Register(validate.PathMetadata, validate.Metadata())
 	agentUser := fmt.Sprintf("system:serviceaccount:%s:jobcache-agent", options.Namespace)
 	agentBroker := &broker.Broker{
-		Client: c, Pinner: pinner, Access: access, Events: events, Lines: lines, Authority: rotator.Peers,
+		Client: c, Pinner: pinner, Access: access, Events: events, Tracker: tracker, Authority: rotator.Peers,
 	}
 	for path, handler := range agentBroker.Handlers(agentUser) {
 		server.Register(path, handler)
@@ -176,7 +176,7 @@ func addControllers(
 	return errors.Join(
 		mgr.Add(pinner.PinAtBinding(mgr.GetCache())),
 		(&inject.Gate{Webhook: injector, Events: events}).Setup(ctx, mgr),
-		mgr.Add(manager.RunnableFunc(lines.RecordManifests)),
+		mgr.Add(manager.RunnableFunc(tracker.RecordManifests)),
 		(&pin.Restorer{Pinner: pinner}).Setup(mgr),
 		(&status.Reconciler{Writer: writer, Checker: checker}).Setup(mgr),
 		(&placement.Placer{Client: c, Pinner: pinner, Revisions: revisions, Access: access, Events: events}).Setup(mgr),

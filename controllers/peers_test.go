@@ -253,9 +253,9 @@ func TestAClientCertIsOnlyForAClaimOfThatNode(t *testing.T) {
 	}
 	assert.Equal(t, []string{peercert.ServerName(stranger.node.Name)}, parse(identity.Certificate).DNSNames)
 	require.NoError(t, parse(answer.ClientCert).CheckSignatureFrom(parse(identity.Authority)))
-	client, err := peercert.ClientOf(parse(answer.ClientCert))
+	caller, err := peercert.ClientOf(parse(answer.ClientCert))
 	require.NoError(t, err)
-	assert.Equal(t, peercert.Client{Node: mine.node.Name, Key: f.entry.Key, Ticket: answer.Ticket}, client)
+	assert.Equal(t, peercert.Client{Node: mine.node.Name, Key: f.entry.Key, Ticket: answer.Ticket}, caller)
 
 	_, err = stranger.ask(f.entry.Key)
 	assert.Equal(t, brokerapi.ClaimEnded, fault.ReasonOf(err), "another node's pod")

@@ -23,7 +23,7 @@ import (
 // A replica on a node that has lost power answers nothing, so each try is cut short, and the next may reach the other.
 const (
 	dialTimeout   = 2 * time.Second
-	answerTimeout = brokerapi.Patience + 2*time.Second
+	answerTimeout = brokerapi.MaxWait + 2*time.Second
 	callTimeout   = time.Minute
 )
 
@@ -45,12 +45,13 @@ func (c *Client) Wanted(ctx context.Context, claim brokerapi.Claim) error {
 }
 
 // Assign returns the revision that a claim gets.
-func (c *Client) Assign(ctx context.Context, request brokerapi.AssignmentRequest) (assignment brokerapi.Assignment, err error) {
-	err = c.call(ctx, brokerapi.PathAssign, request, &assignment)
+func (c *Client) Assign(ctx context.Context, request brokerapi.AssignmentRequest) (brokerapi.Assignment, error) {
+	var assignment brokerapi.Assignment
+	err := c.call(ctx, brokerapi.PathAssign, request, &assignment)
 	return assignment, err
 }
 
-// CommitPin fixes an assignment for the whole job.
+// CommitPin commits the job's pin to an assignment, so that all of the job's pods get the same revision.
 func (c *Client) CommitPin(ctx context.Context, request brokerapi.CommitPinRequest) error {
 	return c.call(ctx, brokerapi.PathCommitPin, request, &struct{}{})
 }

@@ -13,22 +13,30 @@ import (
 	"github.com/jobcache/jobcache/agent/store"
 )
 
-// One agent must not crowd the API server when it reports ten thousand entries anew.
+// These limits keep an agent from flooding the API server when it reports thousands of entries after a restart.
 const agentQPS, agentBurst = 50, 100
 
 func agentCommand() *cobra.Command {
-	options := agent.Options{MetricsAddress: metricsAddress, ProbeAddress: probeAddress, BrokerTokenFile: "/var/run/jobcache/token"}
+	options := agent.Options{
+		MetricsAddress: metricsAddress, ProbeAddress: probeAddress, BrokerTokenFile: "/var/run/jobcache/token",
+	}
 	command := &cobra.Command{Use: "agent", Short: "Keep this node's cache, and mount it into pods", Args: cobra.NoArgs}
 	flags := command.Flags()
 	namespace := flags.String("namespace", "jobcache", "the namespace that jobcache is installed in")
 	flags.StringVar(&options.NodeName, "node-name", "", "the name of this node")
 	flags.StringVar(&options.PodUID, "pod-uid", "", "the UID of the agent's own pod")
-	flags.StringVar(&options.KubeletDir, "kubelet-dir", "/var/lib/kubelet", "kubelet's --root-dir, mounted at the same path")
-	flags.StringVar(&options.PeerAddress, "peer-address", "", "where to serve other agents, such as :7443; without it, every entry comes from its origin")
-	flags.DurationVar(&options.Retention, "retention", 10*time.Minute, "how long an unused entry stays if its own retention was lost")
-	flags.DurationVar(&options.ScrubInterval, "scrub-interval", 24*time.Hour, "how often each entry's bytes are checked; 0 for never")
-	flags.StringVar(&options.KeeperDir, "keeper-dir", "", "the directory shared with the node's keeper; without it, fetchPolicy OnDemand is off")
-	disks := flags.StringArray("disk", nil, `a cache disk, as {"path": on the host, "mountedAt": here, "capacity": "500Gi" or "50%"}; repeatable`)
+	flags.StringVar(&options.KubeletDir,
+		"kubelet-dir", "/var/lib/kubelet", "kubelet's --root-dir, mounted at the same path")
+	flags.StringVar(&options.PeerAddress, "peer-address", "",
+		"where to serve other agents, such as :7443; without it, every entry comes from its origin")
+	flags.DurationVar(&options.Retention, "retention", 10*time.Minute,
+		"how long an unused entry stays if its own retention was lost")
+	flags.DurationVar(&options.ScrubInterval, "scrub-interval", 24*time.Hour,
+		"how often each entry's bytes are checked; 0 for never")
+	flags.StringVar(&options.KeeperDir, "keeper-dir", "",
+		"the directory shared with the node's keeper; without it, fetchPolicy OnDemand is off")
+	disks := flags.StringArray("disk", nil,
+		`a cache disk, as {"path": on the host, "mountedAt": here, "capacity": "500Gi" or "50%"}; repeatable`)
 	minFree := flags.String("min-free", "17%", "the space to leave free on each filesystem")
 	network := networkFlags(flags)
 	command.MarkFlagsRequiredTogether("node-name", "pod-uid", "disk")

@@ -15,15 +15,21 @@ import (
 )
 
 func controllerCommand() *cobra.Command {
-	options := controllers.Options{Port: 9443, MetricsAddress: metricsAddress, ProbeAddress: probeAddress, RevisionGrace: time.Minute}
-	command := &cobra.Command{Use: "controller", Short: "Check sources, pin jobs, and serve the webhook and the agents", Args: cobra.NoArgs}
+	options := controllers.Options{
+		Port: 9443, MetricsAddress: metricsAddress, ProbeAddress: probeAddress, RevisionGrace: time.Minute,
+	}
+	command := &cobra.Command{
+		Use: "controller", Short: "Check sources, pin jobs, and serve the webhook and the agents", Args: cobra.NoArgs,
+	}
 	flags := command.Flags()
 	flags.StringVar(&options.Namespace, "namespace", "jobcache", "the namespace that jobcache is installed in")
 	flags.StringVar(&options.BaseURI, "base-uri", "",
 		"completes a URI with no scheme, if its JobCache has no baseURI; the default is $JOBCACHE_BASE_URI")
-	flags.DurationVar(&options.Retention, "retention", 10*time.Minute, "how long unused entries stay, if their JobCache does not say")
+	flags.DurationVar(&options.Retention, "retention", 10*time.Minute,
+		"how long unused entries stay, if their JobCache does not say")
 	flags.BoolVar(&options.NoOnDemand, "no-on-demand", false, "refuse items with fetchPolicy OnDemand")
-	flags.DurationVar(&options.StaleIfError, "stale-if-error", 0, "how long an unreachable item's last version serves, if its JobCache does not say")
+	flags.DurationVar(&options.StaleIfError, "stale-if-error", 0,
+		"how long an unreachable item's last version serves, if its JobCache does not say")
 	flags.Func("launcher", "a row of the chart's launchers, as JSON; may be repeated", func(text string) error {
 		options.Launchers = append(options.Launchers, job.Launcher{})
 		return json.Unmarshal([]byte(text), &options.Launchers[len(options.Launchers)-1])
@@ -39,7 +45,7 @@ func controllerCommand() *cobra.Command {
 		if options.Network, err = network(); err != nil {
 			return err
 		}
-		// The chart uses the variable, as the URI may hold a credential and a pod's arguments are widely readable.
+		// The chart uses the variable, because the URI may hold a credential and many users can read a pod's arguments.
 		options.BaseURI = cmp.Or(options.BaseURI, os.Getenv("JOBCACHE_BASE_URI"))
 		options.Host = controllerHost(options.Namespace)
 		return controllers.Run(command.Context(), restConfig, options)
@@ -47,7 +53,7 @@ func controllerCommand() *cobra.Command {
 	return command
 }
 
-// controllerHost is the name of the chart's Service.
+// controllerHost returns the DNS name of the controller's Service.
 func controllerHost(namespace string) string {
 	return fmt.Sprintf("jobcache-controller.%s.svc", namespace)
 }

@@ -1,4 +1,4 @@
-// Command jobcache is the controller, the node agent, its keeper and the chart's uninstall hooks.
+// Command jobcache runs the controller, the node agent, the keeper or one of the chart's uninstall hooks.
 package main
 
 import (
@@ -16,7 +16,7 @@ import (
 const (
 	metricsAddress = ":8080"
 	probeAddress   = ":8081"
-	// maxVerbosity is below the level at which client-go logs the bodies of responses, and so Secrets.
+	// maxVerbosity stays below the level at which client-go logs response bodies, which would include Secrets.
 	maxVerbosity = 5
 )
 

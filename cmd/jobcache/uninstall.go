@@ -17,9 +17,9 @@ func uninstallCommand() *cobra.Command {
 	var revision int
 	check := step("check", "Fail while a pod needs the agent", func(ctx context.Context, c client.Client) error {
 		if err := uninstall.Check(ctx, c); err != nil {
-			// Helm has marked the release as uninstalling, and upgrades no such release.
-			return fmt.Errorf("%w. To keep jobcache instead, run `helm rollback %s %d --namespace %s`, or Helm will refuse to upgrade it",
-				err, release, revision, namespace)
+			// Helm has already marked the release as uninstalling, and refuses to upgrade a release in that state.
+			return fmt.Errorf("%w. To keep jobcache instead, run `helm rollback %s %d --namespace %s`, "+
+				"or Helm will refuse to upgrade it", err, release, revision, namespace)
 		}
 		return nil
 	})
@@ -29,7 +29,8 @@ func uninstallCommand() *cobra.Command {
 		return uninstall.Clean(ctx, c, namespace, controllers.Lease)
 	})
 	command := &cobra.Command{Use: "uninstall", Short: "The steps that the chart runs around helm uninstall"}
-	command.PersistentFlags().StringVar(&namespace, "namespace", "jobcache", "the namespace that jobcache was installed in")
+	command.PersistentFlags().StringVar(&namespace, "namespace", "jobcache",
+		"the namespace that jobcache was installed in")
 	command.AddCommand(check, clean)
 	return command
 }

@@ -18,13 +18,14 @@ import (
 
 const (
 	extraNodeName = "authentication.kubernetes.io/node-name"
-	// trustFor is how long a deleted agent's token can go on working.
-	trustFor = time.Minute
+	// tokenCacheTTL is how long a reviewed token is remembered, and so how long a deleted agent's token keeps working.
+	tokenCacheTTL = time.Minute
 )
 
 var errNotAnAgent = errors.New("the broker serves only jobcache's agents")
 
-// authenticator learns a caller's node from its token, where the API server put it.
+// authenticator finds a caller's node. The API server writes the node's name into the token, so an agent cannot pose as
+// another node.
 type authenticator struct {
 	client    client.Writer
 	agentUser string
@@ -40,15 +41,18 @@ func (a *authenticator) nodeOf(ctx context.Context, request *http.Request) (stri
 	if node, ok := a.nodes.Get(digest); ok {
 		return node.(string), nil
 	}
-	review := &authenticationv1.TokenReview{Spec: authenticationv1.TokenReviewSpec{Token: token, Audiences: []string{brokerapi.Audience}}}
+	review := &authenticationv1.TokenReview{
+		Spec: authenticationv1.TokenReviewSpec{Token: token, Audiences: []string{brokerapi.Audience}},
+	}
 	if err := a.client.Create(ctx, review); err != nil {
 		return "", err
 	}
 	status := review.Status
 	node := status.User.Extra[extraNodeName]
-	if !status.Authenticated || !slices.Contains(status.Audiences, brokerapi.Audience) || status.User.Username != a.agentUser || len(node) != 1 {
+	valid := status.Authenticated && slices.Contains(status.Audiences, brokerapi.Audience)
+	if !valid || status.User.Username != a.agentUser || len(node) != 1 {
 		return "", errNotAnAgent
 	}
-	a.nodes.Set(digest, node[0], trustFor)
+	a.nodes.Set(digest, node[0], tokenCacheTTL)
 	return node[0], nil
 }

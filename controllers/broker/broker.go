@@ -1,5 +1,5 @@
-// Package broker answers agents. It keeps no state, so every replica serves, and it tells
-// an agent only about what the pods and prefetches on that agent's own node need.
+// Package broker answers the agents' calls. It keeps no state, so every replica can serve. It tells an agent only about
+// what the pods and prefetches on that agent's own node need.
 package broker
 
 import (
@@ -28,29 +28,32 @@ import (
 
 // Broker serves the calls of package brokerapi.
 type Broker struct {
-	Client kube.Client
-	Pinner *pin.Pinner
-	Access *revision.Access
-	Events events.EventRecorder
-	Lines  *peers.Lines
-	// Authority returns what signs the certificates of peers.
+	Client  kube.Client
+	Pinner  *pin.Pinner
+	Access  *revision.Access
+	Events  events.EventRecorder
+	Tracker *peers.Tracker
+	// Authority returns the certificate authority for peers.
 	Authority func() (*peercert.Authority, error)
 }
 
 type nothing struct{}
 
 func (b *Broker) wanted(ctx context.Context, node string, claim brokerapi.Claim) (nothing, error) {
-	_, _, err := b.claimant(ctx, node, claim)
+	_, _, err := b.waitingPod(ctx, node, claim)
 	return nothing{}, err
 }
 
-func (b *Broker) assign(ctx context.Context, node string, request brokerapi.AssignmentRequest) (brokerapi.Assignment, error) {
+// assign returns the revision that a pod gets, and pins the pod's job if it has no pin yet.
+func (b *Broker) assign(
+	ctx context.Context, node string, request brokerapi.AssignmentRequest,
+) (brokerapi.Assignment, error) {
 	claim := request.Claim
-	pod, podsJob, err := b.claimant(ctx, node, claim)
+	pod, podJob, err := b.waitingPod(ctx, node, claim)
 	if err != nil {
 		return brokerapi.Assignment{}, err
 	}
-	use := pin.Use{Pod: pod.DeepCopy(), Job: podsJob, JobCache: claim.JobCache, Waited: request.Waited}
+	use := pin.Use{Pod: pod.DeepCopy(), Job: podJob, JobCache: claim.JobCache, Waited: request.Waited}
 	pinned, err := b.pinFor(ctx, use, request.Failure)
 	if err != nil {
 		return brokerapi.Assignment{}, err
@@ -58,8 +61,8 @@ func (b *Broker) assign(ctx context.Context, node string, request brokerapi.Assi
 	assignment := brokerapi.Assignment{
 		Serial: pinned.Serial, Job: pinned.Job, Revision: pinned.Record.Revision(pinned.Serial),
 		Committed: pinned.Committed, Remedy: b.Pinner.Remedy(use),
-		// A service can move until the moment that a pod of it is mounted.
-		MustCommit: !pinned.Committed || len(pinned.Digests) > 0 || b.Pinner.Launchers.IsService(podsJob),
+		// A service's pin can move until the moment that one of its pods is mounted.
+		MustCommit: !pinned.Committed || len(pinned.Digests) > 0 || b.Pinner.Launchers.IsService(podJob),
 	}
 	err = retry.RetryOnConflict(retry.DefaultRetry, func() (err error) {
 		if assignment.Delay, err = inject.Align(ctx, b.Client, pod, pinned.Record); apierrors.IsConflict(err) {
@@ -72,16 +75,19 @@ func (b *Broker) assign(ctx context.Context, node string, request brokerapi.Assi
 		return err
 	})
 	if err == nil && !assignment.MustCommit {
-		err = b.give(ctx, use, pinned)
+		err = b.recordOnPod(ctx, use, pinned)
 	}
 	return assignment, err
 }
 
-// pinFor returns the pin for a pod whose volume is not mounted. failure is why its node could not serve an earlier assignment.
+// pinFor returns the pin for a pod whose volume is not mounted yet. If failure is set, it says why the pod's node could
+// not get an earlier assignment's items, and the pin may move.
 func (b *Broker) pinFor(ctx context.Context, use pin.Use, failure *brokerapi.Failure) (pin.Pinned, error) {
 	pinned, err := b.Pinner.Pin(ctx, use)
-	if pinned.Pin != nil && b.Pinner.Launchers.IsService(use.Job) && (failure != nil || err != nil || pinned.Unreadable != "") {
-		// If it once had the volume, as before its node lost the cache, it must not count as running on it.
+	isService := b.Pinner.Launchers.IsService(use.Job)
+	if pinned.Pin != nil && isService && (failure != nil || err != nil || pinned.Unreadable != "") {
+		// The pod may have had the volume before, for example until its node lost the cache. Its copy of the pin would
+		// make it count as running on this revision, and keep the service from moving.
 		if err := b.Pinner.RemoveFromPod(ctx, use); err != nil {
 			return pinned, err
 		}
@@ -95,55 +101,82 @@ func (b *Broker) pinFor(ctx context.Context, use pin.Use, failure *brokerapi.Fai
 	return pinned, err
 }
 
+// commitPin commits the job's pin, just before a pod's volume is mounted. The job's first pod may start only if its
+// credentials can read what the node has cached for it.
 func (b *Broker) commitPin(ctx context.Context, node string, request brokerapi.CommitPinRequest) (nothing, error) {
-	pod, podsJob, err := b.claimant(ctx, node, request.Claim)
+	pod, podJob, err := b.waitingPod(ctx, node, request.Claim)
 	if err != nil {
 		return nothing{}, err
 	}
-	pinned, err := b.Pinner.Commit(ctx, podsJob, request.Claim.JobCache, request.Serial, request.Digests)
+	jobCache := request.Claim.JobCache
+	pinned, err := b.Pinner.Cached(ctx, podJob, jobCache)
+	if err != nil || pinned.Serial != request.Serial {
+		pinned, err = b.Pinner.Live(ctx, podJob, jobCache)
+	}
+	if apierrors.IsNotFound(err) {
+		return nothing{}, errNotAssigned
+	} else if err != nil {
+		return nothing{}, err
+	}
+	if !pinned.Committed {
+		if err := b.Access.Authorize(ctx, pinned.Record); err != nil {
+			return nothing{}, err
+		}
+	}
+	pinned, err = b.Pinner.Commit(ctx, podJob, jobCache, request.Serial, request.Digests)
 	if err != nil {
 		return nothing{}, err
 	}
-	return nothing{}, b.give(ctx, pin.Use{Pod: pod, Job: podsJob, JobCache: request.Claim.JobCache}, pinned)
+	return nothing{}, b.recordOnPod(ctx, pin.Use{Pod: pod, Job: podJob, JobCache: jobCache}, pinned)
 }
 
-// give is the last step before a pod is mounted.
-func (b *Broker) give(ctx context.Context, use pin.Use, pinned pin.Pinned) error {
+// recordOnPod writes a copy of the pin on the pod. It is the last step before the pod's volume is mounted.
+func (b *Broker) recordOnPod(ctx context.Context, use pin.Use, pinned pin.Pinned) error {
 	first, err := b.Pinner.RecordOnPod(ctx, use, pinned.Pin)
 	if err == nil && first && pinned.Stale != "" {
 		b.Events.Eventf(use.Pod, nil, corev1.EventTypeWarning, string(fault.SourceUnavailable), "Pin",
-			"SourceUnavailable: by the staleIfError of JobCache %q, this job has a version that could not be checked: %s", use.JobCache, pinned.Stale)
+			"SourceUnavailable: by the staleIfError of JobCache %q, this job has a version that could not be checked: %s",
+			use.JobCache, pinned.Stale)
 	}
 	return err
 }
 
+// access returns the URI, credentials and listing with which an agent fetches an entry.
 func (b *Broker) access(ctx context.Context, node string, request brokerapi.AccessRequest) (brokerapi.Access, error) {
 	if request.Reading {
 		return b.readingAccess(ctx, node, request)
 	}
-	record, item, err := b.claimed(ctx, node, request)
+	record, item, err := b.requestedItem(ctx, node, request)
 	if err != nil {
 		return brokerapi.Access{}, err
 	}
-	return b.Access.ForFetch(ctx, record, item)
+	access, err := b.Access.ForFetch(ctx, record, item)
+	// An agent of an earlier release ignores ListingDigest, and would take the missing listing for the real one.
+	if err == nil && access.ListingDigest != "" && !request.Streams {
+		return brokerapi.Access{}, errAgentTooOld
+	}
+	return access, err
 }
 
-// claimed returns the item that a request names, if a pod or a prefetch on node needs it.
-func (b *Broker) claimed(ctx context.Context, node string, request brokerapi.AccessRequest) (*revision.Record, *revision.Item, error) {
+// requestedItem returns the item that a request names, if a pod or a prefetch on node needs it.
+func (b *Broker) requestedItem(
+	ctx context.Context, node string, request brokerapi.AccessRequest,
+) (*revision.Record, *revision.Item, error) {
 	if request.Claim.Pod == "" {
-		return b.prefetched(ctx, node, request)
+		return b.prefetchItem(ctx, node, request)
 	}
-	_, podsJob, err := b.claimant(ctx, node, request.Claim)
+	_, podJob, err := b.waitingPod(ctx, node, request.Claim)
 	if err != nil {
 		return nil, nil, err
 	}
-	pinned, err := b.Pinner.Live(ctx, podsJob, request.Claim.JobCache)
+	pinned, err := b.Pinner.Live(ctx, podJob, request.Claim.JobCache)
 	if apierrors.IsNotFound(err) {
 		return nil, nil, errNotAssigned
 	} else if err != nil {
 		return nil, nil, err
 	}
-	i := slices.IndexFunc(pinned.Record.Revision(pinned.Serial).Items, func(item content.Item) bool { return item.Key == request.Key })
+	items := pinned.Record.Revision(pinned.Serial).Items
+	i := slices.IndexFunc(items, func(item content.Item) bool { return item.Key == request.Key })
 	if i < 0 {
 		return nil, nil, errNotAssigned
 	}
@@ -151,54 +184,64 @@ func (b *Broker) claimed(ctx context.Context, node string, request brokerapi.Acc
 }
 
 var (
-	errEnded       = fault.New(brokerapi.ClaimEnded, "no pod on this node waits for that volume")
+	errClaimEnded  = fault.New(brokerapi.ClaimEnded, "no pod on this node waits for that volume")
 	errNotAssigned = fault.New(brokerapi.Superseded, "the job's revision has no such entry")
+	errAgentTooOld = fault.New(fault.SourceUnavailable,
+		"this node's agent is too old for so large a directory: wait for its upgrade")
 )
 
-// claimant returns the pod that a claim names, and its job, if the pod is on node and still needs the JobCache.
-func (b *Broker) claimant(ctx context.Context, node string, claim brokerapi.Claim) (*corev1.Pod, content.Job, error) {
+// waitingPod returns the pod that a claim names, and its job, if the pod is on node and still needs the JobCache.
+func (b *Broker) waitingPod(
+	ctx context.Context, node string, claim brokerapi.Claim,
+) (*corev1.Pod, content.Job, error) {
 	pod := &corev1.Pod{}
 	err := b.Client.Get(ctx, client.ObjectKey{Namespace: claim.Namespace, Name: claim.Pod}, pod)
 	if err != nil || !needs(pod, node, claim) {
-		if pod, err = b.livePod(ctx, node, claim, needs); err != nil {
+		pod, err = b.livePod(ctx, node, claim, needs) // The informer cache may be behind the agent.
+		if err != nil {
 			return nil, content.Job{}, err
 		}
 	}
-	stamped, ok := job.FromPod(pod)
+	recorded, ok := job.FromPod(pod)
 	if _, labelled := pod.Labels[v1alpha1.LabelUse]; ok && labelled {
-		return pod, stamped, nil
+		return pod, recorded, nil
 	}
-	// The pod names the volume itself. It never met the webhook, and may carry the stamp of a pod that it was copied from.
-	podsJob, err := b.Pinner.Launchers.Identify(ctx, b.Client, pod, job.Caches(pod))
-	if err != nil || podsJob.ID == stamped.ID {
-		return pod, podsJob, err
+	// The pod declares the CSI volume itself, so it never went through the webhook. If it has job labels, they may have
+	// been copied from another pod.
+	podJob, err := b.Pinner.Launchers.Identify(ctx, b.Client, pod, job.Caches(pod))
+	if err != nil || podJob.ID == recorded.ID {
+		return pod, podJob, err
 	}
 	before := pod.DeepCopy()
-	job.SetOnPod(pod, podsJob)
+	job.SetOnPod(pod, podJob)
 	if err := b.Client.Patch(ctx, pod, client.MergeFrom(before)); err != nil {
-		return nil, podsJob, fmt.Errorf("labelling the pod with its job: %w", err)
+		return nil, podJob, fmt.Errorf("labelling the pod with its job: %w", err)
 	}
-	return pod, podsJob, nil
+	return pod, podJob, nil
 }
 
-// livePod reads a claim's pod from the API server. matches is needs or uses.
+// livePod reads a claim's pod from the API server. It fails with ClaimEnded unless the pod matches.
 func (b *Broker) livePod(
 	ctx context.Context, node string, claim brokerapi.Claim, matches func(*corev1.Pod, string, brokerapi.Claim) bool,
 ) (*corev1.Pod, error) {
 	pod := &corev1.Pod{}
-	if err := b.Client.Live.Get(ctx, client.ObjectKey{Namespace: claim.Namespace, Name: claim.Pod}, pod); client.IgnoreNotFound(err) != nil {
+	err := b.Client.Live.Get(ctx, client.ObjectKey{Namespace: claim.Namespace, Name: claim.Pod}, pod)
+	if client.IgnoreNotFound(err) != nil {
 		return nil, err
 	}
 	if !matches(pod, node, claim) {
-		return nil, errEnded
+		return nil, errClaimEnded
 	}
 	return pod, nil
 }
 
+// needs reports whether a pod uses the claim's JobCache on node, and is not being deleted.
 func needs(pod *corev1.Pod, node string, claim brokerapi.Claim) bool {
 	return uses(pod, node, claim) && pod.DeletionTimestamp == nil
 }
 
+// uses reports whether a pod is the claim's, is on node, has not finished, and has a volume of the claim's JobCache.
 func uses(pod *corev1.Pod, node string, claim brokerapi.Claim) bool {
-	return string(pod.UID) == claim.PodUID && pod.Spec.NodeName == node && !job.Finished(pod) && slices.Contains(job.Caches(pod), claim.JobCache)
+	return string(pod.UID) == claim.PodUID && pod.Spec.NodeName == node && !job.Finished(pod) &&
+		slices.Contains(job.Caches(pod), claim.JobCache)
 }

@@ -12,17 +12,8 @@ import (
 	"github.com/jobcache/jobcache/internal/listing"
 )
 
-// accessOrListing refuses an agent that would take the absence of a long listing for the listing.
-func (b *Broker) accessOrListing(ctx context.Context, node string, request brokerapi.AccessRequest) (brokerapi.Access, error) {
-	access, err := b.access(ctx, node, request)
-	if err == nil && access.ListingDigest != "" && !request.Streams {
-		return brokerapi.Access{}, fault.New(fault.SourceUnavailable, "this node's agent is too old for so large a directory: wait for its upgrade")
-	}
-	return access, err
-}
-
 func (b *Broker) listing(ctx context.Context, node string, request brokerapi.AccessRequest) (*listing.Listing, error) {
-	record, item, err := b.claimed(ctx, node, request)
+	record, item, err := b.requestedItem(ctx, node, request)
 	if err != nil {
 		return nil, err
 	}
@@ -35,9 +26,10 @@ func (b *Broker) listing(ctx context.Context, node string, request brokerapi.Acc
 // sendListing streams a listing, and closes it.
 func sendListing(w http.ResponseWriter, files *listing.Listing) {
 	defer files.Close()
-	// An agent that stops reading must not keep the file for ever. Every connection of this server takes a deadline.
+	// An agent that stops reading must not keep the file open for ever. This server's connections all support
+	// deadlines, so the call cannot fail.
 	_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(brokerapi.ListingTimeout))
 	w.Header().Set("Content-Type", "application/zstd")
 	w.Header().Set("Content-Length", strconv.FormatInt(files.Reader().Size(), 10))
-	_, _ = io.Copy(w, files.Reader()) // The caller notices a short answer, and asks again.
+	_, _ = io.Copy(w, files.Reader()) // The caller notices a short response and asks again.
 }

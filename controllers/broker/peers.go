@@ -7,7 +7,9 @@ import (
 	"github.com/jobcache/jobcache/internal/peercert"
 )
 
-func (b *Broker) identity(_ context.Context, node string, request brokerapi.IdentityRequest) (brokerapi.Identity, error) {
+func (b *Broker) identity(
+	_ context.Context, node string, request brokerapi.IdentityRequest,
+) (brokerapi.Identity, error) {
 	authority, err := b.Authority()
 	if err != nil {
 		return brokerapi.Identity{}, err
@@ -16,44 +18,49 @@ func (b *Broker) identity(_ context.Context, node string, request brokerapi.Iden
 	return brokerapi.Identity{Certificate: certificate, Authority: authority.Certificate.Raw}, err
 }
 
-// peers needs neither the source nor the Secret, so a job gets its bytes from other nodes when those have gone.
-func (b *Broker) peers(ctx context.Context, node string, request brokerapi.PeersRequest) (answer brokerapi.Peers, err error) {
-	_, item, err := b.claimed(ctx, node, request.AccessRequest)
+// peers tells a node where to download an entry from. It uses neither the source nor the Secret, so that a job can
+// still get its bytes from other nodes when those are gone.
+func (b *Broker) peers(ctx context.Context, node string, request brokerapi.PeersRequest) (brokerapi.Peers, error) {
+	var response brokerapi.Peers
+	_, item, err := b.requestedItem(ctx, node, request.AccessRequest)
 	if err != nil {
-		return answer, err
+		return response, err
 	}
-	if answer.Identity, err = b.identity(ctx, node, request.IdentityRequest); err != nil {
-		return answer, err
+	response.Identity, err = b.identity(ctx, node, request.IdentityRequest)
+	if err != nil {
+		return response, err
 	}
-	answer.Blob = item.Blob
+	response.Blob = item.Blob
 	if item.Directory != nil {
-		answer.ListingDigest = item.Directory.Digest
+		response.ListingDigest = item.Directory.Digest
 	}
-	inLine := request.Want&brokerapi.Unpacked == 0
-	if inLine && request.Ticket == 0 {
+	needsTicket := request.Want&brokerapi.Unpacked == 0
+	if needsTicket && request.Ticket == 0 {
 		entry := item.Entry
-		entry.Key = request.Key // An unversioned item's is the job's own.
-		if request.Ticket, err = b.Lines.Join(ctx, node, entry); err != nil {
-			return answer, err
+		entry.Key = request.Key // An unversioned item has a different key for each job.
+		request.Ticket, err = b.Tracker.Join(ctx, node, entry)
+		if err != nil {
+			return response, err
 		}
 	}
-	answer.Ticket = request.Ticket
+	response.Ticket = request.Ticket
 	authority, err := b.Authority()
 	if err != nil {
-		return answer, err
+		return response, err
 	}
 	client := peercert.Client{Node: node, Key: request.Key, Ticket: request.Ticket}
-	if answer.ClientCert, err = authority.ClientCert(client, request.PublicKey); err != nil {
-		return answer, err
+	response.ClientCert, err = authority.ClientCert(client, request.PublicKey)
+	if err != nil {
+		return response, err
 	}
-	if !b.Lines.CatchUp(ctx, request.Ticket) {
-		answer.Behind = true
-		return answer, nil
+	if !b.Tracker.CatchUp(ctx, request.Ticket) {
+		response.Behind = true
+		return response, nil
 	}
-	answer.Choice, answer.ManifestDigest, err = b.Lines.Choose(ctx, node, request)
-	if err == nil && inLine && len(answer.Parents) == 0 {
-		answer.Permit = authority.Permit(request.Key, request.PublicKey)
-		err = b.Lines.SendToOrigin(ctx, node, request.Key)
+	response.Choice, response.ManifestDigest, err = b.Tracker.Choose(ctx, node, request)
+	if err == nil && needsTicket && len(response.Parents) == 0 {
+		response.Permit = authority.Permit(request.Key, request.PublicKey)
+		err = b.Tracker.SendToOrigin(ctx, node, request.Key)
 	}
-	return answer, err
+	return response, err
 }

@@ -15,19 +15,23 @@ import (
 
 var errNotRequested = fault.New(brokerapi.ClaimEnded, "the JobCache does not ask this node to prefetch that entry")
 
-func (b *Broker) prefetch(ctx context.Context, node string, request brokerapi.AccessRequest) (brokerapi.Prefetch, error) {
-	record, item, err := b.prefetched(ctx, node, request)
+func (b *Broker) prefetch(
+	ctx context.Context, node string, request brokerapi.AccessRequest,
+) (brokerapi.Prefetch, error) {
+	record, item, err := b.prefetchItem(ctx, node, request)
 	if err != nil {
 		return brokerapi.Prefetch{}, err
 	}
 	return brokerapi.Prefetch{Entry: item.Entry, Retention: record.Retention}, nil
 }
 
-// prefetched returns the item of a JobCache's current revision that a request names, if the JobCache asks node for it.
-func (b *Broker) prefetched(ctx context.Context, node string, request brokerapi.AccessRequest) (*revision.Record, *revision.Item, error) {
-	record, item, err := b.prefetchedIn(ctx, b.Client, node, request)
-	if err != nil { // the agent's watch may be ahead of ours
-		record, item, err = b.prefetchedIn(ctx, b.Client.Live, node, request)
+// prefetchItem returns the requested item of a JobCache's current revision, if the JobCache asks node to prefetch it.
+func (b *Broker) prefetchItem(
+	ctx context.Context, node string, request brokerapi.AccessRequest,
+) (*revision.Record, *revision.Item, error) {
+	record, item, err := b.readPrefetchItem(ctx, b.Client, node, request)
+	if err != nil { // The informer cache may be behind the agent.
+		record, item, err = b.readPrefetchItem(ctx, b.Client.Live, node, request)
 	}
 	if apierrors.IsNotFound(err) {
 		err = errNotRequested
@@ -35,10 +39,13 @@ func (b *Broker) prefetched(ctx context.Context, node string, request brokerapi.
 	return record, item, err
 }
 
-func (b *Broker) prefetchedIn(ctx context.Context, from client.Reader, node string, request brokerapi.AccessRequest) (*revision.Record, *revision.Item, error) {
+func (b *Broker) readPrefetchItem(
+	ctx context.Context, from client.Reader, node string, request brokerapi.AccessRequest,
+) (*revision.Record, *revision.Item, error) {
 	owner := client.ObjectKey{Namespace: request.Claim.Namespace, Name: request.Claim.JobCache}
 	var entry v1alpha1.CacheEntry
-	if err := from.Get(ctx, client.ObjectKey{Name: v1alpha1.CacheEntryName(node, string(request.Key))}, &entry); err != nil {
+	name := v1alpha1.CacheEntryName(node, string(request.Key))
+	if err := from.Get(ctx, client.ObjectKey{Name: name}, &entry); err != nil {
 		return nil, nil, err
 	}
 	if !slices.Contains(entry.Spec.RequestedBy, v1alpha1.JobCacheReference(owner)) {

@@ -18,22 +18,25 @@ import (
 	"github.com/jobcache/jobcache/internal/text"
 )
 
-// maxReason and maxNote leave an event within what the API server takes.
+// maxReason and maxNote keep an event within the API server's length limits.
 const maxReason, maxNote = 32, 800
 
-// reader returns a pod on node that has a volume mounted, and its job's pin. A terminating pod may read until it ends.
-func (b *Broker) reader(ctx context.Context, node string, claim brokerapi.Claim) (*corev1.Pod, pin.Pinned, error) {
+// mountedPod returns a pod on node whose volume is mounted, and its job's pin. It accepts a terminating pod, which may
+// read until it ends.
+func (b *Broker) mountedPod(
+	ctx context.Context, node string, claim brokerapi.Claim,
+) (*corev1.Pod, pin.Pinned, error) {
 	pod, err := b.livePod(ctx, node, claim, uses)
 	if err != nil {
 		return nil, pin.Pinned{}, err
 	}
-	podsJob, stamped := job.FromPod(pod)
-	if !stamped {
-		return nil, pin.Pinned{}, errEnded
+	podJob, hasJob := job.FromPod(pod)
+	if !hasJob {
+		return nil, pin.Pinned{}, errClaimEnded
 	}
-	pinned, err := b.Pinner.Live(ctx, podsJob, claim.JobCache)
+	pinned, err := b.Pinner.Live(ctx, podJob, claim.JobCache)
 	if apierrors.IsNotFound(err) || fault.ReasonOf(err) == fault.SourceChanged { // The pin or its revision was deleted.
-		pinned, err = b.Pinner.Pin(ctx, pin.Use{Pod: pod, Job: podsJob, JobCache: claim.JobCache})
+		pinned, err = b.Pinner.Pin(ctx, pin.Use{Pod: pod, Job: podJob, JobCache: claim.JobCache})
 	}
 	return pod, pinned, err
 }
@@ -46,8 +49,10 @@ func onDemandItem(items []revision.Item, key content.Key) *revision.Item {
 	return &items[i]
 }
 
-func (b *Broker) readingAccess(ctx context.Context, node string, request brokerapi.AccessRequest) (brokerapi.Access, error) {
-	_, pinned, err := b.reader(ctx, node, request.Claim)
+func (b *Broker) readingAccess(
+	ctx context.Context, node string, request brokerapi.AccessRequest,
+) (brokerapi.Access, error) {
+	_, pinned, err := b.mountedPod(ctx, node, request.Claim)
 	if err != nil {
 		return brokerapi.Access{}, err
 	}
@@ -58,23 +63,28 @@ func (b *Broker) readingAccess(ctx context.Context, node string, request brokera
 	return b.Access.Credentials(ctx, pinned.Record, item)
 }
 
-// readFailed tells a pod why it got EIO. If a service's bytes are gone, its new pods must not start on them.
+// readFailed gives a pod an event that says why it got EIO. If a service's bytes are gone from the source, it also
+// marks the pin, so that new pods do not start on that revision.
 func (b *Broker) readFailed(ctx context.Context, node string, failure brokerapi.ReadFailure) (nothing, error) {
-	pod, pinned, err := b.reader(ctx, node, failure.Claim)
+	pod, pinned, err := b.mountedPod(ctx, node, failure.Claim)
 	if pod == nil {
 		return nothing{}, err
 	}
 	reason := text.Clip(string(failure.Reason), maxReason)
-	b.Events.Eventf(pod, nil, corev1.EventTypeWarning, reason, "Read", "%s: a read on this node failed with EIO: JobCache %q: %s",
+	b.Events.Eventf(pod, nil, corev1.EventTypeWarning, reason, "Read",
+		"%s: a read on this node failed with EIO: JobCache %q: %s",
 		reason, failure.Claim.JobCache, text.Clip(failure.Message, maxNote))
-	if err == nil && failure.Reason == fault.SourceChanged && onDemandItem(pinned.Record.Items, failure.Key) != nil &&
-		b.Pinner.Launchers.IsService(pinned.Job) {
-		err = b.Pinner.MarkUnreadable(ctx, pin.Use{Pod: pod, Job: pinned.Job, JobCache: failure.Claim.JobCache}, pinned.Serial, failure.Key)
+	if err != nil || failure.Reason != fault.SourceChanged {
+		return nothing{}, err
+	}
+	if onDemandItem(pinned.Record.Items, failure.Key) != nil && b.Pinner.Launchers.IsService(pinned.Job) {
+		use := pin.Use{Pod: pod, Job: pinned.Job, JobCache: failure.Claim.JobCache}
+		err = b.Pinner.MarkUnreadable(ctx, use, pinned.Serial, failure.Key)
 	}
 	return nothing{}, err
 }
 
-// damaged tells a pod what a check of its node's disk has found.
+// damaged gives a pod an event that says that the scrub found its files damaged, or has repaired them.
 func (b *Broker) damaged(ctx context.Context, node string, damage brokerapi.Damage) (nothing, error) {
 	pod, err := b.livePod(ctx, node, damage.Claim, uses)
 	if err != nil {
@@ -84,7 +94,7 @@ func (b *Broker) damaged(ctx context.Context, node string, damage brokerapi.Dama
 	if damage.Repaired {
 		kind, reason = corev1.EventTypeNormal, v1alpha1.ReasonCacheRepaired
 	}
-	// Events that differ only in their note are merged, so the action tells them apart.
+	// The recorder merges events that differ only in their note, so each message gets an action of its own.
 	action := "Scrub " + string(content.KeyOf(damage.Claim.JobCache, damage.Message))[:8]
 	b.Events.Eventf(pod, nil, kind, reason, action, "%s: JobCache %q on node %s: %s",
 		reason, damage.Claim.JobCache, node, text.Clip(damage.Message, maxNote/2))

@@ -14,7 +14,7 @@ import (
 	"github.com/jobcache/jobcache/internal/listing"
 )
 
-const maxRequest = 1 << 20
+const maxRequestBytes = 1 << 20
 
 // Handlers returns the broker's calls by path. Only agentUser may make them.
 func (b *Broker) Handlers(agentUser string) map[string]http.Handler {
@@ -22,10 +22,10 @@ func (b *Broker) Handlers(agentUser string) map[string]http.Handler {
 	return map[string]http.Handler{
 		brokerapi.PathWanted:     serve(auth, b.wanted),
 		brokerapi.PathAssign:     serve(auth, b.assign),
-		brokerapi.PathCommitPin:  serve(auth, b.commitIfAuthorized),
+		brokerapi.PathCommitPin:  serve(auth, b.commitPin),
 		brokerapi.PathReadFailed: serve(auth, b.readFailed),
 		brokerapi.PathDamaged:    serve(auth, b.damaged),
-		brokerapi.PathAccess:     serve(auth, b.accessOrListing),
+		brokerapi.PathAccess:     serve(auth, b.access),
 		brokerapi.PathListing:    serve(auth, b.listing),
 		brokerapi.PathLocate:     serve(auth, b.locate),
 		brokerapi.PathPrefetch:   serve(auth, b.prefetch),
@@ -34,47 +34,50 @@ func (b *Broker) Handlers(agentUser string) map[string]http.Handler {
 	}
 }
 
-func serve[In, Out any](auth *authenticator, call func(ctx context.Context, node string, in In) (Out, error)) http.Handler {
+// serve returns a handler that authenticates the agent, decodes its request, and passes both to call.
+func serve[In, Out any](
+	auth *authenticator, call func(ctx context.Context, node string, in In) (Out, error),
+) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
-		ctx, cancel := context.WithTimeout(request.Context(), brokerapi.Patience)
+		ctx, cancel := context.WithTimeout(request.Context(), brokerapi.MaxWait)
 		defer cancel()
 		node, err := auth.nodeOf(ctx, request)
 		if err != nil {
-			fail(ctx, w, http.StatusUnauthorized, err)
+			writeError(ctx, w, http.StatusUnauthorized, err)
 			return
 		}
 		var in In
-		if err := json.NewDecoder(http.MaxBytesReader(w, request.Body, maxRequest)).Decode(&in); err != nil {
-			fail(ctx, w, http.StatusBadRequest, err)
+		if err := json.NewDecoder(http.MaxBytesReader(w, request.Body, maxRequestBytes)).Decode(&in); err != nil {
+			writeError(ctx, w, http.StatusBadRequest, err)
 			return
 		}
 		out, err := call(ctx, node, in)
 		if err != nil {
-			fail(ctx, w, http.StatusConflict, err)
+			writeError(ctx, w, http.StatusConflict, err)
 			return
 		}
 		if files, isListing := any(out).(*listing.Listing); isListing {
 			sendListing(w, files)
 			return
 		}
-		reply(w, http.StatusOK, out)
+		writeJSON(w, http.StatusOK, out)
 	})
 }
 
-func fail(ctx context.Context, w http.ResponseWriter, status int, err error) {
-	answer := brokerapi.Error{Reason: fault.ReasonOf(err), Message: err.Error()}
+func writeError(ctx context.Context, w http.ResponseWriter, status int, err error) {
+	body := brokerapi.Error{Reason: fault.ReasonOf(err), Message: err.Error()}
 	switch {
-	case answer.Reason != fault.Internal:
+	case body.Reason != fault.Internal:
 	case errors.Is(ctx.Err(), context.DeadlineExceeded):
-		answer = brokerapi.Error{Reason: brokerapi.Pending, Message: "the controller is still checking the sources"}
+		body = brokerapi.Error{Reason: brokerapi.Pending, Message: "the controller is still checking the sources"}
 	case ctx.Err() == nil:
 		log.FromContext(ctx).Error(err, "Could not answer an agent")
 	}
-	reply(w, status, answer)
+	writeJSON(w, status, body)
 }
 
-func reply(w http.ResponseWriter, status int, body any) {
+func writeJSON(w http.ResponseWriter, status int, body any) {
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(status)
-	_ = json.NewEncoder(w).Encode(body) // the caller has gone, and will ask again
+	_ = json.NewEncoder(w).Encode(body) // This fails only if the caller has gone, and it will ask again.
 }

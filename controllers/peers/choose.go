@@ -20,38 +20,42 @@ import (
 // Service names the headless Service whose EndpointSlices give each agent's address, zone and health.
 const Service = "jobcache-peers"
 
-// firstProbe is how long a node that has joined counts as alive, though its endpoint does not say so yet.
-const firstProbe = 20 * time.Second
+// firstProbeGrace is how long a node that has just joined counts as serving, although its endpoint does not say so yet.
+const firstProbeGrace = 20 * time.Second
 
-// Choose returns a node's parents among those that it does not avoid, and the digest of the entry's trusted manifest.
-// Call CatchUp first.
-func (l *Lines) Choose(ctx context.Context, node string, request brokerapi.PeersRequest) (pipeline.Choice, string, error) {
-	members := l.lineOf(request.Key)
+// Choose returns the peers that a node should download from, and the digest of the entry's trusted manifest. It leaves
+// out the nodes that the request avoids. Call CatchUp first.
+func (t *Tracker) Choose(
+	ctx context.Context, node string, request brokerapi.PeersRequest,
+) (pipeline.Choice, string, error) {
+	members := t.membersOf(request.Key)
 	trusted := members.trustedManifest()
-	agents, err := l.agents(ctx)
+	agents, err := t.agents(ctx)
 	if err != nil || request.Want&brokerapi.NoPeers != 0 {
 		return pipeline.Choice{}, trusted, err
 	}
-	me := pipeline.Member{Peer: pipeline.Peer{Node: node}, Zone: agents[node].zone, Ticket: request.Ticket}
+	self := pipeline.Member{Peer: pipeline.Peer{Node: node}, Zone: agents[node].zone, Ticket: request.Ticket}
 	unpacked := request.Want&brokerapi.Unpacked != 0
 	if unpacked {
-		me.Ticket = math.MaxUint64
+		self.Ticket = math.MaxUint64
 	}
 	var others []pipeline.Member
 	for name, m := range members {
-		useful := m.whole && unpacked || !unpacked && (!m.whole || m.packed)
+		useful := m.complete && unpacked || !unpacked && (!m.complete || m.packed)
 		if !useful || m.differsFrom(trusted) || slices.Contains(request.Avoid, name) {
 			continue
 		}
 		agent, known := agents[name]
-		alive := known && !agent.terminating && (agent.serving || time.Since(m.joined) < firstProbe)
+		alive := known && !agent.terminating && (agent.serving || time.Since(m.joined) < firstProbeGrace)
 		others = append(others, pipeline.Member{
-			Peer: pipeline.Peer{Node: name, Address: agent.address}, Zone: agent.zone, Ticket: m.ticket, Whole: m.whole,
-			// A whole entry with no manifest is an earlier release's. Its agent is about to be replaced, or to make one.
-			Away: !alive || m.whole && m.manifest == "",
+			Peer: pipeline.Peer{Node: name, Address: agent.address}, Zone: agent.zone,
+			Ticket: m.ticket, Complete: m.complete,
+			// A complete entry with no manifest was cached by an earlier release. Its agent is about to be replaced, or
+			// to write a manifest.
+			Away: !alive || m.complete && m.manifest == "",
 		})
 	}
-	return pipeline.Choose(me, others), trusted, nil
+	return pipeline.Choose(self, others), trusted, nil
 }
 
 // differsFrom reports whether the member's copy is known not to be the trusted one.
@@ -59,29 +63,29 @@ func (m member) differsFrom(trusted string) bool {
 	return m.manifest != "" && trusted != "" && m.manifest != trusted
 }
 
-// Has reports whether a node that is serving its peers has all of an entry.
-func (l *Lines) Has(ctx context.Context, key content.Key) bool {
-	members := l.lineOf(key)
+// Has reports whether some node has the complete entry and is serving its peers.
+func (t *Tracker) Has(ctx context.Context, key content.Key) bool {
+	members := t.membersOf(key)
 	trusted := members.trustedManifest()
-	agents, _ := l.agents(ctx) // Reading the cache fails only while shutting down.
+	agents, _ := t.agents(ctx) // Reading the cache fails only while shutting down.
 	for node, m := range members {
-		if m.whole && !m.differsFrom(trusted) && agents[node].serving {
+		if m.complete && !m.differsFrom(trusted) && agents[node].serving {
 			return true
 		}
 	}
 	return false
 }
 
-// agent is what the Service's endpoints say of a node's agent.
+// agent is the state of a node's agent, according to the Service's endpoints.
 type agent struct {
 	address, zone        string
 	serving, terminating bool
 }
 
-// agents returns them by node.
-func (l *Lines) agents(ctx context.Context) (map[string]agent, error) {
+// agents returns the state of every agent by node name.
+func (t *Tracker) agents(ctx context.Context) (map[string]agent, error) {
 	var list discoveryv1.EndpointSliceList
-	if err := l.client.List(ctx, &list, client.UnsafeDisableDeepCopy); err != nil {
+	if err := t.client.List(ctx, &list, client.UnsafeDisableDeepCopy); err != nil {
 		return nil, err
 	}
 	agents := map[string]agent{}
@@ -96,8 +100,10 @@ func (l *Lines) agents(ctx context.Context) (map[string]agent, error) {
 				continue // A node has two endpoints while its agent is replaced.
 			}
 			agents[node] = agent{
-				address: net.JoinHostPort(endpoint.Addresses[0], port), zone: ptr.Deref(endpoint.Zone, ""),
-				serving: ptr.Deref(endpoint.Conditions.Serving, true), terminating: ptr.Deref(endpoint.Conditions.Terminating, false),
+				address:     net.JoinHostPort(endpoint.Addresses[0], port),
+				zone:        ptr.Deref(endpoint.Zone, ""),
+				serving:     ptr.Deref(endpoint.Conditions.Serving, true),
+				terminating: ptr.Deref(endpoint.Conditions.Terminating, false),
 			}
 		}
 	}

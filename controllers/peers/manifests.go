@@ -11,50 +11,53 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 )
 
-// trustedManifest returns the digest that pieces are checked against, or "" if there is none yet.
-// A recorded manifest stays the trusted one. Until there is one, it is that of a node which was sent to the origin.
-func (members line) trustedManifest() string {
+// trustedManifest returns the digest of the manifest that pieces are checked against, or "" if there is none yet. Once
+// a manifest is recorded, it stays the trusted one. Until then, the manifest of a node that the controller sent to the
+// origin is trusted.
+func (members memberSet) trustedManifest() string {
 	var best member
 	for _, m := range members {
 		if m.manifest == "" || !m.recorded && !m.fromOrigin {
 			continue
 		}
-		// The order of the digests only makes every replica choose the same.
-		if best.manifest == "" || m.recorded && !best.recorded || m.recorded == best.recorded && m.manifest < best.manifest {
+		// Ties are broken by digest, so that every replica chooses the same manifest.
+		winsTie := m.recorded == best.recorded && m.manifest < best.manifest
+		if best.manifest == "" || m.recorded && !best.recorded || winsTie {
 			best = m
 		}
 	}
 	return best.manifest
 }
 
-// RecordManifests writes the trusted manifest's digest on the CacheEntry of each node that has it, until ctx ends.
-// The trust then outlasts the copy on the node that went to the origin. Only the leader runs it.
-func (l *Lines) RecordManifests(ctx context.Context) error {
+// RecordManifests writes the trusted manifest's digest on the CacheEntry of each node that has it, until ctx ends. The
+// manifest then stays trusted after the node that downloaded from the origin has lost its copy. It runs on the leader.
+func (t *Tracker) RecordManifests(ctx context.Context) error {
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
-		l.mu.Lock()
-		keys := l.unrecorded.UnsortedList()
-		l.unrecorded.Clear()
-		l.mu.Unlock()
+		t.mu.Lock()
+		keys := t.unrecorded.UnsortedList()
+		t.unrecorded.Clear()
+		t.mu.Unlock()
 		for _, key := range keys {
-			if err := l.recordManifest(ctx, content.Key(key)); err != nil {
+			if err := t.recordManifest(ctx, content.Key(key)); err != nil {
 				log.FromContext(ctx).V(1).Info("Could not record an entry's manifest", "key", key, "error", err)
-				l.mu.Lock()
-				l.unrecorded.Insert(key)
-				l.mu.Unlock()
+				t.mu.Lock()
+				t.unrecorded.Insert(key)
+				t.mu.Unlock()
 			}
 		}
 	}, time.Second)
 	return nil
 }
 
-func (l *Lines) recordManifest(ctx context.Context, key content.Key) error {
-	members := l.lineOf(key)
+func (t *Tracker) recordManifest(ctx context.Context, key content.Key) error {
+	members := t.membersOf(key)
 	trusted := members.trustedManifest()
 	for node, m := range members {
 		if trusted == "" || m.manifest != trusted || m.recorded {
 			continue
 		}
-		if _, err := l.annotate(ctx, node, key, map[string]string{annotationManifest: trusted}); client.IgnoreNotFound(err) != nil {
+		_, err := t.annotate(ctx, node, key, map[string]string{annotationManifest: trusted})
+		if client.IgnoreNotFound(err) != nil {
 			return err
 		}
 	}

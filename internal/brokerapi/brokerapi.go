@@ -1,6 +1,6 @@
-// Package brokerapi is the protocol in which an agent asks the controller about its node's volumes:
-// JSON over HTTPS, with the agent's service account token. During an upgrade the two sides
-// are of different releases, so add fields, and never change what one means.
+// Package brokerapi defines the protocol in which an agent asks the controller about its node's volumes. It is JSON
+// over HTTPS, authenticated with the agent's service account token. During an upgrade the two sides run different
+// releases, so fields may be added, but paths and JSON keys must keep their spelling and their meaning.
 package brokerapi
 
 import (
@@ -14,28 +14,28 @@ import (
 // Audience is the audience of the token that agents present.
 const Audience = "jobcache.dev/broker"
 
-// WebhookConfiguration names the MutatingWebhookConfiguration whose CA bundle vouches for the broker too.
+// WebhookConfiguration names the MutatingWebhookConfiguration whose CA bundle agents use to verify the broker.
 const WebhookConfiguration = "jobcache"
 
-// Patience is the longest that the broker keeps a caller waiting for a source before it answers Pending.
-const Patience = 5 * time.Second
+// MaxWait is the longest time that the broker keeps a caller waiting for a source before it answers Pending.
+const MaxWait = 5 * time.Second
 
-// ListingTimeout bounds the transfer of one listing.
+// ListingTimeout limits how long the transfer of one listing may take.
 const ListingTimeout = 10 * time.Minute
 
-// The calls. Each is a POST.
+// The paths of the broker's calls. Each call is a POST.
 const (
-	// PathWanted takes a Claim, and fails with ClaimEnded if nothing waits for it any more.
+	// PathWanted takes a Claim, and fails with ClaimEnded if the claim's pod no longer needs the volume.
 	PathWanted = "/broker/v1/wanted"
-	// PathAssign takes an AssignmentRequest and gives an Assignment.
+	// PathAssign takes an AssignmentRequest and returns an Assignment.
 	PathAssign = "/broker/v1/grant"
 	// PathCommitPin takes a CommitPinRequest.
 	PathCommitPin = "/broker/v1/settle"
-	// PathAccess takes an AccessRequest and gives an Access.
+	// PathAccess takes an AccessRequest and returns an Access.
 	PathAccess = "/broker/v1/access"
-	// PathListing takes an AccessRequest, and gives a directory's packed listing as it is, not in JSON.
+	// PathListing takes an AccessRequest and returns a directory's packed listing as raw bytes, not as JSON.
 	PathListing = "/broker/v1/listing"
-	// PathPrefetch takes an AccessRequest whose claim has no pod, and gives a Prefetch.
+	// PathPrefetch takes an AccessRequest whose claim has no pod and returns a Prefetch.
 	PathPrefetch = "/broker/v1/prefetch"
 	// PathReadFailed takes a ReadFailure.
 	PathReadFailed = "/broker/v1/read-failed"
@@ -45,21 +45,21 @@ const (
 
 // Reasons that only the broker gives.
 const (
-	// Pending means that a source is still being asked: call again at once.
+	// Pending means that a source is still being checked. The agent should call again at once.
 	Pending fault.Reason = "Pending"
-	// ClaimEnded means that the claim's pod is gone or going, or was never the caller's.
+	// ClaimEnded means that the claim's pod has ended, is being deleted, or was never on the caller's node.
 	ClaimEnded fault.Reason = "ClaimEnded"
-	// Superseded means that the job has moved to another assignment.
+	// Superseded means that the job's pin has moved since the agent got its assignment.
 	Superseded fault.Reason = "Superseded"
 )
 
-// Withdrawn reports whether an error means that the claim no longer needs the entry. Another claim may.
+// Withdrawn reports whether an error means that the claim no longer needs the entry. Other claims may still need it.
 func Withdrawn(err error) bool {
 	reason := fault.ReasonOf(err)
 	return reason == ClaimEnded || reason == Superseded
 }
 
-// Claim is one pod's need for one JobCache or, with no pod, that JobCache's prefetch.
+// Claim identifies one pod's use of one JobCache. A claim with no pod identifies that JobCache's prefetch.
 type Claim struct {
 	Namespace string `json:"namespace"`
 	JobCache  string `json:"jobCache"`
@@ -76,7 +76,7 @@ type AssignmentRequest struct {
 	Waited time.Duration `json:"waited,omitempty"`
 }
 
-// Failure says why an assignment could not be served.
+// Failure says why a node could not get an assignment's items.
 type Failure struct {
 	Serial string       `json:"serial"`
 	Reason fault.Reason `json:"reason"`
@@ -90,19 +90,20 @@ type Assignment struct {
 	Revision content.Revision `json:"revision"`
 	// MustCommit says that the agent may not mount before a CommitPin call has succeeded.
 	MustCommit bool `json:"mustSettle,omitempty"`
-	// Committed says that a pod of the job has had these bytes.
+	// Committed says that the pin is committed, so a pod of the job may already have seen these bytes.
 	Committed bool `json:"settled,omitempty"`
-	// Remedy is what to add to the message if the revision's bytes turn out to be gone.
+	// Remedy is advice for the user, which the agent adds to its error if the revision's bytes are gone.
 	Remedy string `json:"remedy,omitempty"`
 	// Delay is how long the mount must wait for kubelet to pick up the pod's corrected environment.
 	Delay time.Duration `json:"delay,omitempty"`
 }
 
-// CommitPinRequest says that the node holds an assignment's items, and is about to show them to a pod.
+// CommitPinRequest says that the node has an assignment's items, and is about to mount them in a pod.
 type CommitPinRequest struct {
 	Claim  Claim  `json:"claim"`
 	Serial string `json:"serial"`
-	// Digests holds a digest of what the node fetched for each item, so that nodes can agree on one with no version.
+	// Digests has the digest of what the node fetched for each item. For an item with no version, this is how the
+	// broker checks that all of the job's nodes got the same bytes.
 	Digests map[content.Key]string `json:"digests,omitempty"`
 }
 
@@ -110,20 +111,21 @@ type CommitPinRequest struct {
 type AccessRequest struct {
 	Claim Claim       `json:"claim"`
 	Key   content.Key `json:"key"`
-	// Reading is set for the pages of a mounted on-demand item. Its pod may be terminating, and the answer has no listing.
+	// Reading is set when the agent reads pages of a mounted on-demand item. The pod may then be terminating, and the
+	// response has no listing.
 	Reading bool `json:"reading,omitempty"`
-	// Streams says that the agent knows PathListing.
+	// Streams says that the agent can fetch a long listing from PathListing. Agents of earlier releases cannot.
 	Streams bool `json:"streams,omitempty"`
 }
 
 // Prefetch is an entry that a JobCache asks a node to keep.
 type Prefetch struct {
 	Entry content.Entry `json:"entry"`
-	// Retention is how long it stays once nothing asks for it.
+	// Retention is how long the entry stays cached once nothing asks for it.
 	Retention time.Duration `json:"retention"`
 }
 
-// Access is what it takes to fetch an entry. It holds credentials: never log or store it.
+// Access has what an agent needs to fetch an entry. It holds credentials, so never log or store it.
 type Access struct {
 	URI    string            `json:"uri"`
 	Secret map[string][]byte `json:"secret"`
@@ -131,9 +133,9 @@ type Access struct {
 	Tenant *source.Tenant `json:"tenant,omitempty"`
 	// Expected is what the item's spec says of its file. It is not set for Reading.
 	Expected source.Expected `json:"expected,omitzero"`
-	// Listing is the entry's blobs, as package listing packs them.
+	// Listing lists the entry's blobs, in the packed format of package listing.
 	Listing []byte `json:"listing"`
-	// ListingDigest is set in place of a long Listing, which PathListing gives.
+	// ListingDigest is set instead of Listing if the listing is long. The agent then fetches it from PathListing.
 	ListingDigest string `json:"listingDigest,omitempty"`
 }
 
@@ -145,14 +147,14 @@ type ReadFailure struct {
 	Message string       `json:"message"`
 }
 
-// Damage says that a pod's files have changed on the node's disk, or are right again, so that the pod gets an event.
+// Damage says that a pod's files were damaged on the node's disk, or have been repaired, so that the pod gets an event.
 type Damage struct {
 	Claim    Claim  `json:"claim"`
 	Repaired bool   `json:"repaired,omitempty"`
 	Message  string `json:"message"`
 }
 
-// Error is the body of every answer but 200.
+// Error is the body of every response whose status is not 200.
 type Error struct {
 	Reason  fault.Reason `json:"reason"`
 	Message string       `json:"message"`

@@ -1,4 +1,4 @@
-// Package entryobject makes the CacheEntry that stands for an entry on a node.
+// Package entryobject builds the CacheEntry that represents an entry on a node.
 package entryobject
 
 import (
@@ -9,7 +9,7 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 )
 
-// New returns a CacheEntry with no status. Its node owns it, so it goes when the node does.
+// New returns a CacheEntry with no status. The node is its owner, so that it is deleted with the node.
 func New(node *corev1.Node, entry content.Entry) *v1alpha1.CacheEntry {
 	policy := v1alpha1.Eager
 	if entry.OnDemand {
@@ -21,8 +21,9 @@ func New(node *corev1.Node, entry content.Entry) *v1alpha1.CacheEntry {
 			OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID}},
 		},
 		Spec: v1alpha1.CacheEntrySpec{
-			NodeName: node.Name, Key: string(entry.Key), DigestKey: string(entry.OfferedDigestKey()), URI: entry.URI, Version: entry.Version,
-			Type: string(entry.Kind), FetchPolicy: policy, Visibility: Visibility(entry), TenantNamespace: entry.Namespace,
+			NodeName: node.Name, Key: string(entry.Key), DigestKey: string(entry.OfferedDigestKey()),
+			URI: entry.URI, Version: entry.Version, Type: string(entry.Kind), FetchPolicy: policy,
+			Visibility: Visibility(entry), TenantNamespace: entry.Namespace,
 		},
 	}
 }

@@ -19,7 +19,7 @@ type Filter struct {
 	include, exclude patterns
 }
 
-// New parses the patterns. A malformed one is fault.InvalidSpec.
+// New parses the patterns. It fails with fault.InvalidSpec if one is malformed.
 func New(include, exclude []string) (Filter, error) {
 	filter := Filter{Include: include, Exclude: exclude}
 	var err error
@@ -40,8 +40,8 @@ func (f Filter) Keeps(file string) bool {
 	return (len(f.include) == 0 || f.include.match(file, false)) && !f.exclude.match(file, false)
 }
 
-// Excludes reports whether exclude names a directory, so that a source that walks need not enter it.
-// It is always false if exclude has a "!" pattern, because that may take back any part.
+// Excludes reports whether an exclude pattern matches a directory, so that a source need not list it. It is always
+// false if one of those patterns starts with "!", because that pattern could bring back any file in the directory.
 func (f Filter) Excludes(dir string) bool {
 	negates := slices.ContainsFunc(f.exclude, func(p pattern) bool { return p.negated })
 	return !negates && slices.ContainsFunc(f.exclude, func(p pattern) bool { return p.matches(dir) })
@@ -66,7 +66,7 @@ type pattern struct {
 
 func (p pattern) matches(name string) bool { return doublestar.MatchUnvalidated(p.glob, name) }
 
-// mayMatchBelow reports whether the pattern could name something that is inside dir.
+// mayMatchBelow reports whether the pattern could match something inside dir.
 func (p pattern) mayMatchBelow(dir string) bool {
 	if dir == "." {
 		return true
@@ -86,7 +86,7 @@ func (p pattern) mayMatchBelow(dir string) bool {
 
 type patterns []pattern
 
-// literalBraces escapes what is special to doublestar and not to git, unless it is escaped already.
+// literalBraces escapes the braces that are not yet escaped, because they are special to doublestar but not to git.
 var literalBraces = strings.NewReplacer(`\\`, `\\`, `\{`, `\{`, `\}`, `\}`, `{`, `\{`, `}`, `\}`)
 
 func parsePatterns(field string, lines []string) (patterns, error) {
@@ -111,8 +111,8 @@ func parsePatterns(field string, lines []string) (patterns, error) {
 	return parsed, nil
 }
 
-// match goes by the last pattern that names the path, else by the last that names its nearest
-// directory. So, as in git's sparse checkouts, "!" can take back a part of a directory.
+// match lets the last pattern that matches the path decide. If none does, it tries each parent directory in turn. So
+// "!" can make an exception for a part of a directory, as it can in git's sparse checkouts.
 func (ps patterns) match(name string, isDir bool) bool {
 	for ; len(ps) > 0 && name != "." && name != "/"; name, isDir = path.Dir(name), true {
 		for _, p := range slices.Backward(ps) {
@@ -124,8 +124,8 @@ func (ps patterns) match(name string, isDir bool) bool {
 	return false
 }
 
-// matchBelow reports whether all files below dir match, or none does. They follow the directory,
-// unless a pattern with the opposite effect could name one of them.
+// matchBelow reports whether all files below dir match, or none does. The files get the same result as the directory,
+// unless a pattern with the opposite effect could match one of them.
 func (ps patterns) matchBelow(dir string) (all, none bool) {
 	matched := ps.match(dir, true)
 	if slices.ContainsFunc(ps, func(p pattern) bool { return p.negated == matched && p.mayMatchBelow(dir) }) {

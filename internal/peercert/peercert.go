@@ -1,5 +1,6 @@
-// Package peercert is the certificates with which agents trust each other. An identity says which node a server is.
-// A client certificate says which node a client is, and which one entry it may have. Both are useless without the agent's private key.
+// Package peercert issues the certificates with which agents authenticate each other. An identity is a server
+// certificate that names a node. A client certificate names a node and the one entry that it may download. Neither is
+// of any use without the agent's private key.
 package peercert
 
 import (
@@ -29,7 +30,7 @@ type Authority struct {
 	key         ed25519.PrivateKey
 }
 
-// NewAuthority returns the same authority for the same seed.
+// NewAuthority derives an authority from a seed, so that all replicas with the same seed have the same authority.
 func NewAuthority(seed [ed25519.SeedSize]byte) (*Authority, error) {
 	key := ed25519.NewKeyFromSeed(seed[:])
 	template := &x509.Certificate{
@@ -50,14 +51,15 @@ func ServerName(node string) string { return string(content.KeyOf(node)) + ".pee
 
 // Identity returns a node's server certificate, in DER.
 func (a *Authority) Identity(node string, key ed25519.PublicKey) ([]byte, error) {
-	return a.sign(&x509.Certificate{DNSNames: []string{ServerName(node)}}, x509.ExtKeyUsageServerAuth, key, identityLifetime)
+	template := &x509.Certificate{DNSNames: []string{ServerName(node)}}
+	return a.sign(template, x509.ExtKeyUsageServerAuth, key, identityLifetime)
 }
 
-// Client is a node that may take an entry from its peers.
+// Client is a node that may download an entry from its peers.
 type Client struct {
 	Node string
 	Key  content.Key
-	// Ticket is the node's place in the entry's line.
+	// Ticket is the node's place in the order in which nodes began to fetch the entry.
 	Ticket uint64
 }
 
@@ -70,7 +72,7 @@ func (a *Authority) ClientCert(client Client, key ed25519.PublicKey) ([]byte, er
 	return a.sign(&x509.Certificate{Subject: subject}, x509.ExtKeyUsageClientAuth, key, clientLifetime)
 }
 
-// ClientOf reads a client certificate that TLS has verified.
+// ClientOf returns the client that a certificate names. TLS must already have verified the certificate.
 func ClientOf(certificate *x509.Certificate) (Client, error) {
 	subject := certificate.Subject
 	ticket, err := strconv.ParseUint(subject.SerialNumber, 10, 64)
@@ -80,11 +82,15 @@ func ClientOf(certificate *x509.Certificate) (Client, error) {
 	return Client{Node: subject.CommonName, Key: content.Key(subject.OrganizationalUnit[0]), Ticket: ticket}, nil
 }
 
-func (a *Authority) sign(template *x509.Certificate, usage x509.ExtKeyUsage, key ed25519.PublicKey, lifetime time.Duration) ([]byte, error) {
+func (a *Authority) sign(
+	template *x509.Certificate, usage x509.ExtKeyUsage, key ed25519.PublicKey, lifetime time.Duration,
+) ([]byte, error) {
 	if len(key) != ed25519.PublicKeySize {
 		return nil, fmt.Errorf("the public key has %d bytes, not the %d of Ed25519", len(key), ed25519.PublicKeySize)
 	}
-	template.NotBefore, template.NotAfter = time.Now().Add(-clockSkew), time.Now().Add(lifetime)
-	template.KeyUsage, template.ExtKeyUsage = x509.KeyUsageDigitalSignature, []x509.ExtKeyUsage{usage}
+	template.NotBefore = time.Now().Add(-clockSkew)
+	template.NotAfter = time.Now().Add(lifetime)
+	template.KeyUsage = x509.KeyUsageDigitalSignature
+	template.ExtKeyUsage = []x509.ExtKeyUsage{usage}
 	return x509.CreateCertificate(rand.Reader, template, a.Certificate, key, a.key)
 }

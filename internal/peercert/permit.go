@@ -10,13 +10,15 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 )
 
-// Permit says that the controller has sent a node to an entry's origin. It is the node's public key, and then the
-// authority's signature of that key and the entry's. Other nodes trust only the hashes that such a node has signed.
+// Permit proves that the controller has sent a node to an entry's origin. Other nodes trust only the hashes that such a
+// node has signed. It consists of the node's public key, followed by the authority's signature over that key and the
+// entry's key.
 type Permit []byte
 
 const permitSize = ed25519.PublicKeySize + ed25519.SignatureSize
 
-// The prefixes keep these signatures from being taken for each other, or for one in TLS.
+// permitText returns what the authority signs. It and signedText have different prefixes, so that neither signature can
+// be mistaken for the other, or for one in a TLS handshake.
 func permitText(entry content.Key, node []byte) []byte {
 	return fmt.Appendf(nil, "jobcache permit %s %x", entry, node)
 }
@@ -25,7 +27,7 @@ func signedText(entry content.Key, statement []byte) []byte {
 	return fmt.Appendf(nil, "jobcache piece %s %s", entry, statement)
 }
 
-// Permit returns that of the node with this public key.
+// Permit returns a permit for an entry, for the node with the given public key.
 func (a *Authority) Permit(entry content.Key, node ed25519.PublicKey) Permit {
 	return slices.Concat([]byte(node), ed25519.Sign(a.key, permitText(entry, node)))
 }
@@ -37,7 +39,7 @@ func (p Permit) Sign(key ed25519.PrivateKey, entry content.Key, statement []byte
 
 // Verifier checks the signatures of one entry. It is safe for concurrent use.
 type Verifier struct {
-	// valid has the permits that have been verified, since nearly all signatures have the same.
+	// valid caches the permits that have been verified, since nearly all of an entry's signatures carry the same one.
 	valid sync.Map
 }
 

@@ -1,7 +1,7 @@
-// Package pipeline chooses the nodes from which a node takes an entry. docs/peers.md describes the result.
+// Package pipeline chooses the nodes from which a node downloads an entry. docs/peers.md describes the result.
 //
-// A choice depends only on the nodes that hold the entry and those that joined the line earlier,
-// so it can be made as a node joins, and nodes never wait for each other in a circle.
+// A choice depends only on the nodes that have the entry and on those with an earlier ticket. It can therefore be made
+// as soon as a node asks, and nodes never wait for each other in a cycle.
 package pipeline
 
 import (
@@ -9,13 +9,14 @@ import (
 	"slices"
 )
 
-// Stripes is how many parts an entry's pieces are dealt into. Each flows down a tree of its own.
+// Stripes is the number of groups that an entry's pieces are divided into. Each stripe flows down a tree of its own.
 const Stripes = 6
 
 const (
-	// slots is how many stripes a node uploads at most: one more than it downloads, which is what keeps the depth logarithmic.
+	// slots is the most stripes that a node uploads. It is one more than the node downloads, and that spare slot keeps
+	// the depth of the trees logarithmic.
 	slots = Stripes + 1
-	// trunk is how many nodes it takes for those spare slots to add up to what the branches need to start.
+	// trunk is the number of nodes whose spare slots add up to enough to start a tree for each stripe.
 	trunk = Stripes * (Stripes - 1) / 2
 )
 
@@ -30,9 +31,9 @@ type Peer struct {
 type Member struct {
 	Peer
 	Zone string
-	// Ticket is when it joined the line. It may be 0 for one that is Whole.
-	Ticket uint64
-	Whole  bool
+	// Ticket orders the members by when they began to fetch. It may be 0 for a member that is Complete.
+	Ticket   uint64
+	Complete bool
 	// Away says that its agent is not serving, as during a restart.
 	Away bool
 }
@@ -40,98 +41,102 @@ type Member struct {
 // Parent is the peer that a stripe comes from.
 type Parent struct {
 	Peer
-	// Upstream is where that one gets the stripe or, if that is the origin, the standby. It shows whether the parent holds a fetch up.
+	// Upstream is where the parent gets the stripe from. If the parent downloads from the origin, it is the standby. A
+	// node asks it in order to find out whether the parent is what slows a download.
 	Upstream *Peer `json:"upstream,omitempty"`
 }
 
-// Choice is where a node takes each stripe from.
+// Choice says where a node downloads each stripe from.
 type Choice struct {
-	// Parents has a peer for each stripe, or none for the node that goes to the origin.
+	// Parents has one peer for each stripe. It is empty for the node that downloads from the origin.
 	Parents []Parent `json:"parents,omitempty"`
-	// Depth is the most hops from a node that needs no peer.
+	// Depth is the largest number of hops, over all stripes, from a node that needs no peer.
 	Depth int `json:"depth,omitempty"`
-	// Standby is set for the second in line, which goes to the origin itself if the first crawls.
+	// Standby is set for the second node, which downloads from the origin itself if the first node is too slow.
 	Standby bool `json:"standby,omitempty"`
 	// Away names one of the nodes that hold the entry but cannot serve it now, if there is any.
 	Away string `json:"away,omitempty"`
 }
 
-// Choose returns the parents of me, which is fetching. The others may be in any order.
+// Choose returns the parents of self, a node that is fetching the entry. The other members may be in any order.
 //
-// A node keeps its place once it is whole. Were the line dealt out anew as nodes finish, some would be chosen again and again.
-func Choose(me Member, others []Member) Choice {
-	line := make([]Member, 0, len(others))
+// A node keeps its position after it has finished. If positions were assigned again as nodes finish, a few nodes would
+// be chosen over and over.
+func Choose(self Member, others []Member) Choice {
+	ordered := make([]Member, 0, len(others))
 	var away string
 	for _, other := range others {
-		if other.Whole && other.Ticket >= me.Ticket {
+		if other.Complete && other.Ticket >= self.Ticket {
 			other.Ticket = 0
 		}
 		switch {
-		case other.Node == me.Node || other.Ticket >= me.Ticket:
+		case other.Node == self.Node || other.Ticket >= self.Ticket:
 		case !other.Away:
-			line = append(line, other)
-		case other.Whole:
+			ordered = append(ordered, other)
+		case other.Complete:
 			away = max(away, other.Node)
 		}
 	}
-	slices.SortFunc(line, func(a, b Member) int {
+	slices.SortFunc(ordered, func(a, b Member) int {
 		if a.Ticket != b.Ticket {
 			return cmp.Compare(a.Ticket, b.Ticket)
 		}
 		return cmp.Compare(a.Node, b.Node)
 	})
 
-	choice := after(line, me)
-	choice.Away, choice.Standby = away, len(line) == 1 && !line[0].Whole
+	choice := chooseByZone(ordered, self)
+	choice.Away = away
+	choice.Standby = len(ordered) == 1 && !ordered[0].Complete
 	for i, parent := range choice.Parents {
-		if len(line) > 1 && parent.Peer == line[0].Peer && !line[0].Whole {
-			choice.Parents[i].Upstream = &line[1].Peer
+		if len(ordered) > 1 && parent.Peer == ordered[0].Peer && !ordered[0].Complete {
+			choice.Parents[i].Upstream = &ordered[1].Peer
 		}
 	}
 	return choice
 }
 
-// after chooses for the node that follows a line.
-// The first node of each zone is the root of its tree. Those form a tree too, so a zone gets the entry once.
-func after(line []Member, me Member) Choice {
-	var near, firsts []Member
-	entered := map[string]bool{}
-	for _, member := range append(line, me) {
-		if len(near) == 0 && !entered[member.Zone] {
-			entered[member.Zone], firsts = true, append(firsts, member)
+// chooseByZone chooses parents for a node that comes after the given ones. The first node of each zone is the root of
+// that zone's trees. The roots form trees among themselves, so that the entry enters each zone only once.
+func chooseByZone(ordered []Member, self Member) Choice {
+	var sameZone, zoneRoots []Member
+	hasRoot := map[string]bool{}
+	for _, member := range append(ordered, self) {
+		if len(sameZone) == 0 && !hasRoot[member.Zone] {
+			hasRoot[member.Zone] = true
+			zoneRoots = append(zoneRoots, member)
 		}
-		if member.Zone == me.Zone {
-			near = append(near, member)
+		if member.Zone == self.Zone {
+			sameZone = append(sameZone, member)
 		}
 	}
-	across := lastIn(firsts, 0)
-	if len(near) == 1 {
+	across := chooseForLast(zoneRoots, 0)
+	if len(sameZone) == 1 {
 		return across
 	}
-	within := lastIn(near, across.Depth)
+	within := chooseForLast(sameZone, across.Depth)
 	for stripe := range across.Parents {
-		if within.Parents[stripe].Peer == near[0].Peer && !near[0].Whole {
+		if within.Parents[stripe].Peer == sameZone[0].Peer && !sameZone[0].Complete {
 			within.Parents[stripe].Upstream = &across.Parents[stripe].Peer
 		}
 	}
 	return within
 }
 
-// lastIn chooses for the last in a line, whose first is at rootDepth.
-func lastIn(line []Member, rootDepth int) (choice Choice) {
-	last := len(line) - 1
+// chooseForLast chooses parents for the last of the ordered members. The first one is at depth rootDepth.
+func chooseForLast(ordered []Member, rootDepth int) (choice Choice) {
+	last := len(ordered) - 1
 	for stripe := 0; stripe < Stripes && last > 0; stripe++ {
-		above := parentOf(last, stripe)
-		parent := Parent{Peer: line[above].Peer}
-		if above > 0 && !line[above].Whole {
-			parent.Upstream = &line[parentOf(above, stripe)].Peer
+		parentIndex := parentOf(last, stripe)
+		parent := Parent{Peer: ordered[parentIndex].Peer}
+		if parentIndex > 0 && !ordered[parentIndex].Complete {
+			parent.Upstream = &ordered[parentOf(parentIndex, stripe)].Peer
 		}
 		choice.Parents = append(choice.Parents, parent)
 		depth, at := 0, last
-		for ; at > 0 && !line[at].Whole; at = parentOf(at, stripe) {
+		for ; at > 0 && !ordered[at].Complete; at = parentOf(at, stripe) {
 			depth++
 		}
-		if !line[at].Whole {
+		if !ordered[at].Complete {
 			depth += rootDepth
 		}
 		choice.Depth = max(choice.Depth, depth)
@@ -139,16 +144,17 @@ func lastIn(line []Member, rootDepth int) (choice Choice) {
 	return choice
 }
 
-// parentOf returns the earlier position from which a position takes a stripe. The root's is 0.
+// parentOf returns the earlier position from which a position downloads a stripe. The root has position 0.
 //
-// The first nodes, the trunk, take the free slots in order. Each later one passes on a single stripe:
-// to two more of its kind, as in a binary heap, and to the nodes in between.
+// The first nodes, which form the trunk, take the free upload slots in order. Each later node uploads a single stripe.
+// It sends that stripe to two more nodes that upload the same one, as in a binary heap, and to the next few nodes,
+// which upload other stripes.
 func parentOf(position, stripe int) int {
 	branch := position - trunk
 	switch {
 	case branch < 0:
 		return ((position-1)*Stripes + stripe) / slots
-	case branch <= stripe: // No branch passes this stripe on yet.
+	case branch <= stripe: // No node after the trunk uploads this stripe yet.
 		taken := (trunk-1)*Stripes + branch*Stripes - branch*(branch+1)/2
 		return (taken + stripe) / slots
 	case branch%Stripes == stripe:

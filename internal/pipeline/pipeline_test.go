@@ -45,7 +45,7 @@ func TestOneNodeGoesToTheOriginAndOneCopyEntersEachZone(t *testing.T) {
 			lacking[all[i].Zone] = true
 		}
 		for i := range holders {
-			all[i].Ticket, all[i].Whole = 0, true
+			all[i].Ticket, all[i].Complete = 0, true
 			delete(lacking, all[i].Zone)
 		}
 		heads, crossings := 0, 0
@@ -76,7 +76,7 @@ func TestLoadStaysEvenWhileNodesJoinAndFinish(t *testing.T) {
 	loads := make([]int, nodes)
 	for i := range nodes {
 		if i >= fetchingAtOnce {
-			all[i-fetchingAtOnce].Whole = true
+			all[i-fetchingAtOnce].Complete = true
 		}
 		all = append(all, member(i, ""))
 		for _, parent := range Choose(all[i], all).Parents {
@@ -89,7 +89,7 @@ func TestLoadStaysEvenWhileNodesJoinAndFinish(t *testing.T) {
 func TestLaterNodeIsTakenOnceItIsWhole(t *testing.T) {
 	first, later := member(0, ""), member(1, "")
 	assert.Empty(t, Choose(first, []Member{later}).Parents)
-	later.Whole = true
+	later.Complete = true
 	assert.Equal(t, Choice{Parents: slices.Repeat([]Parent{{Peer: later.Peer}}, Stripes), Depth: 1}, Choose(first, []Member{later}))
 }
 
@@ -117,6 +117,6 @@ func TestNodeThatIsAwayIsNoParentAndIsNamedIfItIsWhole(t *testing.T) {
 	away, me := member(0, ""), member(1, "")
 	away.Away = true
 	assert.Equal(t, Choice{}, Choose(me, []Member{away}))
-	away.Whole = true
+	away.Complete = true
 	assert.Equal(t, Choice{Away: away.Node}, Choose(me, []Member{away}))
 }

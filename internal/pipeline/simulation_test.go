@@ -49,7 +49,7 @@ type simulation struct {
 func (s *simulation) join() {
 	var members []Member
 	for _, h := range s.hosts[:s.joined] {
-		h.Whole = h.done > 0 && s.now > h.done+statusLag
+		h.Complete = h.done > 0 && s.now > h.done+statusLag
 		members = append(members, h.Member)
 	}
 	for ; s.joined < len(s.hosts) && s.hosts[s.joined].joins <= s.now; s.joined++ {

@@ -20,10 +20,10 @@ import (
 	"github.com/jobcache/jobcache/internal/source/sourcetest"
 )
 
-// Broker stands in for the controller. It chooses and signs with the controller's code, but keeps the lines in memory.
+// Broker replaces the controller. It chooses peers and signs with the controller's code, but keeps its state in memory.
 type Broker struct {
 	Authority *peercert.Authority
-	// signing is held beside mu to change Authority, and either suffices to read it.
+	// Changing Authority takes both signing and mu, so either lock is enough to read it.
 	signing sync.RWMutex
 
 	mu      sync.Mutex
@@ -38,8 +38,8 @@ type item struct {
 	refusal error
 	pinned  brokerapi.Peers
 	members map[string]pipeline.Member
-	// sent has the nodes that were sent to the origin. The first of them to finish gives pinned its manifest.
-	sent map[string]bool
+	// sentToOrigin has the nodes that were sent to the origin. The first of them to finish sets the trusted manifest.
+	sentToOrigin map[string]bool
 }
 
 // SetAuthority replaces the authority while agents run.
@@ -57,7 +57,7 @@ func NewBroker(seed byte) (*Broker, error) {
 	return &Broker{Authority: authority, items: map[content.Key]*item{}, away: map[string]bool{}}, err
 }
 
-// Pin completes an entry with what a URI names now.
+// Pin resolves a URI, and returns entry with the key and the size of the version that it found.
 func (b *Broker) Pin(ctx context.Context, entry content.Entry, uri string, secret source.Secret) (content.Entry, error) {
 	parsed, _, err := source.ParseURI(uri, "")
 	if err != nil {
@@ -76,7 +76,10 @@ func (b *Broker) Pin(ctx context.Context, entry content.Entry, uri string, secre
 	if err != nil {
 		return entry, err
 	}
-	it := &item{access: brokerapi.Access{URI: uri, Secret: secret}, members: map[string]pipeline.Member{}, sent: map[string]bool{}}
+	it := &item{
+		access:  brokerapi.Access{URI: uri, Secret: secret},
+		members: map[string]pipeline.Member{}, sentToOrigin: map[string]bool{},
+	}
 	if it.access.Listing, it.pinned.ListingDigest, err = listing.Pack(found.Blobs); err != nil {
 		return entry, err
 	}
@@ -100,14 +103,14 @@ func (b *Broker) Refuse(key content.Key, err error) {
 	b.items[key].refusal = err
 }
 
-// SetAway stands for a change in the health of a node's endpoint.
+// SetAway simulates a change in the health of a node's endpoint.
 func (b *Broker) SetAway(node string, away bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.away[node] = away
 }
 
-// Members returns the nodes that hold an entry or are in line for it.
+// Members returns the nodes that have an entry or are fetching it.
 func (b *Broker) Members(key content.Key) []pipeline.Member {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -121,7 +124,7 @@ func (b *Broker) SetSecret(key content.Key, secret source.Secret) {
 	b.items[key].access.Secret = secret
 }
 
-// Damaged keeps what a pod would be told.
+// Damaged records a report that the real broker would turn into an event.
 func (b *Broker) Damaged(_ context.Context, damage brokerapi.Damage) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -143,7 +146,7 @@ type Controller interface {
 	Identity(context.Context, brokerapi.IdentityRequest) (brokerapi.Identity, error)
 	Peers(context.Context, brokerapi.PeersRequest) (brokerapi.Peers, error)
 	Damaged(context.Context, brokerapi.Damage) error
-	// Report stands for the write of a CacheEntry's status.
+	// Report simulates the write of a CacheEntry's status.
 	Report(context.Context, Status) (struct{}, error)
 }
 
@@ -186,28 +189,30 @@ func (v *view) Identity(_ context.Context, request brokerapi.IdentityRequest) (b
 func (v *view) Peers(ctx context.Context, request brokerapi.PeersRequest) (answer brokerapi.Peers, err error) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	it, me := v.items[request.Key], pipeline.Member{Peer: v.node, Ticket: request.Ticket}
+	it, self := v.items[request.Key], pipeline.Member{Peer: v.node, Ticket: request.Ticket}
 	unpacked := request.Want&brokerapi.Unpacked != 0
 	if unpacked {
-		me.Ticket = math.MaxUint64
-	} else if me.Ticket == 0 {
+		self.Ticket = math.MaxUint64
+	} else if self.Ticket == 0 {
 		v.tickets++
-		me.Ticket = v.tickets
-		it.members[me.Node] = me
+		self.Ticket = v.tickets
+		it.members[self.Node] = self
 	}
 	others := slices.DeleteFunc(slices.Collect(maps.Values(it.members)), func(m pipeline.Member) bool {
-		return slices.Contains(request.Avoid, m.Node) || request.Want&brokerapi.NoPeers != 0 || unpacked && !m.Whole
+		return slices.Contains(request.Avoid, m.Node) || request.Want&brokerapi.NoPeers != 0 || unpacked && !m.Complete
 	})
 	for i := range others {
 		others[i].Away = v.away[others[i].Node]
 	}
 	answer = it.pinned
-	answer.Ticket, answer.Choice = me.Ticket, pipeline.Choose(me, others)
+	answer.Ticket, answer.Choice = self.Ticket, pipeline.Choose(self, others)
 	if len(answer.Parents) == 0 && !unpacked {
-		it.sent[me.Node], answer.Permit = true, v.Authority.Permit(request.Key, request.PublicKey)
+		it.sentToOrigin[self.Node] = true
+		answer.Permit = v.Authority.Permit(request.Key, request.PublicKey)
 	}
 	if answer.Identity, err = v.Identity(ctx, request.IdentityRequest); err == nil {
-		answer.ClientCert, err = v.Authority.ClientCert(peercert.Client{Node: me.Node, Key: request.Key, Ticket: me.Ticket}, request.PublicKey)
+		client := peercert.Client{Node: self.Node, Key: request.Key, Ticket: self.Ticket}
+		answer.ClientCert, err = v.Authority.ClientCert(client, request.PublicKey)
 	}
 	return answer, err
 }
@@ -217,11 +222,11 @@ func (v *view) Report(_ context.Context, status Status) (none struct{}, _ error)
 	defer v.mu.Unlock()
 	it := v.items[status.Key]
 	members := it.members
-	if it.sent[v.node.Node] && it.pinned.ManifestDigest == "" {
+	if it.sentToOrigin[v.node.Node] && it.pinned.ManifestDigest == "" {
 		it.pinned.ManifestDigest = status.ManifestDigest
 	}
 	if status.Ready {
-		members[v.node.Node] = pipeline.Member{Peer: v.node, Ticket: members[v.node.Node].Ticket, Whole: true}
+		members[v.node.Node] = pipeline.Member{Peer: v.node, Ticket: members[v.node.Node].Ticket, Complete: true}
 	} else {
 		delete(members, v.node.Node)
 	}

@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -53,7 +54,7 @@ func (b *Broker) assign(
 	if err != nil {
 		return brokerapi.Assignment{}, err
 	}
-	use := pin.Use{Pod: pod.DeepCopy(), Job: podJob, JobCache: claim.JobCache, Waited: request.Waited}
+	use := pin.Use{Pod: pod, Job: podJob, JobCache: claim.JobCache, Waited: request.Waited}
 	pinned, err := b.pinFor(ctx, use, request.Failure)
 	if err != nil {
 		return brokerapi.Assignment{}, err
@@ -64,20 +65,28 @@ func (b *Broker) assign(
 		// A service's pin can move until the moment that one of its pods is mounted.
 		MustCommit: !pinned.Committed || len(pinned.Digests) > 0 || b.Pinner.Launchers.IsService(podJob),
 	}
-	err = retry.RetryOnConflict(retry.DefaultRetry, func() (err error) {
-		if assignment.Delay, err = inject.Align(ctx, b.Client, pod, pinned.Record); apierrors.IsConflict(err) {
-			newer, err := b.livePod(ctx, node, claim, needs)
-			if err != nil {
-				return err
-			}
-			pod = newer
-		}
-		return err
-	})
+	assignment.Delay, err = b.alignEnvironment(ctx, node, claim, pinned.Record)
 	if err == nil && !assignment.MustCommit {
 		err = b.recordOnPod(ctx, use, pinned)
 	}
 	return assignment, err
+}
+
+// alignEnvironment makes a pod's environment agree with a record, and returns how long the mount must then wait.
+// It reads the pod from the API server. A cached copy may lack an earlier correction, and if it happened to agree with
+// the record, the pod would keep the environment of a revision that its job has left.
+func (b *Broker) alignEnvironment(
+	ctx context.Context, node string, claim brokerapi.Claim, record *revision.Record,
+) (delay time.Duration, err error) {
+	err = retry.RetryOnConflict(retry.DefaultRetry, func() error {
+		pod, err := b.livePod(ctx, node, claim, needs)
+		if err != nil {
+			return err
+		}
+		delay, err = inject.Align(ctx, b.Client, pod, record)
+		return err
+	})
+	return delay, err
 }
 
 // pinFor returns the pin for a pod whose volume is not mounted yet. If failure is set, it says why the pod's node could

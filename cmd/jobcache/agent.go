@@ -25,8 +25,8 @@ func agentCommand() *cobra.Command {
 	namespace := flags.String("namespace", "jobcache", "the namespace that jobcache is installed in")
 	flags.StringVar(&options.NodeName, "node-name", "", "the name of this node")
 	flags.StringVar(&options.PodUID, "pod-uid", "", "the UID of the agent's own pod")
-	flags.StringVar(&options.KubeletDir,
-		"kubelet-dir", "/var/lib/kubelet", "kubelet's --root-dir, mounted at the same path")
+	flags.StringVar(&options.KubeletDir, "kubelet-dir", "/var/lib/kubelet",
+		"kubelet's --root-dir, mounted at the same path")
 	flags.StringVar(&options.PeerAddress, "peer-address", "",
 		"where to serve other agents, such as :7443; without it, every entry comes from its origin")
 	flags.DurationVar(&options.Retention, "retention", 10*time.Minute,

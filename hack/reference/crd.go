@@ -9,8 +9,10 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-// standard are the fields whose insides are Kubernetes' own, and documented there.
-var standard = map[string]string{"conditions": "list of Condition", "nodeSelector": "LabelSelector", "tolerations": "list of Toleration"}
+// standard gives the types of the fields that Kubernetes defines and documents, so that their subfields are left out.
+var standard = map[string]string{
+	"conditions": "list of Condition", "nodeSelector": "LabelSelector", "tolerations": "list of Toleration",
+}
 
 type crd struct {
 	Spec struct {
@@ -43,7 +45,8 @@ type schema struct {
 func (c *crd) print() {
 	for _, version := range c.Spec.Versions {
 		root := version.Schema.Root
-		fmt.Printf("\n## %s\n\n%s\n\nAPI version `%s/%s`, scope %s, short name `%s`.\n", c.Spec.Names.Kind, oneLine(prose(root.Description)),
+		fmt.Printf("\n## %s\n\n%s\n\nAPI version `%s/%s`, scope %s, short name `%s`.\n",
+			c.Spec.Names.Kind, oneLine(prose(root.Description)),
 			c.Spec.Group, version.Name, c.Spec.Scope, strings.Join(c.Spec.Names.ShortNames, "`, `"))
 		for _, part := range []string{"spec", "status"} {
 			fmt.Printf("\n| Field of `%s` | Type | Meaning |\n| --- | --- | --- |\n", part)
@@ -67,7 +70,7 @@ func printFields(prefix string, object schema) {
 	}
 }
 
-// summary is the field's type, and what the schema demands of it.
+// summary returns the field's type, and the limits that the schema puts on it.
 func (s *schema) summary(required bool) string {
 	parts := []string{s.Type}
 	switch {
@@ -82,7 +85,8 @@ func (s *schema) summary(required bool) string {
 		parts = append(parts, "required")
 	}
 	for _, rule := range [][2]string{
-		{"default `%s`", s.Default.Value}, {"at least %s", s.Minimum}, {"at most %s", s.Maximum}, {"at most %s", s.MaxItems}, {"at most %s characters", s.MaxLength},
+		{"default `%s`", s.Default.Value}, {"at least %s", s.Minimum}, {"at most %s", s.Maximum},
+		{"at most %s", s.MaxItems}, {"at most %s characters", s.MaxLength},
 	} {
 		if rule[1] != "" {
 			parts = append(parts, fmt.Sprintf(rule[0], rule[1]))

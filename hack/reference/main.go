@@ -23,7 +23,8 @@ func main() {
 	}
 	var values yaml.Node
 	load("charts/jobcache/values.yaml", &values)
-	fmt.Print("\n## Chart values\n\nA value with no note is as in a pod's spec or metadata.\n\n| Value | Default | Meaning |\n| --- | --- | --- |\n")
+	fmt.Print("\n## Chart values\n\nA value with no note is as in a pod's spec or metadata.\n\n" +
+		"| Value | Default | Meaning |\n| --- | --- | --- |\n")
 	printValues("", values.Content[0])
 }
 
@@ -46,7 +47,7 @@ func printRow(cells ...string) {
 
 func oneLine(text string) string { return strings.Join(strings.Fields(text), " ") }
 
-// prose keeps Markdown from taking a comment's glob for emphasis.
+// prose escapes a comment, so that Markdown does not read the asterisks of a glob as emphasis.
 func prose(comment string) string { return strings.ReplaceAll(comment, "*", `\*`) }
 
 func code(text string) string { return "`" + text + "`" }

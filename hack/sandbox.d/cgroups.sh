@@ -17,7 +17,8 @@ v1_parents() {
   done </proc/self/cgroup
 }
 
-# v2_parent prints the nearest cgroup that already hands down what kubelet needs. One with processes in it cannot.
+# v2_parent prints the nearest cgroup that already enables, for its children, the controllers that kubelet needs. A
+# cgroup that contains processes cannot do that.
 v2_parent() {
   local group
   group=/sys/fs/cgroup$(sed -n 's/^0:://p' /proc/self/cgroup)

@@ -2,7 +2,7 @@
 # A host, be it the control plane or a node, is an init process in namespaces that nothing else holds.
 # So killing that process takes the host's processes, mounts and network with it.
 
-# require_state keeps `down` from deleting, or taking orders from, a directory that `up` did not make.
+# require_state keeps `down` from deleting, or trusting the files in, a directory that `up` did not create.
 require_state() {
   [[ -O $DIR && -e $DIR/$MARKER ]] || die "$DIR is not a sandbox of root's: remove it, or set JOBCACHE_SANDBOX"
 }
@@ -14,7 +14,7 @@ init_pid() { # HOST
   [[ ${arguments[1]:-} == "$DIR"/scripts/init-* && ${arguments[2]:-} == "$1" ]] && echo "$pid"
 }
 
-# host_command sets HOST_COMMAND to what starts a host's init and returns at once.
+# host_command sets HOST_COMMAND to a command that starts a host's init process in the background.
 host_command() { # HOST SCRIPT [UNSHARE-FLAG...]
   HOST_COMMAND=(env -i "PATH=$(<"$DIR/path")" "JOBCACHE_SANDBOX=$DIR"
     unshare --pid --net --mount "${@:3}" setsid --fork bash "$DIR/scripts/$2" "$1")

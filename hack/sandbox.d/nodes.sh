@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# A node's life and its extra disks, as seen from outside. init-node is the inside.
+# Creates, starts, stops and removes nodes and their extra disks. What runs inside a node is in init-node.
 
 nodes() { find "$DIR/hosts" -mindepth 1 -maxdepth 1 -name 'n*' -printf '%f\n' 2>/dev/null | sort -V || true; }
 
@@ -44,7 +44,7 @@ create_node() { # NODE [KUBELET-FLAG...]
 start_node() { # NODE
   cat /proc/sys/kernel/random/uuid >"$DIR/hosts/$1/boot-id"
   host_command "$1" init-node --uts --ipc --cgroup
-  # The node plugs itself into the control plane's bridge through descriptor 3.
+  # The node attaches itself to the control plane's bridge through descriptor 3.
   (cd / && exec_in_cgroup "$1" "${HOST_COMMAND[@]}") \
     >>"$DIR/logs/$1.log" 2>&1 </dev/null 3<"/proc/$(init_pid control)/ns/net"
   await "$1 to start" init_pid "$1"
@@ -52,7 +52,7 @@ start_node() { # NODE
 
 kubelet_healthy() { on_node "$1" curl -q --silent --fail --max-time 5 http://127.0.0.1:10248/healthz; }
 
-# node_ready goes by the boot id, since the Node object still says Ready for a while after the plug is pulled.
+# node_ready compares the boot id, because the Node object still says Ready for a while after the node has stopped.
 node_ready() {
   local node
   node=$(api "/api/v1/nodes/$1?pretty=false") || return 1
@@ -78,7 +78,7 @@ boot_node() {
 loops_detached() { ! grep -qsF "$1" /sys/block/loop*/loop/backing_file; } # DIRECTORY/
 
 stop_node() {
-  # The cable goes first: after a power cut, peers get no word that their connections have closed.
+  # Remove the network link first, because after a real power cut peers are not told that their connections closed.
   ! init_pid control >/dev/null || on_control ip link delete "$1" 2>/dev/null || true
   stop_host "$1"
   remove_cgroups "$1"
@@ -88,7 +88,7 @@ stop_node() {
 add_node() { # [KUBELET-FLAG...]
   local index=1
   # A removed node's certificate stays, so its name is not used again while its pods await collection.
-  # mkdir settles which of two calls at once gets a name.
+  # mkdir is atomic, so two concurrent calls never get the same name.
   until [[ ! -e $DIR/pki/n$index.crt ]] && mkdir "$DIR/hosts/n$index" 2>/dev/null; do
     ((++index < 245)) || die "no address is left for another node"
   done

@@ -21,7 +21,8 @@ type Objects map[string][]byte
 func Render(t testing.TB, args ...string) Objects {
 	t.Helper()
 	output, err := sandbox.Run(need.Program(t, "helm"), append([]string{
-		"template", sandbox.Release, sandbox.RepositoryPath("charts/jobcache"), "--namespace", sandbox.Release, "--kube-version", "1.31.0",
+		"template", sandbox.Release, sandbox.RepositoryPath("charts/jobcache"),
+		"--namespace", sandbox.Release, "--kube-version", "1.31.0",
 	}, args...)...)
 	require.NoError(t, err)
 	objects := Objects{}
@@ -73,7 +74,7 @@ type Panel struct {
 	Targets []struct{ Expr, LegendFormat string }
 }
 
-// RenderMonitoring turns all of it on.
+// RenderMonitoring renders the chart with all monitoring objects enabled.
 func RenderMonitoring(t testing.TB) Monitoring {
 	t.Helper()
 	objects := Render(t, "--set", "podMonitor.enabled=true,prometheusRule.enabled=true,grafanaDashboard.enabled=true")

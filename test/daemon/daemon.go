@@ -1,4 +1,4 @@
-// Package daemon runs a server program for as long as a test.
+// Package daemon runs a server program for the duration of a test.
 package daemon
 
 import (

@@ -11,7 +11,8 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-// Config returns that of an origin whose credentials never change. Closing the origin leaves the source open.
+// Config returns the configuration of an origin whose credentials never change. Closing the origin leaves the source
+// open.
 func Config(from source.Opener) origin.Config {
 	return origin.Config{
 		Timeouts: origin.DefaultTimeouts(), Budget: budget.New(), Received: func(int64) {},

@@ -130,7 +130,7 @@ func (c *Cluster) Observe(t testing.TB, nameNode int) {
 	c.run(t, "observe", strconv.Itoa(nameNode))
 }
 
-// StopNameNode shuts a NameNode down for good.
+// StopNameNode shuts a NameNode down. It cannot be started again.
 func (c *Cluster) StopNameNode(t testing.TB, nameNode int) {
 	t.Helper()
 	c.run(t, "stop-namenode", strconv.Itoa(nameNode))

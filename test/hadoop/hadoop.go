@@ -107,7 +107,9 @@ func (c *Cluster) launch(t testing.TB) {
 		args = append(args, "-Xmx768m", "-Xmn128m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC")
 	}
 	args = append(args, "-cp", c.home+":"+classPath, "Launcher")
-	c.write(t, "log4j.properties", []byte("log4j.rootLogger=ERROR,out\nlog4j.appender.out=org.apache.log4j.ConsoleAppender\nlog4j.appender.out.layout=org.apache.log4j.SimpleLayout\n"))
+	c.write(t, "log4j.properties", []byte("log4j.rootLogger=ERROR,out\n"+
+		"log4j.appender.out=org.apache.log4j.ConsoleAppender\n"+
+		"log4j.appender.out.layout=org.apache.log4j.SimpleLayout\n"))
 
 	log, err := os.Create(filepath.Join(c.home, "log"))
 	require.NoError(t, err)
@@ -131,7 +133,8 @@ func (c *Cluster) launch(t testing.TB) {
 	c.commands, c.answers = stdin, bufio.NewReader(stdout)
 }
 
-// hostName goes in the daemons' principals, as clients look an address up before they ask for a ticket.
+// hostName returns the name for the daemons' principals. Clients look up an address's name before they ask for a
+// ticket.
 func hostName(address string) string {
 	if names, _ := net.LookupAddr(address); len(names) > 0 {
 		return strings.ToLower(strings.TrimSuffix(names[0], "."))
@@ -139,7 +142,8 @@ func hostName(address string) string {
 	return address
 }
 
-// writeHosts stands in for DNS. The bind address is its own name, so Hadoop hands out no other.
+// writeHosts writes a hosts file that replaces DNS. It maps the bind address to itself, so that Hadoop gives clients no
+// other name.
 func (c *Cluster) writeHosts(t testing.TB) {
 	t.Helper()
 	machine, err := os.Hostname()

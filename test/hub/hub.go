@@ -1,4 +1,5 @@
-// Package hub is a small Hugging Face Hub, for tests that need what the real one cannot be made to do, or have no route to it.
+// Package hub is a small Hugging Face Hub. It is for tests that cannot reach the real Hub, or that need behaviour which
+// they cannot trigger there.
 package hub
 
 import (
@@ -33,11 +34,11 @@ type Options struct {
 type Access struct {
 	// Gated lets anyone list it and read its README.md, and Private hides it.
 	Gated, Private bool
-	// Token is the one that may read it regardless.
+	// Token may read the repository even if it is gated or private.
 	Token string
 }
 
-// Counts are of the requests so far.
+// Counts has the numbers of requests so far.
 type Counts struct {
 	API, Resolve, CDN int
 	// TokensAtCDN counts requests that brought an Authorization header to the CDN, which is another origin.
@@ -59,7 +60,8 @@ type repository struct {
 	commits map[string]map[string]file
 }
 
-// Hub is a running Hub and its CDN. A repository's id is owner/name, with datasets/ or spaces/ before it if it is no model.
+// Hub is a running Hub and its CDN. A repository's id is owner/name for a model, and has the prefix datasets/ or
+// spaces/ otherwise.
 type Hub struct {
 	// URL is the value for HF_ENDPOINT.
 	URL string
@@ -72,7 +74,7 @@ type Hub struct {
 	tokens map[string]bool
 	lfs    map[string][]byte
 	counts Counts
-	// epoch is the signature of the CDN links that are still good.
+	// epoch is the signature that a CDN link must have to be valid.
 	epoch     int
 	limitedBy time.Duration
 }
@@ -80,7 +82,10 @@ type Hub struct {
 // Start serves plain HTTP until the test ends.
 func Start(t testing.TB, options Options) *Hub {
 	t.Helper()
-	h := &Hub{pageSize: cmp.Or(options.PageSize, 1000), repos: map[string]*repository{}, tokens: map[string]bool{}, lfs: map[string][]byte{}}
+	h := &Hub{
+		pageSize: cmp.Or(options.PageSize, 1000),
+		repos:    map[string]*repository{}, tokens: map[string]bool{}, lfs: map[string][]byte{},
+	}
 	h.cdnURL = listen(t, options.Host, h.serveCDN)
 	h.URL = listen(t, options.Host, h.serveHub)
 	return h
@@ -177,7 +182,7 @@ func (h *Hub) ExpireLinks() {
 	h.epoch++
 }
 
-// Limit makes the Hub, but not its CDN, answer 429 and name that wait, until it is called with 0.
+// Limit makes the Hub, but not its CDN, answer 429 and ask clients to wait that long. A wait of 0 removes the limit.
 func (h *Hub) Limit(wait time.Duration) {
 	h.mu.Lock()
 	defer h.mu.Unlock()

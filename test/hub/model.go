@@ -30,7 +30,8 @@ func DownloadModel() (dir string, err error) {
 		return "", err
 	}
 	defer os.RemoveAll(staging)
-	if err := Download(staging, nil, Model, "--include", "*config.json", "--include", "tokenizer.json", "--include", "vocab.txt"); err != nil {
+	if err := Download(staging, nil, Model,
+		"--include", "*config.json", "--include", "tokenizer.json", "--include", "vocab.txt"); err != nil {
 		return "", err
 	}
 	if err := os.Rename(staging, dir); err != nil && !errors.Is(err, os.ErrExist) { // Another process may have been first.

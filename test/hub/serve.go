@@ -21,13 +21,13 @@ var (
 	fileRoute = regexp.MustCompile(`^/(datasets/|spaces/)?([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)$`)
 )
 
-// request is a call that may go ahead.
+// request is a call that admit has accepted.
 type request struct {
 	call, id, commit, path string
 	tree                   map[string]file
-	// mayRead is false for a caller who has not passed the gate.
+	// mayRead is false if the repository is gated and the caller has not been given access.
 	mayRead bool
-	// refusal is the status for this caller at a gate.
+	// refusal is the status that this caller gets for a gated file.
 	refusal int
 	epoch   int
 }
@@ -37,7 +37,7 @@ func refuse(w http.ResponseWriter, status int, code string) {
 	w.WriteHeader(status)
 }
 
-// admit answers the request itself if it returns nil.
+// admit checks a request. If it refuses the request, it writes the response itself and returns nil.
 func (h *Hub) admit(w http.ResponseWriter, r *http.Request) *request {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -65,7 +65,10 @@ func (h *Hub) admit(w http.ResponseWriter, r *http.Request) *request {
 	case repo.refs[revision] == "":
 		refuse(w, http.StatusNotFound, "RevisionNotFound")
 	default:
-		req := &request{call: parts[3], id: parts[2], commit: repo.refs[revision], path: filePath, epoch: h.epoch, refusal: http.StatusUnauthorized}
+		req := &request{
+			call: parts[3], id: parts[2], commit: repo.refs[revision], path: filePath,
+			epoch: h.epoch, refusal: http.StatusUnauthorized,
+		}
 		req.tree, req.mayRead = repo.commits[req.commit], !repo.access.Gated || token == repo.access.Token
 		if h.tokens[token] {
 			req.refusal = http.StatusForbidden
@@ -101,7 +104,8 @@ func (h *Hub) serveTree(w http.ResponseWriter, r *http.Request, req *request) {
 	}
 	names, query := slices.Sorted(maps.Keys(below)), r.URL.Query()
 	start, _ := slices.BinarySearch(names, query.Get("cursor"))
-	if names = names[start:]; len(names) > h.pageSize {
+	names = names[start:]
+	if len(names) > h.pageSize {
 		query.Set("cursor", names[h.pageSize])
 		w.Header().Set("Link", fmt.Sprintf(`<http://%s%s?%s>; rel="next"`, r.Host, r.URL.EscapedPath(), query.Encode()))
 		names = names[:h.pageSize]
@@ -158,7 +162,8 @@ func (h *Hub) serveCDN(w http.ResponseWriter, r *http.Request) {
 		w.WriteHeader(http.StatusForbidden)
 		return
 	}
-	// The Hub's own client takes this CDN for the Hub, as only their ports differ, and so wants the commit of it.
+	// The official client mistakes this CDN for the Hub, since only their ports differ, and expects the commit here
+	// too.
 	if strings.Contains(r.UserAgent(), "hf_hub") {
 		w.Header().Set("X-Repo-Commit", r.URL.Query().Get("Commit"))
 	}

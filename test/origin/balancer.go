@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// Balancing says what a Balancer deals out to its replicas in turn.
+// Balancing says what a Balancer distributes among its replicas, round robin.
 type Balancing string
 
 // The kinds of balancing.

@@ -10,19 +10,20 @@ import (
 
 const (
 	maxChunk = 1 << 20
-	// maxCatchUp bounds the burst with which a capped response makes up for having been kept waiting.
+	// maxCatchUp limits the burst that a rate-limited response sends after it has been delayed.
 	maxCatchUp = 50 * time.Millisecond
 )
 
-// body counts, paces and gates one response. HTTP/1.1 has one at a time on a connection, so its cap is the connection's.
+// body counts the bytes of one response, limits their rate and applies a Gate. HTTP/1.1 sends one response at a time on
+// a connection, so this limits the connection's rate too.
 type body struct {
 	http.ResponseWriter
 	ctx    context.Context
 	server *Server
 	route  route
 	rate   int64
-	due    time.Time // when the bytes so far have been paid for
-	failed bool      // the status is an error, so the body is no file's
+	due    time.Time // when the rate limit allows the next bytes
+	failed bool      // the status is an error, so the body is not a file
 }
 
 func (b *body) WriteHeader(status int) {
@@ -52,7 +53,7 @@ func (b *body) send(r io.Reader, size int64) (sent int64, err error) {
 		if err != nil {
 			return sent, err
 		}
-		// Counted first, so that a client that has read a byte finds it counted.
+		// Count before writing, so that the count already includes every byte that a client has read.
 		b.server.count(b.route, Count{Bytes: chunk})
 		n, err := io.CopyN(b.ResponseWriter, r, chunk)
 		sent += n

@@ -1,10 +1,10 @@
 package origin
 
-// Count is what was asked for and sent.
+// Count has the number of requests received and of bytes sent.
 type Count struct {
 	// Requests includes those that were refused.
 	Requests int64
-	// Bytes is of files' bodies only, as handed to the network. It includes one-byte probes.
+	// Bytes counts only the bodies of files, as they are handed to the network. It includes one-byte probes.
 	Bytes int64
 }
 

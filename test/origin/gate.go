@@ -5,7 +5,7 @@ import (
 	"sync"
 )
 
-// Gate holds a path's bodies, so that a test can act in the middle of a download.
+// Gate stalls the responses for a path, so that a test can act in the middle of a download.
 type Gate struct {
 	mu        sync.Mutex
 	allowance int64
@@ -43,11 +43,11 @@ func (g *Gate) admit(ctx context.Context, want int64, flush func()) (int64, erro
 	default:
 	}
 	g.mu.Lock()
-	granted := min(want, g.allowance)
-	g.allowance -= granted
+	allowed := min(want, g.allowance)
+	g.allowance -= allowed
 	g.mu.Unlock()
-	if granted > 0 {
-		return granted, nil
+	if allowed > 0 {
+		return allowed, nil
 	}
 	flush()
 	g.reach()

@@ -61,7 +61,10 @@ func OlotLayer(name, data string) ImageLayer {
 // PushImage tags a container image for Linux. The descriptor that it returns has the platform.
 func (r *Registry) PushImage(t testing.TB, name, tag, architecture string, layers ...ImageLayer) ocispec.Descriptor {
 	t.Helper()
-	config := ocispec.Image{Platform: ocispec.Platform{OS: "linux", Architecture: architecture}, RootFS: ocispec.RootFS{Type: "layers"}}
+	config := ocispec.Image{
+		Platform: ocispec.Platform{OS: "linux", Architecture: architecture},
+		RootFS:   ocispec.RootFS{Type: "layers"},
+	}
 	manifest := ocispec.Manifest{Versioned: specs.Versioned{SchemaVersion: 2}, MediaType: ocispec.MediaTypeImageManifest}
 	for _, layer := range layers {
 		data, mediaType := Tar(t, layer.Files), ocispec.MediaTypeImageLayer

@@ -40,7 +40,8 @@ func (r *Registry) PushLayer(t testing.TB, name, mediaType string, data []byte, 
 func (r *Registry) PushManifest(t testing.TB, name, tag string, layers ...ocispec.Descriptor) ocispec.Descriptor {
 	t.Helper()
 	repo := r.Repository(t, name)
-	manifest, err := oras.PackManifest(t.Context(), repo, oras.PackManifestVersion1_1, "application/vnd.unknown.artifact.v1", oras.PackManifestOptions{Layers: layers})
+	manifest, err := oras.PackManifest(t.Context(), repo, oras.PackManifestVersion1_1,
+		"application/vnd.unknown.artifact.v1", oras.PackManifestOptions{Layers: layers})
 	require.NoError(t, err)
 	require.NoError(t, repo.Tag(t.Context(), manifest, tag))
 	return manifest

@@ -76,7 +76,8 @@ func Start(t testing.TB, options Options) *Registry {
 		r.Username, r.Password = "tester", rand.Text()
 		hash, err := bcrypt.GenerateFromPassword([]byte(r.Password), bcrypt.MinCost)
 		require.NoError(t, err)
-		config["auth"] = object{"htpasswd": object{"realm": "test", "path": write("htpasswd", fmt.Appendf(nil, "%s:%s\n", r.Username, hash))}}
+		htpasswdFile := write("htpasswd", fmt.Appendf(nil, "%s:%s\n", r.Username, hash))
+		config["auth"] = object{"htpasswd": object{"realm": "test", "path": htpasswdFile}}
 	}
 	r.client = &http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}}}
 	t.Cleanup(r.client.CloseIdleConnections)

@@ -49,15 +49,20 @@ func Start(t testing.TB, options Options) *Server {
 	address := listener.Addr().String()
 	require.NoError(t, listener.Close())
 
-	s := &Server{URL: "http://" + address, accessKey: "admin", secretKey: rand.Text(), transport: &http.Transport{MaxIdleConnsPerHost: 64}}
+	s := &Server{
+		URL: "http://" + address, accessKey: "admin", secretKey: rand.Text(),
+		transport: &http.Transport{MaxIdleConnsPerHost: 64},
+	}
 	t.Cleanup(s.transport.CloseIdleConnections)
-	s.Admin, err = minio.New(address, &minio.Options{Creds: credentials.NewStaticV4(s.accessKey, s.secretKey, ""), Region: options.Region, Transport: s.transport})
+	s.Admin, err = minio.New(address, &minio.Options{
+		Creds: credentials.NewStaticV4(s.accessKey, s.secretKey, ""), Region: options.Region, Transport: s.transport,
+	})
 	require.NoError(t, err)
 
 	cmd := exec.Command(program, "server", "--quiet", "--address", address, filepath.Join(dir, "data"))
 	cmd.Env = []string{
 		"HOME=" + dir, "MINIO_ROOT_USER=" + s.accessKey, "MINIO_ROOT_PASSWORD=" + s.secretKey, "MINIO_SITE_REGION=" + options.Region,
-		// No update check, no report to its makers, and no second port.
+		// Turn off the update check, the telemetry and the web console.
 		"MINIO_UPDATE=off", "MINIO_CALLHOME_ENABLE=off", "MINIO_BROWSER=off",
 	}
 	daemon.Run(t, cmd, func() bool {
@@ -67,24 +72,34 @@ func Start(t testing.TB, options Options) *Server {
 	return s
 }
 
-// Secret is the data of a Secret that may do anything.
+// Secret returns the data of a Secret that may do anything.
 func (s *Server) Secret() map[string][]byte {
 	secret := s.Anonymous()
 	secret["AWS_ACCESS_KEY_ID"], secret["AWS_SECRET_ACCESS_KEY"] = []byte(s.accessKey), []byte(s.secretKey)
 	return secret
 }
 
-// Anonymous is the data of a Secret that only names the server.
+// Anonymous returns the data of a Secret that only names the server.
 func (s *Server) Anonymous() map[string][]byte {
 	return map[string][]byte{"AWS_ENDPOINT_URL": []byte(s.URL)}
 }
 
-// User is the data of a Secret with new keys and a session token, which may do only actions, such as s3:GetObject, on bucket.
+// User returns the data of a Secret with new keys and a session token. They allow only the given actions on bucket,
+// such as s3:GetObject.
 func (s *Server) User(t testing.TB, bucket string, actions ...string) map[string][]byte {
 	t.Helper()
-	role := credentials.STSAssumeRole{Client: &http.Client{Transport: s.transport}, STSEndpoint: s.URL, Options: credentials.STSAssumeRoleOptions{
-		AccessKey: s.accessKey, SecretKey: s.secretKey, Policy: policy(t, bucket, map[string]any{"Action": actions}), DurationSeconds: 12 * 3600,
-	}}
+	return s.temporaryKeys(t, bucket, policy(t, bucket, map[string]any{"Action": actions}))
+}
+
+// temporaryKeys returns the data of a Secret with new keys that are limited by a policy, given in JSON.
+func (s *Server) temporaryKeys(t testing.TB, bucket, policyJSON string) map[string][]byte {
+	t.Helper()
+	role := credentials.STSAssumeRole{
+		Client: &http.Client{Transport: s.transport}, STSEndpoint: s.URL,
+		Options: credentials.STSAssumeRoleOptions{
+			AccessKey: s.accessKey, SecretKey: s.secretKey, Policy: policyJSON, DurationSeconds: 12 * 3600,
+		},
+	}
 	role.Options.Location, _ = s.Admin.GetBucketLocation(t.Context(), bucket)
 	keys, err := role.RetrieveWithCredContext(nil)
 	require.NoError(t, err)
@@ -99,7 +114,8 @@ func (s *Server) MakeBucket(t testing.TB, bucket string, publicActions ...string
 	t.Helper()
 	require.NoError(t, s.Admin.MakeBucket(t.Context(), bucket, minio.MakeBucketOptions{}))
 	if len(publicActions) > 0 {
-		require.NoError(t, s.Admin.SetBucketPolicy(t.Context(), bucket, policy(t, bucket, map[string]any{"Action": publicActions, "Principal": "*"})))
+		public := policy(t, bucket, map[string]any{"Action": publicActions, "Principal": "*"})
+		require.NoError(t, s.Admin.SetBucketPolicy(t.Context(), bucket, public))
 	}
 }
 
@@ -115,16 +131,20 @@ func policy(t testing.TB, bucket string, statement map[string]any) string {
 // Put creates or overwrites an object.
 func (s *Server) Put(t testing.TB, bucket, key string, data []byte) minio.UploadInfo {
 	t.Helper()
-	info, err := s.Admin.PutObject(t.Context(), bucket, key, bytes.NewReader(data), int64(len(data)), minio.PutObjectOptions{DisableContentSha256: true})
+	info, err := s.Admin.PutObject(t.Context(), bucket, key, bytes.NewReader(data), int64(len(data)),
+		minio.PutObjectOptions{DisableContentSha256: true})
 	require.NoError(t, err)
 	return info
 }
 
-// Client runs MinIO's own client, mc, to which this is "server".
+// Client runs mc, MinIO's own client. Its arguments can refer to this server by the alias "server".
 func (s *Server) Client(t testing.TB, args ...string) {
 	t.Helper()
 	cmd := exec.Command(need.Program(t, "mc"), append([]string{"--quiet"}, args...)...)
-	cmd.Env = []string{"HOME=" + t.TempDir(), "MC_HOST_server=http://" + s.accessKey + ":" + s.secretKey + "@" + s.Admin.EndpointURL().Host}
+	cmd.Env = []string{
+		"HOME=" + t.TempDir(),
+		"MC_HOST_server=http://" + s.accessKey + ":" + s.secretKey + "@" + s.Admin.EndpointURL().Host,
+	}
 	output, err := cmd.CombinedOutput()
 	require.NoError(t, err, "%s", output)
 }

@@ -21,7 +21,7 @@ type Synthetic struct {
 	Allow func(request *http.Request, path string) bool
 }
 
-// Directory is one of a Synthetic server's.
+// Directory is a directory of a Synthetic server.
 type Directory struct {
 	// Name has only letters, digits and hyphens.
 	Name  string
@@ -30,10 +30,10 @@ type Directory struct {
 
 var syntheticTime = time.Date(2024, 1, 1, 0, 0, 0, 0, time.UTC)
 
-// URI is the directory's.
+// URI returns the directory's URI.
 func (d Directory) URI() string { return fmt.Sprintf("s3://synthetic/%d/%s/", d.Files, d.Name) }
 
-// Path is that of the file at an index.
+// Path returns the path of the file with the given index.
 func (d Directory) Path(index int) string {
 	path, _ := d.file(index)
 	return path
@@ -78,7 +78,8 @@ func (s *Synthetic) ServeHTTP(w http.ResponseWriter, request *http.Request) {
 
 func (d Directory) writePage(w http.ResponseWriter, first int) {
 	page, end := bufio.NewWriterSize(w, 64<<10), min(first+1000, d.Files)
-	_, _ = fmt.Fprintf(page, "<ListBucketResult><IsTruncated>%t</IsTruncated><NextContinuationToken>%d</NextContinuationToken>", end < d.Files, end)
+	_, _ = fmt.Fprintf(page, "<ListBucketResult><IsTruncated>%t</IsTruncated><NextContinuationToken>%d</NextContinuationToken>",
+		end < d.Files, end)
 	for index := first; index < end; index++ {
 		path, etag := d.file(index)
 		modified := syntheticTime.Add(time.Duration(index/50) * time.Second).Format(time.RFC3339)

@@ -30,7 +30,7 @@ import (
 )
 
 const (
-	// Address is the control plane's, where nodes and pods reach a test's own servers.
+	// Address is the control plane's address, at which nodes and pods reach a test's own servers.
 	Address = "10.77.0.1"
 	// Timeout bounds a wait.
 	Timeout = 3 * time.Minute
@@ -58,7 +58,7 @@ func Connect(t testing.TB, addToScheme ...func(*runtime.Scheme) error) *Cluster 
 	config.QPS, config.Burst = 1000, 2000
 	config.WarningHandler = rest.NoWarnings{}
 
-	log.SetLogger(logr.Discard()) // or controller-runtime prints a stack trace to ask for one
+	log.SetLogger(logr.Discard()) // Without a logger, controller-runtime prints a stack trace.
 	scheme := runtime.NewScheme()
 	require.NoError(t, clientgoscheme.AddToScheme(scheme))
 	for _, add := range addToScheme {
@@ -96,7 +96,7 @@ func (c *Cluster) Helm(t testing.TB, args ...string) string {
 
 // Run runs a program that may fail, and returns its standard output. The error holds all that it printed.
 func Run(program string, args ...string) (string, error) {
-	// Not the test's context, which has ended by the time that its cleanups run.
+	// The test's context cannot be used here, because it is cancelled before the test's cleanups run.
 	ctx, cancel := context.WithTimeout(context.Background(), commandTimeout)
 	defer cancel()
 	var stdout, stderr bytes.Buffer
@@ -121,7 +121,7 @@ func RepositoryPath(name string) string {
 	return filepath.Join(filepath.Dir(thisFile), "../..", name)
 }
 
-// ErrGiveUp ends a wait at once if a check wraps it: what it waits for can no longer happen.
+// ErrGiveUp ends a wait at once. A check wraps it when the awaited condition can no longer come true.
 var ErrGiveUp = errors.New("no use waiting")
 
 // Eventually polls until check returns nil. After Timeout it fails the test with check's last error.

@@ -54,7 +54,7 @@ func scrape(ctx context.Context, url string) (Metrics, error) {
 	if err != nil {
 		return nil, err
 	}
-	request.Close = true // a kept connection would hang once its node's plug is pulled
+	request.Close = true // A reused connection would hang after StopNode.
 	response, err := http.DefaultClient.Do(request)
 	if err != nil {
 		return nil, err

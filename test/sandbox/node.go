@@ -48,13 +48,14 @@ func (c *Cluster) TryOnNode(node, script string, args ...string) (string, error)
 	return Run(RepositoryPath("hack/sandbox"), append([]string{"node", node, "bash", "-ec", script, "bash"}, args...)...)
 }
 
-// NodeFile returns where the machine keeps a node's file under /var/lib, /var/log, /mnt or /tmp, even while the node is stopped.
-// The path leads through /proc into another mount namespace, so use it as it is, and do not resolve its links.
+// NodeFile returns the machine's path of a node's file under /var/lib, /var/log, /mnt or /tmp. It works even while the
+// node is stopped. The path leads through /proc into another mount namespace, so do not resolve its links.
 func (c *Cluster) NodeFile(node, path string) string {
 	return filepath.Join(os.Getenv("JOBCACHE_SANDBOX"), "hosts", node, "root", path)
 }
 
-// StopNode pulls a node's plug: its processes, mounts and network go at once. It boots again when the test ends.
+// StopNode simulates a power cut: the node's processes, mounts and network all vanish at once. The node boots again
+// when the test ends.
 func (c *Cluster) StopNode(t testing.TB, node string) {
 	t.Helper()
 	t.Cleanup(func() {
@@ -72,7 +73,7 @@ func (c *Cluster) StartNode(t testing.TB, node string) {
 	control(t, "start", node)
 }
 
-// SetLink pulls a running node's cable, or plugs it in again.
+// SetLink disconnects a running node from the network, or connects it again.
 func (c *Cluster) SetLink(t testing.TB, node string, up bool) {
 	t.Helper()
 	mustRun(t, "ip", "link", "set", node, map[bool]string{true: "up", false: "down"}[up])
@@ -98,7 +99,7 @@ func (c *Cluster) AddNodeOfSize(t testing.TB, size string, kubeletFlags ...strin
 	return node
 }
 
-// RemoveNode pulls a node's plug, and deletes its disks and its Node object.
+// RemoveNode stops a node as StopNode does, and deletes its disks and its Node object.
 func (c *Cluster) RemoveNode(t testing.TB, node string) {
 	t.Helper()
 	control(t, "remove", node)
@@ -140,7 +141,8 @@ func (c *Cluster) StartAPIServer(t testing.TB) {
 // that has this name in the pod. The id is the node's own, for use with OnNode.
 func (c *Cluster) ContainerPID(t testing.TB, node, namespace, pod, container string) int {
 	t.Helper()
-	filter := fmt.Sprintf(`labels."io.kubernetes.pod.namespace"==%q,labels."io.kubernetes.pod.name"==%q,labels."io.kubernetes.container.name"==%q`,
+	filter := fmt.Sprintf(`labels."io.kubernetes.pod.namespace"==%q,labels."io.kubernetes.pod.name"==%q,`+
+		`labels."io.kubernetes.container.name"==%q`,
 		namespace, pod, container)
 	var pid int
 	Eventually(t, fmt.Sprintf("container %s of pod %s to run on %s", container, pod, node), func(context.Context) error {

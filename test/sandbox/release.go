@@ -67,11 +67,12 @@ func install(t testing.TB, chart string, values Values, flags ...string) error {
 	return err
 }
 
-// WaitReady waits until the release's Deployments and DaemonSets have rolled out, one of its controllers leads, and kubelet knows each agent's driver.
+// WaitReady waits until the release's Deployments and DaemonSets have rolled out, one of its controllers is the leader,
+// and kubelet has registered each agent's driver.
 func (c *Cluster) WaitReady(t testing.TB) {
 	t.Helper()
 	Eventually(t, "jobcache to be ready", func(ctx context.Context) error {
-		if err := errors.Join(c.rolledOut(ctx), c.led(ctx)); err != nil {
+		if err := errors.Join(c.rolledOut(ctx), c.checkLeader(ctx)); err != nil {
 			return err
 		}
 		agents, err := c.componentPods(ctx, "agent")
@@ -107,24 +108,27 @@ func (c *Cluster) rolledOut(ctx context.Context) error {
 	for _, d := range deployments.Items {
 		s, want := d.Status, *d.Spec.Replicas
 		if s.ObservedGeneration < d.Generation || s.Replicas != want || s.UpdatedReplicas != want || s.AvailableReplicas != want {
-			return fmt.Errorf("deployment %s wants %d replicas, and has %d updated and %d available", d.Name, want, s.UpdatedReplicas, s.AvailableReplicas)
+			return fmt.Errorf("deployment %s wants %d replicas, and has %d updated and %d available",
+				d.Name, want, s.UpdatedReplicas, s.AvailableReplicas)
 		}
 	}
 	for _, d := range daemonSets.Items {
 		s, want := d.Status, d.Status.DesiredNumberScheduled
 		rolling := d.Spec.UpdateStrategy.Type == appsv1.RollingUpdateDaemonSetStrategyType
 		if s.ObservedGeneration < d.Generation || s.NumberAvailable != want || rolling && s.UpdatedNumberScheduled != want {
-			return fmt.Errorf("daemon set %s wants %d pods, and has %d updated and %d available", d.Name, want, s.UpdatedNumberScheduled, s.NumberAvailable)
+			return fmt.Errorf("daemon set %s wants %d pods, and has %d updated and %d available",
+				d.Name, want, s.UpdatedNumberScheduled, s.NumberAvailable)
 		}
 	}
 	return nil
 }
 
-// led fails while the leader is a controller that has gone, or is going.
-func (c *Cluster) led(ctx context.Context) error {
+// checkLeader fails while the leader's lease belongs to a controller that has gone or is being deleted.
+func (c *Cluster) checkLeader(ctx context.Context) error {
 	var lease coordinationv1.Lease
 	controllers, err := c.componentPods(ctx, "controller")
-	if err := errors.Join(err, c.Client.Get(ctx, client.ObjectKey{Namespace: Release, Name: "jobcache-controller"}, &lease)); err != nil {
+	key := client.ObjectKey{Namespace: Release, Name: "jobcache-controller"}
+	if err := errors.Join(err, c.Client.Get(ctx, key, &lease)); err != nil {
 		return err
 	}
 	holder := ptr.Deref(lease.Spec.HolderIdentity, "")
@@ -158,7 +162,8 @@ func (c *Cluster) Agent(t testing.TB, node string) *corev1.Pod {
 			return err
 		}
 		for i := range agents {
-			if found = &agents[i]; found.Spec.NodeName == node && podReady(found) {
+			found = &agents[i]
+			if found.Spec.NodeName == node && podReady(found) {
 				return nil
 			}
 		}
@@ -176,7 +181,8 @@ func (c *Cluster) CSISocket(node string) string {
 func (c *Cluster) PeakMiB(t testing.TB, pod *corev1.Pod) float64 {
 	t.Helper()
 	pid := c.ContainerPID(t, pod.Spec.NodeName, pod.Namespace, pod.Name, pod.Spec.Containers[0].Name)
-	kibibytes, err := strconv.ParseFloat(c.OnNode(t, pod.Spec.NodeName, `awk '$1 == "VmHWM:" { printf $2 }' "/proc/$1/status"`, strconv.Itoa(pid)), 64)
+	peak := c.OnNode(t, pod.Spec.NodeName, `awk '$1 == "VmHWM:" { printf $2 }' "/proc/$1/status"`, strconv.Itoa(pid))
+	kibibytes, err := strconv.ParseFloat(peak, 64)
 	require.NoError(t, err)
 	return kibibytes / 1024
 }

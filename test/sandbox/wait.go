@@ -14,12 +14,12 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 )
 
-// WaitFor reads an object again and again, in place, until check returns nil.
+// WaitFor reads an object repeatedly, into the given value, until check returns nil.
 func (c *Cluster) WaitFor(t testing.TB, object client.Object, what string, check func() error) {
 	t.Helper()
 	key := client.ObjectKeyFromObject(object)
 	Eventually(t, key.Name+" "+what, func(ctx context.Context) error {
-		// Decoding over the last reading would keep fields that have since gone.
+		// Decoding into the previous value would keep fields that have since been removed.
 		fresh := reflect.New(reflect.TypeOf(object).Elem()).Interface().(client.Object)
 		fresh.GetObjectKind().SetGroupVersionKind(object.GetObjectKind().GroupVersionKind())
 		if err := c.Client.Get(ctx, key, fresh); err != nil {

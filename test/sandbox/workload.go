@@ -48,7 +48,9 @@ func DaemonSet(namespace, name, script string, options ...Option) *appsv1.Daemon
 	template.Spec.RestartPolicy = corev1.RestartPolicyAlways
 	return &appsv1.DaemonSet{
 		ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name},
-		Spec:       appsv1.DaemonSetSpec{Selector: &metav1.LabelSelector{MatchLabels: map[string]string{"app": name}}, Template: template},
+		Spec: appsv1.DaemonSetSpec{
+			Selector: &metav1.LabelSelector{MatchLabels: map[string]string{"app": name}}, Template: template,
+		},
 	}
 }
 

@@ -30,7 +30,7 @@ type Options struct {
 	Listener net.Listener
 	// Timeouts, if set, replace those for peers.
 	Timeouts *peer.Timeouts
-	// ScrubInterval, if set, starts the checks of its disk.
+	// ScrubInterval, if set, turns on the scrub.
 	ScrubInterval time.Duration
 }
 
@@ -52,7 +52,9 @@ func Start(options Options) (*Agent, error) {
 		return nil, err
 	}
 	a := &Agent{Metrics: prometheus.NewRegistry(), controller: options.Controller}
-	if a.Store, err = store.Open(store.Config{Disks: []store.Disk{{Path: options.Dir, Capacity: store.Bytes(options.Capacity)}}}); err != nil {
+	disks := []store.Disk{{Path: options.Dir, Capacity: store.Bytes(options.Capacity)}}
+	a.Store, err = store.Open(store.Config{Disks: disks})
+	if err != nil {
 		return nil, err
 	}
 	counts := metrics.New(a.Metrics, a.Store.Stats)
@@ -77,7 +79,8 @@ func Start(options Options) (*Agent, error) {
 
 // Get holds an entry, fetching it if need be, and returns its path.
 func (a *Agent) Get(ctx context.Context, entry content.Entry) (string, error) {
-	hold := store.Hold{ID: string(entry.Key), Revision: content.Revision{Items: []content.Item{{Entry: entry, Name: "item"}}, Retention: time.Hour}}
+	revision := content.Revision{Items: []content.Item{{Entry: entry, Name: "item"}}, Retention: time.Hour}
+	hold := store.Hold{ID: string(entry.Key), Revision: revision}
 	lease, err := a.Store.Acquire(ctx, hold, a.filler.For(brokerapi.Claim{}))
 	if errors.Is(err, store.ErrClosed) || errors.Is(err, store.ErrReleased) { // It has died, or is still fetching.
 		return "", err
@@ -90,7 +93,7 @@ func (a *Agent) Get(ctx context.Context, entry content.Entry) (string, error) {
 	return lease.Entries[0].Path, nil
 }
 
-// Close stops the agent, and tells nobody.
+// Close stops the agent without telling the broker, as a crash would.
 func (a *Agent) Close() error {
 	a.stop()
 	return errors.Join(a.running.Wait(), a.Store.Close())

@@ -16,7 +16,7 @@ import (
 // HeadSize is how many of a file's first bytes are looked at.
 const HeadSize = 4096
 
-// Remedy ends every refusal.
+// Remedy is the advice that ends every error about an unwanted page.
 const Remedy = "check the URI and the item's credentials, as a sign-in may be needed; " +
 	"if you want the page, give the item a name that ends in .html, or a sha256"
 
@@ -25,38 +25,40 @@ var (
 	dynamicPage = []string{"php", "asp", "aspx", "jsp", "cfm"}
 	// mayHoldHTML has the extensions of text files that can begin with HTML.
 	mayHoldHTML = []string{
-		"txt", "md", "markdown", "mdx", "xml", "xsl", "xslt", "vue", "svelte",
-		"tmpl", "tpl", "template", "gohtml", "j2", "jinja", "jinja2", "hbs", "mustache", "erb", "ejs", "ftl", "twig", "liquid",
+		"txt", "md", "markdown", "mdx", "xml", "xsl", "xslt", "vue", "svelte", "tmpl",
+		"tpl", "template", "gohtml", "j2", "jinja", "jinja2", "hbs", "mustache", "erb", "ejs", "ftl", "twig", "liquid",
 	}
 
 	documentTags = []string{"html", "head", "body"}
-	// fragmentTags begin pages that leave out their outer tags, but also XML and Markdown files.
+	// fragmentTags can begin a page that leaves out its outer tags, but they can also begin an XML or Markdown file.
 	fragmentTags = []string{
-		"meta", "title", "link", "script", "noscript", "style", "iframe", "frameset", "form",
-		"div", "main", "section", "header", "nav", "center", "table", "h1", "h2", "h3", "p", "pre", "span", "a", "b", "br", "img",
+		"meta", "title", "link", "script", "noscript", "style", "iframe", "frameset", "form", "div", "main",
+		"section", "header", "nav", "center", "table", "h1", "h2", "h3", "p", "pre", "span", "a", "b", "br", "img",
 	}
 
-	signInName = regexp.MustCompile(`(?i)^(sign[-_]?(in|on)|log[-_]?(in|on)|sso|auth|authorize)(\.(html?|php|aspx?|jsp|action|do))?$`)
+	signInName = regexp.MustCompile(
+		`(?i)^(sign[-_]?(in|on)|log[-_]?(in|on)|sso|auth|authorize)(\.(html?|php|aspx?|jsp|action|do))?$`)
 )
 
 // Sample is the start of what a server sent.
 type Sample struct {
 	// Head is up to HeadSize bytes.
 	Head []byte
-	// Labelled is true if the Content-Type was HTML's. That alone proves nothing, as some servers send it with every file.
+	// Labelled is true if the Content-Type said HTML. That alone proves nothing, because some servers send that type
+	// with every file.
 	Labelled bool
 	// Asked is the path of the item's URI, and Reached the path where redirects ended.
 	Asked, Reached string
 }
 
-// Unwanted reports whether the sample is a web page, and an item of that name is plainly not one.
+// Unwanted reports whether the sample is a web page, although the item's name says that it should not be one.
 func (s Sample) Unwanted(name string) bool {
 	sameFile := path.Base(s.Asked) == path.Base(s.Reached)
 	if Named(name) || sameFile && hasExtension(s.Asked, staticPage) {
 		return false
 	}
 	head := text.Decode(s.Head)
-	if head == "" || strings.ContainsRune(head, 0) { // Binary data is no page.
+	if head == "" || strings.ContainsRune(head, 0) { // Binary data is not a page.
 		return false
 	}
 	tag := firstTag(head)
@@ -72,13 +74,14 @@ func (s Sample) Unwanted(name string) bool {
 	return slices.Contains(fragmentTags, tag) && !textFile
 }
 
-// Named reports whether a name is a page's, as index.html and index.html.gz are.
+// Named reports whether a file name is that of a web page, such as index.html or index.html.gz.
 func Named(name string) bool {
 	return hasExtension(name, staticPage) || hasExtension(name, dynamicPage) ||
 		hasExtension(strings.TrimSuffix(name, path.Ext(name)), staticPage)
 }
 
-// MayBeginWith reports whether a page can have that first byte: a tag's, white space, or a byte order mark's.
+// MayBeginWith reports whether a page can begin with that byte, which must start a tag, white space or a byte order
+// mark.
 func MayBeginWith(first byte) bool { return strings.IndexByte("< \t\r\n\xef\xfe\xff", first) >= 0 }
 
 func hasExtension(name string, among []string) bool {

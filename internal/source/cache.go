@@ -75,6 +75,8 @@ type cacheStore struct {
 
 func newCacheStore() *cacheStore {
 	store := &cacheStore{}
-	store.values = lru.NewWithEvictionFunc(0, func(_ lru.Key, value any) { store.bytes -= len(value.([]byte)) + cacheOverhead })
+	store.values = lru.NewWithEvictionFunc(0, func(_ lru.Key, value any) {
+		store.bytes -= len(value.([]byte)) + cacheOverhead
+	})
 	return store
 }

@@ -58,25 +58,27 @@ type dnsName struct {
 	relative bool
 }
 
-// spellings returns the ways in which a pod of any namespace could write a name.
-func (d clusterDNS) spellings(name dnsName) []string {
-	spellings := []string{name.host}
+// aliases returns the ways in which a pod of any namespace could write a name.
+func (d clusterDNS) aliases(name dnsName) []string {
+	aliases := []string{name.host}
 	if service, ok := strings.CutSuffix(canonicalName(name.full), "."+d.serviceZone); ok {
-		spellings = append(spellings, service, service+".svc", service+"."+d.serviceZone)
+		aliases = append(aliases, service, service+".svc", service+"."+d.serviceZone)
 	}
-	return spellings
+	return aliases
 }
 
-// completions returns the names that a pod of the tenant's namespace would try for host, in order.
-func (n *Network) completions(host string) []dnsName {
+// searchNames returns the names that a pod of the tenant's namespace would try for host, in order.
+func (n *Network) searchNames(host string) []dnsName {
 	asWritten := dnsName{host: host, full: host} // The system's resolver completes it in our own namespace.
 	_, err := netip.ParseAddr(host)
-	if n.tenant == nil || n.dns.serviceZone == "" || err == nil || strings.HasSuffix(host, ".") || canonicalName(host) == "localhost" {
+	complete := err == nil || strings.HasSuffix(host, ".") || canonicalName(host) == "localhost"
+	if n.tenant == nil || n.dns.serviceZone == "" || complete {
 		return []dnsName{asWritten}
 	}
 	var names []dnsName
 	if !n.tenant.Public {
-		names = append(names, dnsName{host: host, full: host + "." + n.tenant.Namespace + "." + n.dns.serviceZone + ".", relative: true})
+		inNamespace := host + "." + n.tenant.Namespace + "." + n.dns.serviceZone + "."
+		names = append(names, dnsName{host: host, full: inNamespace, relative: true})
 	}
 	for _, domain := range n.dns.search {
 		names = append(names, dnsName{host: host, full: host + "." + domain + "."})
@@ -87,7 +89,7 @@ func (n *Network) completions(host string) []dnsName {
 	} else {
 		names = append(names, absolute)
 	}
-	if n.chartNames(host) { // The chart may name a Service that is installed beside jobcache.
+	if n.namedByChart(host) { // The chart may name a Service that is installed beside jobcache.
 		names = append(names, asWritten)
 	}
 	return names
@@ -95,7 +97,7 @@ func (n *Network) completions(host string) []dnsName {
 
 // search calls try with each completion of host, until one resolves.
 func (n *Network) search(ctx context.Context, host string, try func(dnsName) error) (err error) {
-	names := n.completions(host)
+	names := n.searchNames(host)
 	for _, name := range names {
 		err = try(name)
 		if _, unresolved := errors.AsType[*net.DNSError](err); !unresolved || ctx.Err() != nil {

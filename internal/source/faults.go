@@ -19,7 +19,8 @@ func StatusFault(resp *http.Response) *fault.Error {
 	reason, remedy := fault.SourceUnavailable, "check the server, or wait for it to recover"
 	switch code := resp.StatusCode; {
 	case code == http.StatusUnauthorized, code == http.StatusForbidden, code == http.StatusUnavailableForLegalReasons:
-		reason, remedy = fault.AccessDenied, "check the credentials in the item's secretRef, or whether the URI's signature has expired"
+		reason, remedy = fault.AccessDenied,
+			"check the credentials in the item's secretRef, or whether the URI's signature has expired"
 	case code == http.StatusProxyAuthRequired:
 		remedy = "check the credentials in the chart's sources.proxy"
 	case code == http.StatusNotFound, code == http.StatusGone:
@@ -61,7 +62,7 @@ func retryAfter(header http.Header) time.Duration {
 	return max(until.Sub(now), 0)
 }
 
-// TransportFault explains an error from sending a request or reading its body, in words free of any
+// TransportFault explains an error from sending a request or reading its body, without repeating any
 // URL's query or user info. A fault within err, such as the guard's, keeps its reason, and a
 // cancellation stays context.Canceled.
 func TransportFault(err error) error {
@@ -87,18 +88,19 @@ func TransportFault(err error) error {
 	if failed := tlsFault(server, err); failed != nil {
 		return failed
 	}
-	return fault.New(fault.SourceUnavailable, "cannot read from %s (%w): check the address, and that the server is up", server, scrubbed{err})
+	return fault.New(fault.SourceUnavailable,
+		"cannot read from %s (%w): check the address, and that the server is up", server, redactedError{err})
 }
 
 // urlSecrets matches a query, up to the end of the quotation that it is in, and user info.
 var urlSecrets = regexp.MustCompile(`\?(?:\\.|[^"\\])*|(//)[^/"]*@`)
 
-// scrubbed hides the URLs that net/http quotes, such as a malformed Location.
-type scrubbed struct{ cause error }
+// redactedError hides the URLs that net/http quotes, such as a malformed Location.
+type redactedError struct{ cause error }
 
-func (s scrubbed) Error() string { return urlSecrets.ReplaceAllString(s.cause.Error(), "$1") }
+func (s redactedError) Error() string { return urlSecrets.ReplaceAllString(s.cause.Error(), "$1") }
 
-func (s scrubbed) Unwrap() error { return s.cause }
+func (s redactedError) Unwrap() error { return s.cause }
 
 const changedRemedy = "start a new job to use what is there now"
 
@@ -107,7 +109,8 @@ func Changed(format string, args ...any) *fault.Error {
 	return fault.New(fault.SourceChanged, "the source has changed since it was pinned ("+format+"): "+changedRemedy, args...)
 }
 
-// GoneIsChanged is for Open: it turns fault.NotFound into fault.SourceChanged, and leaves other errors alone.
+// GoneIsChanged is for errors of Open, where a missing blob did exist when it was pinned.
+// It turns fault.NotFound into fault.SourceChanged, and leaves other errors alone.
 func GoneIsChanged(err error) error {
 	if fault.ReasonOf(err) == fault.NotFound {
 		return Changed("it is no longer there")

@@ -35,7 +35,8 @@ func parseRules(value string, patterns []string) (rules, error) {
 		} else if hostPattern.MatchString(name) && !addressLike.MatchString(name) {
 			parsed.names = append(parsed.names, name)
 		} else {
-			return rules{}, fmt.Errorf("%s: %q is not a host pattern, an IP address or a CIDR: write it like *.example.org or 10.0.0.0/8, with no scheme or port", value, pattern)
+			return rules{}, fmt.Errorf("%s: %q is not a host pattern, an IP address or a CIDR: "+
+				"write it like *.example.org or 10.0.0.0/8, with no scheme or port", value, pattern)
 		}
 	}
 	return parsed, nil
@@ -43,7 +44,7 @@ func parseRules(value string, patterns []string) (rules, error) {
 
 func parsePrefix(text string) (netip.Prefix, bool) {
 	if addr, err := netip.ParseAddr(strings.Trim(text, "[]")); err == nil {
-		addr = plainAddr(addr)
+		addr = canonicalAddr(addr)
 		return netip.PrefixFrom(addr, addr.BitLen()), true
 	}
 	prefix, err := netip.ParsePrefix(text)
@@ -75,17 +76,17 @@ func (r rules) hasName(name string) bool {
 }
 
 func (r rules) hasAddr(addr netip.Addr) bool {
-	addr = plainAddr(addr)
+	addr = canonicalAddr(addr)
 	return slices.ContainsFunc(r.prefixes, func(prefix netip.Prefix) bool {
-		return prefix.Contains(addr) || prefix.Contains(reachedBy(addr))
+		return prefix.Contains(addr) || prefix.Contains(effectiveAddr(addr))
 	})
 }
 
-// plainAddr drops the spellings that no prefix would match.
-func plainAddr(addr netip.Addr) netip.Addr { return addr.WithZone("").Unmap() }
+// canonicalAddr removes an IPv6 zone and an IPv4-in-IPv6 mapping, with which no prefix would match.
+func canonicalAddr(addr netip.Addr) netip.Addr { return addr.WithZone("").Unmap() }
 
-// reachedBy is where the kernel sends a connection to addr.
-func reachedBy(addr netip.Addr) netip.Addr {
+// effectiveAddr is where the kernel sends a connection to addr.
+func effectiveAddr(addr netip.Addr) netip.Addr {
 	switch addr {
 	case netip.IPv4Unspecified():
 		return netip.AddrFrom4([4]byte{127, 0, 0, 1})
@@ -95,7 +96,7 @@ func reachedBy(addr netip.Addr) netip.Addr {
 	return addr
 }
 
-// canonicalName spells a host as net/http dials it.
+// canonicalName returns a host's name in the form that net/http dials: ASCII, in lower case, with no final dot.
 func canonicalName(host string) string {
 	if ascii, err := idna.Lookup.ToASCII(host); err == nil {
 		host = ascii
@@ -108,7 +109,7 @@ func canonicalName(host string) string {
 // guard decides which hosts a source may reach.
 type guard struct{ allow, deny rules }
 
-// checkName refuses what can be refused before the host is looked up.
+// checkName applies the rules that need no DNS lookup.
 func (g guard) checkName(host string) error {
 	name := canonicalName(host)
 	if addr, err := netip.ParseAddr(name); err == nil {
@@ -118,44 +119,46 @@ func (g guard) checkName(host string) error {
 	case name == "" || addressLike.MatchString(name):
 		return fault.New(fault.InvalidSpec, "%q is neither a host name nor an IP address: correct the URI", host)
 	case g.deny.hasName(name):
-		return denied(host)
+		return deniedError(host)
 	case len(g.allow.prefixes) == 0:
 		return g.checkUnresolved(host)
 	}
 	return nil
 }
 
-// checkUnresolved judges a host whose address is not known.
+// checkUnresolved checks a host whose address is not known.
 func (g guard) checkUnresolved(host string) error {
 	if g.allow.empty() || g.allow.hasName(canonicalName(host)) {
 		return nil
 	}
-	return notAllowed(host)
+	return notAllowedError(host)
 }
 
-// checkAddr judges one address of host.
+// checkAddr checks one address of host.
 func (g guard) checkAddr(host string, addr netip.Addr) error {
-	name, shown := canonicalName(host), shownHost(host, addr)
+	name, shown := canonicalName(host), hostAndAddr(host, addr)
 	switch {
 	case g.deny.hasName(name) || g.deny.hasAddr(addr):
-		return denied(shown)
+		return deniedError(shown)
 	case g.allow.empty() || g.allow.hasName(name) || g.allow.hasAddr(addr):
 		return nil
 	}
-	return notAllowed(shown)
+	return notAllowedError(shown)
 }
 
-func shownHost(host string, addr netip.Addr) string {
+func hostAndAddr(host string, addr netip.Addr) string {
 	if host == addr.String() {
 		return host
 	}
 	return fmt.Sprintf("%s (%s)", host, addr)
 }
 
-func denied(host string) error {
-	return fault.New(fault.AddressDenied, "%s is denied by the chart's sources.deny: use another host, or ask the cluster's administrator to change that value", host)
+func deniedError(host string) error {
+	return fault.New(fault.AddressDenied, "%s is denied by the chart's sources.deny: "+
+		"use another host, or ask the cluster's administrator to change that value", host)
 }
 
-func notAllowed(host string) error {
-	return fault.New(fault.AddressDenied, "%s is not in the chart's sources.allow: use another host, or ask the cluster's administrator to add it", host)
+func notAllowedError(host string) error {
+	return fault.New(fault.AddressDenied,
+		"%s is not in the chart's sources.allow: use another host, or ask the cluster's administrator to add it", host)
 }

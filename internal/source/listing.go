@@ -39,7 +39,8 @@ type listingCheck struct {
 
 func (c *listingCheck) next(blob content.Blob) error {
 	if c.count++; c.count > content.MaxFiles {
-		return fault.New(fault.TooLarge, "the directory has more than %d files, which is the limit: narrow it with include or exclude", content.MaxFiles)
+		return fault.New(fault.TooLarge,
+			"the directory has more than %d files, which is the limit: narrow it with include or exclude", content.MaxFiles)
 	}
 	if blob.Unpack {
 		return nil
@@ -89,5 +90,6 @@ func pathProblem(path string) string {
 }
 
 func badListing(path, problem string) error {
-	return fault.New(fault.InvalidSpec, "the directory lists %.300q, which %s: rename it at the source, or leave it out with exclude", path, problem)
+	return fault.New(fault.InvalidSpec,
+		"the directory lists %.300q, which %s: rename it at the source, or leave it out with exclude", path, problem)
 }

@@ -27,7 +27,7 @@ const (
 	maxRedirects    = 10
 )
 
-// Policy is the platform team's say in how sources are reached: the chart's sources.* values.
+// Policy is the administrator's rules for reaching sources, from the chart's sources.* values.
 type Policy struct {
 	// Allow and Deny hold host patterns, IP addresses and CIDRs. Deny wins.
 	// An Allow that is not empty admits only what matches it, by name or by address.
@@ -40,7 +40,7 @@ type Policy struct {
 	ResolvConf []byte
 }
 
-// Network is the only way out for a source: the platform team's address guard, proxy and CA bundle.
+// Network makes all of a source's connections. It applies the Policy's address rules, proxy and CA bundle.
 type Network struct {
 	guard guard
 	roots *x509.CertPool
@@ -51,7 +51,7 @@ type Network struct {
 	// named is the hosts that the policy names, which every namespace may reach.
 	named   rules
 	locator Locator
-	tenant  *tenancy // nil unless this comes from For
+	tenant  *tenantState // nil unless this comes from For
 }
 
 // NewNetwork checks policy. The zero Policy allows every address.
@@ -66,7 +66,8 @@ func NewNetwork(policy Policy) (*Network, error) {
 	if err != nil {
 		return nil, fmt.Errorf("reading the system's certificates: %w", err)
 	}
-	if bundle := pemText(policy.CABundle); bundle != "" && !roots.AppendCertsFromPEM([]byte(bundle)) {
+	bundle := pemText(policy.CABundle)
+	if bundle != "" && !roots.AppendCertsFromPEM([]byte(bundle)) {
 		return nil, errors.New("sources.caBundle holds no PEM certificate")
 	}
 	named := allow.specific()
@@ -96,15 +97,15 @@ func (n *Network) DialContext(ctx context.Context, network, address string) (net
 		dialer.ControlContext = func(ctx context.Context, _, dialled string, _ syscall.RawConn) error {
 			addr, err := netip.ParseAddrPort(dialled)
 			if err != nil {
-				return denied(host)
+				return deniedError(host)
 			}
 			return n.admit(ctx, name, addr.Addr())
 		}
 		conn, err = dialer.DialContext(ctx, network, net.JoinHostPort(name.full, port))
 		return err
 	})
-	if refusal, ok := errors.AsType[*fault.Error](err); ok {
-		return nil, refusal
+	if failure, ok := errors.AsType[*fault.Error](err); ok {
+		return nil, failure
 	}
 	return conn, err
 }
@@ -116,7 +117,8 @@ func (n *Network) Transport(extraCA []byte) (*http.Transport, error) {
 	if extra := pemText(extraCA); extra != "" {
 		roots = roots.Clone()
 		if !roots.AppendCertsFromPEM([]byte(extra)) {
-			return nil, fault.New(fault.InvalidSpec, "the Secret's ca.crt holds no PEM certificate: it should start with -----BEGIN CERTIFICATE-----")
+			return nil, fault.New(fault.InvalidSpec,
+				"the Secret's ca.crt holds no PEM certificate: it should start with -----BEGIN CERTIFICATE-----")
 		}
 	}
 	transport := &http.Transport{
@@ -154,7 +156,8 @@ var harmlessHeaders = []string{"Accept", "Accept-Encoding", "Cache-Control", "Ra
 
 func checkRedirect(next *http.Request, via []*http.Request) error {
 	if len(via) > maxRedirects {
-		return fault.New(fault.SourceUnavailable, "%s redirected more than %d times: check the URI, and whether it needs a login", via[0].URL.Host, maxRedirects)
+		return fault.New(fault.SourceUnavailable,
+			"%s redirected more than %d times: check the URI, and whether it needs a login", via[0].URL.Host, maxRedirects)
 	}
 	next.URL.RawQuery = EscapeQuery(next.URL.RawQuery)
 	next.Header.Del("Referer")

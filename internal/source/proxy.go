@@ -40,7 +40,8 @@ func parseProxy(raw, noProxy string) (*proxy, error) {
 	parsed, err := url.Parse(raw)
 	if err != nil || parsed.Hostname() == "" || defaultPorts[parsed.Scheme] == "" {
 		// The value may hold a password, so it is not shown.
-		return nil, errors.New("sources.proxy is not an http, https or socks5 URL: write it like http://proxy.example.org:3128")
+		return nil, errors.New(
+			"sources.proxy is not an http, https or socks5 URL: write it like http://proxy.example.org:3128")
 	}
 	config := httpproxy.Config{HTTPProxy: raw, HTTPSProxy: raw, NoProxy: noProxy}
 	return &proxy{
@@ -49,7 +50,7 @@ func parseProxy(raw, noProxy string) (*proxy, error) {
 	}, nil
 }
 
-// proxyRoute keeps one transport's requests guarded although the proxy does the dialling.
+// proxyRoute applies the guard to one transport's requests before they go to the proxy, which does the dialling.
 type proxyRoute struct {
 	proxy   *proxy
 	network *Network
@@ -58,7 +59,7 @@ type proxyRoute struct {
 	admitted map[string]admission
 }
 
-// admission is the guard's consent to a host.
+// admission records that the guard has allowed a host.
 type admission struct {
 	at time.Time
 	// direct is set for a name in the tenant's namespace, which the proxy would not resolve to the same host.
@@ -145,7 +146,7 @@ func (r *proxyRoute) resolve(ctx context.Context, host string) (found dnsName, a
 	return found, addrs, err
 }
 
-// checkUnresolved judges a host that does not resolve here. Outside names often resolve only on the proxy,
+// checkUnresolved checks a host that does not resolve here. Outside names often resolve only on the proxy,
 // but a Service's name must not be left to it.
 func (r *proxyRoute) checkUnresolved(ctx context.Context, host string) error {
 	n, name := r.network, canonicalName(host)

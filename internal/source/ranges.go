@@ -13,7 +13,7 @@ import (
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
-// Range is the arguments of one Open, as an HTTP-based source needs them.
+// Range is the part of a blob that one Open asks for. Sources that speak HTTP use it to build and check requests.
 type Range struct {
 	// Size is the blob's pinned size, or content.UnknownSize.
 	Size int64
@@ -52,7 +52,8 @@ func (r Range) body(resp *http.Response) (io.ReadCloser, error) {
 		}
 	case http.StatusPartialContent:
 		var ok bool
-		if start, total, ok = ContentRange(resp.Header); !ok {
+		start, total, ok = ContentRange(resp.Header)
+		if !ok {
 			return nil, ErrNoRanges
 		}
 	default:
@@ -64,7 +65,8 @@ func (r Range) body(resp *http.Response) (io.ReadCloser, error) {
 	if start != r.Offset && r.Length != 0 {
 		return nil, ErrNoRanges
 	}
-	if total = max(total, r.Size); total < 0 && r.Length < 0 && resp.StatusCode == http.StatusPartialContent {
+	total = max(total, r.Size)
+	if total < 0 && r.Length < 0 && resp.StatusCode == http.StatusPartialContent {
 		return nil, ErrNoRanges // Nothing would show that the part reaches the end.
 	}
 	ctx := context.Background()
@@ -99,7 +101,7 @@ func ContentRange(header http.Header) (start, total int64, ok bool) {
 // exactBody returns io.EOF only after exactly left bytes, or at a clean end if that is negative.
 // Fewer bytes or a failed read is fault.SourceUnavailable, and more is fault.SourceChanged.
 type exactBody struct {
-	// ctx is the request's. net/http notices its end only later, by when a fast server may have sent everything.
+	// ctx is checked before each read, because net/http notices a cancellation only some time later.
 	ctx  context.Context
 	body io.ReadCloser
 	left int64
@@ -128,7 +130,8 @@ func (b *exactBody) Read(p []byte) (int, error) {
 	}
 	switch {
 	case b.left > 0 && (errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF)):
-		b.err = fault.New(fault.SourceUnavailable, "the source stopped sending %d bytes early: check the server, and any proxy before it", b.left)
+		b.err = fault.New(fault.SourceUnavailable,
+			"the source stopped sending %d bytes early: check the server, and any proxy before it", b.left)
 	case err == io.EOF:
 		b.err = io.EOF
 	default:

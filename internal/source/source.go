@@ -1,5 +1,5 @@
-// Package source is what every kind of origin has in common: the interface, the
-// network that it may use, and its credentials. Each scheme has a package below this one.
+// Package source has what all kinds of origin share: the Source interface, the guarded network, and credentials.
+// Each URI scheme has a package below this one, and package schemes lists them.
 package source
 
 import (
@@ -22,8 +22,8 @@ var ErrNoRanges = errors.New("the source does not serve byte ranges")
 type Opener interface {
 	// Open reads length bytes of blob from offset, or all the rest if length is negative.
 	//
-	// The reader returns io.EOF only if every byte came, and came from blob.Version: trust
-	// nothing before that. Another version, or a blob that has gone, is fault.SourceChanged.
+	// The reader returns io.EOF only if every byte arrived and is of blob.Version, so do not trust the bytes before
+	// that. If the blob has changed or is gone, the error is fault.SourceChanged.
 	// Open tries once; fault.SourceUnavailable tells the caller that another try may work.
 	// Cancelling ctx unblocks a Read.
 	Open(ctx context.Context, blob content.Blob, offset, length int64) (io.ReadCloser, error)
@@ -51,12 +51,12 @@ type Resolution struct {
 	// Origin names the object or directory as really dialled (endpoint, NameNode addresses, path), without
 	// its version. Equal origins and equal blobs mean equal bytes. It is only ever hashed, never shown.
 	Origin string
-	// Version is short and fit to show. It is empty for a directory that has none of its own, and for a file with none.
+	// Version is short and safe to show to users. It is empty if the source gives the file or directory no version.
 	Version   string
 	Directory bool
 	// Private is true if the bytes may not be shared with other namespaces.
 	Private bool
-	// WebPage is true if a web page came that only the item's sha256 can show to be wanted.
+	// WebPage is true if the server sent a web page, which is accepted only if it matches the item's sha256.
 	WebPage bool
 	// Blobs has one element for a file, and none for a Directory.
 	Blobs []content.Blob
@@ -73,18 +73,20 @@ type Config struct {
 	Network *Network
 	// Spill is where a long listing goes. If it is nil, the listing stays in memory.
 	Spill *spill.Dir
-	// Filter is the item's include and exclude, from which Resolve's keep is made. A source passes it on with a packed blob.
+	// Filter is the item's include and exclude, from which Resolve's keep is made.
+	// A source passes it on with a packed blob.
 	Filter pathfilter.Filter
 	// Excluded, if set, reports a directory of which no file is wanted, so that a source that walks need not enter it.
 	Excluded func(dir string) bool
-	// Pinned, if set, is an earlier Resolution's Version. A source that keeps its history resolves that, in place of the URI's branch or tag.
+	// Pinned, if set, is an earlier Resolution's Version. A source that keeps its history resolves that version
+	// instead of the URI's branch or tag.
 	Pinned string
 	// PreviousVersion, if set, is the Version that the last check found. A source that keeps its history resolves that
 	// again if it is still there and the item's files are the same in it, so that they are not fetched again.
 	PreviousVersion string
 	// Expected is what the item's spec says of its file.
 	Expected Expected
-	// Previous, if set, is what the last check found. HTTP resolves that again while a server behind the address has it.
+	// Previous, if set, is what the last check found. HTTP keeps that version while any replica still serves it.
 	Previous *content.Blob
 	// ConfirmSize lets HTTP spend a request on testing a size that differs from Previous's.
 	ConfirmSize bool

@@ -21,12 +21,13 @@ type Tenant struct {
 	Ranges []netip.Prefix `json:"ranges,omitempty"`
 }
 
-// Place says whose an address is, as one tenant sees it.
+// Place says which namespace an address belongs to, relative to one tenant.
 type Place string
 
 // The places. Their text is part of the broker's protocol.
 const (
-	// PlaceOpen is any address but a pod's or a Service's, and those too in the chart's sources.namespaces.
+	// PlaceOpen is an address that every tenant may reach: one that is not a pod's or a Service's, or one in a
+	// namespace that the chart's sources.namespaces lists.
 	PlaceOpen Place = "Open"
 	// PlaceOwn is a pod or Service of the tenant's namespace.
 	PlaceOwn Place = "Own"
@@ -41,8 +42,8 @@ type Locator interface {
 	Locate(ctx context.Context, tenant Tenant, addr netip.Addr) (Place, error)
 }
 
-// tenancy is a Tenant, and what one source has dialled for it.
-type tenancy struct {
+// tenantState is a Tenant, and what one source has dialled for it.
+type tenantState struct {
 	Tenant
 	firstHost atomic.Pointer[string]
 	local     atomic.Bool
@@ -62,21 +63,21 @@ func (n *Network) For(tenant *Tenant) *Network {
 		return n
 	}
 	confined := *n
-	confined.tenant = &tenancy{Tenant: *tenant}
+	confined.tenant = &tenantState{Tenant: *tenant}
 	return &confined
 }
 
-// Local reports whether a Network from For has used an address or a name that is the tenant's alone.
+// Local reports whether a Network from For has used an address or a name in the tenant's own namespace.
 // What came from there must not be shared with other namespaces.
 func (n *Network) Local() bool { return n.tenant != nil && n.tenant.local.Load() }
 
-// admit judges one address that a host's name resolved to.
+// admit checks one address that a host's name resolved to.
 func (n *Network) admit(ctx context.Context, name dnsName, addr netip.Addr) error {
 	if err := n.guard.checkAddr(name.host, addr); err != nil || n.tenant == nil {
 		return err
 	}
 	if n.guard.deny.hasName(canonicalName(name.full)) {
-		return denied(name.host)
+		return deniedError(name.host)
 	}
 	tenant := n.tenant
 	tenant.firstHost.CompareAndSwap(nil, &name.host)
@@ -96,19 +97,20 @@ func (n *Network) admit(ctx context.Context, name dnsName, addr netip.Addr) erro
 	case place == PlaceOwn:
 		return fault.New(fault.AddressDenied, "%s is a pod or Service of this namespace, but the item's source is open to "+
 			"all namespaces, so they share its bytes: name that pod or Service in the URI, or ask the cluster's "+
-			"administrator to add this namespace to the chart's sources.namespaces", shownHost(name.host, addr))
+			"administrator to add this namespace to the chart's sources.namespaces", hostAndAddr(name.host, addr))
 	case place == PlaceUnassigned:
 		return fault.New(fault.SourceUnavailable, "%s is an address for pods, but no pod has it now: wait for the "+
-			"pod to start, or if it is another kind of host, have it named in the chart's sources.allow", shownHost(name.host, addr))
+			"pod to start, or if it is another kind of host, have it named in the chart's sources.allow",
+			hostAndAddr(name.host, addr))
 	}
-	return otherNamespace(shownHost(name.host, addr))
+	return otherNamespaceError(hostAndAddr(name.host, addr))
 }
 
 func (n *Network) locate(ctx context.Context, addr netip.Addr) (Place, error) {
 	if n.locator == nil {
 		return "", fault.New(fault.Internal, "a tenant's network has no locator")
 	}
-	place, err := n.locator.Locate(ctx, n.tenant.Tenant, plainAddr(addr))
+	place, err := n.locator.Locate(ctx, n.tenant.Tenant, canonicalAddr(addr))
 	if err != nil {
 		return "", fault.New(fault.SourceUnavailable, "cannot tell whether %s belongs to another namespace (%w): "+
 			"check that the jobcache controller and the API server are up", addr, err)
@@ -119,12 +121,13 @@ func (n *Network) locate(ctx context.Context, addr netip.Addr) (Place, error) {
 // exempt reports whether the chart itself names a host. A tenant can point a name in its own namespace
 // anywhere, so such a name is never exempt.
 func (n *Network) exempt(name dnsName, addr netip.Addr) bool {
-	return n.named.hasAddr(addr) || !name.relative && slices.ContainsFunc(n.dns.spellings(name), n.chartNames)
+	return n.named.hasAddr(addr) || !name.relative && slices.ContainsFunc(n.dns.aliases(name), n.namedByChart)
 }
 
-func (n *Network) chartNames(host string) bool {
+func (n *Network) namedByChart(host string) bool {
 	host = canonicalName(host)
-	return n.named.hasName(host) || slices.ContainsFunc(n.tenant.Hosts, func(h string) bool { return canonicalName(h) == host })
+	return n.named.hasName(host) ||
+		slices.ContainsFunc(n.tenant.Hosts, func(h string) bool { return canonicalName(h) == host })
 }
 
 // startedInOwnNamespace reports whether a source's first host is plainly the tenant's own. A check makes such an item
@@ -139,7 +142,7 @@ func (n *Network) startedInOwnNamespace(name dnsName) bool {
 	return *n.tenant.firstHost.Load() == name.host && (err == nil || inZone)
 }
 
-func otherNamespace(host string) error {
+func otherNamespaceError(host string) error {
 	return fault.New(fault.AddressDenied, "%s is a pod or Service of another namespace: use one of this namespace, "+
 		"or ask the cluster's administrator to add that namespace to the chart's sources.namespaces", host)
 }

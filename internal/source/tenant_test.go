@@ -186,7 +186,7 @@ func TestTheTenantGuardHoldsBehindTheProxy(t *testing.T) {
 }
 
 func TestAShortNameInTheChartMayBeOurs(t *testing.T) {
-	names := inCluster(t, Policy{}, Tenant{Namespace: "a", Hosts: []string{"minio"}}).completions("minio")
+	names := inCluster(t, Policy{}, Tenant{Namespace: "a", Hosts: []string{"minio"}}).searchNames("minio")
 	assert.Equal(t, "minio.a.svc.k8s.test.", names[0].full)
 	assert.Equal(t, "minio", names[len(names)-1].full)
 }

@@ -44,5 +44,5 @@ func tlsFault(server string, err error) error {
 	default:
 		return nil
 	}
-	return fault.New(fault.SourceUnavailable, message, server, scrubbed{err})
+	return fault.New(fault.SourceUnavailable, message, server, redactedError{err})
 }

@@ -23,15 +23,18 @@ var hadoopSchemes = []string{"hdfs", "webhdfs", "swebhdfs"}
 // Errors are fault.InvalidSpec, and repeat no part of the URI, which may hold a credential.
 func ParseURI(raw, base string) (uri *url.URL, fragment string, err error) {
 	uri, fragment, err = parseReference("the URI", raw)
-	switch {
-	case err != nil:
+	if err != nil {
 		return nil, "", err
+	}
+	hasBase := strings.TrimSpace(base) != ""
+	switch {
 	case uri.Path == "" && uri.Host == "":
 		return nil, "", fault.New(fault.InvalidSpec, "the URI names nothing: write it like https://example.org/data.bin")
-	case uri.Scheme != "" && (uri.Host != "" || !slices.Contains(hadoopSchemes, uri.Scheme) || strings.TrimSpace(base) == ""):
+	case uri.Scheme != "" && (uri.Host != "" || !slices.Contains(hadoopSchemes, uri.Scheme) || !hasBase):
 		return uri, fragment, nil
-	case strings.TrimSpace(base) == "":
-		return nil, "", fault.New(fault.InvalidSpec, "the URI has no scheme: start it with one, such as https://, or set spec.baseURI")
+	case !hasBase:
+		return nil, "", fault.New(fault.InvalidSpec,
+			"the URI has no scheme: start it with one, such as https://, or set spec.baseURI")
 	}
 	root, _, err := parseReference("baseURI", base)
 	if err != nil {
@@ -53,14 +56,15 @@ func ParseURI(raw, base string) (uri *url.URL, fragment string, err error) {
 	if whole.RawQuery == "" && uri.Host == "" {
 		whole.RawQuery = root.RawQuery // A container's access signature covers all that is in it.
 	}
-	foldHost(whole)
+	lowerHost(whole)
 	return whole, fragment, nil
 }
 
 func parseReference(what, raw string) (*url.URL, string, error) {
 	raw = strings.TrimSpace(raw)
 	if strings.ContainsFunc(raw, unicode.IsControl) {
-		return nil, "", fault.New(fault.InvalidSpec, "%s holds a line break or another control character: write it on one line", what)
+		return nil, "", fault.New(fault.InvalidSpec,
+			"%s holds a line break or another control character: write it on one line", what)
 	}
 	parts := uriParts.FindStringSubmatch(raw)
 	scheme, rest, query, fragment := parts[1], parts[2]+parts[3], parts[4], parts[5]
@@ -71,15 +75,17 @@ func parseReference(what, raw string) (*url.URL, string, error) {
 		rest = after[len(authority):]
 		hostAt := strings.LastIndex(authority, "@") + 1
 		var err error
-		if uri, err = url.Parse("//" + escape(authority[:hostAt], "!$&'()*+,;=:@") + authority[hostAt:]); err != nil {
-			return nil, "", fault.New(fault.InvalidSpec, "%s has a malformed host or port: correct it, and in a password write / as %%2F, ? as %%3F and # as %%23", what)
+		uri, err = url.Parse("//" + escape(authority[:hostAt], "!$&'()*+,;=:@") + authority[hostAt:])
+		if err != nil {
+			return nil, "", fault.New(fault.InvalidSpec,
+				"%s has a malformed host or port: correct it, and in a password write / as %%2F, ? as %%3F and # as %%23", what)
 		}
 	}
 	uri.Scheme = strings.ToLower(scheme)
-	uri.RawPath = escape(rest, pathMarks)
+	uri.RawPath = escape(rest, pathPunctuation)
 	uri.Path = unescape(rest)
 	uri.RawQuery = EscapeQuery(strings.TrimPrefix(query, "?"))
-	foldHost(uri)
+	lowerHost(uri)
 	return uri, unescape(fragment), nil
 }
 
@@ -87,28 +93,30 @@ func parseReference(what, raw string) (*url.URL, string, error) {
 func ResolveLocation(base *url.URL, location string) (*url.URL, error) {
 	reference, _, err := parseReference("its Location", location)
 	if err != nil {
-		return nil, fault.New(fault.SourceUnavailable, "%s redirected with a Location that is no URL: check the server", base.Host)
+		return nil, fault.New(fault.SourceUnavailable,
+			"%s redirected with a Location that is no URL: check the server", base.Host)
 	}
 	return base.ResolveReference(reference), nil
 }
 
-// foldHost lowers a host that is surely a DNS name. A name service, a bucket or an owner keeps its case.
-func foldHost(uri *url.URL) {
+// lowerHost puts a host in lower case if it is certainly a DNS name. A name service, a bucket or an owner keeps its case.
+func lowerHost(uri *url.URL) {
 	if (uri.Scheme == "http" || uri.Scheme == "https" || uri.Scheme == "oci") && !strings.Contains(uri.Host, "%") {
 		uri.Host = strings.ToLower(uri.Host)
 	}
 }
 
-const pathMarks = "!$&'()*+,;=:@[]/"
+const pathPunctuation = "!$&'()*+,;=:@[]/"
 
 // escape percent-encodes all but letters, digits, "-._~", marks and the escapes that text has already.
-func escape(text, marks string) string {
+func escape(text, punctuation string) string {
 	return escapeUnless(text, func(i int) bool {
 		c := text[i]
 		if c == '%' {
 			return i+2 < len(text) && isHex(text[i+1]) && isHex(text[i+2])
 		}
-		return 'a' <= c && c <= 'z' || 'A' <= c && c <= 'Z' || '0' <= c && c <= '9' || strings.IndexByte("-._~"+marks, c) >= 0
+		alphanumeric := 'a' <= c && c <= 'z' || 'A' <= c && c <= 'Z' || '0' <= c && c <= '9'
+		return alphanumeric || strings.IndexByte("-._~"+punctuation, c) >= 0
 	})
 }
 
@@ -133,7 +141,7 @@ func isHex(c byte) bool { return strings.IndexByte("0123456789abcdefABCDEF", c) 
 
 // unescape decodes text, in which a % that starts no escape stands for itself.
 func unescape(text string) string {
-	decoded, _ := url.PathUnescape(escape(text, pathMarks)) // escape leaves nothing malformed.
+	decoded, _ := url.PathUnescape(escape(text, pathPunctuation)) // escape leaves nothing malformed.
 	return decoded
 }
 
@@ -146,7 +154,7 @@ func DefaultName(uri *url.URL) string {
 	return trimmed[strings.LastIndex(trimmed, "/")+1:]
 }
 
-// Redact spells uri without its user info and query, fit to show.
+// Redact returns uri without its user info and query, so that it is safe to show.
 func Redact(uri *url.URL) string {
 	return (&url.URL{Scheme: uri.Scheme, Host: uri.Host, Path: uri.Path, RawPath: uri.RawPath}).String()
 }

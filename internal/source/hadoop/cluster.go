@@ -55,7 +55,8 @@ type Cluster struct {
 func NewCluster(config source.Config) (*Cluster, error) {
 	uri, secret := config.URI, config.Secret
 	if uri.User != nil || uri.RawQuery != "" {
-		return nil, fault.New(fault.InvalidSpec, "an HDFS URI takes no user and no query: put HADOOP_USER_NAME or token in the item's Secret, write a ? in a name as %%3F, and a wildcard under include")
+		return nil, fault.New(fault.InvalidSpec, "an HDFS URI takes no user and no query: "+
+			"put HADOOP_USER_NAME or token in the item's Secret, write a ? in a name as %%3F, and a wildcard under include")
 	}
 	site, err := parseSite(secret)
 	if err != nil {
@@ -90,7 +91,8 @@ func NewCluster(config source.Config) (*Cluster, error) {
 
 // NeedsKerberos is the fault of a secure cluster that was offered no keytab.
 func NeedsKerberos() error {
-	return fault.New(fault.AccessDenied, "the cluster demands Kerberos: put principal, keytab and krb5.conf in the item's Secret, or a delegation token as token with a webhdfs:// URI")
+	return fault.New(fault.AccessDenied, "the cluster demands Kerberos: "+
+		"put principal, keytab and krb5.conf in the item's Secret, or a delegation token as token with a webhdfs:// URI")
 }
 
 var errNoPermission = errors.New("no permission")
@@ -116,12 +118,15 @@ func (s Site) nameNodes(uri *url.URL) ([]string, error) {
 		var err error
 		named, err = url.Parse(cmp.Or(s.Get("fs.defaultFS"), s.Get("fs.default.name")))
 		if err != nil || named.Host == "" || endpoints[strings.ToLower(named.Scheme)].port == "" {
-			return nil, fault.New(fault.InvalidSpec, "the URI names no NameNode, and no core-site.xml in the item's Secret sets fs.defaultFS to an hdfs:// address: write the URI like %s://namenode:%s/path, or set spec.baseURI", uri.Scheme, endpoints[uri.Scheme].port)
+			return nil, fault.New(fault.InvalidSpec, "the URI names no NameNode, "+
+				"and no core-site.xml in the item's Secret sets fs.defaultFS to an hdfs:// address: "+
+				"write the URI like %s://namenode:%s/path, or set spec.baseURI", uri.Scheme, endpoints[uri.Scheme].port)
 		}
 	}
 	suffixes := s.memberSuffixes(named.Hostname())
 	if len(suffixes) > maxNameNodes {
-		return nil, fault.New(fault.InvalidSpec, "the name service %s has %d NameNodes and the limit is %d: correct the Secret's hdfs-site.xml", named.Hostname(), len(suffixes), maxNameNodes)
+		return nil, fault.New(fault.InvalidSpec, "the name service %s has %d NameNodes and the limit is %d: "+
+			"correct the Secret's hdfs-site.xml", named.Hostname(), len(suffixes), maxNameNodes)
 	}
 	var addresses []string
 	for _, suffix := range suffixes {
@@ -146,7 +151,8 @@ func (s Site) nameNodes(uri *url.URL) ([]string, error) {
 // and nothing if host is not one.
 func (s Site) memberSuffixes(host string) []string {
 	services := s.List("dfs.nameservices")
-	if at := slices.IndexFunc(services, func(name string) bool { return strings.EqualFold(name, host) }); at >= 0 && !slices.Contains(services, host) {
+	at := slices.IndexFunc(services, func(name string) bool { return strings.EqualFold(name, host) })
+	if at >= 0 && !slices.Contains(services, host) {
 		host = services[at]
 	}
 	var suffixes []string
@@ -165,13 +171,15 @@ func (s Site) address(scheme, suffix, known string) (string, error) {
 	property := endpoints[scheme].property + suffix
 	parsed, err := url.Parse("//" + s.Get(property))
 	if err != nil || parsed.Path != "" || parsed.User != nil {
-		return "", fault.New(fault.InvalidSpec, "%s in the Secret's XML is not a host and port: correct it, and define there each ${property} that it uses", property)
+		return "", fault.New(fault.InvalidSpec, "%s in the Secret's XML is not a host and port: "+
+			"correct it, and define there each ${property} that it uses", property)
 	}
 	host := parsed.Hostname()
 	if host == "" || net.ParseIP(host).IsUnspecified() {
 		other, err := url.Parse("//" + known)
 		if err != nil || other.Hostname() == "" {
-			return "", fault.New(fault.InvalidSpec, "the Secret's hdfs-site.xml does not set %s: add it to that file itself, as xi:include is not followed", property)
+			return "", fault.New(fault.InvalidSpec, "the Secret's hdfs-site.xml does not set %s: "+
+				"add it to that file itself, as xi:include is not followed", property)
 		}
 		host = other.Hostname()
 	}

@@ -15,8 +15,8 @@ import (
 // searchTimeout is how long the NameNodes, and the KDC, get for their first answer.
 const searchTimeout = 9 * time.Second
 
-// suspectAfter is how long a cancelled call must have waited to cast doubt on its NameNode.
-// Callers that give up before the call does would otherwise never leave one that hangs.
+// If a call is cancelled after waiting suspectAfter, the active NameNode is looked for again. Otherwise, callers
+// with short timeouts would never leave a NameNode that hangs.
 const suspectAfter = 3 * time.Second
 
 // nameNodes sends calls to whichever of a cluster's NameNodes is active.
@@ -31,7 +31,8 @@ type nameNodes struct {
 	searches singleflight.Group
 }
 
-// do runs call, and once more after a new search if the NameNode has failed, stood down or dropped an idle connection.
+// do runs call, and once more after a new search if the NameNode has failed, become standby or dropped an
+// idle connection.
 func (n *nameNodes) do(ctx context.Context, call func(nameNode string) error) error {
 	for retried := false; ; retried = true {
 		nameNode, err := n.find(ctx)
@@ -94,7 +95,8 @@ func (n *nameNodes) explain(failures []error) error {
 	var causes []string
 	for i, err := range failures {
 		if errors.Is(err, context.DeadlineExceeded) && fault.ReasonOf(err) == fault.Internal {
-			err = fault.New(fault.SourceUnavailable, "the NameNode %s did not answer in %s: check the address, and that it is up", n.addresses[i], searchTimeout)
+			err = fault.New(fault.SourceUnavailable,
+				"the NameNode %s did not answer in %s: check the address, and that it is up", n.addresses[i], searchTimeout)
 		}
 		if len(failures) == 1 || fault.ReasonOf(err) != fault.SourceUnavailable {
 			return err

@@ -1,5 +1,5 @@
-// Package hadoop is what hdfs:// and webhdfs:// have in common: the user's configuration and
-// identity, the choice of a NameNode, and how files are pinned, listed and judged public.
+// Package hadoop has what hdfs:// and webhdfs:// share: the user's configuration and identity, the choice of a
+// NameNode, and how files are pinned, listed and found to be public. Packages hdfs and webhdfs each add a Protocol.
 package hadoop
 
 import (
@@ -65,7 +65,7 @@ func (s Status) version() string {
 	return fmt.Sprintf("%d-%d-%d", s.ModTime, s.Size, s.FileID)
 }
 
-// grantsOthers reports whether everyone has these permission bits. Encryption grants nothing.
+// grantsOthers reports whether everyone has these permission bits. An encrypted file is never public.
 func (s Status) grantsOthers(bits fs.FileMode) bool {
 	return s.Mode&bits == bits && !s.Encrypted
 }
@@ -77,7 +77,8 @@ func Missing(path string) error {
 
 // Standby is the fault of a NameNode that is not the active one.
 func Standby(nameNode string) error {
-	return fault.New(fault.SourceUnavailable, "the NameNode %s is standby: name the name service in the URI, with its hdfs-site.xml in the Secret, or wait for a failover to end", nameNode)
+	return fault.New(fault.SourceUnavailable, "the NameNode %s is standby: "+
+		"name the name service in the URI, with its hdfs-site.xml in the Secret, or wait for a failover to end", nameNode)
 }
 
 // Observer is the fault of a NameNode that answers reads, but from a state that may be out of date.
@@ -86,7 +87,7 @@ func Observer(nameNode string) error {
 		"wait for another to become active, and check that the Secret's hdfs-site.xml lists them all", nameNode)
 }
 
-// Quote makes a server's message fit to show: its first line, without the stack trace that follows.
+// Quote returns the first line of a server's message, without the stack trace that follows.
 func Quote(message string) string {
 	first, _, _ := strings.Cut(strings.TrimSpace(message), "\n")
 	return fmt.Sprintf("%.300q", first)

@@ -25,40 +25,41 @@ import (
 
 const (
 	// kdcTimeout leaves time, within searchTimeout, for a realm's next KDC.
-	kdcTimeout     = 3 * time.Second
-	maxAnswerBytes = 1 << 20
+	kdcTimeout       = 3 * time.Second
+	maxResponseBytes = 1 << 20
 )
 
 // login gets a ticket-granting ticket.
 func (k *Kerberos) login(ctx context.Context) (ticket, error) {
 	request, err := messages.NewASReqForTGT(k.user.Realm(), k.config, k.user.CName())
 	if err != nil {
-		return ticket{}, k.refused(err)
+		return ticket{}, k.loginError(err)
 	}
-	answer, err := k.ask(ctx, k.user.Realm(), &request)
-	if demand, ok := errors.AsType[messages.KRBError](err); ok && demand.ErrorCode == errorcode.KDC_ERR_PREAUTH_REQUIRED {
-		if request.PAData, err = k.preauthenticate(demand); err == nil {
-			answer, err = k.ask(ctx, k.user.Realm(), &request)
+	response, err := k.sendToKDC(ctx, k.user.Realm(), &request)
+	challenge, ok := errors.AsType[messages.KRBError](err)
+	if ok && challenge.ErrorCode == errorcode.KDC_ERR_PREAUTH_REQUIRED {
+		if request.PAData, err = k.preauthenticate(challenge); err == nil {
+			response, err = k.sendToKDC(ctx, k.user.Realm(), &request)
 		}
 	}
 	if err != nil {
-		return ticket{}, k.refused(err)
+		return ticket{}, k.loginError(err)
 	}
 	var reply messages.ASRep
-	if err := reply.Unmarshal(answer); err != nil {
-		return ticket{}, k.refused(err)
+	if err := reply.Unmarshal(response); err != nil {
+		return ticket{}, k.loginError(err)
 	}
 	reply.EncPart.KVNO = 0 // As with kinit, the newest key is tried whatever its number, which ktutil makes up.
 	if ok, err := reply.Verify(k.config, k.user, request); !ok {
-		return ticket{}, k.refused(err)
+		return ticket{}, k.loginError(err)
 	}
 	return ticket{reply.Ticket, reply.DecryptedEncPart.Key, reply.DecryptedEncPart.EndTime}, nil
 }
 
 // preauthenticate encrypts the time with the first key that the KDC offers to take.
-func (k *Kerberos) preauthenticate(demand messages.KRBError) (types.PADataSequence, error) {
+func (k *Kerberos) preauthenticate(challenge messages.KRBError) (types.PADataSequence, error) {
 	var offers types.PADataSequence
-	if err := offers.Unmarshal(demand.EData); err != nil {
+	if err := offers.Unmarshal(challenge.EData); err != nil {
 		return nil, err
 	}
 	var ciphers []int32
@@ -77,50 +78,56 @@ func (k *Kerberos) preauthenticate(demand messages.KRBError) (types.PADataSequen
 		if err != nil {
 			return nil, err
 		}
-		sealed, err := crypto.GetEncryptedData(now, key, keyusage.AS_REQ_PA_ENC_TIMESTAMP, version)
+		encrypted, err := crypto.GetEncryptedData(now, key, keyusage.AS_REQ_PA_ENC_TIMESTAMP, version)
 		if err != nil {
 			return nil, err
 		}
-		proof, err := sealed.Marshal()
+		proof, err := encrypted.Marshal()
 		return types.PADataSequence{{PADataType: patype.PA_ENC_TIMESTAMP, PADataValue: proof}}, err
 	}
 	return nil, errors.New("the keytab has no key in a supported cipher")
 }
 
-// grant asks realm for a ticket to service. The answer may be a referral.
-func (k *Kerberos) grant(ctx context.Context, realm string, granting ticket, service types.PrincipalName) (ticket, error) {
-	request, err := messages.NewTGSReq(k.user.CName(), realm, k.config, granting.Ticket, granting.key, service, false)
+// requestTicket asks realm for a ticket to service. The answer may be a referral.
+func (k *Kerberos) requestTicket(
+	ctx context.Context, realm string, tgt ticket, service types.PrincipalName,
+) (ticket, error) {
+	request, err := messages.NewTGSReq(k.user.CName(), realm, k.config, tgt.Ticket, tgt.key, service, false)
 	if err != nil {
-		return ticket{}, k.refused(err)
+		return ticket{}, k.loginError(err)
 	}
-	answer, err := k.ask(ctx, realm, &request)
-	if refusal, ok := errors.AsType[messages.KRBError](err); ok && refusal.ErrorCode == errorcode.KDC_ERR_S_PRINCIPAL_UNKNOWN {
-		return ticket{}, fault.New(fault.AccessDenied, "the KDC of %s knows no service %s: name the server by the host name in its principal, and check dfs.namenode.kerberos.principal and [domain_realm] in the Secret", realm, service.PrincipalNameString())
+	response, err := k.sendToKDC(ctx, realm, &request)
+	refusal, ok := errors.AsType[messages.KRBError](err)
+	if ok && refusal.ErrorCode == errorcode.KDC_ERR_S_PRINCIPAL_UNKNOWN {
+		return ticket{}, fault.New(fault.AccessDenied, "the KDC of %s knows no service %s: "+
+			"name the server by the host name in its principal, "+
+			"and check dfs.namenode.kerberos.principal and [domain_realm] in the Secret", realm, service.PrincipalNameString())
 	}
 	if err != nil {
-		return ticket{}, k.refused(err)
+		return ticket{}, k.loginError(err)
 	}
 	var reply messages.TGSRep
-	if err := reply.Unmarshal(answer); err != nil {
-		return ticket{}, k.refused(err)
+	if err := reply.Unmarshal(response); err != nil {
+		return ticket{}, k.loginError(err)
 	}
-	if err := reply.DecryptEncPart(granting.key); err != nil {
-		return ticket{}, k.refused(err)
+	if err := reply.DecryptEncPart(tgt.key); err != nil {
+		return ticket{}, k.loginError(err)
 	}
 	if ok, err := reply.Verify(k.config, request); !ok {
-		return ticket{}, k.refused(err)
+		return ticket{}, k.loginError(err)
 	}
 	return ticket{reply.Ticket, reply.DecryptedEncPart.Key, reply.DecryptedEncPart.EndTime}, nil
 }
 
 var remedyByCode = map[int32]string{
-	errorcode.KRB_AP_ERR_SKEW:             "correct the clock of the node or of the KDC",
-	errorcode.KDC_ERR_C_PRINCIPAL_UNKNOWN: "check the Secret's principal and keytab, and that the kdc in its krb5.conf is that realm's",
-	errorcode.KDC_ERR_CLIENT_REVOKED:      "have the realm's administrator unlock the account",
-	errorcode.KDC_ERR_KEY_EXPIRED:         "renew the account's key, and put the new keytab in the Secret",
+	errorcode.KRB_AP_ERR_SKEW: "correct the clock of the node or of the KDC",
+	errorcode.KDC_ERR_C_PRINCIPAL_UNKNOWN: "check the Secret's principal and keytab, " +
+		"and that the kdc in its krb5.conf is that realm's",
+	errorcode.KDC_ERR_CLIENT_REVOKED: "have the realm's administrator unlock the account",
+	errorcode.KDC_ERR_KEY_EXPIRED:    "renew the account's key, and put the new keytab in the Secret",
 }
 
-func (k *Kerberos) refused(err error) error {
+func (k *Kerberos) loginError(err error) error {
 	if known, ok := errors.AsType[*fault.Error](err); ok {
 		return known
 	}
@@ -131,9 +138,11 @@ func (k *Kerberos) refused(err error) error {
 	return fault.New(fault.AccessDenied, "Kerberos refused %s (%.300s): %s", k.principal(), err.Error(), remedy)
 }
 
-// ask returns the answer of the realm's first KDC that gives one. A refusal is a messages.KRBError.
-func (k *Kerberos) ask(ctx context.Context, realm string, request interface{ Marshal() ([]byte, error) }) ([]byte, error) {
-	question, err := request.Marshal()
+// sendToKDC returns the answer of the realm's first KDC that gives one. A refusal is a messages.KRBError.
+func (k *Kerberos) sendToKDC(
+	ctx context.Context, realm string, request interface{ Marshal() ([]byte, error) },
+) ([]byte, error) {
+	encoded, err := request.Marshal()
 	if err != nil {
 		return nil, err
 	}
@@ -143,7 +152,7 @@ func (k *Kerberos) ask(ctx context.Context, realm string, request interface{ Mar
 	}
 	var failure error
 	for i, address := range addresses {
-		answer, err := k.exchange(ctx, address, question)
+		response, err := k.exchange(ctx, address, encoded)
 		if err != nil {
 			if failure == nil || fault.ReasonOf(failure) == fault.AddressDenied {
 				failure = kdcFault(address, err)
@@ -152,9 +161,9 @@ func (k *Kerberos) ask(ctx context.Context, realm string, request interface{ Mar
 		}
 		addresses[0], addresses[i] = addresses[i], addresses[0] // Next time, a dead one is not waited for.
 		var refusal messages.KRBError
-		switch refused := refusal.Unmarshal(answer) == nil; {
-		case !refused:
-			return answer, nil
+		switch {
+		case refusal.Unmarshal(response) != nil: // It is not an error message.
+			return response, nil
 		case refusal.ErrorCode != errorcode.KDC_ERR_SVC_UNAVAILABLE:
 			return nil, refusal
 		}
@@ -167,7 +176,8 @@ func kdcFault(address string, err error) error {
 	if known, ok := errors.AsType[*fault.Error](err); ok {
 		return fault.New(known.Reason, "cannot use the KDC: %w", known)
 	}
-	return fault.New(fault.SourceUnavailable, "cannot reach the KDC %s over TCP (%w): check the kdc in the Secret's krb5.conf, and that it is up", address, err)
+	return fault.New(fault.SourceUnavailable,
+		"cannot reach the KDC %s over TCP (%w): check the kdc in the Secret's krb5.conf, and that it is up", address, err)
 }
 
 // kdcs returns a realm's KDCs from krb5.conf, or else from DNS.
@@ -184,16 +194,18 @@ func (k *Kerberos) kdcs(ctx context.Context, realm string) ([]string, error) {
 			return nil, kdcFault("of "+realm, err)
 		}
 		for _, record := range records {
-			addresses = append(addresses, net.JoinHostPort(strings.TrimSuffix(record.Target, "."), strconv.Itoa(int(record.Port))))
+			host := strings.TrimSuffix(record.Target, ".")
+			addresses = append(addresses, net.JoinHostPort(host, strconv.Itoa(int(record.Port))))
 		}
 	}
 	if len(addresses) == 0 {
-		return nil, fault.New(fault.InvalidSpec, "the Secret's krb5.conf gives no KDC for the realm %s: add a kdc under [realms] in that file itself, as include is not followed", realm)
+		return nil, fault.New(fault.InvalidSpec, "the Secret's krb5.conf gives no KDC for the realm %s: "+
+			"add a kdc under [realms] in that file itself, as include is not followed", realm)
 	}
 	return addresses, nil
 }
 
-func (k *Kerberos) exchange(ctx context.Context, address string, question []byte) ([]byte, error) {
+func (k *Kerberos) exchange(ctx context.Context, address string, encoded []byte) ([]byte, error) {
 	ctx, cancel := context.WithTimeout(ctx, kdcTimeout)
 	defer cancel()
 	conn, err := k.network.DialContext(ctx, "tcp", strings.TrimPrefix(address, "tcp/"))
@@ -203,17 +215,17 @@ func (k *Kerberos) exchange(ctx context.Context, address string, question []byte
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })()
 
-	if _, err := conn.Write(append(binary.BigEndian.AppendUint32(nil, uint32(len(question))), question...)); err != nil {
+	if _, err := conn.Write(append(binary.BigEndian.AppendUint32(nil, uint32(len(encoded))), encoded...)); err != nil {
 		return nil, err
 	}
 	var size uint32
 	if err := binary.Read(conn, binary.BigEndian, &size); err != nil {
 		return nil, err
 	}
-	if size > maxAnswerBytes {
+	if size > maxResponseBytes {
 		return nil, fmt.Errorf("an answer of %d bytes is not a KDC's", size)
 	}
-	answer := make([]byte, size)
-	_, err = io.ReadFull(conn, answer)
-	return answer, err
+	response := make([]byte, size)
+	_, err = io.ReadFull(conn, response)
+	return response, err
 }

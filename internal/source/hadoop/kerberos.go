@@ -38,8 +38,8 @@ type Kerberos struct {
 	config  *config.Config
 	user    *credentials.Credentials
 
-	// turn is held while tickets is used.
-	turn    chan struct{}
+	// lock guards tickets. It is a channel, so that waiting for it can be cancelled.
+	lock    chan struct{}
 	tickets map[string]ticket
 }
 
@@ -72,19 +72,21 @@ func newKerberos(secret source.Secret, network *source.Network) (*Kerberos, erro
 	conf.LibDefaults.NoAddresses, conf.LibDefaults.Canonicalize = true, false
 	return &Kerberos{
 		network: network, config: conf, user: credentials.New(name, realm).WithKeytab(keys),
-		turn: make(chan struct{}, 1), tickets: map[string]ticket{},
+		lock: make(chan struct{}, 1), tickets: map[string]ticket{},
 	}, nil
 }
 
-// unreadSetting is one that we do not use, and whose usual value, fallback, gokrb5 refuses.
-var unreadSetting = regexp.MustCompile(`(?m)^\s*dns_canonicalize_hostname\b.*$`)
+// unusedSetting matches a setting that is not needed here. gokrb5 refuses its usual value, "fallback".
+var unusedSetting = regexp.MustCompile(`(?m)^\s*dns_canonicalize_hostname\b.*$`)
 
 func parseKrb5Conf(text string) (conf *config.Config, err error) {
-	defer Recover(&err, fault.InvalidSpec, "the Secret's krb5.conf is malformed: give each setting and each closing brace a line of its own")
+	defer Recover(&err, fault.InvalidSpec,
+		"the Secret's krb5.conf is malformed: give each setting and each closing brace a line of its own")
 	if strings.TrimSpace(text) == "" {
-		return nil, fault.New(fault.InvalidSpec, "the Secret has a keytab but no krb5.conf: add one that names the realm's KDC")
+		return nil, fault.New(fault.InvalidSpec,
+			"the Secret has a keytab but no krb5.conf: add one that names the realm's KDC")
 	}
-	conf, err = config.NewFromString(unreadSetting.ReplaceAllString(text, ""))
+	conf, err = config.NewFromString(unusedSetting.ReplaceAllString(text, ""))
 	if _, harmless := errors.AsType[config.UnsupportedDirective](err); err != nil && !harmless {
 		return nil, fault.New(fault.InvalidSpec, "the Secret's krb5.conf is malformed (%w): correct that line", err)
 	}
@@ -92,7 +94,8 @@ func parseKrb5Conf(text string) (conf *config.Config, err error) {
 }
 
 func parseKeytab(data []byte) (keys *keytab.Keytab, err error) {
-	const message = "the Secret's keytab is damaged or is not a keytab: store the binary file, with kubectl create secret generic --from-file"
+	const message = "the Secret's keytab is damaged or is not a keytab: " +
+		"store the binary file, with kubectl create secret generic --from-file"
 	defer Recover(&err, fault.AccessDenied, message)
 	keys = keytab.New()
 	if keys.Unmarshal(data) != nil || len(keys.Entries) == 0 { // That error quotes the keys.
@@ -121,7 +124,8 @@ func selectKeys(keys *keytab.Keytab, wanted, defaultRealm string) (name, realm s
 		}
 	}
 	if len(keys.Entries) == 0 {
-		return "", "", fault.New(fault.AccessDenied, "the Secret's keytab has no key for its principal: set principal to one that klist -k shows, such as %.200q", firstName+"@"+first.Realm)
+		return "", "", fault.New(fault.AccessDenied, "the Secret's keytab has no key for its principal: "+
+			"set principal to one that klist -k shows, such as %.200q", firstName+"@"+first.Realm)
 	}
 	return name, keys.Entries[0].Principal.Realm, nil
 }
@@ -130,37 +134,39 @@ func (k *Kerberos) principal() string { return k.user.UserName() + "@" + k.user.
 
 // Client returns a gokrb5 client that holds a ticket for service and knows no KDC, and the ticket's name
 // within it. The service is a principal as Hadoop writes them, in which _HOST stands for host.
-func (k *Kerberos) Client(ctx context.Context, service, host string) (holder *client.Client, name string, err error) {
-	defer Recover(&err, fault.AccessDenied, "Kerberos failed on a malformed key or answer: check the Secret's keytab, and the kdc in its krb5.conf")
+func (k *Kerberos) Client(ctx context.Context, service, host string) (withTicket *client.Client, name string, err error) {
+	defer Recover(&err, fault.AccessDenied,
+		"Kerberos failed on a malformed key or answer: check the Secret's keytab, and the kdc in its krb5.conf")
 	select {
-	case k.turn <- struct{}{}:
-		defer func() { <-k.turn }()
+	case k.lock <- struct{}{}:
+		defer func() { <-k.lock }()
 	case <-ctx.Done():
-		return nil, "", fault.New(fault.SourceUnavailable, "the KDC has not answered (%w): check the kdc in the Secret's krb5.conf", ctx.Err())
+		return nil, "", fault.New(fault.SourceUnavailable,
+			"the KDC has not answered (%w): check the kdc in the Secret's krb5.conf", ctx.Err())
 	}
-	granting, err := k.cached("", func() (ticket, error) { return k.login(ctx) })
+	tgt, err := k.cached("", func() (ticket, error) { return k.login(ctx) })
 	if err != nil {
 		return nil, "", err
 	}
-	granted, err := k.cached(service+" "+host, func() (ticket, error) { return k.serviceTicket(ctx, granting, service, host) })
+	granted, err := k.cached(service+" "+host, func() (ticket, error) { return k.serviceTicket(ctx, tgt, service, host) })
 	if err != nil {
 		return nil, "", err
 	}
 
 	cache := &credentials.CCache{}
 	cache.DefaultPrincipal.Realm, cache.DefaultPrincipal.PrincipalName = k.user.Realm(), k.user.CName()
-	for _, held := range []ticket{granting, granted} {
+	for _, held := range []ticket{tgt, granted} {
 		entry := &credentials.Credential{Key: held.key, EndTime: held.expires}
 		entry.Server.Realm, entry.Server.PrincipalName = held.Realm, held.SName
 		if entry.Ticket, err = held.Marshal(); err != nil {
-			return nil, "", k.refused(err)
+			return nil, "", k.loginError(err)
 		}
 		cache.Credentials = append(cache.Credentials, entry)
 	}
-	if holder, err = client.NewFromCCache(cache, config.New()); err != nil {
-		return nil, "", k.refused(err)
+	if withTicket, err = client.NewFromCCache(cache, config.New()); err != nil {
+		return nil, "", k.loginError(err)
 	}
-	return holder, granted.SName.PrincipalNameString(), nil
+	return withTicket, granted.SName.PrincipalNameString(), nil
 }
 
 func (k *Kerberos) cached(name string, fetch func() (ticket, error)) (ticket, error) {
@@ -175,7 +181,7 @@ func (k *Kerberos) cached(name string, fetch func() (ticket, error)) (ticket, er
 }
 
 // serviceTicket crosses into the service's realm if it is another, and follows referrals.
-func (k *Kerberos) serviceTicket(ctx context.Context, granting ticket, service, host string) (ticket, error) {
+func (k *Kerberos) serviceTicket(ctx context.Context, tgt ticket, service, host string) (ticket, error) {
 	name, serviceRealm, _ := strings.Cut(service, "@")
 	if strings.Contains(name, "_HOST") {
 		host = hostName(ctx, host)
@@ -184,11 +190,12 @@ func (k *Kerberos) serviceTicket(ctx context.Context, granting ticket, service, 
 	realm := k.user.Realm()
 	wanted := types.NewPrincipalName(nametype.KRB_NT_PRINCIPAL, name)
 	next := wanted
-	if serviceRealm = cmp.Or(serviceRealm, k.config.ResolveRealm(host), realm); serviceRealm != realm {
+	serviceRealm = cmp.Or(serviceRealm, k.config.ResolveRealm(host), realm)
+	if serviceRealm != realm {
 		next = types.NewPrincipalName(nametype.KRB_NT_SRV_INST, "krbtgt/"+serviceRealm)
 	}
 	for range maxReferrals {
-		granted, err := k.grant(ctx, realm, granting, next)
+		granted, err := k.requestTicket(ctx, realm, tgt, next)
 		if err != nil {
 			return ticket{}, err
 		}
@@ -196,9 +203,10 @@ func (k *Kerberos) serviceTicket(ctx context.Context, granting ticket, service, 
 		if !referred {
 			return granted, nil
 		}
-		granting, realm, next = granted, other, wanted
+		tgt, realm, next = granted, other, wanted
 	}
-	return ticket{}, fault.New(fault.AccessDenied, "the KDCs keep referring %s to one another: check [domain_realm] in the Secret's krb5.conf", name)
+	return ticket{}, fault.New(fault.AccessDenied,
+		"the KDCs keep referring %s to one another: check [domain_realm] in the Secret's krb5.conf", name)
 }
 
 // hostName is the name in a service's principal: an address is looked up, as Hadoop does.

@@ -38,7 +38,8 @@ func parseSite(secret source.Secret) (Site, error) {
 	site, final := Site{}, map[string]bool{}
 	for _, key := range []string{"core-site.xml", "hdfs-site.xml"} {
 		if err := site.Read(secret.Bytes(key), final); err != nil {
-			return nil, fault.New(fault.InvalidSpec, "the Secret's %s is not a Hadoop configuration (%w): store the whole file, with kubectl create secret generic --from-file", key, err)
+			return nil, fault.New(fault.InvalidSpec, "the Secret's %s is not a Hadoop configuration (%w): "+
+				"store the whole file, with kubectl create secret generic --from-file", key, err)
 		}
 	}
 	return site, nil
@@ -67,7 +68,8 @@ func (s Site) Read(data []byte, final map[string]bool) error {
 
 // decodeText reads UTF-8, or what a byte order mark announces.
 func decodeText(data []byte) string {
-	text, _, _ := transform.Bytes(unicode.BOMOverride(unicode.UTF8.NewDecoder()), data) // Bad bytes are replaced, not refused.
+	// Bad bytes are replaced, because the XML decoder would refuse them even in a comment.
+	text, _, _ := transform.Bytes(unicode.BOMOverride(unicode.UTF8.NewDecoder()), data)
 	return string(text)
 }
 

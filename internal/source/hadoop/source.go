@@ -1,6 +1,7 @@
 package hadoop
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -86,7 +87,7 @@ func (f *fileSystem) Resolve(ctx context.Context, keep func(path string) bool) (
 func (f *fileSystem) diagnose(ctx context.Context, name string, failure error) error {
 	if fault.ReasonOf(failure) == fault.NotFound {
 		if _, err := f.stat(ctx, name+copySuffix); err == nil {
-			return beingCopied(name + copySuffix)
+			return beingCopiedError(name + copySuffix)
 		}
 		if advice := source.WildcardAdvice(name); advice != "" {
 			return fault.New(fault.NotFound, "%q does not exist on the cluster, and %s", name, advice)
@@ -198,16 +199,16 @@ func (r *pinnedReader) Read(p []byte) (n int, err error) {
 		return 0, r.err
 	}
 	if r.left == 0 {
-		if r.err = r.recheck(); r.err == nil {
-			r.err = io.EOF
-		}
+		r.err = cmp.Or(r.recheck(), io.EOF)
 		return 0, r.err
 	}
-	if r.err = r.ctx.Err(); r.err != nil {
+	r.err = r.ctx.Err()
+	if r.err != nil {
 		return 0, r.err
 	}
 	n, err = r.body.Read(p[:min(int64(len(p)), r.left)])
-	if r.left -= int64(n); err != nil && r.left > 0 {
+	r.left -= int64(n)
+	if err != nil && r.left > 0 {
 		r.err = r.explain(err)
 	}
 	return n, r.err
@@ -222,7 +223,8 @@ func (r *pinnedReader) explain(err error) error {
 		return r.ctx.Err()
 	}
 	if errors.Is(err, io.EOF) {
-		return fault.New(fault.SourceUnavailable, "the cluster stopped sending %q %d bytes early: check its DataNodes, and the file with hdfs fsck", r.path, r.left)
+		return fault.New(fault.SourceUnavailable,
+			"the cluster stopped sending %q %d bytes early: check its DataNodes, and the file with hdfs fsck", r.path, r.left)
 	}
 	return source.TransportFault(err)
 }

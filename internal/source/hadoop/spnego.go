@@ -20,18 +20,18 @@ func (c *Cluster) HTTPClient(config source.Config) (*http.Client, error) {
 		return nil, err
 	}
 	if c.Kerberos != nil {
-		client.Transport = negotiator{kerberos: c.Kerberos, plain: http.Client{Transport: client.Transport}}
+		client.Transport = spnegoTransport{kerberos: c.Kerberos, plain: http.Client{Transport: client.Transport}}
 	}
 	client.Jar, err = cookiejar.New(nil)
 	return client, err
 }
 
-type negotiator struct {
+type spnegoTransport struct {
 	kerberos *Kerberos
 	plain    http.Client
 }
 
-func (n negotiator) RoundTrip(req *http.Request) (*http.Response, error) {
+func (n spnegoTransport) RoundTrip(req *http.Request) (*http.Response, error) {
 	resp, err := n.plain.Transport.RoundTrip(req)
 	if err != nil || !DemandsKerberos(resp) {
 		return resp, err
@@ -50,23 +50,24 @@ func (n negotiator) RoundTrip(req *http.Request) (*http.Response, error) {
 	return n.plain.Transport.RoundTrip(again)
 }
 
-func (n negotiator) authorize(req *http.Request) (err error) {
+func (n spnegoTransport) authorize(req *http.Request) (err error) {
 	defer Recover(&err, fault.AccessDenied, "the KDC gave a malformed ticket: check the kdc in the Secret's krb5.conf")
-	holder, service, err := n.kerberos.Client(req.Context(), "HTTP/_HOST", strings.ToLower(req.URL.Hostname()))
+	withTicket, service, err := n.kerberos.Client(req.Context(), "HTTP/_HOST", strings.ToLower(req.URL.Hostname()))
 	if err != nil {
 		return err
 	}
-	if err := spnego.SetSPNEGOHeader(holder, req, service); err != nil {
-		return n.kerberos.refused(err)
+	if err := spnego.SetSPNEGOHeader(withTicket, req, service); err != nil {
+		return n.kerberos.loginError(err)
 	}
 	return nil
 }
 
-func (n negotiator) CloseIdleConnections() { n.plain.CloseIdleConnections() }
+func (n spnegoTransport) CloseIdleConnections() { n.plain.CloseIdleConnections() }
 
 // DemandsKerberos reports whether resp is a SPNEGO challenge.
 func DemandsKerberos(resp *http.Response) bool {
-	return resp.StatusCode == http.StatusUnauthorized && slices.ContainsFunc(resp.Header.Values("WWW-Authenticate"), func(challenge string) bool {
+	challenges := resp.Header.Values("WWW-Authenticate")
+	return resp.StatusCode == http.StatusUnauthorized && slices.ContainsFunc(challenges, func(challenge string) bool {
 		return strings.HasPrefix(strings.ToLower(challenge), "negotiate")
 	})
 }

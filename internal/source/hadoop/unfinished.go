@@ -19,12 +19,12 @@ const (
 	recent = 24 * time.Hour
 )
 
-func beingWritten(name string) error {
+func beingWrittenError(name string) error {
 	return fault.New(fault.SourceUnavailable, "%q is still being written: wait for its writer to close it, "+
 		"or leave it out of a directory with exclude; if the writer has died, run hdfs debug recoverLease", name)
 }
 
-func beingCopied(name string) error {
+func beingCopiedError(name string) error {
 	return fault.New(fault.SourceUnavailable, "%q is a copy that has not finished: wait for it, "+
 		`delete it if it was abandoned, or add "*%s" to a directory's exclude`, name, copySuffix)
 }
@@ -40,29 +40,29 @@ func (f *fileSystem) checkClosed(ctx context.Context, name string, size int64) e
 		return err
 	})
 	if err == nil && open {
-		return beingWritten(name)
+		return beingWrittenError(name)
 	}
 	return err
 }
 
-// awaitsCopy reports whether name is an unfinished copy that is wanted, now or under its final name.
-func (w *walker) awaitsCopy(name string) bool {
+// isWantedCopy reports whether name is an unfinished copy that is wanted, now or under its final name.
+func (w *walker) isWantedCopy(name string) bool {
 	final, copying := strings.CutSuffix(name, copySuffix)
 	return copying && !w.cluster.pinned && (w.keep(name) || w.keep(final) && w.cluster.exclude.Keeps(name))
 }
 
-// noteWriter fails if a listed file is open. If the listing does not tell, it notes the file for checkListedClosed.
+// checkWriter fails if a listed file is open. If the listing does not tell, it notes the file for checkListedClosed.
 // That costs a request, so past the first files of a large directory it notes only those that are likely to be open.
-func (w *walker) noteWriter(name string, file Status) error {
+func (w *walker) checkWriter(name string, file Status) error {
 	// Until a writer flushes, the NameNode counts only the blocks that it has finished.
 	wholeBlocks := file.BlockSize <= 0 || file.Size%file.BlockSize == 0
 	switch {
 	case w.cluster.pinned, file.Writer == WriterClosed:
 		return nil
 	case file.Writer == WriterOpen:
-		return beingWritten(path.Join(w.cluster.path, name))
+		return beingWrittenError(path.Join(w.cluster.path, name))
 	case w.files.Len() < content.FewFiles, wholeBlocks, time.Since(time.UnixMilli(file.ModTime)) < recent:
-		return w.perhapsOpen.Add(content.Blob{Path: name, Size: file.Size})
+		return w.maybeOpen.Add(content.Blob{Path: name, Size: file.Size})
 	}
 	return nil
 }
@@ -70,7 +70,7 @@ func (w *walker) noteWriter(name string, file Status) error {
 func (w *walker) checkListedClosed(ctx context.Context, file content.Blob) error {
 	err := w.checkClosed(ctx, path.Join(w.cluster.path, file.Path), file.Size)
 	if fault.ReasonOf(err) == fault.NotFound {
-		return removedMeanwhile(file.Path)
+		return removedError(file.Path)
 	}
 	return err
 }

@@ -28,31 +28,36 @@ type walker struct {
 
 	mu   sync.Mutex
 	keep func(path string) bool
-	// nextLevel has the directories to list next. samples has the files whose readability proves that of their like.
+	// nextLevel has the directories to list next. samples has one file for each set of permissions, to test
+	// that the user can read such files.
 	files, nextLevel, samples *listing.Sorter
-	// perhapsOpen has the files of which the NameNode is still to be asked whether they are being written.
-	perhapsOpen *listing.Sorter
-	dirs        int
-	private     bool
+	// maybeOpen has the files of which the NameNode is still to be asked whether they are being written.
+	maybeOpen *listing.Sorter
+	dirs      int
+	private   bool
 }
 
 // encryptedSample is the Version of a sample in an encryption zone.
 const encryptedSample = "encrypted"
 
-// access is all that decides who may read a file without an ACL, within one directory.
-type access struct {
+// permissions is all that decides who may read a file without an ACL, within one directory.
+type permissions struct {
 	owner, group string
 	mode         fs.FileMode
 	encrypted    bool
 }
 
 // walk returns the kept files, once the user has proved able to read them.
-func (f *fileSystem) walk(ctx context.Context, root Status, keep func(string) bool) (files *listing.Listing, private bool, err error) {
+func (f *fileSystem) walk(
+	ctx context.Context, root Status, keep func(string) bool,
+) (files *listing.Listing, private bool, err error) {
 	dir := f.cluster.spill
-	w := &walker{fileSystem: f, keep: keep, files: listing.NewSorter(dir), nextLevel: listing.NewSorter(dir), samples: listing.NewSorter(dir)}
-	w.perhapsOpen = listing.NewSorter(dir)
+	w := &walker{
+		fileSystem: f, keep: keep, files: listing.NewSorter(dir), nextLevel: listing.NewSorter(dir),
+		samples: listing.NewSorter(dir), maybeOpen: listing.NewSorter(dir),
+	}
 	defer func() {
-		w.perhapsOpen.Close()
+		w.maybeOpen.Close()
 		w.files.Close()
 		w.nextLevel.Close()
 		w.samples.Close()
@@ -62,7 +67,8 @@ func (f *fileSystem) walk(ctx context.Context, root Status, keep func(string) bo
 	}
 	for depth := 1; w.nextLevel.Len() > 0; depth++ {
 		if depth > maxDepth {
-			return nil, false, fault.New(fault.TooLarge, "the directory is more than %d levels deep: name one further down", maxDepth)
+			return nil, false, fault.New(fault.TooLarge,
+				"the directory is more than %d levels deep: name one further down", maxDepth)
 		}
 		level := w.nextLevel
 		w.nextLevel = listing.NewSorter(dir)
@@ -72,20 +78,22 @@ func (f *fileSystem) walk(ctx context.Context, root Status, keep func(string) bo
 			return nil, false, err
 		}
 	}
-	if err := w.inParallel(ctx, w.perhapsOpen, w.checkListedClosed); err != nil {
+	if err := w.inParallel(ctx, w.maybeOpen, w.checkListedClosed); err != nil {
 		return nil, false, err
 	}
 	if files, err = listing.Write(dir, source.CheckListing(w.files.Sorted(ctx))); err != nil {
 		return nil, false, err
 	}
-	if err := w.inParallel(ctx, w.samples, w.prove); err != nil {
+	if err := w.inParallel(ctx, w.samples, w.checkSample); err != nil {
 		files.Close()
 		return nil, false, err
 	}
 	return files, w.private || !root.grantsOthers(othersRead|othersExecute), nil
 }
 
-func (w *walker) inParallel(ctx context.Context, items *listing.Sorter, do func(context.Context, content.Blob) error) error {
+func (w *walker) inParallel(
+	ctx context.Context, items *listing.Sorter, do func(context.Context, content.Blob) error,
+) error {
 	group, running := errgroup.WithContext(ctx)
 	group.SetLimit(parallelism)
 	for item, err := range items.Unsorted() {
@@ -105,7 +113,7 @@ func (w *walker) inParallel(ctx context.Context, items *listing.Sorter, do func(
 
 // list adds the children of one directory. Its path is empty, or ends in a slash.
 func (w *walker) list(ctx context.Context, dir content.Blob) error {
-	sampled := map[access]bool{}
+	sampled := map[permissions]bool{}
 	var last string
 	err := w.nameNodes.do(ctx, func(nameNode string) error {
 		// A NameNode lists in order of name, so after a failover the listing goes on where it stopped.
@@ -125,12 +133,12 @@ func (w *walker) list(ctx context.Context, dir content.Blob) error {
 	case dir.Path == "" || fault.ReasonOf(err) != fault.NotFound:
 		return err
 	case last != "":
-		return removedMeanwhile(dir.Path)
+		return removedError(dir.Path)
 	}
-	return nil // A subdirectory may go before its turn.
+	return nil // A subdirectory may be deleted before it is listed.
 }
 
-func (w *walker) add(sampled map[access]bool, name string, child Status) error {
+func (w *walker) add(sampled map[permissions]bool, name string, child Status) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if child.Mode.IsDir() {
@@ -138,28 +146,32 @@ func (w *walker) add(sampled map[access]bool, name string, child Status) error {
 			return nil
 		}
 		w.private = w.private || !child.grantsOthers(othersRead|othersExecute)
-		if w.dirs++; w.dirs > content.MaxFiles {
-			return fault.New(fault.TooLarge, "the directory has more than %d subdirectories: name one further down", content.MaxFiles)
+		w.dirs++
+		if w.dirs > content.MaxFiles {
+			return fault.New(fault.TooLarge,
+				"the directory has more than %d subdirectories: name one further down", content.MaxFiles)
 		}
 		return w.nextLevel.Add(content.Blob{Path: name + "/"})
 	}
-	if w.awaitsCopy(name) {
-		return beingCopied(path.Join(w.cluster.path, name))
+	if w.isWantedCopy(name) {
+		return beingCopiedError(path.Join(w.cluster.path, name))
 	}
 	if !w.keep(name) {
 		return nil
 	}
 	w.private = w.private || !child.grantsOthers(othersRead)
 	if w.files.Len() == content.MaxFiles {
-		return fault.New(fault.TooLarge, "the directory has more than the limit of %d files: narrow it with include or exclude", content.MaxFiles)
+		return fault.New(fault.TooLarge,
+			"the directory has more than the limit of %d files: narrow it with include or exclude", content.MaxFiles)
 	}
 	if err := checkSupported(name, child); err != nil {
 		return err
 	}
-	if err := w.noteWriter(name, child); err != nil {
+	if err := w.checkWriter(name, child); err != nil {
 		return err
 	}
-	if class := (access{child.Owner, child.Group, child.Mode, child.Encrypted}); child.HasACL || !sampled[class] {
+	class := permissions{child.Owner, child.Group, child.Mode, child.Encrypted}
+	if child.HasACL || !sampled[class] {
 		if !child.HasACL {
 			sampled[class] = true
 		}
@@ -174,7 +186,7 @@ func (w *walker) add(sampled map[access]bool, name string, child Status) error {
 	return w.files.Add(blobOf(name, child))
 }
 
-func (w *walker) prove(ctx context.Context, sample content.Blob) error {
+func (w *walker) checkSample(ctx context.Context, sample content.Blob) error {
 	return w.checkListed(ctx, sample.Path, Status{Size: sample.Size, Encrypted: sample.Version == encryptedSample})
 }
 
@@ -187,11 +199,12 @@ func (f *fileSystem) CheckRead(ctx context.Context, file content.Blob) error {
 func (f *fileSystem) checkListed(ctx context.Context, name string, status Status) error {
 	err := f.checkRead(ctx, path.Join(f.cluster.path, name), status)
 	if fault.ReasonOf(err) == fault.NotFound {
-		return removedMeanwhile(name)
+		return removedError(name)
 	}
 	return err
 }
 
-func removedMeanwhile(name string) error {
-	return fault.New(fault.SourceUnavailable, "%q was removed while its directory was listed: wait for the writer to finish", name)
+func removedError(name string) error {
+	return fault.New(fault.SourceUnavailable,
+		"%q was removed while its directory was listed: wait for the writer to finish", name)
 }

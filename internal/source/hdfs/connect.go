@@ -12,7 +12,8 @@ import (
 	"github.com/jobcache/jobcache/internal/source/hadoop"
 )
 
-// Connect returns the library's own client, on the active NameNode, for a program that writes. It reads config as a source does.
+// Connect returns the library's own client, on the active NameNode, for a program that writes.
+// It reads config as a source does.
 // Its requests to a KMS pass no address guard, so it is not for the controller or the agent.
 func Connect(ctx context.Context, config source.Config) (*hdfs.Client, error) {
 	cluster, err := hadoop.NewCluster(config)
@@ -30,12 +31,16 @@ func Connect(ctx context.Context, config source.Config) (*hdfs.Client, error) {
 	return nil, errors.Join(failures...)
 }
 
-func connect(ctx context.Context, cluster *hadoop.Cluster, network *source.Network, nameNode string) (client *hdfs.Client, err error) {
+func connect(
+	ctx context.Context, cluster *hadoop.Cluster, network *source.Network, nameNode string,
+) (client *hdfs.Client, err error) {
 	options := clientOptions(cluster)
-	options.Addresses, options.NamenodeDialFunc, options.DatanodeDialFunc = []string{nameNode}, network.DialContext, network.DialContext
+	options.Addresses = []string{nameNode}
+	options.NamenodeDialFunc, options.DatanodeDialFunc = network.DialContext, network.DialContext
 	if cluster.Kerberos != nil {
 		host, _, _ := net.SplitHostPort(nameNode)
-		options.KerberosClient, options.KerberosServicePrincipleName, err = cluster.Kerberos.Client(ctx, cluster.Site.Get(principalProperty), host)
+		service := cluster.Site.Get(principalProperty)
+		options.KerberosClient, options.KerberosServicePrincipleName, err = cluster.Kerberos.Client(ctx, service, host)
 		if err != nil {
 			return nil, err
 		}

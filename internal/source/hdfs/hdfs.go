@@ -40,7 +40,8 @@ func New(config source.Config) (source.Source, error) {
 		return nil, err
 	}
 	if cluster.Kerberos != nil && cluster.Site.Get(principalProperty) == "" {
-		return nil, fault.New(fault.InvalidSpec, "the Secret has a keytab, but does not set %s: add the cluster's hdfs-site.xml to it", principalProperty)
+		return nil, fault.New(fault.InvalidSpec,
+			"the Secret has a keytab, but does not set %s: add the cluster's hdfs-site.xml to it", principalProperty)
 	}
 	kms, err := cluster.HTTPClient(config)
 	if err != nil {
@@ -55,8 +56,8 @@ func clientOptions(cluster *hadoop.Cluster) hdfs.ClientOptions {
 	options := hdfs.ClientOptions{
 		User:                 cluster.User,
 		UseDatanodeHostname:  site.Is("dfs.client.use.datanode.hostname", "true"),
-		NamenodeReadTimeout:  silenceTimeout,
-		NamenodeWriteTimeout: silenceTimeout,
+		NamenodeReadTimeout:  responseTimeout,
+		NamenodeWriteTimeout: responseTimeout,
 	}
 	switch levels := site.List(protectionProperty); {
 	case site.Is("dfs.encrypt.data.transfer", "true"):
@@ -116,7 +117,8 @@ func (p *protocol) List(ctx context.Context, nameNode, dir string, visit func(ha
 				return nil
 			}
 			if len(batch) == 0 || string(batch[len(batch)-1].GetPath()) == after {
-				return fault.New(fault.SourceUnavailable, "the NameNode %s does not get past %q in the listing of %q: check its log", nameNode, after, dir)
+				return fault.New(fault.SourceUnavailable,
+					"the NameNode %s does not get past %q in the listing of %q: check its log", nameNode, after, dir)
 			}
 			after = string(batch[len(batch)-1].GetPath())
 		}
@@ -132,7 +134,9 @@ func (p *protocol) CheckRead(ctx context.Context, nameNode, path string, _ hadoo
 	return reader.Close()
 }
 
-func (p *protocol) Open(ctx context.Context, nameNode, path string, offset, length int64, accept func(hadoop.Status) error) (io.ReadCloser, error) {
+func (p *protocol) Open(
+	ctx context.Context, nameNode, path string, offset, length int64, accept func(hadoop.Status) error,
+) (io.ReadCloser, error) {
 	reader := newReader(ctx, p.network, path)
 	err := p.call(ctx, nameNode, path, reader.dial, func(client *hdfs.Client) (err error) {
 		if reader.file, err = client.Open(path); err != nil {
@@ -144,10 +148,11 @@ func (p *protocol) Open(ctx context.Context, nameNode, path string, offset, leng
 		// The library locates the blocks from the start to this length, at the first read.
 		end := uint64(offset + length)
 		reader.file.Stat().Sys().(*hdfs.FileStatus).Length = &end
-		if _, err := reader.file.Read(nil); err != nil && err != io.EOF { //nolint:errorlint // Only a bare EOF is the file's end.
+		_, err = reader.file.Read(nil)
+		if err != nil && err != io.EOF { //nolint:errorlint // Only a bare EOF is the file's end.
 			return err
 		}
-		cutBlocks(reader.file, end)
+		truncateBlocks(reader.file, end)
 		_, err = reader.file.Seek(offset, io.SeekStart)
 		return err
 	})
@@ -194,12 +199,13 @@ func statusFrom(raw *hdfs.FileStatus, name string) hadoop.Status {
 		status.Writer = hadoop.WriterClosed
 	}
 	if raw.GetEcPolicy() != nil && status.Size > 0 {
-		status.Unsupported = fault.New(fault.InvalidSpec, "%q is stored with erasure coding, which cannot be read over hdfs://: use a webhdfs:// URI", name)
+		status.Unsupported = fault.New(fault.InvalidSpec,
+			"%q is stored with erasure coding, which cannot be read over hdfs://: use a webhdfs:// URI", name)
 	}
 	return status
 }
 
-// explain turns the library's error into a fault. The connection's own failures are told before this.
+// explain turns the library's error into a fault. The caller has already dealt with a broken connection.
 func (p *protocol) explain(err error, nameNode, path string) error {
 	if known, ok := errors.AsType[*fault.Error](err); ok {
 		return known
@@ -223,13 +229,18 @@ func (p *protocol) explain(err error, nameNode, path string) error {
 	case is(".ObserverRetryOnActiveException"):
 		return hadoop.Observer(nameNode)
 	case says("unexpected SASL state: SUCCESS"), says("kerberos authentication not supported"):
-		return fault.New(fault.AccessDenied, "the NameNode %s does not use Kerberos: remove keytab and principal from the item's Secret", nameNode)
+		return fault.New(fault.AccessDenied,
+			"the NameNode %s does not use Kerberos: remove keytab and principal from the item's Secret", nameNode)
 	case says("SASL handshake"), is(".AuthorizationException"):
-		return fault.New(fault.AccessDenied, "the NameNode %s refused %s (%w): check %s in the Secret's hdfs-site.xml, and the cluster's rules for that user", nameNode, p.cluster.User, err, principalProperty)
+		return fault.New(fault.AccessDenied, "the NameNode %s refused %s (%w): "+
+			"check %s in the Secret's hdfs-site.xml, and the cluster's rules for that user",
+			nameNode, p.cluster.User, err, principalProperty)
 	case says("kms: "), says("KMS address"):
-		return fault.New(fault.AccessDenied, "cannot get the key of the encrypted file %q (%.300s): let %s decrypt it in the KMS, or use a webhdfs:// URI", path, err.Error(), p.cluster.User)
+		return fault.New(fault.AccessDenied, "cannot get the key of the encrypted file %q (%.300s): "+
+			"let %s decrypt it in the KMS, or use a webhdfs:// URI", path, err.Error(), p.cluster.User)
 	case remote != nil:
-		return fault.New(fault.SourceUnavailable, "the NameNode %s answered %.100s for %q: %s", nameNode, remote.Exception(), path, hadoop.Quote(remote.Message()))
+		return fault.New(fault.SourceUnavailable, "the NameNode %s answered %.100s for %q: %s",
+			nameNode, remote.Exception(), path, hadoop.Quote(remote.Message()))
 	}
 	return fault.New(fault.SourceUnavailable, "the call to the NameNode %s failed (%w): its log may say why", nameNode, err)
 }

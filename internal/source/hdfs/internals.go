@@ -12,19 +12,19 @@ import (
 // This file uses four private fields of the library, for which it has no options. If a new version
 // renames one, every call fails, so nothing slips past the address guard.
 
-// fork returns a client that shares only its NameNode connection with client. It has its own caches,
+// cloneClient returns a client that shares only its NameNode connection with client. It has its own caches,
 // which the library does not lock, and reaches DataNodes and the KMS only as it is told here.
-func fork(client *hdfs.Client, dialDataNode dialFunc, kms *http.Client) *hdfs.Client {
-	forked := new(hdfs.Client)
-	reflect.ValueOf(forked).Elem().Set(reflect.ValueOf(client).Elem())
-	field(forked, "options").Addr().Interface().(*hdfs.ClientOptions).DatanodeDialFunc = dialDataNode
-	field(forked, "http").Set(reflect.ValueOf(kms))
-	return forked
+func cloneClient(client *hdfs.Client, dialDataNode dialFunc, kms *http.Client) *hdfs.Client {
+	clone := new(hdfs.Client)
+	reflect.ValueOf(clone).Elem().Set(reflect.ValueOf(client).Elem())
+	field(clone, "options").Addr().Interface().(*hdfs.ClientOptions).DatanodeDialFunc = dialDataNode
+	field(clone, "http").Set(reflect.ValueOf(kms))
+	return clone
 }
 
-// cutBlocks makes the file's located blocks stop at end. The library asks a DataNode for all the rest
+// truncateBlocks makes the file's located blocks stop at end. The library asks a DataNode for all the rest
 // of a block, and a short range would have it send megabytes in vain.
-func cutBlocks(file *hdfs.FileReader, end uint64) {
+func truncateBlocks(file *hdfs.FileReader, end uint64) {
 	blocks := field(file, "blocks")
 	for i := range blocks.Len() {
 		located := blocks.Index(i).Interface().(proto.Message).ProtoReflect()

@@ -18,16 +18,16 @@ import (
 )
 
 const (
-	// silenceTimeout is how long a NameNode or KMS that has answered before may keep us waiting.
-	silenceTimeout = 30 * time.Second
+	// responseTimeout is how long a NameNode or KMS that has answered before may keep us waiting.
+	responseTimeout = 30 * time.Second
 	// maxResponseBytes is the default of ipc.maximum.response.length.
-	maxResponseBytes = 128 << 20
-	malformedAnswer  = "the cluster sent a malformed answer: check that the URI names a NameNode's RPC port"
+	maxResponseBytes  = 128 << 20
+	malformedResponse = "the cluster sent a malformed answer: check that the URI names a NameNode's RPC port"
 )
 
 type dialFunc = func(ctx context.Context, network, address string) (net.Conn, error)
 
-// session is a client on one connection to one NameNode. It never dials again: failover is ours.
+// session is a client on one connection to one NameNode. It never reconnects, because package hadoop does the failover.
 type session struct {
 	nameNode string
 	conn     *nameNodeConn
@@ -36,20 +36,22 @@ type session struct {
 
 // call runs do on a session that it has to itself, so that cancelling can close the connection.
 // Errors of the library become faults about path.
-func (p *protocol) call(ctx context.Context, nameNode, path string, dialDataNode dialFunc, do func(*hdfs.Client) error) error {
-	s, err := p.pool.take(ctx, nameNode)
+func (p *protocol) call(
+	ctx context.Context, nameNode, path string, dialDataNode dialFunc, do func(*hdfs.Client) error,
+) error {
+	s, err := p.pool.acquire(ctx, nameNode)
 	if err != nil {
 		return err
 	}
 	if s == nil {
 		if s, err = p.dial(ctx, nameNode); err != nil {
-			p.pool.give(nil)
+			p.pool.release(nil)
 			return err
 		}
 	}
-	disarm := context.AfterFunc(ctx, s.close)
+	stopClosing := context.AfterFunc(ctx, s.close)
 	err = p.run(ctx, s, dialDataNode, do)
-	cancelled := !disarm()
+	cancelled := !stopClosing()
 	switch broken := s.conn.failure.Load(); {
 	case cancelled:
 		err = ctx.Err()
@@ -65,45 +67,47 @@ func (p *protocol) call(ctx context.Context, nameNode, path string, dialDataNode
 			p.pool.dropIdle(nameNode) // What broke this connection has likely broken those.
 		}
 	}
-	p.pool.give(s)
+	p.pool.release(s)
 	return err
 }
 
 func (p *protocol) dial(ctx context.Context, nameNode string) (*session, error) {
 	conn, err := p.network.DialContext(ctx, "tcp", nameNode)
 	if err != nil {
-		return nil, unreachable(nameNode, err)
+		return nil, unreachableError(nameNode, err)
 	}
-	return &session{nameNode: nameNode, conn: &nameNodeConn{Conn: conn, address: nameNode, buffered: bufio.NewReader(conn)}}, nil
+	checked := &nameNodeConn{Conn: conn, address: nameNode, buffered: bufio.NewReader(conn)}
+	return &session{nameNode: nameNode, conn: checked}, nil
 }
 
-func unreachable(nameNode string, err error) error {
+func unreachableError(nameNode string, err error) error {
 	if known, ok := errors.AsType[*fault.Error](err); ok {
 		return known
 	}
-	return fault.New(fault.SourceUnavailable, "cannot reach the NameNode %s (%w): check the address and that it is up; a name service needs its hdfs-site.xml in the item's Secret", nameNode, err)
+	return fault.New(fault.SourceUnavailable, "cannot reach the NameNode %s (%w): check the address and that it is up; "+
+		"a name service needs its hdfs-site.xml in the item's Secret", nameNode, err)
 }
 
 func (p *protocol) run(ctx context.Context, s *session, dialDataNode dialFunc, do func(*hdfs.Client) error) (err error) {
-	defer hadoop.Recover(&err, fault.SourceUnavailable, malformedAnswer)
+	defer hadoop.Recover(&err, fault.SourceUnavailable, malformedResponse)
 	if s.client == nil {
-		if s.client, err = p.greet(ctx, s); err != nil {
+		if s.client, err = p.handshake(ctx, s); err != nil {
 			return err
 		}
 	}
 	if dialDataNode == nil {
 		dialDataNode = refuseDial // The library would take nil for an unguarded dialer.
 	}
-	ctx, cancel := context.WithTimeout(ctx, silenceTimeout)
+	ctx, cancel := context.WithTimeout(ctx, responseTimeout)
 	defer cancel()
 	kms := *p.kms
 	kms.Transport = kmsTransport{ctx: ctx, next: kms.Transport}
-	return do(fork(s.client, dialDataNode, &kms))
+	return do(cloneClient(s.client, dialDataNode, &kms))
 }
 
 func refuseDial(context.Context, string, string) (net.Conn, error) { return nil, net.ErrClosed }
 
-func (p *protocol) greet(ctx context.Context, s *session) (client *hdfs.Client, err error) {
+func (p *protocol) handshake(ctx context.Context, s *session) (client *hdfs.Client, err error) {
 	options := p.options
 	options.Addresses = []string{s.nameNode}
 	var dialled atomic.Bool
@@ -115,7 +119,8 @@ func (p *protocol) greet(ctx context.Context, s *session) (client *hdfs.Client, 
 	}
 	if kerberos := p.cluster.Kerberos; kerberos != nil {
 		host, _, _ := net.SplitHostPort(s.nameNode) // It has been dialled, so it is well formed.
-		options.KerberosClient, options.KerberosServicePrincipleName, err = kerberos.Client(ctx, p.cluster.Site.Get(principalProperty), host)
+		service := p.cluster.Site.Get(principalProperty)
+		options.KerberosClient, options.KerberosServicePrincipleName, err = kerberos.Client(ctx, service, host)
 		if err != nil {
 			return nil, err
 		}
@@ -126,7 +131,7 @@ func (p *protocol) greet(ctx context.Context, s *session) (client *hdfs.Client, 
 	// The connection ignores Close, so this only ends the goroutine that renews write leases every
 	// second. A reader has none, and a panic there could not be caught.
 	_ = client.Close()
-	_, err = client.ServerDefaults() // Cached now, for every fork.
+	_, err = client.ServerDefaults() // Cached now, for every clone.
 	if err != nil {
 		return nil, err
 	}
@@ -142,9 +147,9 @@ type nameNodeConn struct {
 	address  string
 	buffered *bufio.Reader
 	// left is what remains of the current response.
-	left    int
-	greeted bool
-	failure atomic.Pointer[error]
+	left             int
+	gotFirstResponse bool
+	failure          atomic.Pointer[error]
 }
 
 func (c *nameNodeConn) Read(p []byte) (int, error) {
@@ -166,13 +171,15 @@ func (c *nameNodeConn) startResponse() error {
 	}
 	size := binary.BigEndian.Uint32(header)
 	if size > maxResponseBytes {
-		return fault.New(fault.SourceUnavailable, "%s does not speak Hadoop's RPC: name the NameNode's RPC port, often 8020, or use a webhdfs:// URI for its HTTP port", c.address)
+		return fault.New(fault.SourceUnavailable, "%s does not speak Hadoop's RPC: "+
+			"name the NameNode's RPC port, often 8020, or use a webhdfs:// URI for its HTTP port", c.address)
 	}
 	c.left = prefix + int(size)
-	if !c.greeted {
-		c.greeted = true
+	if !c.gotFirstResponse {
+		c.gotFirstResponse = true
 		// This refusal answers no call, so the library would report only a wrong sequence number.
-		if first, _ := c.buffered.Peek(min(c.left, c.buffered.Size())); bytes.Contains(first, []byte("SIMPLE authentication is not enabled")) {
+		first, _ := c.buffered.Peek(min(c.left, c.buffered.Size()))
+		if bytes.Contains(first, []byte("SIMPLE authentication is not enabled")) {
 			return hadoop.NeedsKerberos()
 		}
 	}
@@ -181,8 +188,8 @@ func (c *nameNodeConn) startResponse() error {
 
 func (c *nameNodeConn) Write(p []byte) (int, error) {
 	n, err := c.Conn.Write(p)
-	if !c.greeted && (errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET)) {
-		// A server that refuses the greeting says why, and hangs up without waiting for the rest.
+	if !c.gotFirstResponse && (errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET)) {
+		// A server that refuses the handshake says why, and hangs up without waiting for the rest.
 		if cause := c.startResponse(); cause != nil {
 			err = cause
 		}
@@ -199,7 +206,7 @@ func (c *nameNodeConn) fail(err error) error {
 	if err == nil {
 		return nil
 	}
-	failure := unreachable(c.address, err)
+	failure := unreachableError(c.address, err)
 	c.failure.CompareAndSwap(nil, &failure)
 	return failure
 }

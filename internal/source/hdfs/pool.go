@@ -10,21 +10,21 @@ import (
 // name service's members all at once.
 const maxSessions = 16
 
-// pool lends sessions, since each makes one call at a time.
+// pool keeps idle sessions for reuse, and limits how many are in use. A session makes one call at a time.
 type pool struct {
-	places chan struct{}
+	slots chan struct{}
 
 	mu     sync.Mutex
 	idle   []*session
 	closed bool
 }
 
-func newPool() *pool { return &pool{places: make(chan struct{}, maxSessions)} }
+func newPool() *pool { return &pool{slots: make(chan struct{}, maxSessions)} }
 
-// take waits for a place, and returns an idle session to nameNode if there is one. give must follow.
-func (p *pool) take(ctx context.Context, nameNode string) (*session, error) {
+// acquire waits for a slot, and returns an idle session to nameNode if there is one. The caller must call release.
+func (p *pool) acquire(ctx context.Context, nameNode string) (*session, error) {
 	select {
-	case p.places <- struct{}{}:
+	case p.slots <- struct{}{}:
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
@@ -39,8 +39,8 @@ func (p *pool) take(ctx context.Context, nameNode string) (*session, error) {
 	return nil, nil
 }
 
-// give frees a place, and keeps s for later unless it is nil.
-func (p *pool) give(s *session) {
+// release frees a slot, and keeps s for later unless it is nil.
+func (p *pool) release(s *session) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	switch {
@@ -49,7 +49,7 @@ func (p *pool) give(s *session) {
 	case s != nil:
 		p.idle = append(p.idle, s)
 	}
-	<-p.places
+	<-p.slots
 }
 
 func (p *pool) dropIdle(nameNode string) {

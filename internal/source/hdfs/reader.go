@@ -19,8 +19,8 @@ import (
 // The data that follows is read straight into the caller's buffer.
 const packetHeadBytes = 1024
 
-// dataNodeSilence leaves time for another replica within the 15 s that an on-demand read gives one try.
-const dataNodeSilence = 10 * time.Second
+// dataNodeTimeout leaves time for another replica within the 15 s that an on-demand read gives one try.
+const dataNodeTimeout = 10 * time.Second
 
 // reader reads one range from DataNodes. Closing it, or cancelling its context, closes its connection.
 type reader struct {
@@ -46,8 +46,8 @@ func (r *reader) dial(_ context.Context, network, address string) (net.Conn, err
 	if err != nil {
 		return nil, err
 	}
-	r.conn = &dataNodeConn{Conn: conn, disarm: context.AfterFunc(r.ctx, func() { _ = conn.Close() })}
-	r.conn.buffered = bufio.NewReaderSize(impatient{conn}, packetHeadBytes)
+	r.conn = &dataNodeConn{Conn: conn, stopClosing: context.AfterFunc(r.ctx, func() { _ = conn.Close() })}
+	r.conn.buffered = bufio.NewReaderSize(deadlineReader{conn}, packetHeadBytes)
 	return r.conn, nil
 }
 
@@ -65,7 +65,9 @@ func (r *reader) Read(p []byte) (n int, err error) {
 	if known, ok := errors.AsType[*fault.Error](err); ok {
 		return 0, fault.New(known.Reason, "cannot read the blocks of %q: %w", r.path, known)
 	}
-	return 0, fault.New(fault.SourceUnavailable, "no DataNode served %q (%.300s): check that they can be reached from here, the file with hdfs fsck, and dfs.client.use.datanode.hostname and %s in the Secret's hdfs-site.xml", r.path, err.Error(), protectionProperty)
+	return 0, fault.New(fault.SourceUnavailable, "no DataNode served %q (%.300s): "+
+		"check that they can be reached from here, the file with hdfs fsck, "+
+		"and dfs.client.use.datanode.hostname and %s in the Secret's hdfs-site.xml", r.path, err.Error(), protectionProperty)
 }
 
 func (r *reader) Close() error {
@@ -75,9 +77,9 @@ func (r *reader) Close() error {
 
 type dataNodeConn struct {
 	net.Conn
-	buffered *bufio.Reader
-	disarm   func() bool
-	failure  error
+	buffered    *bufio.Reader
+	stopClosing func() bool
+	failure     error
 }
 
 func (c *dataNodeConn) Read(p []byte) (int, error) {
@@ -92,16 +94,16 @@ func (c *dataNodeConn) Read(p []byte) (int, error) {
 }
 
 func (c *dataNodeConn) Close() error {
-	c.disarm()
+	c.stopClosing()
 	_ = c.Conn.Close() // The library closes twice, and would fail a read on the second error.
 	return nil
 }
 
-// impatient fails a read from a DataNode that has fallen silent, so that another replica is tried.
-type impatient struct{ net.Conn }
+// deadlineReader fails a read from a DataNode that has fallen silent, so that another replica is tried.
+type deadlineReader struct{ net.Conn }
 
-func (c impatient) Read(p []byte) (int, error) {
-	if err := c.SetReadDeadline(time.Now().Add(dataNodeSilence)); err != nil {
+func (c deadlineReader) Read(p []byte) (int, error) {
+	if err := c.SetReadDeadline(time.Now().Add(dataNodeTimeout)); err != nil {
 		return 0, err
 	}
 	return c.Conn.Read(p)

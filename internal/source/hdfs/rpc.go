@@ -9,7 +9,8 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 )
 
-// This file makes the calls that the library has no method for. Its message types are internal, so they are found by name.
+// This file makes the calls that the library has no method for.
+// Its message types are internal, so they are found by name.
 
 type message struct{ protoreflect.Message }
 
@@ -26,7 +27,9 @@ func (m message) field(name protoreflect.Name) protoreflect.FieldDescriptor {
 }
 
 // invoke calls a method, whose messages are named stem+"RequestProto" and stem+"ResponseProto".
-func invoke(client *hdfs.Client, method string, stem protoreflect.Name, arguments map[protoreflect.Name]any) (message, error) {
+func invoke(
+	client *hdfs.Client, method string, stem protoreflect.Name, arguments map[protoreflect.Name]any,
+) (message, error) {
 	request, requestErr := newMessage(stem + "RequestProto")
 	response, responseErr := newMessage(stem + "ResponseProto")
 	if err := errors.Join(requestErr, responseErr); err != nil {

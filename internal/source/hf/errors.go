@@ -20,7 +20,7 @@ func (r *repository) explain(resp *http.Response) *fault.Error {
 		failure = r.rateLimited(resp, failure.RetryAfter)
 	}
 	if source.SameOrigin(resp.Request.URL, r.endpoint) {
-		return source.WithServerWords(r.hubFault(resp, failure), resp.Header.Get("X-Error-Message"), r.token)
+		return source.WithServerMessage(r.hubFault(resp, failure), resp.Header.Get("X-Error-Message"), r.token)
 	}
 	// The CDN never sees the token, so the Secret is not the cause.
 	if failure.Reason == fault.AccessDenied || failure.Reason == fault.InvalidSpec {

@@ -188,7 +188,7 @@ func (r *repository) callAPI(ctx context.Context, address string, into any) (htt
 	if resp.StatusCode != http.StatusOK {
 		return nil, r.explain(resp)
 	}
-	return resp.Header, source.DecodeAnswer(ctx, resp.Body, maxAnswerBytes, func(body []byte) error {
+	return resp.Header, source.DecodeResponse(ctx, resp.Body, maxAnswerBytes, func(body []byte) error {
 		if json.Unmarshal(body, into) != nil {
 			return r.notHub("something other than its API's JSON")
 		}

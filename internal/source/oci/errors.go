@@ -109,7 +109,7 @@ func (r *repository) rateLimited(host string) *fault.Error {
 func (r *repository) quote(failure *fault.Error, words, token string) error {
 	login := r.credential
 	basic := base64.StdEncoding.EncodeToString([]byte(login.Username + ":" + login.Password))
-	return source.WithServerWords(failure, words, token, basic, login.Password, login.AccessToken, login.RefreshToken)
+	return source.WithServerMessage(failure, words, token, basic, login.Password, login.AccessToken, login.RefreshToken)
 }
 
 // wordsOf returns the explanation in a failed response: the messages of the registry API's errors, or plain text.

@@ -20,7 +20,9 @@ var (
 	secretKeyKeys = []string{"AWS_SECRET_ACCESS_KEY", "awsSecretAccessKey", "fs.s3a.secret.key"}
 	tokenKeys     = []string{"AWS_SESSION_TOKEN", "fs.s3a.session.token"}
 	regionKeys    = []string{"AWS_REGION", "AWS_DEFAULT_REGION", "fs.s3a.endpoint.region"}
-	endpointKeys  = []string{"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_S3_ENDPOINT", "S3_ENDPOINT", "fs.s3a.endpoint"}
+	endpointKeys  = []string{
+		"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_S3_ENDPOINT", "S3_ENDPOINT", "fs.s3a.endpoint",
+	}
 )
 
 // The keys of the other settings.
@@ -61,7 +63,7 @@ type Account struct {
 
 // AccountOf reads a Secret, which is nil if there is none, for use with a bucket.
 func AccountOf(secret source.Secret, bucket string) (Account, error) {
-	set := Account{
+	account := Account{
 		AccessKey: secret.Text(accessKeyKeys...),
 		SecretKey: secret.Text(secretKeyKeys...),
 		Token:     secret.Text(tokenKeys...),
@@ -73,28 +75,31 @@ func AccountOf(secret source.Secret, bucket string) (Account, error) {
 	}
 	anonymous := isSetTo(secret, anonymousKey, true)
 	if anonymous {
-		set.AccessKey, set.SecretKey, set.Token = "", "", ""
+		account.AccessKey, account.SecretKey, account.Token = "", "", ""
 	}
 	// AWS's tools take a path here, which means nothing in a Secret. Some operators put the certificates themselves.
-	if bundle := secret.Text(caBundleKey); set.ExtraCA == nil && strings.Contains(bundle, "-----BEGIN") {
-		set.ExtraCA = []byte(bundle)
+	if bundle := secret.Text(caBundleKey); account.ExtraCA == nil && strings.Contains(bundle, "-----BEGIN") {
+		account.ExtraCA = []byte(bundle)
 	}
 	switch {
-	case (set.AccessKey == "") != (set.SecretKey == ""), set.Token != "" && set.AccessKey == "":
-		return set, fault.New(fault.InvalidSpec, "the Secret has only part of an S3 credential: give it both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
-	case strings.ContainsFunc(set.AccessKey+set.Token, unicode.IsControl):
-		return set, fault.New(fault.InvalidSpec, "the Secret's AWS_ACCESS_KEY_ID or AWS_SESSION_TOKEN has a line break in it: write each on one line")
-	case set.Region != "" && !regionName.MatchString(set.Region):
-		return set, fault.New(fault.InvalidSpec, "the Secret's AWS_REGION is not a region's name: write it like eu-west-1, or leave it out")
+	case (account.AccessKey == "") != (account.SecretKey == ""), account.Token != "" && account.AccessKey == "":
+		return account, fault.New(fault.InvalidSpec,
+			"the Secret has only part of an S3 credential: give it both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+	case strings.ContainsFunc(account.AccessKey+account.Token, unicode.IsControl):
+		return account, fault.New(fault.InvalidSpec,
+			"the Secret's AWS_ACCESS_KEY_ID or AWS_SESSION_TOKEN has a line break in it: write each on one line")
+	case account.Region != "" && !regionName.MatchString(account.Region):
+		return account, fault.New(fault.InvalidSpec,
+			"the Secret's AWS_REGION is not a region's name: write it like eu-west-1, or leave it out")
 	}
-	if err := checkMeantForAWS(secret, set.AccessKey != "" || anonymous); err != nil {
-		return set, err
+	if err := checkMeantForAWS(secret, account.AccessKey != "" || anonymous); err != nil {
+		return account, err
 	}
-	if err := set.readEndpoint(secret, bucket); err != nil {
-		return set, err
+	if err := account.readEndpoint(secret, bucket); err != nil {
+		return account, err
 	}
-	set.Region = cmp.Or(set.Region, "us-east-1")
-	return set, nil
+	account.Region = cmp.Or(account.Region, "us-east-1")
+	return account, nil
 }
 
 // isSetTo reports whether a key plainly has a truth value. Other tools also take a path or "auto" in these keys.
@@ -103,7 +108,7 @@ func isSetTo(secret source.Secret, key string, want bool) bool {
 	return err == nil && value == want
 }
 
-func (s *Account) readEndpoint(secret source.Secret, bucket string) error {
+func (a *Account) readEndpoint(secret source.Secret, bucket string) error {
 	raw := secret.Text(endpointKeys...)
 	if raw == "" {
 		return nil
@@ -113,34 +118,42 @@ func (s *Account) readEndpoint(secret source.Secret, bucket string) error {
 		return err
 	}
 	if !strings.Contains(raw, "://") {
-		raw = map[bool]string{true: "https://", false: "http://"}[secure] + raw
+		scheme := "http://"
+		if secure {
+			scheme = "https://"
+		}
+		raw = scheme + raw
 	}
 	parsed, err := url.Parse(raw)
-	if err != nil || parsed.Hostname() == "" || parsed.User != nil || parsed.RawQuery != "" || parsed.Scheme != "http" && parsed.Scheme != "https" {
-		return fault.New(fault.InvalidSpec, "the Secret's AWS_ENDPOINT_URL is not a server's address: write it like https://s3.example.org:9000")
+	if err != nil || parsed.Hostname() == "" || parsed.User != nil || parsed.RawQuery != "" ||
+		parsed.Scheme != "http" && parsed.Scheme != "https" {
+		return fault.New(fault.InvalidSpec,
+			"the Secret's AWS_ENDPOINT_URL is not a server's address: write it like https://s3.example.org:9000")
 	}
-	endpoint := &url.URL{Scheme: parsed.Scheme, Host: strings.ToLower(parsed.Host), Path: strings.TrimRight(parsed.Path, "/")}
-	s.BucketInHost, err = secret.Flag(virtualBucketKey, s3utils.IsAliyunOSSEndpoint(*endpoint))
+	endpoint := &url.URL{
+		Scheme: parsed.Scheme, Host: strings.ToLower(parsed.Host), Path: strings.TrimRight(parsed.Path, "/"),
+	}
+	a.BucketInHost, err = secret.Flag(virtualBucketKey, s3utils.IsAliyunOSSEndpoint(*endpoint))
 	if err != nil && !awsHost.MatchString(endpoint.Host) {
 		return err
 	}
 	// A console shows a bucket's own address. Elsewhere, a host that starts like the bucket may be a coincidence.
 	if host, found := strings.CutPrefix(endpoint.Host, bucket+"."); found && strings.Contains(host, ".") &&
-		(s.BucketInHost || awsHost.MatchString(host)) {
+		(a.BucketInHost || awsHost.MatchString(host)) {
 		endpoint.Host = host
 	}
-	s.Region = cmp.Or(s3utils.GetRegionFromURL(*endpoint), s.Region)
+	a.Region = cmp.Or(s3utils.GetRegionFromURL(*endpoint), a.Region)
 	if !awsHost.MatchString(endpoint.Host) || endpoint.Scheme != "https" {
-		s.Endpoint = endpoint
+		a.Endpoint = endpoint
 	}
 	return nil
 }
 
 // Transport returns a guarded transport that trusts what the Secret says to.
-func (s *Account) Transport(network *source.Network) (*http.Transport, error) {
-	transport, err := network.Transport(s.ExtraCA)
+func (a *Account) Transport(network *source.Network) (*http.Transport, error) {
+	transport, err := network.Transport(a.ExtraCA)
 	if err == nil {
-		transport.TLSClientConfig.InsecureSkipVerify = s.Unverified // An item with a Secret is private to its namespace.
+		transport.TLSClientConfig.InsecureSkipVerify = a.Unverified // An item with a Secret is private to its namespace.
 	}
 	return transport, err
 }

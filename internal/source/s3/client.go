@@ -19,10 +19,10 @@ import (
 )
 
 const (
-	// answerTimeout bounds each request of a Resolve.
-	answerTimeout = 15 * time.Second
-	maxPageBytes  = 32 << 20
-	emptySHA256   = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
+	// requestTimeout bounds each request of a Resolve.
+	requestTimeout = 15 * time.Second
+	maxPageBytes   = 32 << 20
+	emptySHA256    = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
 )
 
 // client sends signed requests to one bucket. It uses minio-go's signer but not its Client, which
@@ -30,24 +30,24 @@ const (
 type client struct {
 	Account
 	bucket string
-	// unread has the Secret's keys that mean nothing to S3, for messages.
-	unread []string
-	http   *http.Client
+	// unknownKeys has the Secret's keys that mean nothing to S3, for messages.
+	unknownKeys []string
+	http        *http.Client
 	// region is the Secret's, until the server names another.
 	region atomic.Pointer[string]
 }
 
 func newClient(bucket string, config source.Config) (*client, error) {
-	set, err := AccountOf(config.Secret, bucket)
+	account, err := AccountOf(config.Secret, bucket)
 	if err != nil {
 		return nil, err
 	}
-	c := &client{Account: set, bucket: bucket, unread: unreadKeys(config.Secret)}
-	c.region.Store(&set.Region)
+	c := &client{Account: account, bucket: bucket, unknownKeys: unknownKeysOf(config.Secret)}
+	c.region.Store(&account.Region)
 	if c.http, err = config.Network.Client(nil); err != nil {
 		return nil, err
 	}
-	c.http.Transport, err = set.Transport(config.Network)
+	c.http.Transport, err = account.Transport(config.Network)
 	return c, err
 }
 
@@ -78,14 +78,16 @@ func (c *client) url(region, key string) *url.URL {
 func (c *client) get(ctx context.Context, key string, query url.Values, header http.Header) (*http.Response, error) {
 	region := *c.region.Load()
 	resp, err := c.getIn(ctx, region, key, query, header)
-	if answer, ok := errors.AsType[*refusal](err); ok && answer.region != "" && answer.region != region {
-		c.region.Store(&answer.region)
-		return c.getIn(ctx, answer.region, key, query, header)
+	if response, ok := errors.AsType[*responseError](err); ok && response.region != "" && response.region != region {
+		c.region.Store(&response.region)
+		return c.getIn(ctx, response.region, key, query, header)
 	}
 	return resp, err
 }
 
-func (c *client) getIn(ctx context.Context, region, key string, query url.Values, header http.Header) (*http.Response, error) {
+func (c *client) getIn(
+	ctx context.Context, region, key string, query url.Values, header http.Header,
+) (*http.Response, error) {
 	target := c.url(region, key)
 	target.RawQuery = s3utils.QueryEncode(query)
 	req := (&http.Request{Method: http.MethodGet, URL: target}).WithContext(ctx)
@@ -101,7 +103,8 @@ func (c *client) getIn(ctx context.Context, region, key string, query url.Values
 	resp, err := c.http.Do(req)
 	if err != nil {
 		if errors.Is(err, http.ErrSchemeMismatch) {
-			return nil, fault.New(fault.InvalidSpec, "%s speaks plain HTTP: start the Secret's AWS_ENDPOINT_URL with http://", target.Host)
+			return nil, fault.New(fault.InvalidSpec,
+				"%s speaks plain HTTP: start the Secret's AWS_ENDPOINT_URL with http://", target.Host)
 		}
 		return nil, source.TransportFault(err)
 	}
@@ -114,7 +117,7 @@ func (c *client) getIn(ctx context.Context, region, key string, query url.Values
 
 // page decodes one page of a listing, whose keys are to be read with decodeKey.
 func (c *client) page(ctx context.Context, query url.Values, into any) error {
-	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	query.Set("encoding-type", "url")
 	resp, err := c.get(ctx, "", query, nil)
@@ -122,9 +125,9 @@ func (c *client) page(ctx context.Context, query url.Values, into any) error {
 		return err
 	}
 	defer resp.Body.Close()
-	return source.DecodeAnswer(ctx, resp.Body, maxPageBytes, func(body []byte) error {
+	return source.DecodeResponse(ctx, resp.Body, maxPageBytes, func(body []byte) error {
 		if xml.Unmarshal(body, into) != nil {
-			return notS3(resp.Request.URL.Host, "no listing")
+			return notS3Error(resp.Request.URL.Host, "no listing")
 		}
 		return nil
 	})
@@ -137,11 +140,13 @@ func decodeKey(key, encodingType string) (string, error) {
 	}
 	decoded, err := url.QueryUnescape(key)
 	if err != nil {
-		return "", fault.New(fault.SourceUnavailable, "the server lists a malformed key, %.200q: rename that object, or name a prefix without it", key)
+		return "", fault.New(fault.SourceUnavailable,
+			"the server lists a malformed key, %.200q: rename that object, or name a prefix without it", key)
 	}
 	return decoded, nil
 }
 
-func notS3(host, what string) error {
-	return fault.New(fault.InvalidSpec, "%s answered with %s, unlike an S3 server: check that the Secret's AWS_ENDPOINT_URL names the API, and not a web console", host, what)
+func notS3Error(host, what string) error {
+	return fault.New(fault.InvalidSpec, "%s answered with %s, unlike an S3 server: "+
+		"check that the Secret's AWS_ENDPOINT_URL names the API, and not a web console", host, what)
 }

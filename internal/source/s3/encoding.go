@@ -23,51 +23,54 @@ func isGzip(header http.Header) bool {
 	return strings.EqualFold(header.Get("Content-Encoding"), "gzip")
 }
 
-// storedAsGzip is how GCS says so, whichever form it sends.
+// storedAsGzip reports whether GCS says that it stores the object as gzip, whichever form it has sent.
 func storedAsGzip(header http.Header) bool {
 	return strings.EqualFold(header.Get("X-Goog-Stored-Content-Encoding"), "gzip")
 }
 
 // statStored describes the stored form of the URI's object. For all but a gzip answer, that takes one request.
 func (s *bucketSource) statStored(ctx context.Context) (objectInfo, error) {
-	packed, err := s.stat(ctx, s.key, s.versionID, acceptGzip)
-	if err != nil || !isGzip(packed.header) || storedAsGzip(packed.header) {
-		return packed, err
+	gzipped, err := s.stat(ctx, s.key, s.versionID, acceptGzip)
+	if err != nil || !isGzip(gzipped.header) || storedAsGzip(gzipped.header) {
+		return gzipped, err
 	}
 	plain, err := s.stat(ctx, s.key, s.versionID, acceptIdentity)
-	if err != nil || isGzip(plain.header) || packed.size == content.UnknownSize || packed.size == plain.size {
+	if err != nil || isGzip(plain.header) || gzipped.size == content.UnknownSize || gzipped.size == plain.size {
 		return plain, err
 	}
 	// A listing has the stored size. Without one, go by the range: a proxy that compresses sends the whole.
-	listed, found, err := s.firstUnder(ctx, s.key)
+	listed, found, err := s.firstWithPrefix(ctx, s.key)
 	if fault.ReasonOf(err) == fault.SourceUnavailable {
 		return objectInfo{}, err
 	}
-	isStored := packed.status == http.StatusPartialContent && (plain.etag == "" || plain.etag == packed.etag)
+	isStored := gzipped.status == http.StatusPartialContent && (plain.etag == "" || plain.etag == gzipped.etag)
 	if found && listed.Key == s.key && s.versionID == "" {
-		isStored = listed.Size == packed.size
+		isStored = listed.Size == gzipped.size
 	}
 	if isStored {
-		return packed, nil
+		return gzipped, nil
 	}
 	return plain, nil
 }
 
 // getStored is get for a pinned object. It accepts gzip only if the plain answer may have been inflated, and
 // takes that second answer only if it has the pinned size.
-func (s *bucketSource) getStored(ctx context.Context, key string, query url.Values, header http.Header, span source.Range) (*http.Response, error) {
+func (s *bucketSource) getStored(
+	ctx context.Context, key string, query url.Values, header http.Header, span source.Range,
+) (*http.Response, error) {
 	plain, plainErr := s.get(ctx, key, query, header)
 	if span.Size == content.UnknownSize || !mayBeInflated(plain, plainErr, span.Size) {
 		return plain, plainErr
 	}
 	header.Set("Accept-Encoding", acceptGzip)
-	packed, err := s.get(ctx, key, query, header)
+	gzipped, err := s.get(ctx, key, query, header)
 	plainIsWrong := plainErr != nil || totalSize(plain) != content.UnknownSize || storedAsGzip(plain.Header)
-	if err == nil && isPinnedGzip(packed, span, plainIsWrong) || plainIsWrong && fault.ReasonOf(err) == fault.SourceUnavailable {
+	if err == nil && isPinnedGzip(gzipped, span, plainIsWrong) ||
+		plainIsWrong && fault.ReasonOf(err) == fault.SourceUnavailable {
 		closeBody(plain)
-		return packed, err
+		return gzipped, err
 	}
-	closeBody(packed)
+	closeBody(gzipped)
 	return plain, plainErr
 }
 
@@ -80,18 +83,18 @@ func mayBeInflated(plain *http.Response, err error, size int64) bool {
 
 // isPinnedGzip reports whether an answer is gzip of the pinned size. One that states no length will do only if
 // there is no other, and reading it then checks its size.
-func isPinnedGzip(packed *http.Response, span source.Range, noOther bool) bool {
-	if !isGzip(packed.Header) {
+func isPinnedGzip(gzipped *http.Response, span source.Range, noOther bool) bool {
+	if !isGzip(gzipped.Header) {
 		return false
 	}
-	if packed.StatusCode == http.StatusOK {
-		return packed.ContentLength == span.Size || packed.ContentLength < 0 && noOther
+	if gzipped.StatusCode == http.StatusOK {
+		return gzipped.ContentLength == span.Size || gzipped.ContentLength < 0 && noOther
 	}
 	length := span.Size - span.Offset
 	if span.Length >= 0 {
 		length = min(length, span.Length)
 	}
-	return totalSize(packed) == span.Size && (packed.ContentLength == length || packed.ContentLength < 0 && noOther)
+	return totalSize(gzipped) == span.Size && (gzipped.ContentLength == length || gzipped.ContentLength < 0 && noOther)
 }
 
 func closeBody(resp *http.Response) {

@@ -24,14 +24,15 @@ func checkMeantForAWS(secret source.Secret, hasIdentity bool) error {
 	if secret == nil || secret.Text(endpointKeys...) != "" {
 		return nil
 	}
-	unread := unreadKeys(secret)
-	if !hasIdentity && (len(unread) > 0 || secret.Text(knownKeys...) == "") {
+	unknownKeys := unknownKeysOf(secret)
+	if !hasIdentity && (len(unknownKeys) > 0 || secret.Text(knownKeys...) == "") {
 		return fault.New(fault.InvalidSpec, "the Secret has neither S3 credentials nor an endpoint (it has %s): "+
 			"give it AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and AWS_ENDPOINT_URL if the server is not AWS; "+
 			"a public AWS bucket needs no secretRef", keyList(secret))
 	}
-	for _, key := range unread {
-		if value := secret.Text(key); otherEndpointKey.MatchString(key) && value != "" && !strings.Contains(value, ".amazonaws.com") {
+	for _, key := range unknownKeys {
+		value := secret.Text(key)
+		if otherEndpointKey.MatchString(key) && value != "" && !strings.Contains(value, ".amazonaws.com") {
 			return fault.New(fault.InvalidSpec, "the Secret's key %s is not read, so requests would go to AWS: "+
 				"put the server's address in AWS_ENDPOINT_URL", key)
 		}
@@ -39,8 +40,8 @@ func checkMeantForAWS(secret source.Secret, hasIdentity bool) error {
 	return nil
 }
 
-// unreadKeys returns, sorted, the keys that mean nothing to this source.
-func unreadKeys(secret source.Secret) []string {
+// unknownKeysOf returns, sorted, the keys that mean nothing to this source.
+func unknownKeysOf(secret source.Secret) []string {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(secret)), func(key string) bool {
 		return slices.ContainsFunc(knownKeys, func(known string) bool { return source.SameKey(key, known) })
 	})

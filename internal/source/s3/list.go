@@ -51,17 +51,19 @@ func (s *bucketSource) list(ctx context.Context, keep func(string) bool) (*listi
 	var etags etagCheck
 	err := s.walk(ctx, func(listedAs string, object listedObject) error {
 		found++
-		etags.see(object)
+		etags.add(object)
 		path := withoutEmptyElements(listedAs)
 		if !keep(path) {
 			return nil
 		}
 		if blobs.Len() == content.MaxFiles {
-			return fault.New(fault.TooLarge, "the directory has more than %d files, which is the limit: name a longer prefix, or narrow it with include or exclude", content.MaxFiles)
+			return fault.New(fault.TooLarge, "the directory has more than %d files, which is the limit: "+
+				"name a longer prefix, or narrow it with include or exclude", content.MaxFiles)
 		}
 		pinned := version{etag: etagOf(object.ETag), modified: object.exactTime()}
 		if pinned.etag == "" {
-			return fault.New(fault.InvalidSpec, "the server lists %.300q with no ETag, so it cannot be pinned: upload it again through the S3 API, or leave it out with exclude", path)
+			return fault.New(fault.InvalidSpec, "the server lists %.300q with no ETag, so it cannot be pinned: "+
+				"upload it again through the S3 API, or leave it out with exclude", path)
 		}
 		if path != listedAs {
 			pinned.listedAs = listedAs
@@ -77,21 +79,22 @@ func (s *bucketSource) list(ctx context.Context, keep func(string) bool) (*listi
 	case err != nil:
 		return nil, err
 	case found == 0:
-		return nil, fault.New(fault.NotFound, "the bucket %q has no object under %.300q: check the URI, letter case included, and leave the last / off a single object", s.bucket, s.key)
+		return nil, fault.New(fault.NotFound, "the bucket %q has no object under %.300q: "+
+			"check the URI, letter case included, and leave the last / off a single object", s.bucket, s.key)
 	}
 	sorted := s.withFinalVersions(blobs.Sorted(ctx), &etags)
 	if anyEmpty {
-		sorted = withoutFolders(sorted)
+		sorted = withoutFolderMarkers(sorted)
 	}
 	files, err := listing.Write(s.spill, source.CheckListing(sorted))
 	if err != nil || files.Files == 0 {
 		return files, err
 	}
-	// The right to list is not the right to read.
+	// Credentials that may list the objects may still be unable to read them.
 	first, err := s.stat(ctx, s.keyOf(files.First), "", acceptGzip)
 	if err != nil {
 		files.Close()
-		return nil, deletedMeanwhile(err, files.First)
+		return nil, explainDeleted(err, files.First)
 	}
 	waitForNextSecond(ctx, etags.newestByTime, first.header)
 	return files, nil
@@ -112,15 +115,15 @@ type etagCheck struct {
 	newestByTime int64
 }
 
-func (c *etagCheck) see(object listedObject) {
+func (c *etagCheck) add(object listedObject) {
 	if object.ETag == c.last.ETag && object.Size != c.last.Size {
 		c.shared = etagOf(object.ETag)
 	}
 	c.last = object
 }
 
-// withFinalVersions takes the time out of each version whose ETag is enough, which only the whole listing can tell.
-// It fails if two keys come to one path.
+// withFinalVersions removes the time from each version whose ETag is a digest. That is known only after the whole
+// listing has been seen. It fails if two keys map to one path.
 func (s *bucketSource) withFinalVersions(sorted listing.Blobs, etags *etagCheck) listing.Blobs {
 	return func(yield func(content.Blob, error) bool) {
 		var last content.Blob
@@ -135,7 +138,8 @@ func (s *bucketSource) withFinalVersions(sorted listing.Blobs, etags *etagCheck)
 			} else {
 				etags.newestByTime = max(etags.newestByTime, blob.ModTime)
 			}
-			if last = blob; !yield(blob, err) || err != nil {
+			last = blob
+			if !yield(blob, err) || err != nil {
 				return
 			}
 		}
@@ -148,17 +152,18 @@ func (s *bucketSource) CheckRead(ctx context.Context, file content.Blob) error {
 	if hasCode(err, "InvalidObjectState") {
 		return nil // It is archived, which the server says only to those who may read it.
 	}
-	return deletedMeanwhile(err, file)
+	return explainDeleted(err, file)
 }
 
-func deletedMeanwhile(err error, file content.Blob) error {
+func explainDeleted(err error, file content.Blob) error {
 	if fault.ReasonOf(err) == fault.NotFound {
-		return fault.New(fault.SourceUnavailable, "%.300q was deleted while the directory was listed: wait until it has been written", file.Path)
+		return fault.New(fault.SourceUnavailable,
+			"%.300q was deleted while the directory was listed: wait until it has been written", file.Path)
 	}
 	return err
 }
 
-// walk visits every object under the prefix, bar the keys that only mark a folder.
+// walk visits every object under the prefix, except the keys that only mark a folder.
 func (s *bucketSource) walk(ctx context.Context, visit func(path string, object listedObject) error) error {
 	query := url.Values{"list-type": {"2"}, "prefix": {s.key}}
 	for range maxPages {
@@ -183,18 +188,20 @@ func (s *bucketSource) walk(ctx context.Context, visit func(path string, object 
 			return nil
 		}
 		if next := page.NextContinuationToken; next == "" || next == query.Get("continuation-token") {
-			return fault.New(fault.SourceUnavailable, "the server cut the listing short and offered no next page: check that it supports ListObjectsV2")
+			return fault.New(fault.SourceUnavailable,
+				"the server cut the listing short and offered no next page: check that it supports ListObjectsV2")
 		}
 		query.Set("continuation-token", page.NextContinuationToken)
 	}
-	return fault.New(fault.TooLarge, "the listing has more than %d pages, which is the limit: name a longer prefix", maxPages)
+	return fault.New(fault.TooLarge,
+		"the listing has more than %d pages, which is the limit: name a longer prefix", maxPages)
 }
 
-// withoutFolders drops each empty blob that has others below it, which is how some tools mark a folder.
+// withoutFolderMarkers drops each empty blob that has others below it, which is how some tools mark a folder.
 // Any number of blobs can lie between "a" and "a/b", so it reads them twice.
-func withoutFolders(sorted listing.Blobs) listing.Blobs {
+func withoutFolderMarkers(sorted listing.Blobs) listing.Blobs {
 	return func(yield func(content.Blob, error) bool) {
-		isFolder, err := findFolders(sorted)
+		isFolder, err := findFolderMarkers(sorted)
 		if err != nil {
 			yield(content.Blob{}, err)
 			return
@@ -209,7 +216,7 @@ func withoutFolders(sorted listing.Blobs) listing.Blobs {
 	}
 }
 
-func findFolders(sorted listing.Blobs) (isFolder []bool, err error) {
+func findFolderMarkers(sorted listing.Blobs) (isFolder []bool, err error) {
 	type emptyBlob struct {
 		path  string
 		index int

@@ -27,7 +27,7 @@ type objectInfo struct {
 // stat reads an object's first byte. Unlike HEAD, that proves that it can be decrypted and is
 // not archived, and a refusal comes with its cause.
 func (c *client) stat(ctx context.Context, key, versionID, encoding string) (objectInfo, error) {
-	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	header := http.Header{"Range": {"bytes=0-0"}, "Accept-Encoding": {encoding}}
 	resp, err := c.get(ctx, key, versionQuery(versionID), header)
@@ -48,9 +48,9 @@ func (c *client) stat(ctx context.Context, key, versionID, encoding string) (obj
 	_, _, hasRange := source.ContentRange(resp.Header)
 	switch {
 	case resp.StatusCode == http.StatusPartialContent && !hasRange:
-		return objectInfo{}, notS3(info.host, "no Content-Range")
+		return objectInfo{}, notS3Error(info.host, "no Content-Range")
 	case info.etag == "" && encoding == acceptGzip && !isGzip(resp.Header):
-		return objectInfo{}, notS3(info.host, "no ETag")
+		return objectInfo{}, notS3Error(info.host, "no ETag")
 	}
 	return info, nil
 }
@@ -70,13 +70,14 @@ func totalSize(resp *http.Response) int64 {
 func (s *bucketSource) pinObject(ctx context.Context) ([]content.Blob, string, error) {
 	info, err := s.statStored(ctx)
 	if (hasStatus(err, http.StatusNotFound) || hasStatus(err, http.StatusForbidden)) && s.isPrefix(ctx, s.key+"/") {
-		return nil, "", fault.New(fault.NotFound, "%.300q in the bucket %q is a prefix, not an object: add a / to the end of the URI to take it as a directory", s.key, s.bucket)
+		return nil, "", fault.New(fault.NotFound, "%.300q in the bucket %q is a prefix, not an object: "+
+			"add a / to the end of the URI to take it as a directory", s.key, s.bucket)
 	}
 	if err != nil {
 		return nil, "", err
 	}
 	if info.etag == "" {
-		return nil, "", notS3(info.host, "no ETag")
+		return nil, "", notS3Error(info.host, "no ETag")
 	}
 	blob, pinned, shown := content.Blob{Size: info.size}, version{etag: info.etag}, info.etag
 	if id := info.header.Get("X-Amz-Version-Id"); id != "null" {
@@ -96,8 +97,8 @@ func (s *bucketSource) pinObject(ctx context.Context) ([]content.Blob, string, e
 
 // waitForNextSecond waits if an object that is pinned by its time was written in the current second, by the Date of
 // an answer. Another write within that second would get the same time, and so never be noticed.
-func waitForNextSecond(ctx context.Context, modTime int64, answer http.Header) {
-	now, err := http.ParseTime(answer.Get("Date"))
+func waitForNextSecond(ctx context.Context, modTime int64, header http.Header) {
+	now, err := http.ParseTime(header.Get("Date"))
 	if err != nil {
 		now = time.Now()
 	}
@@ -110,12 +111,12 @@ func waitForNextSecond(ctx context.Context, modTime int64, answer http.Header) {
 }
 
 func (c *client) isPrefix(ctx context.Context, prefix string) bool {
-	_, found, err := c.firstUnder(ctx, prefix)
+	_, found, err := c.firstWithPrefix(ctx, prefix)
 	return err == nil && found
 }
 
-// firstUnder lists the first object whose key starts with prefix.
-func (c *client) firstUnder(ctx context.Context, prefix string) (object listedObject, found bool, err error) {
+// firstWithPrefix lists the first object whose key starts with prefix.
+func (c *client) firstWithPrefix(ctx context.Context, prefix string) (object listedObject, found bool, err error) {
 	var page listPage
 	err = c.page(ctx, url.Values{"list-type": {"2"}, "prefix": {prefix}, "max-keys": {"1"}}, &page)
 	if err != nil || len(page.Contents) == 0 {
@@ -145,7 +146,8 @@ func (s *bucketSource) Open(ctx context.Context, blob content.Blob, offset, leng
 	}
 	body, err := s.read(ctx, blob, s.versionID, span)
 	// Without s3:ListBucket, a deleted object is forbidden.
-	if reason := fault.ReasonOf(err); s.versionID != "" || reason != fault.SourceChanged && reason != fault.AccessDenied {
+	reason := fault.ReasonOf(err)
+	if s.versionID != "" || reason != fault.SourceChanged && reason != fault.AccessDenied {
 		return body, err
 	}
 	id, oldErr := s.findVersion(ctx, blob)
@@ -161,7 +163,9 @@ func (s *bucketSource) Open(ctx context.Context, blob content.Blob, offset, leng
 	return nil, err
 }
 
-func (s *bucketSource) read(ctx context.Context, blob content.Blob, versionID string, span source.Range) (io.ReadCloser, error) {
+func (s *bucketSource) read(
+	ctx context.Context, blob content.Blob, versionID string, span source.Range,
+) (io.ReadCloser, error) {
 	key, pinned := s.keyOf(blob), versionOf(blob)
 	header := http.Header{"If-Match": {`"` + pinned.etag + `"`}}
 	if value := span.Header(); value != "" {
@@ -169,7 +173,7 @@ func (s *bucketSource) read(ctx context.Context, blob content.Blob, versionID st
 	}
 	resp, err := s.getStored(ctx, key, versionQuery(versionID), header, span)
 	if hasStatus(err, http.StatusPreconditionFailed) {
-		return nil, overwritten(key)
+		return nil, overwrittenError(key)
 	}
 	if err != nil {
 		return nil, source.GoneIsChanged(err)
@@ -187,21 +191,21 @@ func (s *bucketSource) read(ctx context.Context, blob content.Blob, versionID st
 	return span.Body(resp)
 }
 
-func overwritten(key string) error { return source.Changed("%.300q has been overwritten", key) }
+func overwrittenError(key string) error { return source.Changed("%.300q has been overwritten", key) }
 
 // checkTime fails unless an answer is from the object that was pinned by its time.
-func (s *bucketSource) checkTime(ctx context.Context, blob content.Blob, answer http.Header) error {
-	if modified, err := http.ParseTime(answer.Get("Last-Modified")); err == nil && modified.Unix() == blob.ModTime {
+func (s *bucketSource) checkTime(ctx context.Context, blob content.Blob, header http.Header) error {
+	if modified, err := http.ParseTime(header.Get("Last-Modified")); err == nil && modified.Unix() == blob.ModTime {
 		return nil
 	}
 	key := s.keyOf(blob)
 	if s.directory { // Its time came from a listing, which a gateway may round in another way.
-		object, found, err := s.firstUnder(ctx, key)
+		object, found, err := s.firstWithPrefix(ctx, key)
 		if err != nil || found && object.Key == key && object.exactTime() == versionOf(blob).modified {
 			return err
 		}
 	}
-	return overwritten(key)
+	return overwrittenError(key)
 }
 
 // findVersion returns the id of the version that holds blob, or "" if there is none. A directory's listing
@@ -225,7 +229,8 @@ func (s *bucketSource) findVersion(ctx context.Context, blob content.Blob) (stri
 	}
 	for _, old := range page.Versions {
 		sameTime := pinned.modified == "" || pinned.modified == old.exactTime()
-		if oldKey, _ := decodeKey(old.Key, page.EncodingType); oldKey == key && etagOf(old.ETag) == pinned.etag && sameTime {
+		oldKey, _ := decodeKey(old.Key, page.EncodingType)
+		if oldKey == key && etagOf(old.ETag) == pinned.etag && sameTime {
 			return old.ID, nil
 		}
 	}

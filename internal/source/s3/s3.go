@@ -32,18 +32,22 @@ type bucketSource struct {
 func New(config source.Config) (source.Source, error) {
 	uri := config.URI
 	if uri.User != nil {
-		return nil, fault.New(fault.InvalidSpec, "an S3 URI takes no keys before the @: put them in a Secret, as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+		return nil, fault.New(fault.InvalidSpec,
+			"an S3 URI takes no keys before the @: put them in a Secret, as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
 	}
 	if strings.Contains(uri.Host, ":") || s3utils.CheckValidBucketName(uri.Host) != nil {
-		return nil, fault.New(fault.InvalidSpec, "%q is not a bucket's name: write the URI like s3://bucket/key, and put the server's address in the Secret's AWS_ENDPOINT_URL", uri.Host)
+		return nil, fault.New(fault.InvalidSpec, "%q is not a bucket's name: "+
+			"write the URI like s3://bucket/key, and put the server's address in the Secret's AWS_ENDPOINT_URL", uri.Host)
 	}
 	src := &bucketSource{key: strings.TrimPrefix(uri.Path, "/"), private: config.Secret != nil || uri.RawQuery != ""}
 	src.spill = config.Spill
 	src.directory = src.key == "" || strings.HasSuffix(src.key, "/")
 	if uri.RawQuery != "" {
 		query, err := url.ParseQuery(strings.ReplaceAll(uri.RawQuery, "+", "%2B")) // AWS's version ids may hold a plus.
-		if src.versionID = query.Get("versionId"); err != nil || len(query) != 1 || src.versionID == "" || src.directory {
-			return nil, fault.New(fault.InvalidSpec, "the only query of an S3 URI is one object's ?versionId=ID: write a ? in a key as %%3F, a wildcard under include, and a presigned URL with https://")
+		src.versionID = query.Get("versionId")
+		if err != nil || len(query) != 1 || src.versionID == "" || src.directory {
+			return nil, fault.New(fault.InvalidSpec, "the only query of an S3 URI is one object's ?versionId=ID: "+
+				"write a ? in a key as %%3F, a wildcard under include, and a presigned URL with https://")
 		}
 	}
 	var err error
@@ -75,14 +79,14 @@ func (s *bucketSource) Close() error {
 
 // hasStatus reports whether err is the server's answer with that status.
 func hasStatus(err error, status int) bool {
-	answer, ok := errors.AsType[*refusal](err)
-	return ok && answer.status == status
+	response, ok := errors.AsType[*responseError](err)
+	return ok && response.status == status
 }
 
 // hasCode reports whether err is the server's answer with that error code.
 func hasCode(err error, code string) bool {
-	answer, ok := errors.AsType[*refusal](err)
-	return ok && answer.code == code
+	response, ok := errors.AsType[*responseError](err)
+	return ok && response.code == code
 }
 
 func versionQuery(versionID string) url.Values {

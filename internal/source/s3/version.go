@@ -7,7 +7,7 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 )
 
-// version is a blob's Version, taken apart. An ordinary object has only an ETag, and perhaps an id.
+// version is a blob's Version, parsed. An ordinary object has only an ETag, and perhaps an id.
 type version struct {
 	etag string
 	// id is the version id, if the server gave one.
@@ -56,7 +56,7 @@ func WithoutTime(blob content.Blob) content.Blob {
 	return blob
 }
 
-// etagOf spells an ETag the same whether it came in a header or in a listing.
+// etagOf removes an ETag's quotes and weakness, so that it is the same whether it came in a header or in a listing.
 func etagOf(text string) string { return strings.Trim(strings.TrimPrefix(text, "W/"), `"`) }
 
 // digestETag matches a hash, which is followed by the number of parts if the upload had several.
@@ -65,7 +65,7 @@ var digestETag = regexp.MustCompile(`^([0-9a-f]{32,128})(-\d+)?$`)
 const emptyMD5 = "d41d8cd98f00b204e9800998ecf8427e"
 
 // isDigest reports whether an ETag looks like a hash of the object. A gateway to a filesystem has none for a file
-// that was written behind its back, and gives all such files one placeholder, such as 32 zeros and "-1".
+// that was written directly to that filesystem, and gives all such files one placeholder, such as 32 zeros and "-1".
 func isDigest(etag string, size int64) bool {
 	parts := digestETag.FindStringSubmatch(strings.ToLower(etag))
 	if parts == nil {

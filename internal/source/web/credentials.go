@@ -35,7 +35,8 @@ var reservedHeaders = []string{
 func credentialsOf(secret source.Secret, user *url.Userinfo) (credentials, error) {
 	for _, key := range []string{"headers", "query"} {
 		if len(secret.Text(key)) > maxCredentialBytes {
-			return credentials{}, fault.New(fault.InvalidSpec, "the Secret's %s has more than %d bytes: shorten it", key, maxCredentialBytes)
+			return credentials{}, fault.New(fault.InvalidSpec,
+				"the Secret's %s has more than %d bytes: shorten it", key, maxCredentialBytes)
 		}
 	}
 	header, err := parseHeaders(secret.Lines("headers"))
@@ -98,7 +99,8 @@ func parseQuery(lines []string) ([]string, error) {
 		}
 		for parameter := range strings.SplitSeq(strings.TrimPrefix(line, "?"), "&") {
 			if name := parameterName(parameter); strings.ContainsAny(name, ` ?"'`) || strings.Contains(name, "://") {
-				return nil, badLine("query", i, `is not a query: write only what follows a URL's ?, as "name=value&other=value", with no quotes`)
+				return nil, badLine("query", i,
+					`is not a query: write only what follows a URL's ?, as "name=value&other=value", with no quotes`)
 			}
 			if parameter != "" {
 				query = append(query, strings.ReplaceAll(source.EscapeQuery(parameter), "#", "%23"))
@@ -117,7 +119,8 @@ func parameterName(parameter string) string {
 func login(secret source.Secret, user *url.Userinfo) (string, error) {
 	if token := secret.Text("token"); token != "" {
 		if !httpguts.ValidHeaderFieldValue(token) {
-			return "", fault.New(fault.InvalidSpec, "the Secret's token holds a line break or another control character: write it on one line")
+			return "", fault.New(fault.InvalidSpec,
+				"the Secret's token holds a line break or another control character: write it on one line")
 		}
 		return "Bearer " + strings.TrimPrefix(token, "Bearer "), nil
 	}

@@ -16,20 +16,22 @@ const (
 	windowsEpoch = 11_644_473_600
 )
 
-// tellsFilesApart is false if two files of one size and modification time would get the same ETag.
-func (v validators) tellsFilesApart(size int64) bool {
+// distinguishesFiles is false if two files of one size and modification time would get the same ETag.
+func (v validators) distinguishesFiles(size int64) bool {
 	return v.tag != "" && !v.madeOfTimeAndSize(size)
 }
 
 // isHash reports whether the ETag stands for the bytes, wherever they are.
 func (v validators) isHash(size int64) bool {
-	return len(v.tag) >= minHashLength && v.tellsFilesApart(size)
+	return len(v.tag) >= minHashLength && v.distinguishesFiles(size)
 }
 
-// madeOfTimeAndSize knows the ways of nginx, Apache, Tomcat, Express, Werkzeug, IIS, Caddy and Starlette.
+// madeOfTimeAndSize reports whether the ETag is derived from the file's time and size alone. It recognizes those of
+// nginx, Apache, Tomcat, Express, Werkzeug, IIS, Caddy and Starlette.
 func (v validators) madeOfTimeAndSize(size int64) bool {
-	fields := strings.FieldsFunc(strings.TrimSuffix(v.tag, "-gzip"), func(r rune) bool { return strings.ContainsRune("-_:.,;/ ", r) })
-	holds := func(number int64) bool {
+	isSeparator := func(r rune) bool { return strings.ContainsRune("-_:.,;/ ", r) }
+	fields := strings.FieldsFunc(strings.TrimSuffix(v.tag, "-gzip"), isSeparator)
+	hasField := func(number int64) bool {
 		return slices.ContainsFunc(fields, func(field string) bool {
 			field = strings.ToLower(strings.TrimLeft(field, "0"))
 			return field == strconv.FormatInt(number, 10) || field == strconv.FormatInt(number, 16)
@@ -40,7 +42,7 @@ func (v validators) madeOfTimeAndSize(size int64) bool {
 		_, decimalErr := strconv.ParseUint(field, 10, 64)
 		return hexErr != nil && decimalErr != nil
 	})
-	if len(fields) > 1 && onlyNumbers && (size <= 0 || holds(size)) {
+	if len(fields) > 1 && onlyNumbers && (size <= 0 || hasField(size)) {
 		return true
 	}
 	if v.modified == 0 {
@@ -49,6 +51,6 @@ func (v validators) madeOfTimeAndSize(size int64) bool {
 	at := time.Unix(v.modified, 0)
 	times := []int64{at.Unix(), at.UnixMilli(), at.UnixMicro(), at.UnixNano(), (at.Unix() + windowsEpoch) * 1e7}
 	return slices.ContainsFunc(times, func(time int64) bool {
-		return holds(time) || v.tag == strconv.FormatInt(time, 36)+strconv.FormatInt(size, 36)
+		return hasField(time) || v.tag == strconv.FormatInt(time, 36)+strconv.FormatInt(size, 36)
 	}) || v.tag == fmt.Sprintf("%x", md5.Sum(fmt.Appendf(nil, "%d.0-%d", v.modified, size)))
 }

@@ -13,7 +13,7 @@ import (
 )
 
 // Ranges and our own headers only make a download faster, and servers object to them in every possible way.
-// So a failure is believed only once the request that curl would make has failed too.
+// So a failure is reported only once the request that curl would make has failed too.
 
 // rejection is a failure that a plainer request might not meet.
 type rejection struct {
@@ -38,10 +38,10 @@ func isFailedLogin(resp *http.Response) bool {
 		resp.StatusCode == http.StatusUnauthorized && resp.Request.Header.Get("Authorization") != ""
 }
 
-// withFallback calls try with ever plainer forms of r, for as long as it returns a rejection: at most three times.
-// If needsRange is set, the range is the last thing to be given up.
-func (f *file) withFallback(ctx context.Context, r request, needsRange bool, try func(request) error) error {
-	r.plain = r.plain || f.wantsPlain.Load()
+// withFallback calls try with r. While try returns a rejection, it calls it again with curl's headers, with no range,
+// or with both, so at most three times in all. If needsRange is set, the range is dropped last.
+func (f *httpSource) withFallback(ctx context.Context, r request, needsRange bool, try func(request) error) error {
+	r.curlHeaders = r.curlHeaders || f.needsCurlHeaders.Load()
 	first := try(r)
 	err := first
 	if r.byteRange != "" && f.ranges.record(err) {
@@ -49,23 +49,23 @@ func (f *file) withFallback(ctx context.Context, r request, needsRange bool, try
 	}
 	for ctx.Err() == nil {
 		rejected, ok := errors.AsType[*rejection](err)
-		if !ok || r.plain && r.byteRange == "" && r.ifMatch == "" {
+		if !ok || r.curlHeaders && r.byteRange == "" && r.ifMatch == "" {
 			break
 		}
 		r.ifMatch = ""
-		if r.plain || rejected.ofRange && r.byteRange != "" {
+		if r.curlHeaders || rejected.ofRange && r.byteRange != "" {
 			r.byteRange = ""
 		} else {
-			r.plain = true
+			r.curlHeaders = true
 			if !needsRange {
 				r.byteRange = ""
 			}
 		}
 		err = try(r)
 	}
-	f.wantsPlain.Store(r.plain && !isRejection(err))
+	f.needsCurlHeaders.Store(r.curlHeaders && !isRejection(err))
 	if isRejection(err) && fault.ReasonOf(err) == fault.AccessDenied && isOutage(first) {
-		return first // A server that bars curl is having an outage.
+		return first // The server is having an outage. That it also refuses curl's headers is not the cause.
 	}
 	return err
 }
@@ -77,9 +77,9 @@ func isOutage(err error) bool {
 
 var lastOfRange = regexp.MustCompile(`-(\d+)/`)
 
-// isSoundPart reports whether a 206 response starts at offset, and its headers agree with each other or with
+// isValidPart reports whether a 206 response starts at offset, and its headers agree with each other or with
 // the length that was asked for. Some servers label the whole file as the part.
-func isSoundPart(resp *http.Response, offset, length int64) bool {
+func isValidPart(resp *http.Response, offset, length int64) bool {
 	start, _, ok := source.ContentRange(resp.Header)
 	if !ok || start != offset {
 		return false
@@ -90,17 +90,17 @@ func isSoundPart(resp *http.Response, offset, length int64) bool {
 
 // endsAt reports whether a request for all from the last byte of a file of that size brings exactly one byte.
 // If so, the size is right and the server honours offsets.
-func (f *file) endsAt(ctx context.Context, size int64, plain bool) (bool, error) {
+func (f *httpSource) endsAt(ctx context.Context, size int64, curlHeaders bool) (bool, error) {
 	last := source.Range{Size: size, Offset: size - 1, Length: -1}
-	resp, err := f.get(ctx, request{to: f.origin, byteRange: last.Header(), plain: plain})
+	resp, err := f.get(ctx, request{to: f.origin, byteRange: last.Header(), curlHeaders: curlHeaders})
 	if err != nil {
 		return false, err
 	}
 	defer resp.Body.Close()
 	if resp.StatusCode >= http.StatusMultipleChoices {
-		return false, f.refusal(resp)
+		return false, f.statusError(resp)
 	}
-	if resp.StatusCode != http.StatusPartialContent || !isSoundPart(resp, last.Offset, 1) {
+	if resp.StatusCode != http.StatusPartialContent || !isValidPart(resp, last.Offset, 1) {
 		return false, nil
 	}
 	rest, err := io.ReadAll(io.LimitReader(resp.Body, 2))

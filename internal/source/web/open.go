@@ -19,26 +19,28 @@ import (
 const maxSlowMisses = 2
 
 var (
-	errOtherValidators = source.Changed("its ETag or Last-Modified differs; if only its servers disagree on those, set the item's sha256")
-	errOtherTarget     = source.Changed("it redirects to another file; if that has the same bytes, set the item's sha256")
+	errOtherValidators = source.Changed(
+		"its ETag or Last-Modified differs; if only its servers disagree on those, set the item's sha256")
+	errOtherTarget = source.Changed("it redirects to another file; if that has the same bytes, set the item's sha256")
 )
 
-// mismatch is a response of another version than the pinned one.
-type mismatch struct {
+// versionMismatch is a response of another version than the pinned one.
+type versionMismatch struct {
 	error
 	validators validators
 	reached    target
 }
 
-func (m *mismatch) Unwrap() error { return m.error }
+func (m *versionMismatch) Unwrap() error { return m.error }
 
 // Open compares each response with the pin itself, as servers ignore If-Match or misjudge it.
 // It returns once the first byte has come.
-func (f *file) Open(ctx context.Context, blob content.Blob, offset, length int64) (io.ReadCloser, error) {
-	f.load.allowForCheck()
+func (f *httpSource) Open(ctx context.Context, blob content.Blob, offset, length int64) (io.ReadCloser, error) {
+	f.requests.assumeRecentCheck()
 	want := source.Range{Size: blob.Size, Offset: offset, Length: length}
 	if link := f.links.reusable(); link != nil && blob.Version != "" {
-		body, err := f.read(ctx, request{to: link.target, byteRange: want.Header(), plain: f.wantsPlain.Load()}, blob, want)
+		direct := request{to: link.target, byteRange: want.Header(), curlHeaders: f.needsCurlHeaders.Load()}
+		body, err := f.read(ctx, direct, blob, want)
 		if err == nil {
 			link.worked.Store(true)
 			return body, nil
@@ -48,7 +50,7 @@ func (f *file) Open(ctx context.Context, blob content.Blob, offset, length int64
 		}
 		f.links.failed(link)
 	}
-	body, err := f.find(ctx, blob, want)
+	body, err := f.findVersion(ctx, blob, want)
 	return body, source.GoneIsChanged(err)
 }
 
@@ -56,8 +58,8 @@ func isThrottling(err error) bool {
 	return fault.ReasonOf(err) == fault.SourceUnavailable && !isRejection(err)
 }
 
-// find never accepts another version, but looks for a replica that has the pinned one.
-func (f *file) find(ctx context.Context, blob content.Blob, want source.Range) (io.ReadCloser, error) {
+// findVersion never accepts another version, but looks for a replica that has the pinned one.
+func (f *httpSource) findVersion(ctx context.Context, blob content.Blob, want source.Range) (io.ReadCloser, error) {
 	next := request{to: f.origin, byteRange: want.Header()}
 	for slowMisses := 0; ; {
 		var body io.ReadCloser
@@ -66,7 +68,7 @@ func (f *file) find(ctx context.Context, blob content.Blob, want source.Range) (
 			body, err = f.read(ctx, r, blob, want)
 			return err
 		})
-		other, missed := errors.AsType[*mismatch](err)
+		other, missed := errors.AsType[*versionMismatch](err)
 		if !missed && isRejection(err) && next.to.redirects > 0 && ctx.Err() == nil {
 			next.to = f.origin // The link was good for one request.
 			continue
@@ -74,32 +76,36 @@ func (f *file) find(ctx context.Context, blob content.Blob, want source.Range) (
 		if !missed {
 			return body, err
 		}
-		if time.Since(began) > slowAnswer {
+		if time.Since(began) > slowResponse {
 			slowMisses++
 		}
 		if slowMisses == maxSlowMisses {
 			return nil, err
 		}
 		if err := f.search.miss(other.validators, err); fault.ReasonOf(err) == fault.SourceChanged {
-			return f.readPlainly(ctx, blob, want, err)
+			return f.readAsCurl(ctx, blob, want, err)
 		} else if err != nil {
 			return nil, err
 		}
 		next = request{to: f.nextReplica(other.reached), byteRange: want.Header()}
-		// The pin came from a ranged response, and some servers label a whole one differently.
+		// The pin came from a ranged response, and some servers give a whole one other validators.
 		if next.byteRange == "" && blob.Size > 0 {
 			next.byteRange = "bytes=0-"
 		}
 		// This spares the other replicas sending a body. Some tries go without, in case the right one misjudges it.
-		if f.search.replicated.Load() && !f.expected.Checksummed && strings.HasPrefix(blob.Version, `"`) && rand.N(4) != 0 {
+		strongETag := strings.HasPrefix(blob.Version, `"`)
+		if f.search.replicated.Load() && !f.expected.Checksummed && strongETag && rand.N(4) != 0 {
 			next.ifMatch = blob.Version
 		}
 	}
 }
 
-// readPlainly is the last try before changed is believed. The pin may be from a plain GET, which got other labels.
-func (f *file) readPlainly(ctx context.Context, blob content.Blob, want source.Range, changed error) (io.ReadCloser, error) {
-	body, err := f.read(ctx, request{to: f.origin, plain: true}, blob, want)
+// readAsCurl is the last try before the error changed is returned. The pin may have come from a plain GET, to which
+// the server gives other validators.
+func (f *httpSource) readAsCurl(
+	ctx context.Context, blob content.Blob, want source.Range, changed error,
+) (io.ReadCloser, error) {
+	body, err := f.read(ctx, request{to: f.origin, curlHeaders: true}, blob, want)
 	if err != nil && !errors.Is(err, source.ErrNoRanges) {
 		return nil, changed
 	}
@@ -107,18 +113,18 @@ func (f *file) readPlainly(ctx context.Context, blob content.Blob, want source.R
 }
 
 // read makes one request, and returns the wanted bytes if they are the blob's.
-func (f *file) read(ctx context.Context, r request, blob content.Blob, want source.Range) (io.ReadCloser, error) {
+func (f *httpSource) read(ctx context.Context, r request, blob content.Blob, want source.Range) (io.ReadCloser, error) {
 	resp, err := f.get(ctx, r)
 	if err != nil {
 		return nil, err
 	}
-	if err := f.judge(ctx, r, resp, blob, want); err != nil {
+	if err := f.checkResponse(ctx, r, resp, blob, want); err != nil {
 		discard(resp)
 		return nil, err
 	}
-	if resp.StatusCode == http.StatusPartialContent && resp.ContentLength < 0 && want.Offset > 0 && !f.rangesProven.Load() {
+	if resp.StatusCode == http.StatusPartialContent && resp.ContentLength < 0 && want.Offset > 0 && !f.rangesVerified.Load() {
 		discard(resp)
-		if err := f.proveRanges(ctx, max(blob.Size, sizeOf(resp)), r.plain); err != nil {
+		if err := f.verifyRanges(ctx, max(blob.Size, sizeOf(resp)), r.curlHeaders); err != nil {
 			return nil, err
 		}
 		return f.read(ctx, r, blob, want)
@@ -136,15 +142,19 @@ func (f *file) read(ctx context.Context, r request, blob content.Blob, want sour
 	return f.search.hit(body), nil
 }
 
-// judge returns nil if a response is of the blob, and is either the whole or starts where it should.
-func (f *file) judge(ctx context.Context, r request, resp *http.Response, blob content.Blob, want source.Range) error {
+// checkResponse returns nil if a response is of the pinned version, and is either the whole file or starts at the offset.
+func (f *httpSource) checkResponse(
+	ctx context.Context, r request, resp *http.Response, blob content.Blob, want source.Range,
+) error {
 	got, partial := validatorsOf(resp.Header), resp.StatusCode == http.StatusPartialContent
-	other := func(cause error) error { return &mismatch{error: cause, validators: got, reached: targetOf(resp)} }
+	other := func(cause error) error {
+		return &versionMismatch{error: cause, validators: got, reached: targetOf(resp)}
+	}
 	switch {
 	case resp.StatusCode == http.StatusPreconditionFailed && r.ifMatch != "":
 		return other(errOtherValidators)
 	case resp.StatusCode != http.StatusOK && !partial:
-		return f.refusal(resp)
+		return f.statusError(resp)
 	}
 	if err := f.checkNotPage(ctx, resp, blob.Size); err != nil {
 		return err
@@ -154,13 +164,13 @@ func (f *file) judge(ctx context.Context, r request, resp *http.Response, blob c
 		length = blob.Size - want.Offset
 	}
 	otherSize := size >= 0 && blob.Size >= 0 && size != blob.Size
-	otherLabel := !f.expected.Checksummed && !got.match(blob)
+	otherValidators := !f.expected.Checksummed && !got.match(blob)
 	switch {
-	case ranged && otherSize && !otherLabel, ranged && otherLabel && got == (validators{}):
+	case ranged && otherSize && !otherValidators, ranged && otherValidators && got == (validators{}):
 		return errBadRange // Only the whole can show whether the file has changed.
 	case otherSize:
 		return other(source.Changed("it has %d bytes, not %d", size, blob.Size))
-	case otherLabel:
+	case otherValidators:
 		return other(errOtherValidators)
 	case !f.expected.Checksummed && !got.isHash(size) && !leadsToPinned(targetOf(resp), blob):
 		return other(errOtherTarget)
@@ -168,29 +178,31 @@ func (f *file) judge(ctx context.Context, r request, resp *http.Response, blob c
 		return errBadRange // Is it a part or the whole? The status and the header disagree.
 	case !partial:
 		resp.Header.Del("Content-Range") // It means nothing in answer to a request for the whole.
-	case ranged && !isSoundPart(resp, want.Offset, length):
+	case ranged && !isValidPart(resp, want.Offset, length):
 		return errBadRange
 	}
 	return nil
 }
 
-// proveRanges is for a part with no Content-Length, whose bytes would be used before its length showed them to be wrong.
-func (f *file) proveRanges(ctx context.Context, size int64, plain bool) error {
+// verifyRanges tests that the server honours offsets. A part with no Content-Length needs that, because its bytes
+// would be used before its length could show that they are the wrong ones.
+func (f *httpSource) verifyRanges(ctx context.Context, size int64, curlHeaders bool) error {
 	if size < 2 {
 		return errBadRange
 	}
-	proven, err := f.endsAt(ctx, size, plain)
+	proven, err := f.endsAt(ctx, size, curlHeaders)
 	if err != nil {
 		return err
 	}
 	if !proven {
 		return errBadRange
 	}
-	f.rangesProven.Store(true)
+	f.rangesVerified.Store(true)
 	return nil
 }
 
-// awaitFirstByte closes body if it fails. Some servers send the headers at once, and then build the file or hang up.
+// awaitFirstByte waits for the body to begin, and closes it on failure. Some servers send the headers at once, and
+// only then build the file or hang up.
 func awaitFirstByte(body io.ReadCloser) (io.ReadCloser, error) {
 	reader := bufio.NewReaderSize(body, 1)
 	if _, err := reader.Peek(1); err != nil && err != io.EOF { //nolint:errorlint // a wrapped one is a broken connection

@@ -21,20 +21,23 @@ func mediaType(resp *http.Response) string {
 	return parsed
 }
 
-func labelledAsPage(resp *http.Response) bool {
+func hasHTMLType(resp *http.Response) bool {
 	return mediaType(resp) == "text/html" || mediaType(resp) == "application/xhtml+xml"
 }
 
 // refusesPages is false if the item may be a page, or if we do not know its name.
-func (f *file) refusesPages() bool { return f.expected.Name != "" && !webpage.Named(f.expected.Name) }
+func (f *httpSource) refusesPages() bool {
+	return f.expected.Name != "" && !webpage.Named(f.expected.Name)
+}
 
-// holdsHead reports whether a response has the file's first webpage.HeadSize bytes, or all of a shorter file.
-func holdsHead(resp *http.Response) bool {
+// includesHead reports whether a response has the file's first webpage.HeadSize bytes, or all of a shorter file.
+func includesHead(resp *http.Response) bool {
 	if resp.StatusCode != http.StatusPartialContent {
 		return resp.StatusCode == http.StatusOK
 	}
 	start, total, ok := source.ContentRange(resp.Header)
-	return ok && start == 0 && (resp.ContentLength < 0 || resp.ContentLength >= webpage.HeadSize || resp.ContentLength == total)
+	longEnough := resp.ContentLength < 0 || resp.ContentLength >= webpage.HeadSize || resp.ContentLength == total
+	return ok && start == 0 && longEnough
 }
 
 // peek returns up to n first bytes of the body, and leaves them to be read. A failure is left for that read too.
@@ -45,22 +48,22 @@ func peek(resp *http.Response, n int) []byte {
 	return head
 }
 
-// mayBePage looks at one byte of a response from the file's start, so that most files cost no more.
+// mayBePage looks only at the Content-Type and the file's first byte, which is enough to rule out most files.
 func mayBePage(resp *http.Response) bool {
-	if labelledAsPage(resp) {
+	if hasHTMLType(resp) {
 		return true
 	}
 	first := peek(resp, 1)
 	return len(first) > 0 && webpage.MayBeginWith(first[0])
 }
 
-// refusePage returns a refusal if a response that holds the file's head is an unwanted web page.
-func (f *file) refusePage(resp *http.Response) error {
+// pageError returns an error if a response is an unwanted web page. The response must include the file's head.
+func (f *httpSource) pageError(resp *http.Response) error {
 	if !mayBePage(resp) {
 		return nil
 	}
 	sample := webpage.Sample{
-		Head: peek(resp, webpage.HeadSize), Labelled: labelledAsPage(resp),
+		Head: peek(resp, webpage.HeadSize), Labelled: hasHTMLType(resp),
 		Asked: f.origin.url.Path, Reached: resp.Request.URL.Path,
 	}
 	if sample.Labelled && resp.Header.Get("Content-Encoding") == "gzip" {
@@ -88,8 +91,8 @@ func (f *file) refusePage(resp *http.Response) error {
 	return &rejection{error: fault.New(reason, "%s sent %s, not the file: %s", resp.Request.URL.Host, came, webpage.Remedy)}
 }
 
-// askIfPage is refusePage with a request of its own, for when a response did not hold the file's head.
-func (f *file) askIfPage(ctx context.Context) (refusal, err error) {
+// probeForPage is pageError with a request of its own, for when a response did not hold the file's head.
+func (f *httpSource) probeForPage(ctx context.Context) (page, err error) {
 	head := request{to: f.origin, byteRange: fmt.Sprintf("bytes=0-%d", webpage.HeadSize-1)}
 	err = f.withFallback(ctx, head, false, func(r request) error {
 		resp, err := f.get(ctx, r)
@@ -98,25 +101,25 @@ func (f *file) askIfPage(ctx context.Context) (refusal, err error) {
 		}
 		defer resp.Body.Close()
 		if resp.StatusCode != http.StatusOK && resp.StatusCode != http.StatusPartialContent {
-			return f.refusal(resp)
+			return f.statusError(resp)
 		}
-		refusal = f.refusePage(resp)
+		page = f.pageError(resp)
 		return nil
 	})
-	return refusal, err
+	return page, err
 }
 
 // checkNotPage fails if a response to a read of a file of that size is an unwanted web page, or a part of one.
-func (f *file) checkNotPage(ctx context.Context, resp *http.Response, size int64) error {
+func (f *httpSource) checkNotPage(ctx context.Context, resp *http.Response, size int64) error {
 	otherSize := size >= 0 && sizeOf(resp) >= 0 && sizeOf(resp) != size
 	switch {
 	case !f.refusesPages(), f.expected.Checksummed && !otherSize:
 		return nil
-	case holdsHead(resp):
-		return f.refusePage(resp)
-	case labelledAsPage(resp) && (otherSize || !f.mislabelled.Load()):
-		refusal, err := f.askIfPage(ctx)
-		return cmp.Or(err, refusal)
+	case includesHead(resp):
+		return f.pageError(resp)
+	case hasHTMLType(resp) && (otherSize || !f.mislabelled.Load()):
+		page, err := f.probeForPage(ctx)
+		return cmp.Or(err, page)
 	}
 	return nil
 }

@@ -18,7 +18,8 @@ import (
 
 var (
 	// signingParameter matches a parameter that is part of a signature: by its name, or by a Unix time as its value.
-	signingParameter = regexp.MustCompile(`(?i)^[^=]*(sig|token|expir|auth|hmac|jwt|nonce|session|ticket|policy|credential)|[=~-]1\d{9}(\d{3})?\b`)
+	signingParameter = regexp.MustCompile(
+		`(?i)^[^=]*(sig|token|expir|auth|hmac|jwt|nonce|session|ticket|policy|credential)|[=~-]1\d{9}(\d{3})?\b`)
 	// opaqueParameter has a value as long as a signature's, and no file name's dot.
 	opaqueParameter = regexp.MustCompile(`=[^.]{16,}$`)
 )
@@ -28,7 +29,8 @@ func selector(link *url.URL) []string {
 	parameters := strings.FieldsFunc(link.RawQuery, func(r rune) bool { return r == '&' })
 	if slices.ContainsFunc(parameters, signingParameter.MatchString) {
 		parameters = slices.DeleteFunc(parameters, func(parameter string) bool {
-			return signingParameter.MatchString(parameter) || opaqueParameter.MatchString(parameter) || isoTime.MatchString(parameter)
+			return signingParameter.MatchString(parameter) || opaqueParameter.MatchString(parameter) ||
+				isoTime.MatchString(parameter)
 		})
 	}
 	slices.Sort(parameters)
@@ -38,7 +40,7 @@ func selector(link *url.URL) []string {
 // isoTime matches a parameter that holds a time of day, as a signature's start and end do.
 var isoTime = regexp.MustCompile(`\dT\d\d`)
 
-// pathKey and fileKey are the two forms of a Blob's Target. Revisions store them, so they must last.
+// pathKey and fileKey are the two forms of a Blob's Target. Revisions store them, so they must not change.
 func pathKey(link *url.URL) content.Key { return content.KeyOf(link.Path) }
 
 func fileKey(link *url.URL) content.Key {
@@ -49,13 +51,14 @@ func leadsToPinned(reached target, blob content.Blob) bool {
 	return blob.Target == "" || blob.Target == fileKey(reached.url) || blob.Target == pathKey(reached.url)
 }
 
-// lastingTarget returns the key of as much of a link as is the same each time, or "" if even its path is new.
-func (f *file) lastingTarget(ctx context.Context, reached target) (content.Key, error) {
+// stableTarget follows the redirects a second time, to learn which part of the link stays the same. It returns the
+// key of that part, or "" if even the path is new each time.
+func (f *httpSource) stableTarget(ctx context.Context, reached target) (content.Key, error) {
 	if f.previous != nil && f.previous.Target == fileKey(reached.url) {
 		return f.previous.Target, nil
 	}
 	// This stops short of the file, which the server might have to build again.
-	again := request{to: f.origin, plain: f.wantsPlain.Load()}
+	again := request{to: f.origin, curlHeaders: f.needsCurlHeaders.Load()}
 	for again.to.redirects < reached.redirects {
 		resp, err := f.send(ctx, again)
 		if err != nil {
@@ -64,7 +67,7 @@ func (f *file) lastingTarget(ctx context.Context, reached target) (content.Key, 
 		if !isRedirect(resp) {
 			discard(resp)
 			if resp.StatusCode/100 != 2 {
-				return "", f.refusal(resp)
+				return "", f.statusError(resp)
 			}
 			break
 		}
@@ -81,30 +84,30 @@ func (f *file) lastingTarget(ctx context.Context, reached target) (content.Key, 
 	return "", nil
 }
 
-// links remembers where the URI led, to spare each range the chain of redirects.
-type links struct {
+// linkCache remembers where the URI led, to spare each range the chain of redirects.
+type linkCache struct {
 	mu      sync.Mutex
-	current *link
+	current *cachedLink
 	// last is the fileKey of where the URI led last time.
 	last content.Key
 	// oneUse is set once a link has failed its second request.
 	oneUse bool
 }
 
-type link struct {
+type cachedLink struct {
 	target
 	worked atomic.Bool
 }
 
 // reusable returns nil if the request should go to the URI.
-func (l *links) reusable() *link {
+func (l *linkCache) reusable() *cachedLink {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.current
 }
 
 // found notes where the URI has led. A link that is new each time may be for one use, and is not kept.
-func (l *links) found(reached target, blob content.Blob) {
+func (l *linkCache) found(reached target, blob content.Blob) {
 	if reached.redirects == 0 {
 		return
 	}
@@ -112,13 +115,13 @@ func (l *links) found(reached target, blob content.Blob) {
 	defer l.mu.Unlock()
 	key := fileKey(reached.url)
 	if !l.oneUse && (key == blob.Target || key == l.last) {
-		l.current = &link{target: reached}
+		l.current = &cachedLink{target: reached}
 	}
 	l.last = key
 }
 
 // mayReuse reports whether a link that led to another version is worth a second request.
-func (l *links) mayReuse(reached target) bool {
+func (l *linkCache) mayReuse(reached target) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	last := l.last
@@ -127,11 +130,11 @@ func (l *links) mayReuse(reached target) bool {
 }
 
 // failed forgets a link. If it had worked before, its signature has only expired.
-func (l *links) failed(failed *link) {
+func (l *linkCache) failed(link *cachedLink) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.oneUse = l.oneUse || !failed.worked.Load()
-	if l.oneUse || l.current == failed {
+	l.oneUse = l.oneUse || !link.worked.Load()
+	if l.oneUse || l.current == link {
 		l.current = nil
 	}
 }

@@ -12,8 +12,8 @@ import (
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
-// Servers behind one address may each give the same bytes their own ETag and Last-Modified. Nothing tells that from
-// a change, so only responses with the pinned validators are used, and after any other we ask again.
+// Servers behind one address may each give the same bytes their own ETag and Last-Modified. That looks just like a
+// changed file. So only responses with the pinned validators are used, and after any other the request is repeated.
 
 const (
 	// triesPerVersion, for each other version that is seen, makes it very unlikely that the pinned one is overlooked.
@@ -26,9 +26,10 @@ const (
 	maxRepeatProbes = 4
 )
 
-// search counts the responses of other versions since the last of the pinned one. All ranges of a download share it,
+// replicaSearch counts the responses of other versions since the last of the pinned one.
+// All ranges of a download share it,
 // so that a real change costs few requests.
-type search struct {
+type replicaSearch struct {
 	mu     sync.Mutex
 	misses int
 	others map[validators]bool
@@ -40,10 +41,11 @@ type search struct {
 
 // errOtherReplica makes the caller wait, and use fewer connections: in the end only one.
 var errOtherReplica = fault.New(fault.SourceUnavailable,
-	"new requests reach a server that has another version than the pinned one: if the bytes are the same, set the item's sha256")
+	"new requests reach a server that has another version than the pinned one: "+
+		"if the bytes are the same, set the item's sha256")
 
 // hit notes a response of the pinned version, and returns the body to use.
-func (s *search) hit(body io.ReadCloser) io.ReadCloser {
+func (s *replicaSearch) hit(body io.ReadCloser) io.ReadCloser {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if len(s.others) > 0 {
@@ -59,8 +61,9 @@ func (s *search) hit(body io.ReadCloser) io.ReadCloser {
 	}}
 }
 
-// miss notes a response of another version. It returns nil to ask again, and changed once the pinned one must be gone.
-func (s *search) miss(other validators, changed error) error {
+// miss notes a response of another version. It returns nil if the caller should ask again, and the error changed
+// once so many have missed that the pinned version must be gone.
+func (s *replicaSearch) miss(other validators, changed error) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.others == nil {
@@ -93,7 +96,7 @@ func (b *notifyingBody) Close() error {
 
 // nextReplica is where to ask for another replica. The redirect may be what chooses one. But if each try took the same
 // number of requests, a round-robin balancer could give it the same replica every time.
-func (f *file) nextReplica(last target) target {
+func (f *httpSource) nextReplica(last target) target {
 	if rand.N(2) == 0 && f.links.mayReuse(last) {
 		return last
 	}
@@ -102,8 +105,8 @@ func (f *file) nextReplica(last target) target {
 
 // preferPrevious returns the version of the last check if a replica still serves it, and else found. Otherwise each
 // check would pin whichever replica answered, and nodes would download the same bytes again.
-// If no two responses have the same validators, they are no version at all.
-func (f *file) preferPrevious(ctx context.Context, found probe, previous content.Blob) probe {
+// If no two responses have the same validators, the file is treated as having no version.
+func (f *httpSource) preferPrevious(ctx context.Context, found probe, previous content.Blob) probe {
 	isPrevious := func(p probe) bool {
 		return p.page == nil && previous.Version != "" && p.size == previous.Size && p.match(previous)
 	}

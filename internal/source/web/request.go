@@ -22,8 +22,8 @@ const (
 	maxRedirects = 50
 	// maxDrained is the longest unwanted body that is read to keep its connection.
 	maxDrained = 4 << 10
-	// plainUserAgent is for servers that admit only the download tools that they know.
-	plainUserAgent = "curl/8.14.1"
+	// curlUserAgent is for servers that admit only the download tools that they know.
+	curlUserAgent = "curl/8.14.1"
 )
 
 // target is one step in a chain of redirects.
@@ -41,11 +41,11 @@ type target struct {
 type request struct {
 	to                 target
 	byteRange, ifMatch string
-	// plain sends only the headers that curl does.
-	plain bool
+	// curlHeaders sends only the headers that curl does.
+	curlHeaders bool
 }
 
-// exchange is what get knows of a response, beside what that says itself.
+// exchange records where a request went, and on which connection. It travels in the request's context.
 type exchange struct {
 	target target
 	conn   net.Conn
@@ -60,9 +60,9 @@ func exchangeOf(resp *http.Response) *exchange {
 func targetOf(resp *http.Response) target { return exchangeOf(resp).target }
 
 // get follows redirects to the end. The response may have any status.
-func (f *file) get(ctx context.Context, r request) (*http.Response, error) {
+func (f *httpSource) get(ctx context.Context, r request) (*http.Response, error) {
 	for pause := firstBusyPause; ; pause *= 2 {
-		counted := f.load.begin()
+		counted := f.requests.begin()
 		resp, err := f.follow(ctx, r)
 		if err != nil {
 			counted.end(false)
@@ -79,7 +79,8 @@ func (f *file) get(ctx context.Context, r request) (*http.Response, error) {
 		case overlapped:
 			discard(resp)
 			return nil, &rejection{error: fault.New(fault.SourceUnavailable,
-				"%s answered %d while it had another of our requests: let it accept more connections", resp.Request.URL.Host, resp.StatusCode)}
+				"%s answered %d while it had another of our requests: let it accept more connections",
+				resp.Request.URL.Host, resp.StatusCode)}
 		case pause > hangUpDelay || !counted.followedClosely:
 			return resp, nil
 		}
@@ -88,7 +89,7 @@ func (f *file) get(ctx context.Context, r request) (*http.Response, error) {
 	}
 }
 
-func (f *file) follow(ctx context.Context, r request) (*http.Response, error) {
+func (f *httpSource) follow(ctx context.Context, r request) (*http.Response, error) {
 	for {
 		resp, err := f.send(ctx, r)
 		if err != nil || !isRedirect(resp) {
@@ -122,14 +123,15 @@ func nextTarget(resp *http.Response) (target, error) {
 	}
 	if next.Scheme != "http" && next.Scheme != "https" {
 		return target{}, fault.New(fault.InvalidSpec,
-			"%s redirected to a URL of the scheme %.20q: use an http or https URI of the file itself", from.url.Host, next.Scheme)
+			"%s redirected to a URL of the scheme %.20q: use an http or https URI of the file itself",
+			from.url.Host, next.Scheme)
 	}
 	trusted := from.trusted && source.SameOrigin(from.url, next)
 	return target{url: next, trusted: trusted, cookies: from.cookies, redirects: from.redirects + 1}, nil
 }
 
 // send makes one request. It does without http.Client, which refuses some redirects that curl follows.
-func (f *file) send(ctx context.Context, r request) (*http.Response, error) {
+func (f *httpSource) send(ctx context.Context, r request) (*http.Response, error) {
 	if r.to.cookies == nil {
 		r.to.cookies, _ = cookiejar.New(&cookiejar.Options{PublicSuffixList: publicsuffix.List}) // It never fails.
 	}
@@ -151,18 +153,18 @@ func (f *file) send(ctx context.Context, r request) (*http.Response, error) {
 		return nil, err
 	}
 	r.to.cookies.SetCookies(r.to.url, resp.Cookies())
-	if resp.StatusCode == http.StatusNonAuthoritativeInfo { // A proxy says so of a 200 that it has handled.
+	if resp.StatusCode == http.StatusNonAuthoritativeInfo { // This is a 200 that has passed through a proxy.
 		resp.StatusCode = http.StatusOK
 	}
 	return resp, nil
 }
 
-func (f *file) build(r request) *http.Request {
+func (f *httpSource) build(r request) *http.Request {
 	address := *r.to.url
 	req := &http.Request{Method: http.MethodGet, URL: &address, Header: http.Header{"Accept": {"*/*"}}}
-	if r.plain {
+	if r.curlHeaders {
 		req.URL = address.ResolveReference(&address) // As curl does, this removes . and .. from the path.
-		req.Header.Set("User-Agent", plainUserAgent)
+		req.Header.Set("User-Agent", curlUserAgent)
 	} else {
 		req.Header.Set("User-Agent", "jobcache")
 		req.Header.Set("Accept-Encoding", "identity")
@@ -195,8 +197,8 @@ func discard(resp *http.Response) {
 	_ = resp.Body.Close()
 }
 
-// refusal explains a response whose status is not the one wanted.
-func (f *file) refusal(resp *http.Response) error {
+// statusError explains a response whose status is not the one wanted.
+func (f *httpSource) statusError(resp *http.Response) error {
 	status, refused := resp.StatusCode, source.StatusFault(resp)
 	var err error = refused
 	switch {
@@ -206,7 +208,8 @@ func (f *file) refusal(resp *http.Response) error {
 	case refused.Reason == fault.AccessDenied && f.credentials.unusedSecret:
 		err = fmt.Errorf("%w; the Secret has none of the keys token, username, password, headers and query", err)
 	case refused.Reason == fault.AccessDenied && f.credentials.header.Get("Authorization") != "" && !targetOf(resp).trusted:
-		err = fmt.Errorf("%w; credentials do not follow a redirect to another host, port or scheme, so if this one needs them, name it in the URI", err)
+		err = fmt.Errorf("%w; credentials do not follow a redirect to another host, port or scheme, "+
+			"so if this one needs them, name it in the URI", err)
 	}
 	switch {
 	case refused.RetryAfter > 0, isFailedLogin(resp):

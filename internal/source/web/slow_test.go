@@ -24,7 +24,7 @@ func TestACheckHasASlowServerBuildTheFileAtMostTwice(t *testing.T) {
 		}
 		began := time.Now()
 		w.Header().Set("ETag", fmt.Sprintf(`W/"%d"`, builds.Add(1)))
-		time.Sleep(slowAnswer + 100*time.Millisecond)
+		time.Sleep(slowResponse + 100*time.Millisecond)
 		http.ServeContent(w, r, "", began, strings.NewReader(text))
 	}) + "/archive"
 	first := mustCheck(t, url).Blobs[0]

@@ -12,7 +12,7 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 )
 
-// validators is how a response labels its version.
+// validators are the headers that identify a response's version: its ETag and Last-Modified.
 type validators struct {
 	// tag is the ETag without its quotes and weakness.
 	tag  string
@@ -21,13 +21,13 @@ type validators struct {
 	modified int64
 }
 
-// plainTag is short, and survives JSON and a terminal.
-var plainTag = regexp.MustCompile(`^[!#-~]{0,64}$`)
+// printableTag matches an ETag that is short and printable. Any other is replaced by its hash.
+var printableTag = regexp.MustCompile(`^[!#-~]{0,64}$`)
 
 func validatorsOf(header http.Header) validators {
 	var v validators
 	v.tag, v.weak = strings.CutPrefix(header.Get("ETag"), "W/")
-	if v.tag = strings.Trim(v.tag, `"`); !plainTag.MatchString(v.tag) {
+	if v.tag = strings.Trim(v.tag, `"`); !printableTag.MatchString(v.tag) {
 		v.tag = string(content.KeyOf(v.tag))
 	}
 	if modified, err := http.ParseTime(header.Get("Last-Modified")); err == nil {
@@ -38,12 +38,13 @@ func validatorsOf(header http.Header) validators {
 
 func (v validators) strong() bool { return v.tag != "" && !v.weak }
 
-// countsSeconds reports whether the label may rest on a time in whole seconds, as nginx's strong ETag does.
-func (v validators) countsSeconds() bool {
+// hasSecondResolution reports whether two writes within one second could get the same validators.
+// That is so even of nginx's strong ETag, which is made of the time and the size.
+func (v validators) hasSecondResolution() bool {
 	return !v.strong() || strings.HasPrefix(v.tag, strconv.FormatInt(v.modified, 16)+"-")
 }
 
-// version is a Blob's Version. Revisions store it, so its form must last.
+// version is a Blob's Version. Revisions store it, so its form must not change.
 func (v validators) version(size int64) string {
 	switch {
 	case v.strong():
@@ -54,7 +55,7 @@ func (v validators) version(size int64) string {
 	return fmt.Sprintf(`W/"%s" %d %d`, v.tag, v.modified, size)
 }
 
-func (v validators) shown() string {
+func (v validators) displayVersion() string {
 	if v.tag == "" && v.modified != 0 {
 		return time.Unix(v.modified, 0).UTC().Format(time.RFC3339)
 	}

@@ -1,4 +1,8 @@
 // Package web reads files over HTTP and HTTPS.
+//
+// Resolve (resolve.go) asks for the file's first byte, and pins its size and its validators, which are the ETag and
+// Last-Modified. Open (open.go) reads a range, and compares each response with that pin. Both send their requests
+// through withFallback (fallback.go), which repeats a refused request in the form that curl would send.
 package web
 
 import (
@@ -10,7 +14,8 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-type file struct {
+// httpSource is the source of one URI.
+type httpSource struct {
 	transport   *http.Transport
 	origin      target
 	credentials credentials
@@ -21,15 +26,15 @@ type file struct {
 	confirmSize bool
 
 	// The rest is what has been learnt about the server.
-	search search
-	links  links
-	load   load
-	ranges rangeHistory
-	// wantsPlain is set while it answers only requests with curl's headers.
-	wantsPlain atomic.Bool
-	// rangesProven is set once it has shown that a part with no Content-Length is the part asked for.
-	rangesProven atomic.Bool
-	// mislabelled is set once a response has been labelled as HTML and was not.
+	search   replicaSearch
+	links    linkCache
+	requests requestCounter
+	ranges   rangeHistory
+	// needsCurlHeaders is set while the server answers only requests that have curl's headers.
+	needsCurlHeaders atomic.Bool
+	// rangesVerified is set once the server has shown that its ranges start at the right offset.
+	rangesVerified atomic.Bool
+	// mislabelled is set once a response has had HTML's Content-Type without being a web page.
 	mislabelled atomic.Bool
 }
 
@@ -51,7 +56,7 @@ func New(config source.Config) (source.Source, error) {
 	transport.ResponseHeaderTimeout = 0 // A server may build the file first. The caller's context bounds the wait.
 	private := config.Secret != nil || uri.User != nil || uri.RawQuery != ""
 	uri.User = nil
-	return &file{
+	return &httpSource{
 		transport:   transport,
 		origin:      target{url: &uri, trusted: true},
 		credentials: credentials,
@@ -62,7 +67,7 @@ func New(config source.Config) (source.Source, error) {
 	}, nil
 }
 
-func (f *file) Close() error {
+func (f *httpSource) Close() error {
 	f.transport.CloseIdleConnections()
 	return nil
 }

@@ -32,18 +32,22 @@ func (p *protocol) List(ctx context.Context, nameNode, dir string, visit func(ha
 			return err
 		}
 		if after == previous {
-			return fault.New(fault.SourceUnavailable, "%s does not get past %q in the listing of %q: check any proxy before it", nameNode, after, dir)
+			return fault.New(fault.SourceUnavailable,
+				"%s does not get past %q in the listing of %q: check any proxy before it", nameNode, after, dir)
 		}
 	}
 }
 
-func (p *protocol) listBatch(ctx context.Context, nameNode, dir, after string, visit func(fileStatus) error) (more bool, err error) {
+func (p *protocol) listBatch(
+	ctx context.Context, nameNode, dir, after string, visit func(fileStatus) error,
+) (more bool, err error) {
 	if after != "" || !p.noBatches.Load() {
 		query := url.Values{"op": {"LISTSTATUS_BATCH"}}
 		if after != "" {
 			query.Set("startAfter", after)
 		}
-		if more, err = p.stream(ctx, nameNode, dir, query, visit); after != "" || !errors.Is(err, errBadRequest) {
+		more, err = p.stream(ctx, nameNode, dir, query, visit)
+		if after != "" || !errors.Is(err, errBadRequest) {
 			return more, err
 		}
 		p.noBatches.Store(true)
@@ -52,10 +56,12 @@ func (p *protocol) listBatch(ctx context.Context, nameNode, dir, after string, v
 }
 
 // stream decodes a listing as it arrives, since a server with no batches sends a whole directory in one answer.
-func (p *protocol) stream(ctx context.Context, nameNode, dir string, query url.Values, visit func(fileStatus) error) (more bool, err error) {
+func (p *protocol) stream(
+	ctx context.Context, nameNode, dir string, query url.Values, visit func(fileStatus) error,
+) (more bool, err error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	stall := time.AfterFunc(answerTimeout, func() { cancel(context.DeadlineExceeded) })
+	stall := time.AfterFunc(requestTimeout, func() { cancel(context.DeadlineExceeded) })
 	defer stall.Stop()
 	resp, err := p.send(ctx, http.MethodGet, nameNode, dir, query)
 	if err != nil {
@@ -63,21 +69,21 @@ func (p *protocol) stream(ctx context.Context, nameNode, dir string, query url.V
 	}
 	defer resp.Body.Close()
 	body := &io.LimitedReader{R: resp.Body, N: maxValueBytes}
-	var refused error
+	var visitErr error
 	parser := listingParser{Decoder: json.NewDecoder(body), visit: func(child fileStatus) error {
 		body.N = maxValueBytes
-		stall.Reset(answerTimeout)
-		refused = visit(child)
-		return refused
+		stall.Reset(requestTimeout)
+		visitErr = visit(child)
+		return visitErr
 	}}
 	err = parser.object(0)
 	_, badSyntax := errors.AsType[*json.SyntaxError](err)
 	_, badType := errors.AsType[*json.UnmarshalTypeError](err)
 	switch {
-	case refused != nil:
-		return false, refused
+	case visitErr != nil:
+		return false, visitErr
 	case badSyntax || badType || errors.Is(err, errNoListing) || body.N == 0 || err == nil && !parser.found:
-		return false, notWebHDFS(nameNode)
+		return false, notWebHDFSError(nameNode)
 	case err != nil:
 		return false, source.TransportFault(err)
 	}

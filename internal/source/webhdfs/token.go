@@ -13,8 +13,8 @@ const cancelTimeout = 2 * time.Second
 // readToken is the delegation token with which a Kerberos user reads. Without one, the NameNode
 // would issue a token for each range, log it, and remember it for a day.
 type readToken struct {
-	// turn is held while the other fields are used.
-	turn          chan struct{}
+	// lock guards the other fields. It is a channel, so that waiting for it can be cancelled.
+	lock          chan struct{}
 	value, issuer string
 }
 
@@ -28,7 +28,8 @@ func (p *protocol) sendWithToken(ctx context.Context, nameNode, path string, que
 		if err != nil {
 			return nil, err
 		}
-		if query.Del("delegation"); token != "" { // A cluster without security issues none.
+		query.Del("delegation")
+		if token != "" { // A cluster without security issues none.
 			query.Set("delegation", token)
 		}
 		resp, err := p.send(ctx, http.MethodGet, nameNode, path, query)
@@ -42,29 +43,29 @@ func (p *protocol) sendWithToken(ctx context.Context, nameNode, path string, que
 // currentToken fetches a token if there is none, or only the stale one.
 func (p *protocol) currentToken(ctx context.Context, nameNode, stale string) (string, error) {
 	select {
-	case p.token.turn <- struct{}{}:
-		defer func() { <-p.token.turn }()
+	case p.token.lock <- struct{}{}:
+		defer func() { <-p.token.lock }()
 	case <-ctx.Done():
 		return "", ctx.Err()
 	}
 	if p.token.value == "" || p.token.value == stale {
-		var answer struct{ Token struct{ URLString string } }
-		if err := p.ask(ctx, nameNode, "/", url.Values{"op": {"GETDELEGATIONTOKEN"}}, &answer); err != nil {
+		var result struct{ Token struct{ URLString string } }
+		if err := p.getJSON(ctx, nameNode, "/", url.Values{"op": {"GETDELEGATIONTOKEN"}}, &result); err != nil {
 			return "", err
 		}
-		p.token.value = answer.Token.URLString
+		p.token.value = result.Token.URLString
 	}
 	p.token.issuer = nameNode
 	return p.token.value, nil
 }
 
-// cancelToken tries once. A token that it misses expires by itself.
+// cancelToken tries only once, because a token that is not cancelled expires by itself.
 func (p *protocol) cancelToken() {
 	ctx, cancel := context.WithTimeout(context.Background(), cancelTimeout)
 	defer cancel()
 	select {
-	case p.token.turn <- struct{}{}:
-		defer func() { <-p.token.turn }()
+	case p.token.lock <- struct{}{}:
+		defer func() { <-p.token.lock }()
 	case <-ctx.Done():
 		return
 	}

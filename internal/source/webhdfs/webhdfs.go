@@ -39,7 +39,7 @@ func New(config source.Config) (source.Source, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &protocol{cluster: cluster, client: client, scheme: "http", token: readToken{turn: make(chan struct{}, 1)}}
+	p := &protocol{cluster: cluster, client: client, scheme: "http", token: readToken{lock: make(chan struct{}, 1)}}
 	if config.URI.Scheme == "swebhdfs" {
 		p.scheme = "https"
 	}
@@ -59,7 +59,7 @@ func (s fileStatus) status(nameNode string) (hadoop.Status, error) {
 	kind, known := fileTypes[s.Type]
 	bits, err := strconv.ParseUint(s.Permission, 8, 16)
 	if !known || err != nil || s.Length < 0 {
-		return hadoop.Status{}, notWebHDFS(nameNode)
+		return hadoop.Status{}, notWebHDFSError(nameNode)
 	}
 	return hadoop.Status{
 		Name: s.PathSuffix, Mode: kind | fs.FileMode(bits).Perm(), Owner: s.Owner, Group: s.Group,
@@ -69,11 +69,11 @@ func (s fileStatus) status(nameNode string) (hadoop.Status, error) {
 }
 
 func (p *protocol) Stat(ctx context.Context, nameNode, path string) (hadoop.Status, error) {
-	var answer struct{ FileStatus fileStatus }
-	if err := p.ask(ctx, nameNode, path, url.Values{"op": {"GETFILESTATUS"}}, &answer); err != nil {
+	var result struct{ FileStatus fileStatus }
+	if err := p.getJSON(ctx, nameNode, path, url.Values{"op": {"GETFILESTATUS"}}, &result); err != nil {
 		return hadoop.Status{}, err
 	}
-	return answer.FileStatus.status(nameNode)
+	return result.FileStatus.status(nameNode)
 }
 
 // IsObserver asks the page that NameNodes have for load balancers. One that lacks it is older than observers.
@@ -87,21 +87,22 @@ func (p *protocol) IsObserver(ctx context.Context, nameNode string) (bool, error
 		return false, source.TransportFault(err)
 	}
 	defer resp.Body.Close()
-	page, _ := io.ReadAll(io.LimitReader(resp.Body, maxExceptionBytes)) // What came is enough to go by.
+	page, _ := io.ReadAll(io.LimitReader(resp.Body, maxExceptionBytes)) // A partial page is good enough.
 	return resp.StatusCode == http.StatusMethodNotAllowed && bytes.Contains(page, []byte("not Active")), nil
 }
 
 // IsOpen asks for the file's blocks, as Hadoop's own client does. A status does not tell.
 func (p *protocol) IsOpen(ctx context.Context, nameNode, path string, size int64) (bool, error) {
 	if !p.noBlocks.Load() {
-		var answer struct {
+		var result struct {
 			LocatedBlocks *struct {
 				FileLength          int64
 				IsUnderConstruction bool
 			}
 		}
-		err := p.ask(ctx, nameNode, path, url.Values{"op": {"GET_BLOCK_LOCATIONS"}, "offset": {"0"}, "length": {"1"}}, &answer)
-		if blocks := answer.LocatedBlocks; err == nil && blocks != nil {
+		query := url.Values{"op": {"GET_BLOCK_LOCATIONS"}, "offset": {"0"}, "length": {"1"}}
+		err := p.getJSON(ctx, nameNode, path, query, &result)
+		if blocks := result.LocatedBlocks; err == nil && blocks != nil {
 			return blocks.IsUnderConstruction || blocks.FileLength != size, nil
 		}
 		if err != nil && !errors.Is(err, errBadRequest) {
@@ -109,12 +110,12 @@ func (p *protocol) IsOpen(ctx context.Context, nameNode, path string, size int64
 		}
 		p.noBlocks.Store(true)
 	}
-	return p.goesOn(ctx, nameNode, path, size)
+	return p.hasBytesPast(ctx, nameNode, path, size)
 }
 
-// goesOn reports whether a file has a byte past its stated length, which only a writer's unfinished block can hold.
-func (p *protocol) goesOn(ctx context.Context, nameNode, path string, size int64) (bool, error) {
-	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+// hasBytesPast reports whether a file has a byte past its stated length, which only a writer's unfinished block can hold.
+func (p *protocol) hasBytesPast(ctx context.Context, nameNode, path string, size int64) (bool, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	last := max(size-1, 0) // Some servers refuse an offset at the end.
 	query := url.Values{"op": {"OPEN"}, "offset": {strconv.FormatInt(last, 10)}, "length": {"2"}}
@@ -133,10 +134,11 @@ func (p *protocol) goesOn(ctx context.Context, nameNode, path string, size int64
 	return false, source.TransportFault(err)
 }
 
-// CheckRead reads a byte where asking would not do: a key is guarded by the KMS, and an older HttpFS has no CHECKACCESS.
+// CheckRead uses CHECKACCESS. It reads a byte instead if the file is encrypted, because the KMS has its own rules,
+// or if the server is an older HttpFS without that operation.
 func (p *protocol) CheckRead(ctx context.Context, nameNode, path string, file hadoop.Status) error {
 	if !file.Encrypted {
-		err := p.ask(ctx, nameNode, path, url.Values{"op": {"CHECKACCESS"}, "fsaction": {"r--"}}, nil)
+		err := p.getJSON(ctx, nameNode, path, url.Values{"op": {"CHECKACCESS"}, "fsaction": {"r--"}}, nil)
 		if !errors.Is(err, errBadRequest) {
 			return err
 		}
@@ -148,7 +150,9 @@ func (p *protocol) CheckRead(ctx context.Context, nameNode, path string, file ha
 	return body.Close()
 }
 
-func (p *protocol) Open(ctx context.Context, nameNode, path string, offset, length int64, accept func(hadoop.Status) error) (io.ReadCloser, error) {
+func (p *protocol) Open(
+	ctx context.Context, nameNode, path string, offset, length int64, accept func(hadoop.Status) error,
+) (io.ReadCloser, error) {
 	status, err := p.Stat(ctx, nameNode, path)
 	if err != nil {
 		return nil, err
@@ -167,7 +171,8 @@ func (p *protocol) read(ctx context.Context, nameNode, path string, offset, leng
 	}
 	if resp.ContentLength >= 0 && resp.ContentLength != length {
 		_ = resp.Body.Close()
-		return nil, fault.New(fault.SourceUnavailable, "%s offered %d bytes of %q where %d were asked for: check any proxy before it", resp.Request.URL.Host, resp.ContentLength, path, length)
+		return nil, fault.New(fault.SourceUnavailable, "%s offered %d bytes of %q where %d were asked for: "+
+			"check any proxy before it", resp.Request.URL.Host, resp.ContentLength, path, length)
 	}
 	return resp.Body, nil
 }

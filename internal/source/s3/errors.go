@@ -16,21 +16,21 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-// refusal is an answer other than success.
-type refusal struct {
-	explained *fault.Error
-	status    int
-	code      string
+// responseError is an error response from the server.
+type responseError struct {
+	cause  *fault.Error
+	status int
+	code   string
 	// region is where the server says that the bucket is, if it does.
 	region string
 }
 
-func (r *refusal) Error() string { return r.explained.Error() }
+func (r *responseError) Error() string { return r.cause.Error() }
 
-func (r *refusal) Unwrap() error { return r.explained }
+func (r *responseError) Unwrap() error { return r.cause }
 
-// isExplained reports whether the error code alone tells the cause.
-func (r *refusal) isExplained() bool {
+// hasKnownCause reports whether the error code alone tells the cause.
+func (r *responseError) hasKnownCause() bool {
 	_, known := adviceByCode[r.code]
 	return known
 }
@@ -49,17 +49,20 @@ type advice struct {
 }
 
 var adviceByCode = map[string]advice{
-	"NoSuchBucket":          {fault.NotFound, "check the bucket's name, and the Secret's AWS_ENDPOINT_URL"},
-	"NoSuchKey":             {fault.NotFound, "check the URI, letter case included"},
-	"NoSuchVersion":         {fault.NotFound, "check the URI's versionId"},
-	"InvalidAccessKeyId":    {fault.AccessDenied, "check the Secret's AWS_ACCESS_KEY_ID, its AWS_SESSION_TOKEN if the keys are temporary, and its AWS_ENDPOINT_URL if the server is not AWS"},
-	"SignatureDoesNotMatch": {fault.AccessDenied, "check the Secret's AWS_SECRET_ACCESS_KEY, and that no proxy changes the request's host or path"},
-	"ExpiredToken":          {fault.AccessDenied, "renew the Secret's keys and AWS_SESSION_TOKEN"},
-	"InvalidToken":          {fault.AccessDenied, "check the Secret's AWS_SESSION_TOKEN"},
-	"InvalidTokenId":        {fault.AccessDenied, "check the Secret's AWS_SESSION_TOKEN"},
-	"InvalidObjectState":    {fault.AccessDenied, "the object is archived: restore it with aws s3api restore-object, or leave it out of a directory with exclude"},
-	"RequestTimeTooSkewed":  {fault.SourceUnavailable, "correct the clock of the node or of the server"},
-	"RequestTimeout":        {fault.SourceUnavailable, "check the network between the node and the server"},
+	"NoSuchBucket":  {fault.NotFound, "check the bucket's name, and the Secret's AWS_ENDPOINT_URL"},
+	"NoSuchKey":     {fault.NotFound, "check the URI, letter case included"},
+	"NoSuchVersion": {fault.NotFound, "check the URI's versionId"},
+	"InvalidAccessKeyId": {fault.AccessDenied, "check the Secret's AWS_ACCESS_KEY_ID, " +
+		"its AWS_SESSION_TOKEN if the keys are temporary, and its AWS_ENDPOINT_URL if the server is not AWS"},
+	"SignatureDoesNotMatch": {fault.AccessDenied,
+		"check the Secret's AWS_SECRET_ACCESS_KEY, and that no proxy changes the request's host or path"},
+	"ExpiredToken":   {fault.AccessDenied, "renew the Secret's keys and AWS_SESSION_TOKEN"},
+	"InvalidToken":   {fault.AccessDenied, "check the Secret's AWS_SESSION_TOKEN"},
+	"InvalidTokenId": {fault.AccessDenied, "check the Secret's AWS_SESSION_TOKEN"},
+	"InvalidObjectState": {fault.AccessDenied,
+		"the object is archived: restore it with aws s3api restore-object, or leave it out of a directory with exclude"},
+	"RequestTimeTooSkewed": {fault.SourceUnavailable, "correct the clock of the node or of the server"},
+	"RequestTimeout":       {fault.SourceUnavailable, "check the network between the node and the server"},
 
 	"PermanentRedirect":                  {fault.InvalidSpec, regionRemedy},
 	"IllegalLocationConstraintException": {fault.InvalidSpec, regionRemedy},
@@ -80,55 +83,59 @@ func (c *client) explain(resp *http.Response, target *url.URL, key string) error
 	}
 	_ = xml.NewDecoder(io.LimitReader(text, 64<<10)).Decode(&body) // A proxy's page leaves just the status to go by.
 	general := source.StatusFault(resp)
-	answer := &refusal{explained: general, status: resp.StatusCode}
+	response := &responseError{cause: general, status: resp.StatusCode}
 	region := cmp.Or(resp.Header.Get("X-Amz-Bucket-Region"), body.Region)
 	if expected := expectedRegion.FindStringSubmatch(body.Message); expected != nil {
 		region = expected[1]
 	}
 	if regionName.MatchString(region) {
-		answer.region = region
+		response.region = region
 	}
 	if errorCode.MatchString(body.Code) {
-		answer.code = body.Code
+		response.code = body.Code
 	}
 
 	host, subject := resp.Request.URL.Host, fmt.Sprintf("the bucket %q", c.bucket)
 	if key != "" {
 		subject = fmt.Sprintf("%.300q in %s", key, subject)
 	}
-	known, isKnown := adviceByCode[answer.code]
+	known, isKnown := adviceByCode[response.code]
 	switch message := c.redact(body.Message); {
 	case general.Reason == fault.AccessDenied && c.AccessKey != "" && !source.SameOrigin(target, resp.Request.URL):
-		answer.explained = fault.New(fault.AccessDenied, "%s redirected the request for %s to %s, and credentials do not follow a redirect: "+
-			"name that server in the Secret's AWS_ENDPOINT_URL, and the bucket's region in AWS_REGION", target.Host, subject, host)
+		response.cause = fault.New(fault.AccessDenied,
+			"%s redirected the request for %s to %s, and credentials do not follow a redirect: "+
+				"name that server in the Secret's AWS_ENDPOINT_URL, and the bucket's region in AWS_REGION",
+			target.Host, subject, host)
 	case isKnown:
-		answer.explained = fault.New(known.reason, "%s answered %s for %s%s: %s", host, answer.code, subject, detail(answer, resp), known.remedy)
-	case answer.code == "AccessDenied" && isBareDenial(message):
-		answer.explained = fault.New(fault.AccessDenied, "%s answered AccessDenied for %s: %s", host, subject, c.accessRemedy(key))
-	case answer.code != "":
-		said := fmt.Sprintf("%s answered %d %s for %s", host, resp.StatusCode, answer.code, subject)
+		response.cause = fault.New(known.reason, "%s answered %s for %s%s: %s",
+			host, response.code, subject, detail(response, resp), known.remedy)
+	case response.code == "AccessDenied" && isBareDenial(message):
+		response.cause = fault.New(fault.AccessDenied, "%s answered AccessDenied for %s: %s",
+			host, subject, c.accessRemedy(key))
+	case response.code != "":
+		said := fmt.Sprintf("%s answered %d %s for %s", host, resp.StatusCode, response.code, subject)
 		if message != "" {
 			said += fmt.Sprintf(": %.400q", message)
 		}
 		if general.Reason == fault.AccessDenied && c.AccessKey == "" {
 			said += "; " + c.accessRemedy(key)
 		}
-		answer.explained = fault.New(general.Reason, "%s", said)
-		answer.explained.RetryAfter = general.RetryAfter
+		response.cause = fault.New(general.Reason, "%s", said)
+		response.cause.RetryAfter = general.RetryAfter
 	case general.Reason == fault.AccessDenied, general.Reason == fault.InvalidSpec:
-		answer.explained = fault.New(general.Reason, "%s answered %d %s for %s, with no S3 error in the body: "+
+		response.cause = fault.New(general.Reason, "%s answered %d %s for %s, with no S3 error in the body: "+
 			"check that the Secret's AWS_ENDPOINT_URL names the S3 API, and the log of any proxy before it",
 			host, resp.StatusCode, http.StatusText(resp.StatusCode), subject)
 	}
-	return answer
+	return response
 }
 
 // detail is what the response adds to a known error code, in parentheses.
-func detail(answer *refusal, resp *http.Response) string {
-	if adviceByCode[answer.code].remedy == regionRemedy && answer.region != "" {
-		return " (it is in " + answer.region + ")"
+func detail(response *responseError, resp *http.Response) string {
+	if adviceByCode[response.code].remedy == regionRemedy && response.region != "" {
+		return " (it is in " + response.region + ")"
 	}
-	if now, err := http.ParseTime(resp.Header.Get("Date")); err == nil && answer.code == "RequestTimeTooSkewed" {
+	if now, err := http.ParseTime(resp.Header.Get("Date")); err == nil && response.code == "RequestTimeTooSkewed" {
 		if skew := time.Until(now).Round(time.Minute); skew > 0 {
 			return fmt.Sprintf(" (its clock is %s ahead of the node's)", skew)
 		} else if skew < 0 {
@@ -143,7 +150,7 @@ func isBareDenial(message string) bool {
 	return message == "" || strings.EqualFold(strings.TrimSuffix(message, "."), "Access Denied")
 }
 
-// redact makes a server's message fit to show.
+// redact removes credentials from a server's message.
 func (c *client) redact(message string) string {
 	for _, credential := range []string{c.Token, c.SecretKey, c.AccessKey} {
 		if credential != "" {
@@ -155,13 +162,15 @@ func (c *client) redact(message string) string {
 
 func (c *client) accessRemedy(key string) string {
 	switch {
-	case c.AccessKey == "" && len(c.unread) > 0:
-		return "the request was anonymous, as the Secret's keys " + joinKeys(c.unread) +
+	case c.AccessKey == "" && len(c.unknownKeys) > 0:
+		return "the request was anonymous, as the Secret's keys " + joinKeys(c.unknownKeys) +
 			" are not read: put the credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 	case c.AccessKey == "":
-		return "check the URI, or give the item a secretRef with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, as the request was anonymous"
+		return "check the URI, or give the item a secretRef with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, " +
+			"as the request was anonymous"
 	case key == "":
 		return "allow these keys s3:ListBucket, which a directory needs"
 	}
-	return "allow these keys s3:GetObject, and check the URI, as a missing object gets this answer too without s3:ListBucket"
+	return "allow these keys s3:GetObject, and check the URI, " +
+		"as a missing object gets this answer too without s3:ListBucket"
 }

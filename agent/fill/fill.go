@@ -22,6 +22,7 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/listing"
+	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/internal/spill"
 )
 
@@ -62,19 +63,24 @@ type attempt struct {
 	access  *access
 	// recordedManifest is the digest of the entry's manifest, if the controller has one.
 	recordedManifest string
+	// unversioned is the layout's.
+	unversioned bool
 }
 
 // usedPeersFile is in the scratch directory if this try or an earlier one took bytes from peers.
 const usedPeersFile = "borrowed"
+
+func (a *attempt) usedPeers() bool {
+	_, err := os.Stat(filepath.Join(a.staging.ScratchDir(), usedPeersFile))
+	return err == nil
+}
 
 func (a *attempt) run(ctx context.Context) (store.Result, error) {
 	result, err := a.fromBlobs(ctx, brokerapi.Published)
 	if ctx.Err() != nil || a.Peers == nil {
 		return result, err
 	}
-	_, statErr := os.Stat(filepath.Join(a.staging.ScratchDir(), usedPeersFile))
-	usedPeers := statErr == nil
-	if usedPeers && (fault.Is(err, fault.BadContent) || errors.Is(err, download.ErrPeersDisagree)) {
+	if a.usedPeers() && (fault.Is(err, fault.BadContent) || errors.Is(err, download.ErrPeersDisagree)) {
 		// Only the origin's own bytes can show that an item is bad.
 		log.FromContext(ctx).Info("Bytes from peers are bad, so the origin is asked", "error", err)
 		if err := a.discard(); err != nil {
@@ -83,17 +89,20 @@ func (a *attempt) run(ctx context.Context) (store.Result, error) {
 		result, err = a.fromBlobs(ctx, brokerapi.NoPeers)
 	}
 	unpacked := a.entry.Kind == content.Archive || errors.As(err, new(archiveError))
-	// A source with no versions shows a change only through the checksum.
+	// A source with no versions shows a change only through the checksum or, if there is none, through the manifest.
 	gone := fault.Is(err, fault.AsksPeers) || fault.ReasonOf(err) == fault.ChecksumMismatch
 	if unpacked && gone && a.recordedManifest != "" {
-		return a.fromUnpacked(ctx, err)
+		return a.fromUnpacked(ctx, err, nil)
+	}
+	if unpacked && err == nil && a.unversioned && a.recordedManifest != "" && a.recordedManifest != result.ManifestDigest {
+		return a.fromUnpacked(ctx, source.Changed("another node has other files"), &result)
 	}
 	return result, err
 }
 
 // fromBlobs makes the entry out of its blobs as they were published, and lets other nodes follow.
 func (a *attempt) fromBlobs(ctx context.Context, want brokerapi.Want) (result store.Result, err error) {
-	l := newLayout(a.staging, a.entry)
+	l, resumed := newLayout(a.staging, a.entry), a.usedPeers()
 	var offer *peer.Offer
 	var peers *peer.Client
 	if a.Peers != nil {
@@ -133,7 +142,8 @@ func (a *attempt) fromBlobs(ctx context.Context, want brokerapi.Want) (result st
 		offer.PublishListing()
 	}
 	result, err = l.run(ctx, files.Blobs())
-	if err == nil && peers != nil && peers.Contradicts(result.ManifestDigest) {
+	a.unversioned = l.unversioned
+	if err == nil && peers != nil && peers.Contradicts(result.ManifestDigest, resumed) {
 		err = download.ErrPeersDisagree
 	}
 	return result, err

@@ -45,6 +45,8 @@ type layout struct {
 	// offered has the blobs that other nodes can follow. It is nil if peers are turned off.
 	offered *blob.Index
 	records *manifest.RecordWriter
+	// unversioned is true for a file or an archive whose source cannot show whether it has changed.
+	unversioned bool
 	// lastCheck is the predecessor's, if files were linked from it without being read. Otherwise it is zero.
 	lastCheck time.Time
 }
@@ -88,6 +90,7 @@ func (l *layout) single(ctx context.Context, listed listing.Blobs) (hashes blob.
 		return hashes, fmt.Errorf("an entry of kind %q has %d blobs, not one", l.entry.Kind, len(blobs))
 	}
 	pinned, data := blobs[0], l.staging.DataPath()
+	l.unversioned = pinned.Version == "" && pinned.Digest == "" && l.entry.SHA256 == ""
 	if err := l.room.grow(max(pinned.Size, 0) + bookkeeping(pinned)); err != nil {
 		return hashes, err
 	}

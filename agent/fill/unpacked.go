@@ -20,12 +20,18 @@ import (
 
 // fromUnpacked copies the entry from nodes that have it unpacked. It is for when neither the origin nor a peer has an
 // archive as it was published. refusal is the origin's error, which is returned if no peer helps.
-func (a *attempt) fromUnpacked(ctx context.Context, refusal error) (result store.Result, err error) {
+// If own is set, the staging has the origin's current archive unpacked, and that is kept if no peer helps.
+func (a *attempt) fromUnpacked(ctx context.Context, refusal error, own *store.Result) (result store.Result, err error) {
 	peers := a.newClient(ctx, brokerapi.Unpacked, nil)
 	defer peers.Close()
+	l := newLayout(a.staging, a.entry)
 	downloader := &download.Downloader{Peers: peers}
 	refuse := func() error { return refusal }
 	err = downloader.Try(ctx, func() error { return peers.FetchManifest(ctx) }, refuse)
+	if err != nil && own != nil {
+		own.ManifestDigest, err = l.writeManifest(ctx) // A peer's may have replaced it.
+		return *own, err
+	}
 	if err != nil {
 		return result, err
 	}
@@ -35,7 +41,6 @@ func (a *attempt) fromUnpacked(ctx context.Context, refusal error) (result store
 	}
 	// The archive's checksum cannot be verified without the archive. Items of other tenants must not rely on it.
 	result.ManifestDigest, result.Unverified = peers.ManifestDigest(), true
-	l := newLayout(a.staging, a.entry)
 	for member, err := range manifest.Read(a.staging.MetaDir()) {
 		if member.Type == manifest.Packed {
 			result.Size, result.Digest = member.Size, member.Hashes().Digest()

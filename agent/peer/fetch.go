@@ -172,6 +172,7 @@ func (c *Client) loadManifest(ctx context.Context, l *link) error {
 func (c *Client) ManifestDigest() string { return c.assignment.Load().ManifestDigest }
 
 // Contradicts reports whether pieces that were trusted for their signatures have made another entry than the recorded one.
-func (c *Client) Contradicts(manifestDigest string) bool {
-	return c.trust.signed.Load() && c.ManifestDigest() != "" && c.ManifestDigest() != manifestDigest
+// resumed is whether an earlier try may have left such pieces.
+func (c *Client) Contradicts(manifestDigest string, resumed bool) bool {
+	return (resumed || c.trust.signed.Load()) && c.ManifestDigest() != "" && c.ManifestDigest() != manifestDigest
 }

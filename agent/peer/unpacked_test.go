@@ -1,11 +1,16 @@
 package peer_test
 
 import (
+	"bytes"
 	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/assert"
@@ -15,6 +20,7 @@ import (
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/test/registry"
+	"github.com/jobcache/jobcache/test/swarm"
 )
 
 // losePacked deletes the node's packed copies of an entry that are larger than a MiB.
@@ -64,6 +70,61 @@ func TestAnArchiveThatNoLongerHasItsChecksumComesUnpackedAndSparse(t *testing.T)
 	assert.Less(t, next.fromPeers(), piece, "pieces of zeros are left as holes")
 	stored, _ := next.Store.Files(entry.Key)
 	assert.Empty(t, stored.Entry.DigestKey, "this node has not verified the sha256")
+}
+
+func TestAnArchiveWithNoVersionThatHasChangedComesUnpacked(t *testing.T) {
+	w := newWorld(t, calm)
+	w.origin.SetValidators(false)
+	pinned, changed := files{"a": noise(32, 2*mib)}, files{"a": noise(33, 2*mib)}
+	entry, holder := w.archive(w.tar(pinned, "a")), w.node()
+	holder.get(entry)
+	holder.losePacked(entry)
+	w.origin.Put("item", w.tar(changed, "a"))
+	w.requireTree(w.node().get(entry), pinned)
+
+	// If no peer helps, the controller decides whether the job may have the new bytes.
+	alone := w.node(told(func(_ brokerapi.PeersRequest, answer *brokerapi.Peers) error {
+		answer.Parents = nil
+		return nil
+	}))
+	w.requireTree(alone.get(entry), changed)
+}
+
+func TestSignedPiecesOfAnEarlierTryMustMatchTheRecordedManifest(t *testing.T) {
+	w := newWorld(t, calm)
+	right, wrong := noise(34, 2*piece+9), noise(35, 2*piece+9)
+	server := httptest.NewServer(http.HandlerFunc(func(out http.ResponseWriter, r *http.Request) {
+		data := right
+		if r.URL.Query().Has("wrong") {
+			data = wrong
+			if strings.HasPrefix(r.Header.Get("Range"), fmt.Sprint("bytes=", 2*piece)) {
+				<-r.Context().Done()
+			}
+		}
+		out.Header().Set("ETag", `"the same for both"`)
+		http.ServeContent(out, r, "", time.Time{}, bytes.NewReader(data))
+	}))
+	t.Cleanup(server.Close)
+	entry := w.pin(content.Entry{Kind: content.File}, server.URL+"/table", nil)
+	w.node().get(entry)
+	toOrigin := told(func(request brokerapi.PeersRequest, answer *brokerapi.Peers) error {
+		answer.Parents, answer.Permit = nil, w.broker.Authority.Permit(request.Key, request.PublicKey)
+		return nil
+	})
+	liar := w.node(func(o *swarm.Options) { o.Controller = rerouted{o.Controller, server.URL + "/table?wrong"} }, toOrigin)
+	liar.join(entry)
+
+	victim := w.node(at(liar))
+	interrupted := victim.begin(entry)
+	w.until("a piece to be in the journal", func() bool {
+		journals, _ := filepath.Glob(victim.options.Dir + "/*/*/*/scratch/journal-*")
+		info, err := os.Stat(strings.Join(journals, ""))
+		return err == nil && info.Size() > 64
+	})
+	victim.stop()
+	require.Error(t, interrupted.failure())
+	victim.start(toOrigin)
+	w.requireFile(victim.get(entry), right)
 }
 
 // The node asked for peers while the first was still fetching, and reads from it only after that one has restarted.

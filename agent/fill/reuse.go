@@ -42,7 +42,7 @@ type oldTree struct {
 func (t *tree) openOldTree(ctx context.Context, dataPath, recordsPath string) (*oldTree, error) {
 	root, err := os.OpenRoot(dataPath)
 	if err != nil {
-		return nil, nil //nolint:nilerr // The tree only saves work.
+		return nil, nil // The tree only saves work.
 	}
 	old := &oldTree{root: root, records: spill.Unnamed(t.staging.ScratchDir()).NewMap()}
 	for record := range manifest.ReadRecords(recordsPath) {

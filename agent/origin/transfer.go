@@ -148,7 +148,7 @@ func (t *transfer) receive(ctx context.Context, at int64, body io.Reader, result
 		result.gained += max(t.written-t.furthest, 0)
 		t.furthest = max(t.furthest, t.written)
 	}
-	if err != io.EOF { //nolint:errorlint // An error that only wraps io.EOF is a broken connection.
+	if err != io.EOF { // An error that only wraps io.EOF is a broken connection.
 		return err
 	}
 	if at < max(end, t.Offset+t.written) {

@@ -63,7 +63,7 @@ func (s *Scrubber) Run(ctx context.Context) error {
 			}
 		}
 		if clock.Sleep(ctx, pause) != nil {
-			return nil //nolint:nilerr // The agent is stopping.
+			return nil
 		}
 	}
 }
@@ -101,7 +101,7 @@ func (s *Scrubber) checkIfDue(ctx context.Context, files store.Files) error {
 	reads := &pacer{ctx: ctx, since: start, read: s.Metrics.Scrubbed}
 	damaged, err := manifest.Check(ctx, manifest.Tree{Path: files.DataPath, Open: reads.open}, files.MetaDir, files.ManifestDigest)
 	if current, _ := s.Store.Files(files.Entry.Key); current.DataPath != files.DataPath || ctx.Err() != nil {
-		return nil // It was evicted meanwhile, which explains any error.
+		return nil //nolint:nilerr // It was evicted meanwhile, which explains any error.
 	}
 	switch {
 	case errors.Is(err, manifest.ErrMismatch) || errors.Is(err, fs.ErrNotExist) || manifest.IsDiskDamage(err):

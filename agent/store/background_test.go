@@ -26,7 +26,7 @@ func TestDownloadWithoutAPodPausesWhileAPodsDownloadAdvances(t *testing.T) {
 
 		time.Sleep(stalledAfter - 1)
 		assert.True(t, background.MustPause())
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		assert.False(t, background.MustPause(), "a stalled download needs no bandwidth")
 		wanted.Fetched(1)
 		assert.True(t, background.MustPause())
@@ -58,7 +58,7 @@ func TestRunSweepsEverySecond(t *testing.T) {
 		n.ahead.Add(int64(time.Hour))
 		time.Sleep(sweepInterval - 1)
 		assert.True(t, n.has(item))
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		synctest.Wait()
 		assert.False(t, n.has(item))
 	})

@@ -17,7 +17,7 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-// AllNamespaces, as one of the open namespaces, lets every tenant reach every namespace.
+// AllNamespaces lets every tenant reach every namespace, if it is listed among the open ones.
 const AllNamespaces = "*"
 
 var errOutOfDate = errors.New("the controller's watch of pods and Services is broken")

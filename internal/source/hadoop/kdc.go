@@ -162,8 +162,8 @@ func (k *Kerberos) sendToKDC(
 		addresses[0], addresses[i] = addresses[i], addresses[0] // Next time, a dead one is not waited for.
 		var refusal messages.KRBError
 		switch {
-		case refusal.Unmarshal(response) != nil: // It is not an error message.
-			return response, nil
+		case refusal.Unmarshal(response) != nil:
+			return response, nil //nolint:nilerr // It is not an error message.
 		case refusal.ErrorCode != errorcode.KDC_ERR_SVC_UNAVAILABLE:
 			return nil, refusal
 		}

@@ -94,7 +94,7 @@ func (s *bucketSource) diagnoseBucketInEndpoint(ctx context.Context, failure err
 	}
 	corrected.Host, account.BucketInHost = host, true // The same host is dialled.
 	if s.try(ctx, account, s.key) != nil {
-		return nil
+		return nil //nolint:nilerr // The cause is another one.
 	}
 	return fault.New(fault.InvalidSpec,
 		"the host of the Secret's endpoint has the bucket's name, which requests then have twice: "+
@@ -113,7 +113,7 @@ func (s *bucketSource) diagnoseRequesterPays(ctx context.Context, failure error)
 	paying.RequesterPays = true
 	// A directory may have been listed, and one of its files denied. So the same trial must fail without paying.
 	if s.try(ctx, paying, s.key) != nil || s.directory && s.try(ctx, s.Account, s.key) == nil {
-		return nil
+		return nil //nolint:nilerr // The cause is another one.
 	}
 	return fault.New(fault.AccessDenied,
 		"the bucket %q is Requester Pays: to accept the charges for requests and downloads, "+

@@ -22,13 +22,13 @@ import (
 const splitSize = 9<<20 + 1
 
 // checkAsController resolves an item as the controller does.
-func checkAsController(t *testing.T, raw string, secret source.Secret, previous *content.Blob) (source.Resolution, error) {
+func checkAsController(t *testing.T, raw string, previous *content.Blob) (source.Resolution, error) {
 	t.Helper()
 	uri, _, err := source.ParseURI(raw, "")
 	require.NoError(t, err)
 	network, err := source.NewNetwork(source.Policy{})
 	require.NoError(t, err)
-	src, err := New(source.Config{URI: uri, Secret: secret, Network: network, Expected: weights, Previous: previous, ConfirmSize: true})
+	src, err := New(source.Config{URI: uri, Network: network, Expected: weights, Previous: previous, ConfirmSize: true})
 	if err != nil {
 		return source.Resolution{}, err
 	}
@@ -39,7 +39,7 @@ func checkAsController(t *testing.T, raw string, secret source.Secret, previous 
 // getAsProduct checks a URL, and then downloads it as a node does.
 func getAsProduct(t *testing.T, url string) ([]byte, error) {
 	t.Helper()
-	resolved, err := checkAsController(t, url, nil, nil)
+	resolved, err := checkAsController(t, url, nil)
 	if err != nil {
 		return nil, err
 	}

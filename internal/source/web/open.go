@@ -205,7 +205,7 @@ func (f *httpSource) verifyRanges(ctx context.Context, size int64, curlHeaders b
 // only then build the file or hang up.
 func awaitFirstByte(body io.ReadCloser) (io.ReadCloser, error) {
 	reader := bufio.NewReaderSize(body, 1)
-	if _, err := reader.Peek(1); err != nil && err != io.EOF { //nolint:errorlint // a wrapped one is a broken connection
+	if _, err := reader.Peek(1); err != nil && err != io.EOF { // An error that only wraps io.EOF is a broken connection.
 		_ = body.Close()
 		return nil, &rejection{error: err}
 	}

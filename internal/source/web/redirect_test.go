@@ -21,7 +21,7 @@ import (
 
 func mustCheck(t *testing.T, url string) source.Resolution {
 	t.Helper()
-	resolved, err := checkAsController(t, url, nil, nil)
+	resolved, err := checkAsController(t, url, nil)
 	require.NoError(t, err)
 	return resolved
 }
@@ -83,7 +83,7 @@ func TestLatestNeverGivesAPinOtherBytes(t *testing.T) {
 			_, err := downloadAnew(t, url, weights, pinned.Blobs[0])
 			require.Equal(t, fault.SourceChanged, fault.ReasonOf(err), "%s, %s: %v", server, format, err)
 
-			current, err := checkAsController(t, url, nil, &pinned.Blobs[0])
+			current, err := checkAsController(t, url, &pinned.Blobs[0])
 			require.NoError(t, err)
 			assert.NotEqual(t, pinned.Origin, current.Origin, "a new job must not get the cached bytes")
 			got, err := downloadAnew(t, url, weights, current.Blobs[0])
@@ -175,7 +175,7 @@ func TestABadRedirectIsExplainedWithoutItsLocation(t *testing.T) {
 		"http://me:hush@h:port/f": "no URL", "ftp://me:hush@h/f?sig=hush": `scheme "ftp"`, "/f?sig=hush": "more than 50 times",
 	} {
 		url := serve(t, func(w http.ResponseWriter, _ *http.Request) { redirect(w, http.StatusFound, location) })
-		_, err := checkAsController(t, url+"/f", nil, nil)
+		_, err := checkAsController(t, url+"/f", nil)
 		require.ErrorContains(t, err, cause)
 		assert.ErrorContains(t, err, strings.TrimPrefix(url, "http://"))
 		assert.NotContains(t, err.Error(), "hush")

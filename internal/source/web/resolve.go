@@ -115,7 +115,7 @@ func (f *httpSource) probeWith(ctx context.Context, first request) (probe, error
 		return found.page
 	})
 	if found.page != nil {
-		return found, nil
+		return found, nil //nolint:nilerr // The caller decides whether a web page is wanted.
 	}
 	return found, err
 }

@@ -30,7 +30,7 @@ func TestACheckHasASlowServerBuildTheFileAtMostTwice(t *testing.T) {
 	first := mustCheck(t, url).Blobs[0]
 	assert.EqualValues(t, 1, builds.Load())
 
-	second, err := checkAsController(t, url, nil, &first)
+	second, err := checkAsController(t, url, &first)
 	require.NoError(t, err)
 	assert.EqualValues(t, 3, builds.Load())
 	assert.Equal(t, content.Blob{Size: first.Size}, second.Blobs[0], "labels that are new in each build are no version")

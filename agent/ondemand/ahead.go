@@ -42,15 +42,16 @@ type streams struct {
 
 // follow returns the stream that a read belongs to.
 func (s *streams) follow(file *node, offset, length int64) *stream {
-	// The kernel has a few requests out at once, which can overtake each other.
+	// The kernel has a few requests out at once, which can overtake each other. One that strays further begins a stream
+	// of its own. The longest stream wins, or that new one would capture the reader and restart its read-ahead.
 	slack := 3 * length
 	found := &stream{file: file.index, next: offset}
-	for i, candidate := range slices.Backward(s.recent) {
-		if candidate.file == file.index && offset >= candidate.next-slack && offset <= candidate.next+slack {
-			found, s.recent = candidate, slices.Delete(s.recent, i, i+1)
-			break
+	for _, other := range s.recent {
+		if other.file == file.index && offset >= other.next-slack && offset <= other.next+slack && other.run > found.run {
+			found = other
 		}
 	}
+	s.recent = slices.DeleteFunc(s.recent, func(other *stream) bool { return other == found })
 	if len(s.recent) == maxStreams {
 		s.recent = slices.Delete(s.recent, 0, 1)
 	}

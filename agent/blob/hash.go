@@ -87,6 +87,33 @@ func (h *Hasher) Sum() (hash Hash) {
 	return hash
 }
 
+// StreamHasher computes the Hashes of a file that is written to it in order. The zero value is ready to use.
+type StreamHasher struct {
+	hashes Hashes
+	piece  Hasher
+}
+
+// Write never fails.
+func (s *StreamHasher) Write(data []byte) (int, error) {
+	for rest := data; len(rest) > 0; {
+		n, _ := s.piece.Write(rest[:min(int64(len(rest)), PieceSize-s.hashes.Size%PieceSize)])
+		rest = rest[n:]
+		s.hashes.Size += int64(n)
+		if s.hashes.Size%PieceSize == 0 {
+			s.hashes.Pieces = append(s.hashes.Pieces, s.piece.Sum())
+		}
+	}
+	return len(data), nil
+}
+
+// Finish returns the hashes of what was written. It is called once.
+func (s *StreamHasher) Finish() Hashes {
+	if s.hashes.Size%PieceSize != 0 {
+		s.hashes.Pieces = append(s.hashes.Pieces, s.piece.Sum())
+	}
+	return s.hashes
+}
+
 // The allocator puts an object of this size on a page boundary, as reads with O_DIRECT need.
 type buffer = [256 << 10]byte
 

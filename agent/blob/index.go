@@ -22,6 +22,9 @@ func Name(kind content.Kind, blob content.Blob) string {
 	return blob.Path
 }
 
+// InodeName returns what an unpacked file is called in an Index. Unlike a path, it stays when the file is moved.
+func InodeName(inode uint64) string { return strconv.FormatUint(inode, 10) }
+
 // FileKey names the files that are kept for a blob, such as its packed copy. Layers may share a path.
 func FileKey(blob content.Blob) string {
 	if !blob.Unpack {

@@ -45,6 +45,8 @@ type layout struct {
 	// offered has the blobs that other nodes can follow. It is nil if peers are turned off.
 	offered *blob.Index
 	records *manifest.RecordWriter
+	// unpacked has the hashes of the files that this try has unpacked.
+	unpacked *blob.Index
 	// unversioned is true for a file or an archive whose source cannot show whether it has changed.
 	unversioned bool
 	// lastCheck is the predecessor's, if files were linked from it without being read. Otherwise it is zero.
@@ -66,6 +68,8 @@ func (l *layout) run(ctx context.Context, listed listing.Blobs) (result store.Re
 	if l.records, err = manifest.CreateRecords(l.staging.MetaDir()); err != nil {
 		return result, err
 	}
+	l.unpacked = blob.NewIndex(l.staging.MetaDir())
+	defer l.unpacked.Close()
 	if l.entry.Kind == content.Directory {
 		err = l.directory(ctx, listed, earlier)
 	} else {
@@ -76,6 +80,7 @@ func (l *layout) run(ctx context.Context, listed listing.Blobs) (result store.Re
 	if err := errors.Join(err, l.records.Close(), os.RemoveAll(earlier)); err != nil {
 		return store.Result{}, err
 	}
+	l.unpacked.Seal()
 	result.ManifestDigest, err = l.writeManifest(ctx)
 	return result, err
 }
@@ -171,7 +176,7 @@ func (l *layout) journalPath(pinned content.Blob) string {
 }
 
 func (l *layout) writeManifest(ctx context.Context) (digest string, err error) {
-	// The store flushes a large tree with syncfs. Starting that now lets the disk work while unpacked files are hashed.
+	// The store flushes a large tree with syncfs. Starting that now lets the disk work while the manifest is written.
 	var flushing sync.WaitGroup
 	defer flushing.Wait()
 	if l.room.unpackedInodes.Load() > manyFiles {
@@ -182,7 +187,7 @@ func (l *layout) writeManifest(ctx context.Context) (digest string, err error) {
 		})
 	}
 	meta := l.staging.MetaDir()
-	data := manifest.Tree{Path: l.staging.DataPath()}
+	data := manifest.Tree{Path: l.staging.DataPath(), Unpacked: l.unpacked}
 	digest, err = manifest.Write(ctx, filepath.Join(meta, manifest.File), data, l.entry.Kind, meta)
 	return digest, cmp.Or(err, manifest.SetLastCheck(meta, l.lastCheck))
 }
@@ -207,6 +212,7 @@ func (l *layout) archive(ctx context.Context, dir string, pinned content.Blob) (
 	hashes, err := l.download(ctx, pinned, packed, func(ctx context.Context, running *blob.Blob) error {
 		return unpack.Into(ctx, dir, arriving{&blob.Reader{Blob: running}}, unpack.Options{
 			StripComponents: l.entry.StripComponents, Grow: l.room.grow, GrowInodes: l.room.growUnpacked,
+			Written: l.unpacked,
 		})
 	})
 	if err != nil {

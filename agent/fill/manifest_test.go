@@ -44,3 +44,23 @@ func TestTheHashesOfASparseFileNeedRoom(t *testing.T) {
 	s.capacity = 8 << 20
 	requireFault(t, newSite(t, nil).publish(t, archive).fill(ctx, s, anArchive), fault.TooLarge, "capacity")
 }
+
+func TestHashesFromUnpackingAreThoseOfTheFilesOnDisk(t *testing.T) {
+	need.Program(t, "tar")
+	pack := exec.Command("sh", "-ec", `
+		: >empty; echo 1 >small; head -c 4M /dev/urandom >piece; head -c 9000000 /dev/urandom >pieces
+		truncate -s 5M holes; echo 2 >>holes; truncate -s 9M holes
+		echo old >replaced; ln replaced link; echo 3 >gone
+		tar cSf all.tar empty small piece pieces holes replaced link gone
+		rm replaced gone; echo new >replaced; truncate -s 2M gone
+		tar rSf all.tar gone replaced; cat all.tar`)
+	pack.Dir = t.TempDir()
+	archive, err := pack.Output()
+	require.NoError(t, err)
+
+	s := newStage(t)
+	require.NoError(t, newSite(t, nil).publish(t, archive).fill(t.Context(), s, anArchive))
+	damaged, err := manifest.Check(t.Context(), manifest.Tree{Path: s.DataPath()}, s.MetaDir(), "")
+	require.NoError(t, err)
+	assert.Empty(t, damaged)
+}

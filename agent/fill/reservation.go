@@ -62,9 +62,10 @@ func (r *reservation) growInodes(count int64) error {
 	return r.staging.ReserveInodes(r.inodes)
 }
 
-// growUnpacked reserves inodes for the members of an archive, and room for their lines in the manifest.
+// growUnpacked reserves inodes for the members of an archive, and room for their hashes: in the manifest, and
+// in a temporary index.
 func (r *reservation) growUnpacked(count int64) error {
-	const perLine = 200
+	const perLine = 400
 	r.unpackedInodes.Add(count)
 	return errors.Join(r.growInodes(count), r.grow(count*perLine))
 }

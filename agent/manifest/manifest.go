@@ -94,7 +94,7 @@ func save(path string, write func(io.Writer) error) (digest string, err error) {
 func digestOf(hash hash.Hash) string { return fmt.Sprintf("sha256:%x", hash.Sum(nil)) }
 
 // Write makes the manifest of an entry's data at path, and returns its digest.
-// A blob has the hashes that were recorded when it was fetched. Only files from archives are read.
+// A blob has the hashes that were recorded when it was fetched.
 func Write(ctx context.Context, path string, tree Tree, kind content.Kind, metaDir string) (string, error) {
 	recorded := blob.NewIndex(filepath.Dir(path))
 	defer recorded.Close()

@@ -10,7 +10,6 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"syscall"
 
 	"github.com/jobcache/jobcache/agent/blob"
@@ -23,6 +22,8 @@ type Tree struct {
 	Path string
 	// Open opens a file to be hashed. If it is nil, files are read in the ordinary way.
 	Open func(dir *os.Root, name string) (io.ReadSeekCloser, error)
+	// Unpacked has the hashes of files that were just written, each under its blob.InodeName. It may be nil.
+	Unpacked *blob.Index
 }
 
 // found is a member as a walk finds it: with its type, its path, and a symbolic link's text.
@@ -85,7 +86,7 @@ func walkMember(ctx context.Context, parent *os.Root, name string, relative Path
 	return nil
 }
 
-// describe returns a member's line in the manifest. It reads a file only if recorded does not have it.
+// describe returns a member's line in the manifest. It reads a file only if its hashes are not known.
 // linked has the first path of each file that was read and has several, by inode.
 func (t Tree) describe(ctx context.Context, f found, recorded *blob.Index, linked *spill.Map) (Member, error) {
 	if f.Type != Regular {
@@ -94,8 +95,9 @@ func (t Tree) describe(ctx context.Context, f found, recorded *blob.Index, linke
 	if hashes, ok := recorded.Hashes(string(f.Path)); ok {
 		return Member{Type: Regular, Path: f.Path, Size: hashes.Size, Pieces: hashes.Pieces}, nil
 	}
-	if stat := f.info.Sys().(*syscall.Stat_t); stat.Nlink > 1 {
-		inode := strconv.FormatUint(stat.Ino, 10)
+	stat := f.info.Sys().(*syscall.Stat_t)
+	inode := blob.InodeName(stat.Ino)
+	if stat.Nlink > 1 {
 		if first, seen, err := linked.Get(inode); seen || err != nil {
 			return Member{Type: HardLink, Path: f.Path, Target: Path(first)}, err
 		}
@@ -103,7 +105,11 @@ func (t Tree) describe(ctx context.Context, f found, recorded *blob.Index, linke
 			return Member{}, err
 		}
 	}
-	hashes, err := t.Hash(ctx, f.dir, f.info.Name())
+	var err error
+	hashes, known := t.Unpacked.Hashes(inode)
+	if !known || hashes.Size != f.info.Size() {
+		hashes, err = t.Hash(ctx, f.dir, f.info.Name())
+	}
 	f.Size, f.Pieces, f.ModTime = hashes.Size, hashes.Pieces, new(f.info.ModTime().Unix())
 	return f.Member, err
 }

@@ -6,11 +6,11 @@ import (
 	"io"
 	"os"
 	"path"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/internal/content"
 )
 
@@ -23,8 +23,8 @@ type disk struct {
 	root *os.Root
 	top  *os.File
 	fd   int
-	// skipChmod is set once a new file is seen to get content.FileMode, whatever the umask and default ACL are.
-	skipChmod atomic.Bool
+	// written is Options.Written.
+	written *blob.Index
 }
 
 func openDisk(dir string) (*disk, error) {
@@ -138,20 +138,18 @@ func (d *disk) writeFile(name string, mtime time.Time, fill func(*output) error)
 		return err
 	}
 	out.startWriteBack(minWriteBack)
-	err = errors.Join(d.ensureMode(out.fd), setMtime(out.fd, "", mtime, unix.AT_EMPTY_PATH), unix.Close(out.fd))
-	return diskError(name, err)
+	return diskError(name, errors.Join(d.finishFile(&out, mtime), unix.Close(out.fd)))
 }
 
-func (d *disk) ensureMode(fd int) error {
-	if d.skipChmod.Load() {
-		return nil
-	}
+// finishFile gives a file its mode and its mtime, and notes its hashes.
+func (d *disk) finishFile(out *output, mtime time.Time) error {
 	var stat unix.Stat_t
-	if unix.Fstat(fd, &stat) == nil && stat.Mode&^unix.S_IFMT == content.FileMode {
-		d.skipChmod.Store(true)
-		return nil
+	err := unix.Fstat(out.fd, &stat)
+	if err == nil && stat.Mode&^unix.S_IFMT != content.FileMode { // The umask or a default ACL has changed it.
+		err = unix.Fchmod(out.fd, content.FileMode)
 	}
-	return unix.Fchmod(fd, content.FileMode)
+	return errors.Join(err, setMtime(out.fd, "", mtime, unix.AT_EMPTY_PATH),
+		d.written.Finish(blob.InodeName(stat.Ino), out.hasher.Finish()))
 }
 
 func setMtime(fd int, name string, mtime time.Time, flags int) error {
@@ -184,9 +182,11 @@ type output struct {
 	offset int64
 	// started is the offset up to which write-back has been started.
 	started int64
+	hasher  blob.StreamHasher
 }
 
 func (o *output) write(data []byte) error {
+	_, _ = o.hasher.Write(data)
 	for len(data) > 0 {
 		n, err := unix.Pwrite(o.fd, data, o.offset)
 		if errors.Is(err, unix.EINTR) {

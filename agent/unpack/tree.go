@@ -68,6 +68,7 @@ func openTree(ctx context.Context, fail context.CancelCauseFunc, dir string, opt
 	if err != nil {
 		return nil, err
 	}
+	d.written = opts.Written
 	reserved := &reservation{grow: opts.Grow, growInodes: opts.GrowInodes, freeNameBytes: content.BlockSize}
 	return &tree{
 		ctx: ctx, disk: d, writers: newWriterPool(ctx, fail, d), reserved: reserved, origins: newOrigins(dir, reserved),

@@ -11,6 +11,7 @@ import (
 	"io"
 	"sync/atomic"
 
+	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
@@ -35,6 +36,9 @@ type Options struct {
 	// GrowInodes is Grow for the number of files, directories and symbolic links. It is asked for a sixteenth too many
 	// at most, or a few, beyond those that a later entry of the same name replaces.
 	GrowInodes func(count int64) error
+	// Written gets the hashes of each regular file under its blob.InodeName, so that nobody need read it again.
+	// They leave out a sparse file's holes, and then have a smaller size than the file. It may be nil.
+	Written *blob.Index
 }
 
 // Into unpacks an archive into dir, which exists and is empty. Nothing else may change dir meanwhile.

@@ -213,6 +213,7 @@ func (a *acquisition) startFillsLocked(ctx context.Context, missing []*binding) 
 	for i, b := range missing {
 		a.startFillLocked(ctx, b, s.disks[plan.Disks[i]], requests[i].Size)
 	}
+	s.fills.assignSlots()
 	return nil
 }
 

@@ -194,9 +194,12 @@ func (a *allocator) restoreLimitsLocked() {
 		return
 	}
 	overdrawn := func(f *fill) bool {
+		if !f.isIn(writing) || f.spec.OnDemand {
+			return false
+		}
 		headroom, unwritten := f.dir.disk.stateLocked().Headroom(room.ForPod), f.dir.size.Beyond(f.written)
-		return f.isIn(writing) && !f.spec.OnDemand && (headroom.Bytes < 0 && unwritten.Bytes > smallRemainder.Bytes ||
-			headroom.Inodes < 0 && unwritten.Inodes > smallRemainder.Inodes)
+		return headroom.Bytes < 0 && unwritten.Bytes > smallRemainder.Bytes ||
+			headroom.Inodes < 0 && unwritten.Inodes > smallRemainder.Inodes
 	}
 	if victims := a.snapshotLocked().Surplus(); len(victims) > 0 {
 		a.evictLocked(victims)

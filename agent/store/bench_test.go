@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/jobcache/jobcache/internal/content"
@@ -101,6 +102,32 @@ func BenchmarkMissInAFullCache(b *testing.B) {
 				n.cache(file(fmt.Sprint("new", i), kib))
 			}
 			require.Positive(b, n.Stats().EvictedBytes)
+		})
+	}
+}
+
+// BenchmarkManyMissesAtOnce times pods that each ask for 125 new entries at the same moment, so most fills must queue.
+func BenchmarkManyMissesAtOnce(b *testing.B) {
+	for _, pods := range []int{8, 80} {
+		b.Run(fmt.Sprint(pods, " pods"), func(b *testing.B) {
+			for b.Loop() {
+				n := openNode(b, Config{Disks: []Disk{{Path: b.TempDir(), Capacity: Bytes(10 << 30)}}})
+				ctx, stop := context.WithCancel(context.Background())
+				go func() { _ = n.Run(ctx) }()
+				var acquiring errgroup.Group
+				for pod := range pods {
+					items := make([]content.Item, 125)
+					for i := range items {
+						items[i] = file(fmt.Sprint("new", pod, "-", i), kib)
+					}
+					acquiring.Go(func() error {
+						_, err := n.Acquire(ctx, holdOf(fmt.Sprint("pod", pod), items...), writer(n.write).fill)
+						return err
+					})
+				}
+				require.NoError(b, acquiring.Wait())
+				stop()
+			}
 		})
 	}
 }

@@ -50,11 +50,13 @@ type fill struct {
 	// dir is the staging, whose size is the fill's reservation. predecessor is the earlier version that it links from.
 	dir, predecessor *directory
 	// scope is that of the hold whose FillFunc runs.
-	scope   string
-	ctx     context.Context
-	cancel  context.CancelCauseFunc
-	phase   phase
-	hasSlot bool
+	scope  string
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+	phase  phase
+	// admitted is closed when hasSlot is set. Thousands of fills may queue, so they do not all wake at each change.
+	hasSlot  bool
+	admitted chan struct{}
 	// outlivedPod is set once a pod that waited for the fill is gone. The credentials may have been that pod's.
 	outlivedPod bool
 	// written is what the last walk of the staging found.
@@ -65,7 +67,7 @@ type fill struct {
 	fetched, fromPeers, lastProgress atomic.Int64
 }
 
-// startFillLocked reserves size on a disk, and fills the entry there in the background.
+// startFillLocked reserves size on a disk, and queues the entry's fill. The caller then assigns slots.
 func (a *acquisition) startFillLocked(ctx context.Context, b *binding, d *disk, size room.Space) {
 	e, s := b.entry, d.store
 	if e.staged != nil && e.staged.disk != d {
@@ -76,12 +78,12 @@ func (a *acquisition) startFillLocked(ctx context.Context, b *binding, d *disk, 
 	}
 	dir := e.staged
 	f := &fill{store: s, spec: b.item.Entry, entry: e, dir: dir, scope: a.hold.scope(), written: dir.size, unconfirmed: true}
+	f.admitted = make(chan struct{})
 	f.ctx, f.cancel = context.WithCancelCause(context.WithoutCancel(ctx))
 	dir.chargeLocked(room.Space{}) // The spec decides whether its size counts as a listing's.
 	dir.entry, dir.footprint.Entry = e, f.spec
 	dir.addLocked(size.AtLeast(f.written))
 	e.fill, e.spec, e.shown, s.fills = f, f.spec, nil, append(s.fills, f)
-	s.fills.assignSlots()
 	e.changedLocked()
 	d.goLocked(func() {
 		defer f.cancel(nil)
@@ -100,10 +102,11 @@ func (f *fill) isIn(p phase) bool { return f.current() && f.phase == p }
 func (f *fill) build(run FillFunc) (err error) {
 	s := f.store
 	var retention time.Duration
+	select {
+	case <-f.admitted:
+	case <-f.ctx.Done():
+	}
 	s.locked(func() {
-		for !f.hasSlot && f.ctx.Err() == nil {
-			_ = s.waitLocked(f.ctx) // Its only errors end the loop.
-		}
 		err = f.reserveLocked(room.Space{})
 		f.phase, retention = writing, f.entry.retention
 	})

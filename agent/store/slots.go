@@ -33,7 +33,13 @@ func (q fillQueue) assignSlots() {
 			}
 			isLarge := f.spec.EagerSize() >= largeFill || f.spec.ManyFiles || f.spec.Size == content.UnknownSize
 			f.hasSlot = running || !scopes[f.scope] || shared < maxFills && (!isLarge || large < maxLargeFills)
-			if f.hasSlot && scopes[f.scope] {
+			if !f.hasSlot {
+				continue
+			}
+			if !running {
+				close(f.admitted)
+			}
+			if scopes[f.scope] {
 				shared++
 				if isLarge {
 					large++

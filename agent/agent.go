@@ -27,6 +27,7 @@ import (
 	"github.com/jobcache/jobcache/agent/prefetch"
 	"github.com/jobcache/jobcache/agent/report"
 	"github.com/jobcache/jobcache/agent/scrub"
+	"github.com/jobcache/jobcache/agent/stage"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/agent/taint"
 	"github.com/jobcache/jobcache/internal/source"
@@ -48,6 +49,7 @@ type Options struct {
 	// ScrubInterval is how often each entry's bytes are checked. If it is 0, they never are.
 	ScrubInterval time.Duration
 	Network       *source.Network
+	Budget        *budget.Budget
 
 	BrokerURL, BrokerTokenFile string
 	// PeerAddress is where to serve other agents. If it is empty, this one neither gives nor takes.
@@ -67,9 +69,11 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 		return err
 	}
 	entries := &report.Entries{NodeName: options.NodeName}
+	var counts *metrics.Metrics // They are made from the store, before it has any fill.
 	cache, err := store.Open(store.Config{
 		Disks: options.Disks, MinFree: options.MinFree, Retention: options.Retention,
 		Log: log.FromContext(ctx).WithName("store"), Changed: entries.Changed,
+		Scale: options.Budget.Scale, Flushed: func(took time.Duration) { counts.Spent(stage.Flushing, took) },
 	})
 	if err != nil {
 		return err
@@ -77,12 +81,12 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 	defer func() { err = errors.Join(err, cache.Close()) }()
 	entries.Store = cache
 
-	counts := metrics.New(ctrlmetrics.Registry, cache.Stats)
+	counts = metrics.New(ctrlmetrics.Registry, cache.Stats)
 	broker := &brokerclient.Client{URL: options.BrokerURL, TokenFile: options.BrokerTokenFile, CABundle: caBundle(mgr.GetAPIReader())}
 	open := schemes.Opener(options.Network.WithLocator(brokerclient.NewLocator(broker)))
-	filler := &fill.Filler{Broker: broker, Open: open, Budget: budget.New(), Metrics: counts}
+	filler := &fill.Filler{Broker: broker, Open: open, Budget: options.Budget, Metrics: counts}
 	if options.PeerAddress != "" {
-		filler.Peers = peer.New(broker, cache, counts.SentToPeer)
+		filler.Peers = peer.New(broker, cache, options.Budget, counts.SentToPeer)
 	}
 	entries.Requested = (&prefetch.Prefetcher{Lifetime: ctx, Store: cache, Broker: broker, Fill: filler.For}).Request
 	onDemand := &ondemand.Service{

@@ -3,8 +3,11 @@
 package blob
 
 import (
+	"io"
 	"os"
 	"sync"
+
+	"github.com/jobcache/jobcache/agent/stage"
 )
 
 // Whole is the index of the Piece that stands for the whole blob. It has the blob's size, and Hashes.Sum.
@@ -28,10 +31,14 @@ func (p Piece) Complete() bool { return p.Hash != Hash{} }
 // Blob is a file that is being downloaded. It is safe for concurrent use, with one writer for each piece.
 type Blob struct {
 	File *os.File
+	// Output writes to File.
+	Output io.WriterAt
+	// Meter may be nil.
+	Meter *stage.Meter
 	// Restartable is set if the download may begin again with other bytes. Readers then wait for its end.
 	Restartable bool
 	// Completed, if set, is called when a piece is complete. Its error ends the download.
-	Completed func(index int, hash Hash) error
+	Completed func(index int, piece Piece) error
 
 	mu     sync.Mutex
 	pieces []Piece
@@ -123,7 +130,7 @@ func (b *Blob) Set(index int, complete Piece) error {
 	if index == Whole || b.Completed == nil {
 		return nil
 	}
-	return b.Completed(index, complete.Hash)
+	return b.Completed(index, complete)
 }
 
 // Restart drops all pieces of a Restartable blob.

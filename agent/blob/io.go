@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"io"
+
+	"github.com/jobcache/jobcache/agent/stage"
 )
 
 // PieceWriter writes one piece from its start. Peers can read the bytes at once, and readers after Blob.Set.
@@ -14,7 +16,9 @@ type PieceWriter struct {
 }
 
 func (w *PieceWriter) Write(data []byte) (int, error) {
-	n, err := w.Blob.File.WriteAt(data, int64(w.Index)*PieceSize+w.written)
+	w.Blob.Meter.Enter(stage.Writing)
+	defer w.Blob.Meter.Leave(stage.Writing)
+	n, err := w.Blob.Output.WriteAt(data, int64(w.Index)*PieceSize+w.written)
 	w.written += int64(n)
 	w.Blob.update(w.Index, func(p *Piece) { p.Length = w.written })
 	return n, err
@@ -60,10 +64,12 @@ func (w *Writer) Write(data []byte) (int, error) {
 		}
 		part := rest[:min(int64(len(rest)), PieceSize-w.taken)]
 		if !w.skip {
+			w.piece.Blob.Meter.Enter(stage.Hashing)
+			_, _ = w.hasher.Write(part)
+			w.piece.Blob.Meter.Leave(stage.Hashing)
 			if _, err := w.piece.Write(part); err != nil {
 				return 0, err
 			}
-			_, _ = w.hasher.Write(part)
 		}
 		w.taken, rest = w.taken+int64(len(part)), rest[len(part):]
 	}
@@ -81,8 +87,18 @@ func (w *Writer) Close() error {
 // Reader reads a blob in order while it is downloaded, and waits for the pieces that have yet to come.
 // The bytes can be trusted only once it has returned io.EOF. A blob may have many readers, and never waits for them.
 type Reader struct {
-	Blob   *Blob
+	Blob *Blob
+	// Meter, if set, has the reader's worker in Stage, except while that waits for the download.
+	Meter  *stage.Meter
+	Stage  stage.Stage
 	offset int64
+}
+
+// Wait is Blob.Wait.
+func (r *Reader) Wait() (Hashes, error) {
+	r.Meter.Move(r.Stage, stage.Idle)
+	defer r.Meter.Move(stage.Idle, r.Stage)
+	return r.Blob.Wait()
 }
 
 // Read returns the download's error as soon as there is one.
@@ -90,10 +106,12 @@ func (r *Reader) Read(p []byte) (int, error) {
 	index, within := int(r.offset/PieceSize), r.offset%PieceSize
 	piece, changed := r.Blob.Piece(index)
 	for ; changed != nil; piece, changed = r.Blob.Piece(index) {
+		r.Meter.Move(r.Stage, stage.Idle)
 		<-changed
+		r.Meter.Move(stage.Idle, r.Stage)
 	}
 	if !piece.Complete() || within == piece.Length {
-		_, err := r.Blob.Wait()
+		_, err := r.Wait()
 		return 0, cmp.Or(err, io.EOF)
 	}
 	n, err := r.Blob.File.ReadAt(p[:min(int64(len(p)), piece.Length-within)], r.offset)

@@ -13,15 +13,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/jobcache/jobcache/agent/blob"
+	"github.com/jobcache/jobcache/agent/diskio"
+	"github.com/jobcache/jobcache/agent/stage"
 	"github.com/jobcache/jobcache/internal/content"
 )
 
-const (
-	// maxRanges is the most ranges of one blob that are requested at once.
-	maxRanges = 16
-	// oneRequest is the size up to which a blob is not split into ranges.
-	oneRequest = 2 * blob.PieceSize
-)
+// oneRequest is the size up to which a blob is not split into ranges.
+const oneRequest = 2 * blob.PieceSize
 
 // ErrPeersDisagree ends a download whose pieces each match a trusted hash, but are of different copies of the blob.
 var ErrPeersDisagree = errors.New("the pieces from peers do not make up the copy that the origin gave")
@@ -37,8 +35,10 @@ type Request struct {
 	Journal string
 	// Checksummed says that the caller checks a digest of the whole, so ranges of a blob with no Version may be joined.
 	Checksummed bool
-	// Durable starts write-back early, for a File that is going to be flushed.
+	// Durable is set for a File that is going to be flushed. Its pieces then go to the disk as they come.
 	Durable bool
+	// Caching counts only for a Durable File, and only if that is large.
+	Caching diskio.Caching
 	// Grow is asked before File grows beyond Blob.Size. Its error ends the download.
 	Grow func(bytes int64) error
 }
@@ -57,7 +57,10 @@ type transfer struct {
 // Start downloads a blob in the background. Cancel ctx to stop it, and Wait for the blob before closing the file.
 func (d *Downloader) Start(ctx context.Context, request Request) *blob.Blob {
 	t := &transfer{Downloader: d, Request: request, reserved: max(request.Blob.Size, 0)}
-	t.blob = &blob.Blob{File: request.File, Restartable: request.Blob.Version == "" && !request.Checksummed}
+	t.blob = &blob.Blob{
+		File: request.File, Output: request.File, Meter: d.Meter,
+		Restartable: request.Blob.Version == "" && !request.Checksummed,
+	}
 	if t.blob.Restartable {
 		t.Blob.Size = content.UnknownSize // The size was only that of an earlier response.
 	}
@@ -65,24 +68,42 @@ func (d *Downloader) Start(ctx context.Context, request Request) *blob.Blob {
 	return t.blob
 }
 
-func (t *transfer) run(ctx context.Context) error {
+func (t *transfer) run(ctx context.Context) (err error) {
 	if err := preallocate(t.File, t.reserved); err != nil {
 		return err
 	}
+	var output *diskio.Writer
+	if t.Durable && (t.reserved > blob.PieceSize || t.Blob.Size < 0) {
+		if t.Blob.Size <= oneRequest {
+			t.Caching = diskio.Always
+		}
+		if output, err = t.Disks.NewWriter(t.File, t.Caching); err != nil {
+			return err
+		}
+		t.blob.Output = output
+		defer func() {
+			t.Meter.Enter(stage.Writing)
+			defer t.Meter.Leave(stage.Writing)
+			if closeErr := output.Close(); err == nil {
+				err = closeErr
+			}
+		}()
+	}
 	var noted *journal
 	if t.Journal != "" && t.Blob.Size > oneRequest {
-		var err error
 		if noted, err = resume(ctx, t.Journal, t.Blob, t.blob); err != nil {
 			return err
 		}
 	}
-	t.blob.Completed = func(index int, hash blob.Hash) error {
-		if t.Durable && t.reserved > blob.PieceSize {
-			startWriteBack(t.File, index)
+	t.blob.Completed = func(index int, piece blob.Piece) error {
+		if output != nil && (index > 0 || piece.Length == blob.PieceSize) {
+			t.Meter.Enter(stage.Writing)
+			output.Finish(int64(index)*blob.PieceSize, blob.PieceSize)
+			t.Meter.Leave(stage.Writing)
 		}
-		return noted.add(index, hash)
+		return noted.add(index, piece.Hash)
 	}
-	err := t.Try(ctx, func() error { return t.fromPeers(ctx) }, func() error { return t.fromOrigin(ctx) })
+	err = t.Try(ctx, func() error { return t.fromPeers(ctx) }, func() error { return t.fromOrigin(ctx) })
 	if err := errors.Join(err, noted.close(t.sourceChanged)); err != nil {
 		return err
 	}
@@ -108,15 +129,12 @@ func (t *transfer) fromPeers(ctx context.Context) error {
 		}
 	}
 	group, groupCtx := errgroup.WithContext(ctx)
-	group.SetLimit(maxRanges)
 	for _, index := range t.blob.Missing(size) {
-		if groupCtx.Err() != nil {
+		if t.Origin.AwaitResume(groupCtx) != nil || t.Peers.Acquire(groupCtx) != nil {
 			break
 		}
 		group.Go(func() error {
-			if err := t.Origin.AwaitResume(groupCtx); err != nil {
-				return err
-			}
+			defer t.Peers.Release()
 			_, length := blob.PieceRange(size, index)
 			w := &blob.PieceWriter{Blob: t.blob, Index: index}
 			piece, err := t.Peers.Piece(groupCtx, t.Name, index, blob.Piece{Length: length}, w)
@@ -166,11 +184,6 @@ func preallocate(file *os.File, size int64) error {
 			return &os.PathError{Op: "fallocate", Path: file.Name(), Err: err}
 		}
 	}
-}
-
-// startWriteBack lets the disk work during the download. It is only a hint: the flush reports any failure.
-func startWriteBack(file *os.File, piece int) {
-	_ = unix.SyncFileRange(int(file.Fd()), int64(piece)*blob.PieceSize, blob.PieceSize, unix.SYNC_FILE_RANGE_WRITE)
 }
 
 // trim drops what an earlier try, or a size that was only a hint, left beyond the end.

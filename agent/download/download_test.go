@@ -70,7 +70,7 @@ func (o opener) Close() error { return nil }
 
 func (o opener) origin(shared *budget.Budget) *origin.Origin {
 	return origin.New(origin.Config{
-		Timeouts: origin.DefaultTimeouts(), Budget: shared, Received: func(int64) {},
+		Timeouts: origin.DefaultTimeouts(), Budget: shared, User: &budget.User{}, Received: func(int64) {},
 		Connect: func(context.Context, bool) (*origin.Session, error) { return &origin.Session{Source: o}, nil },
 	})
 }

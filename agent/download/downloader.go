@@ -11,8 +11,10 @@ import (
 	"time"
 
 	"github.com/jobcache/jobcache/agent/blob"
+	"github.com/jobcache/jobcache/agent/diskio"
 	"github.com/jobcache/jobcache/agent/origin"
 	"github.com/jobcache/jobcache/agent/peer"
+	"github.com/jobcache/jobcache/agent/stage"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/clock"
 	"github.com/jobcache/jobcache/internal/content"
@@ -22,6 +24,8 @@ import (
 
 // Peers is a peer.Client.
 type Peers interface {
+	Acquire(context.Context) error
+	Release()
 	Piece(ctx context.Context, name string, index int, want blob.Piece, w peer.PieceWriter) (blob.Piece, error)
 	Exhausted() bool
 	TransientError() error
@@ -33,6 +37,10 @@ type Downloader struct {
 	Origin *origin.Origin
 	// Peers is nil if they are turned off.
 	Peers Peers
+	// Disks is needed for Durable requests.
+	Disks *diskio.Disks
+	// Meter may be nil.
+	Meter *stage.Meter
 
 	// progressed is set by each new piece from a peer.
 	progressed atomic.Bool

@@ -74,7 +74,8 @@ type PageReader struct {
 	Key      content.Key
 	Cache    PageCache
 	Origin   *origin.Origin
-	Budget   *budget.Budget
+	// ReadAhead is the mount's share of the node's.
+	ReadAhead *budget.Share
 	// Patience is how long a page is tried before its readers get an error.
 	Patience time.Duration
 
@@ -148,7 +149,7 @@ func (r *PageReader) Prefetch(file File, from, to int64) (started []int64, reach
 			from++
 			continue
 		}
-		if !r.Budget.ReadAhead.TryTake(r, RunPages) {
+		if !r.ReadAhead.TryTake(RunPages) {
 			break
 		}
 		var run []*Page
@@ -157,7 +158,7 @@ func (r *PageReader) Prefetch(file File, from, to int64) (started []int64, reach
 			run, started = append(run, r.add(file, from)), append(started, from)
 		}
 		go func() {
-			defer r.Budget.ReadAhead.Release(r, RunPages)
+			defer r.ReadAhead.Release(RunPages)
 			r.fetch(file, first, run)
 			for _, page := range run {
 				r.store(page)

@@ -38,7 +38,7 @@ func stalled(ctx context.Context, _, _ int64) (io.Reader, error) { return waitin
 
 func readerOf(t *testing.T, node *Pages, shared *budget.Budget, key content.Key, from opener) *PageReader {
 	return &PageReader{
-		Lifetime: t.Context(), Pages: node, Key: key, Cache: noCache{}, Origin: from.origin(shared), Budget: shared, Patience: time.Minute,
+		Lifetime: t.Context(), Pages: node, Key: key, Cache: noCache{}, Origin: from.origin(shared), ReadAhead: shared.ReadAhead.Share(&budget.User{}), Patience: time.Minute,
 	}
 }
 

@@ -6,9 +6,9 @@ import (
 	"errors"
 	"io"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sync/semaphore"
 
 	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/agent/origin"
@@ -22,13 +22,15 @@ const (
 	// minRounds is the fewest ranges that each connection gets. With one each, the start of the blob would be complete
 	// only at the very end, and could not be unpacked or verified meanwhile.
 	minRounds = 4
+	// rangeSeconds is how long a range of several pieces may take. More connections cannot help with one that has begun.
+	rangeSeconds = 0.5
 )
 
 // fromOrigin gets the missing pieces in parallel ranges or, if the source has none, in one stream.
 func (t *transfer) fromOrigin(ctx context.Context) (err error) {
 	defer func() { t.sourceChanged = fault.ReasonOf(err) == fault.SourceChanged }()
 	if t.Blob.Size > oneRequest {
-		err = t.fetchRanges(ctx, plan(t.blob.Missing(t.Blob.Size), t.Blob.Size))
+		err = t.fetchRanges(ctx, t.blob.Missing(t.Blob.Size))
 	}
 	if t.Blob.Size <= oneRequest || errors.Is(err, source.ErrNoRanges) {
 		err = t.fetchStream(ctx)
@@ -45,41 +47,58 @@ func (t *transfer) fromOrigin(ctx context.Context) (err error) {
 	return err
 }
 
-// plan joins neighbouring pieces into ranges.
-func plan(missing []int, size int64) (ranges []origin.Request) {
-	longest := blob.PieceSize * int64(min(max(blob.PieceCount(size)/(maxRanges*minRounds), 1), maxRangePieces))
-	for _, index := range missing {
-		offset, length := blob.PieceRange(size, index)
-		if n := len(ranges) - 1; n >= 0 && ranges[n].Offset+ranges[n].Length == offset && ranges[n].Length < longest {
-			ranges[n].Length += length
-		} else {
-			ranges = append(ranges, origin.Request{Offset: offset, Length: length})
-		}
+// nextRange returns how many of the missing pieces go into the next range.
+func (t *transfer) nextRange(missing []int) (pieces int) {
+	longest := min(maxRangePieces, len(missing)/(t.Origin.Connections()*minRounds))
+	if longest > 1 {
+		longest = min(longest, int(t.Origin.ConnectionRate()*rangeSeconds/blob.PieceSize))
 	}
-	return ranges
+	for pieces = 1; pieces < longest && missing[pieces] == missing[0]+pieces; {
+		pieces++
+	}
+	return pieces
 }
 
-// fetchRanges opens only two requests until the source has served a range, since one that does not sends the whole blob.
-func (t *transfer) fetchRanges(ctx context.Context, ranges []origin.Request) error {
+// fetchRanges always has one range waiting for a connection, so that the blobs of a directory take turns.
+func (t *transfer) fetchRanges(ctx context.Context, missing []int) error {
+	// Only this many ranges begin before the source has served one, since one that does not sends the whole blob.
 	const probes = 2
-	slots := semaphore.NewWeighted(maxRanges)
-	slots.TryAcquire(maxRanges - probes)
-	widen := sync.OnceFunc(func() { slots.Release(maxRanges - probes) })
 	group, groupCtx := errgroup.WithContext(ctx)
-	for _, request := range ranges {
-		if slots.Acquire(groupCtx, 1) != nil {
-			break
+	var running, waiting atomic.Int64
+	var served atomic.Bool
+	changed := make(chan struct{}, 1)
+	notify := func() {
+		select {
+		case changed <- struct{}{}:
+		default:
 		}
-		request.Blob = t.Blob
-		if request.Offset > 0 {
-			request.Opened = widen
-		}
-		group.Go(func() error {
-			w := t.blob.NewWriter(int(request.Offset / blob.PieceSize))
-			if err := t.Origin.Read(groupCtx, request, w); err != nil {
-				return err // The slot stays taken, so that no other range starts.
+	}
+	for begun := 0; len(missing) > 0 && groupCtx.Err() == nil; {
+		// A range that has failed holds no connection while it waits to try again, so running has a limit of its own.
+		if begun == probes && !served.Load() || waiting.Load() > 0 || running.Load() > int64(t.Origin.Connections()) {
+			select {
+			case <-changed:
+			case <-groupCtx.Done():
 			}
-			defer slots.Release(1)
+			continue
+		}
+		first, pieces := missing[0], t.nextRange(missing)
+		request := origin.Request{Blob: t.Blob, Offset: int64(first) * blob.PieceSize}
+		request.Length = min(int64(pieces)*blob.PieceSize, t.Blob.Size-request.Offset)
+		request.Admitted = sync.OnceFunc(func() { waiting.Add(-1); notify() })
+		if request.Offset > 0 {
+			request.Opened = func() { served.Store(true); notify() }
+		}
+		missing, begun = missing[pieces:], begun+1
+		running.Add(1)
+		waiting.Add(1)
+		group.Go(func() error {
+			w := t.blob.NewWriter(first)
+			if err := t.Origin.Read(groupCtx, request, w); err != nil {
+				return err
+			}
+			defer notify()
+			defer running.Add(-1)
 			return w.Close()
 		})
 	}

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/jobcache/jobcache/agent/blob"
+	"github.com/jobcache/jobcache/agent/stage"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
@@ -63,19 +64,22 @@ func (c checksum) compare(got string) error {
 }
 
 // verify hashes behind the download. It returns the download's error, if that fails.
-func (wanted checksums) verify(running *blob.Blob) error {
+func (wanted checksums) verify(running *blob.Blob, meter *stage.Meter) error {
 	if len(wanted) == 0 {
 		return nil
 	}
+	meter.Enter(stage.Hashing)
+	defer meter.Leave(stage.Hashing)
+	reader := &blob.Reader{Blob: running, Meter: meter, Stage: stage.Hashing}
 	hashes, writers := make([]hash.Hash, len(wanted)), make([]io.Writer, len(wanted))
 	for i, c := range wanted {
 		var err error
-		if hashes[i], err = c.start(running); err != nil {
+		if hashes[i], err = c.start(reader); err != nil {
 			return err
 		}
 		writers[i] = hashes[i]
 	}
-	if _, err := blob.Copy(io.MultiWriter(writers...), &blob.Reader{Blob: running}); err != nil {
+	if _, err := blob.Copy(io.MultiWriter(writers...), reader); err != nil {
 		return err
 	}
 	for i, c := range wanted {
@@ -86,7 +90,7 @@ func (wanted checksums) verify(running *blob.Blob) error {
 	return nil
 }
 
-func (c checksum) start(running *blob.Blob) (hash.Hash, error) {
+func (c checksum) start(running *blob.Reader) (hash.Hash, error) {
 	if c.algorithm != algorithmGitSHA1 {
 		return source.NewHash(c.algorithm), nil
 	}

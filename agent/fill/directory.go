@@ -22,7 +22,7 @@ import (
 )
 
 const (
-	// filesAtOnce is how many of a directory's files are downloaded at once.
+	// filesAtOnce is how many of a directory's files are downloaded at once, unless there are connections for more.
 	filesAtOnce = 64
 	// journalFrom is the size from which a directory's file is worth resuming midway.
 	journalFrom = 32 << 20
@@ -147,15 +147,28 @@ func (t *tree) eachFile(
 	return nil
 }
 
-// fetchRest has a few long-lived workers, since growing a new goroutine's stack costs more than a small file does.
+// fetchRest has long-lived workers, since growing a new goroutine's stack costs more than a small file does.
 func (t *tree) fetchRest(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
 	missing := make(chan content.Blob, filesAtOnce)
+	work := func() error {
+		for file := range missing {
+			if _, err := t.file(ctx, t.root, file.Path, file); err != nil {
+				return fmt.Errorf("file %q: %w", file.Path, err)
+			}
+		}
+		return nil
+	}
 	group.Go(func() error {
 		defer close(missing)
+		workers, files := 0, 0
 		return t.eachFile(ctx, func(index int, file content.Blob, _ iter.Seq[string]) error {
 			if t.have[index] {
 				return nil
+			}
+			// A worker spends some of its time on the disk, so there are more of them than connections.
+			for files++; workers < min(files, max(filesAtOnce, t.downloader.Origin.Connections()*5/4)); workers++ {
+				group.Go(work)
 			}
 			select {
 			case missing <- file:
@@ -165,15 +178,5 @@ func (t *tree) fetchRest(ctx context.Context) error {
 			}
 		})
 	})
-	for range min(filesAtOnce, len(t.have)) {
-		group.Go(func() error {
-			for file := range missing {
-				if _, err := t.file(ctx, t.root, file.Path, file); err != nil {
-					return fmt.Errorf("file %q: %w", file.Path, err)
-				}
-			}
-			return nil
-		})
-	}
 	return group.Wait()
 }

@@ -65,7 +65,7 @@ func (b *bucket) Open(_ context.Context, blob content.Blob, offset, length int64
 }
 
 // fill takes the blobs through a listing, as they reach an agent.
-func (b *bucket) fill(ctx context.Context, s *stage) error {
+func (b *bucket) fill(ctx context.Context, s *testStaging) error {
 	packed, _, err := listing.Pack(slices.Clone(b.blobs))
 	require.NoError(b.t, err)
 	blobs, err := listing.Collect(listing.FromBytes(packed, "").Blobs())
@@ -75,7 +75,7 @@ func (b *bucket) fill(ctx context.Context, s *stage) error {
 	return err
 }
 
-func (b *bucket) requireFills(s *stage, want files, fetched ...string) {
+func (b *bucket) requireFills(s *testStaging, want files, fetched ...string) {
 	b.t.Helper()
 	require.NoError(b.t, b.fill(b.t.Context(), s))
 	s.requireTree(b.t, want)

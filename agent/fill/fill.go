@@ -7,6 +7,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"sync/atomic"
 	"time"
 
 	"sigs.k8s.io/controller-runtime/pkg/log"
@@ -17,8 +18,10 @@ import (
 	"github.com/jobcache/jobcache/agent/metrics"
 	"github.com/jobcache/jobcache/agent/origin"
 	"github.com/jobcache/jobcache/agent/peer"
+	"github.com/jobcache/jobcache/agent/stage"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/brokerapi"
+	"github.com/jobcache/jobcache/internal/clock"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/listing"
@@ -45,6 +48,8 @@ func (f *Filler) For(claim brokerapi.Claim) store.FillFunc {
 		if entry.OnDemand {
 			return a.saveListingAsData(ctx)
 		}
+		a.user, a.meter = &budget.User{Tenant: claim.Namespace}, stage.NewMeter(f.Metrics.Spent)
+		defer a.followPriority(ctx)()
 		start := time.Now()
 		result, err := a.run(ctx)
 		if ctx.Err() == nil {
@@ -61,10 +66,38 @@ type attempt struct {
 	entry   content.Entry
 	staging *store.Staging
 	access  *access
+	user    *budget.User
+	// meter is for the downloads.
+	meter *stage.Meter
+	// offer is the latest, or nil.
+	offer atomic.Pointer[peer.Offer]
 	// recordedManifest is the digest of the entry's manifest, if the controller has one.
 	recordedManifest string
 	// unversioned is the layout's.
 	unversioned bool
+}
+
+// followPriority keeps the fill's priority up to date as pods come and go, until stop is called.
+func (a *attempt) followPriority(ctx context.Context) (stop func()) {
+	const interval = 200 * time.Millisecond
+	update := func() {
+		offer := a.offer.Load()
+		a.user.Background.Store(!a.staging.PodWaits() && (offer == nil || !offer.Awaited()))
+	}
+	update()
+	ctx, stop = context.WithCancel(ctx)
+	go func() {
+		for clock.Sleep(ctx, interval) == nil {
+			update()
+		}
+	}()
+	return stop
+}
+
+func (a *attempt) newLayout() *layout {
+	l := newLayout(a.staging, a.entry, a.Budget, a.Metrics.Spent)
+	l.downloader.Meter = a.meter
+	return l
 }
 
 // usedPeersFile is in the scratch directory if this try or an earlier one took bytes from peers.
@@ -102,7 +135,7 @@ func (a *attempt) run(ctx context.Context) (store.Result, error) {
 
 // fromBlobs makes the entry out of its blobs as they were published, and lets other nodes follow.
 func (a *attempt) fromBlobs(ctx context.Context, want brokerapi.Want) (result store.Result, err error) {
-	l, resumed := newLayout(a.staging, a.entry), a.usedPeers()
+	l, resumed := a.newLayout(), a.usedPeers()
 	var offer *peer.Offer
 	var peers *peer.Client
 	if a.Peers != nil {
@@ -110,6 +143,7 @@ func (a *attempt) fromBlobs(ctx context.Context, want brokerapi.Want) (result st
 			return result, err
 		}
 		defer func() { offer.End(err) }()
+		a.offer.Store(offer)
 		peers = a.newClient(ctx, want, offer)
 		defer peers.Close()
 		defer func() { a.recordedManifest = peers.ManifestDigest() }()
@@ -151,8 +185,10 @@ func (a *attempt) fromBlobs(ctx context.Context, want brokerapi.Want) (result st
 
 // newOrigin takes a nil offer if peers are turned off.
 func (a *attempt) newOrigin(offer *peer.Offer) *origin.Origin {
+	followed := func() bool { return offer != nil && offer.Followed() }
 	return origin.New(origin.Config{
-		Connect: a.access.connect, Timeouts: origin.DefaultTimeouts(), Budget: a.Budget,
+		Connect: a.access.connect, Timeouts: origin.DefaultTimeouts(),
+		Budget: a.Budget, User: a.user, Connections: a.connections(), Meter: a.meter, Followed: followed,
 		Received: func(bytes int64) {
 			a.staging.Fetched(bytes)
 			a.Metrics.Received(bytes)
@@ -161,13 +197,23 @@ func (a *attempt) newOrigin(offer *peer.Offer) *origin.Origin {
 			}
 		},
 		// A pod may be waiting on a node that follows this one.
-		MustPause: func() bool { return a.staging.MustPause() && (offer == nil || !offer.Followed()) },
+		MustPause: func() bool { return a.staging.MustPause() && !followed() },
 	})
+}
+
+// connections returns how many a fill begins with at the origin. A directory's files may be small, and then need more.
+// A follower has twice as many, so that it asks for all that the node before it is getting.
+func (a *attempt) connections() int {
+	if a.entry.Kind == content.Directory {
+		return 2 * origin.DefaultConnections
+	}
+	return origin.DefaultConnections
 }
 
 func (a *attempt) newClient(ctx context.Context, want brokerapi.Want, offer *peer.Offer) *peer.Client {
 	return a.Peers.NewClient(ctx, peer.Options{
 		Request: a.access.request, Want: want, Offer: offer, MetaDir: a.staging.MetaDir(),
+		User: a.user, Connections: 2 * a.connections(), Meter: a.meter,
 		Received: func(bytes int64) {
 			a.staging.FetchedFromPeer(bytes)
 			a.Metrics.ReceivedFromPeer(bytes)
@@ -195,7 +241,7 @@ func (a *attempt) saveListingAsData(ctx context.Context) (result store.Result, e
 	if err := a.saveListing(files, a.staging.DataPath()); err != nil {
 		return result, err
 	}
-	result.ManifestDigest, err = newLayout(a.staging, a.entry).writeManifest(ctx)
+	result.ManifestDigest, err = a.newLayout().writeManifest(ctx)
 	return result, err
 }
 

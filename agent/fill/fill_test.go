@@ -77,7 +77,7 @@ func TestArchives(t *testing.T) {
 	}
 }
 
-func scratchOf(t *testing.T, s *stage) string {
+func scratchOf(t *testing.T, s *testStaging) string {
 	require.NoError(t, os.Chmod(s.ScratchDir(), content.DirectoryMode))
 	return s.ScratchDir()
 }
@@ -161,11 +161,11 @@ func TestAFullDisk(t *testing.T) {
 	known, unknown := newSite(t, nil).publish(t, large), newSite(t, chunked).publish(t, large)
 	fits := newSite(t, nil).publish(t, tarGzOf(t, files{"a": string(small)}))
 	dir := newBucket(t).put(files{"a": string(small), "b": string(small)})
-	for name, fill := range map[string]func(*stage) error{
-		"file":         func(s *stage) error { return known.fill(t.Context(), s, aFile) },
-		"unknown size": func(s *stage) error { return unknown.fill(t.Context(), s, aFile) },
-		"archive":      func(s *stage) error { return fits.fill(t.Context(), s, anArchive) },
-		"directory":    func(s *stage) error { return dir.fill(t.Context(), s) },
+	for name, fill := range map[string]func(*testStaging) error{
+		"file":         func(s *testStaging) error { return known.fill(t.Context(), s, aFile) },
+		"unknown size": func(s *testStaging) error { return unknown.fill(t.Context(), s, aFile) },
+		"archive":      func(s *testStaging) error { return fits.fill(t.Context(), s, anArchive) },
+		"directory":    func(s *testStaging) error { return dir.fill(t.Context(), s) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			disk := t.TempDir()

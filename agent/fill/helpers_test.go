@@ -24,6 +24,7 @@ import (
 
 	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/agent/origin"
+	"github.com/jobcache/jobcache/agent/stage"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
@@ -46,38 +47,38 @@ var (
 	aDir      = content.Entry{Kind: content.Directory}
 )
 
-// stage is a Staging in a temporary directory.
-type stage struct {
+// testStaging is a Staging in a temporary directory.
+type testStaging struct {
 	dir                       string
-	predecessor               *stage
+	predecessor               *testStaging
 	capacity                  int64 // 0 for no limit
 	reserved, inodes, fetched atomic.Int64
 	paused                    atomic.Bool
 }
 
-func newStage(t *testing.T) *stage { return stageIn(t, t.TempDir()) }
+func newStage(t *testing.T) *testStaging { return stageIn(t, t.TempDir()) }
 
-func stageIn(t *testing.T, dir string) *stage {
-	s := &stage{dir: dir}
+func stageIn(t *testing.T, dir string) *testStaging {
+	s := &testStaging{dir: dir}
 	require.NoError(t, os.Mkdir(s.ScratchDir(), 0o700))
 	require.NoError(t, os.Mkdir(s.MetaDir(), 0o700))
 	return s
 }
 
-func (s *stage) DataPath() string   { return filepath.Join(s.dir, "data") }
-func (s *stage) ScratchDir() string { return filepath.Join(s.dir, "scratch") }
-func (s *stage) MetaDir() string    { return filepath.Join(s.dir, "meta") }
-func (s *stage) PackedDir() string  { return filepath.Join(s.dir, "packed") }
-func (s *stage) Fits(int64) bool    { return true }
+func (s *testStaging) DataPath() string   { return filepath.Join(s.dir, "data") }
+func (s *testStaging) ScratchDir() string { return filepath.Join(s.dir, "scratch") }
+func (s *testStaging) MetaDir() string    { return filepath.Join(s.dir, "meta") }
+func (s *testStaging) PackedDir() string  { return filepath.Join(s.dir, "packed") }
+func (s *testStaging) Fits(int64) bool    { return true }
 
-func (s *stage) run(ctx context.Context, entry content.Entry, blobs listing.Blobs, config origin.Config) (store.Result, error) {
+func (s *testStaging) run(ctx context.Context, entry content.Entry, blobs listing.Blobs, config origin.Config) (store.Result, error) {
 	config.Received, config.MustPause = func(bytes int64) { s.fetched.Add(bytes) }, s.paused.Load
-	l := newLayout(s, entry)
+	l := newLayout(s, entry, config.Budget, func(stage.Stage, time.Duration) {})
 	l.downloader.Origin = origin.New(config)
 	return l.run(ctx, blobs)
 }
 
-func (s *stage) Reserve(bytes int64) error {
+func (s *testStaging) Reserve(bytes int64) error {
 	if s.capacity > 0 && bytes > s.capacity {
 		return fault.New(fault.TooLarge, "past the test's capacity")
 	}
@@ -85,24 +86,24 @@ func (s *stage) Reserve(bytes int64) error {
 	return nil
 }
 
-func (s *stage) ReserveInodes(inodes int64) error {
+func (s *testStaging) ReserveInodes(inodes int64) error {
 	s.inodes.Store(max(inodes, s.inodes.Load()))
 	return nil
 }
 
-func (s *stage) Predecessor() (dataPath, metaDir string, ok bool) {
+func (s *testStaging) Predecessor() (dataPath, metaDir string, ok bool) {
 	if s.predecessor == nil {
 		return "", "", false
 	}
 	return s.predecessor.DataPath(), s.predecessor.MetaDir(), true
 }
 
-func (s *stage) requireFile(t *testing.T, want []byte) {
+func (s *testStaging) requireFile(t *testing.T, want []byte) {
 	t.Helper()
 	require.Equal(t, files{".": string(want)}.summary(), readFiles(t, s.DataPath()).summary())
 }
 
-func (s *stage) requireTree(t *testing.T, want files) {
+func (s *testStaging) requireTree(t *testing.T, want files) {
 	t.Helper()
 	require.Equal(t, want.summary(), readFiles(t, s.DataPath()).summary())
 }
@@ -224,13 +225,13 @@ func pin(t *testing.T, raw string, secret source.Secret) pinned {
 	return pinned{src, resolved.Blobs}
 }
 
-func (p pinned) fill(ctx context.Context, s *stage, entry content.Entry) error {
+func (p pinned) fill(ctx context.Context, s *testStaging, entry content.Entry) error {
 	_, err := s.run(ctx, entry, listing.Of(p.blobs...), fixed.Config(p))
 	return err
 }
 
 // fillWithin is fill with less patience.
-func (p pinned) fillWithin(ctx context.Context, s *stage, stall, giveUp time.Duration) error {
+func (p pinned) fillWithin(ctx context.Context, s *testStaging, stall, giveUp time.Duration) error {
 	config := fixed.Config(p)
 	config.Timeouts.Stall, config.Timeouts.GiveUp = stall, giveUp
 	_, err := s.run(ctx, aFile, listing.Of(p.blobs...), config)

@@ -83,14 +83,14 @@ func TestANewVersionFetchesOnlyTheLayersThatChanged(t *testing.T) {
 	dir.requireFills(second, current, "edited")
 	first.requireTree(t, old)
 
-	for name, damage := range map[string]func(*stage) error{
-		"the layer has no record": func(s *stage) error {
+	for name, damage := range map[string]func(*testStaging) error{
+		"the layer has no record": func(s *testStaging) error {
 			dir := newBucket(t).layer("edited", files{"d/edited": "new"})
 			other := newStage(t)
 			dir.requireFills(other, files{"d/edited": "new"}, "edited")
 			return os.Rename(filepath.Join(other.MetaDir(), manifest.RecordsFile), filepath.Join(s.MetaDir(), manifest.RecordsFile))
 		},
-		"the list is torn": func(s *stage) error {
+		"the list is torn": func(s *testStaging) error {
 			return os.Truncate(membersPath(s.MetaDir(), dir.blobs[0]), int64(len(membersHeader+"\x00d\x00")))
 		},
 	} {

@@ -15,8 +15,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/jobcache/jobcache/agent/blob"
+	"github.com/jobcache/jobcache/agent/budget"
+	"github.com/jobcache/jobcache/agent/diskio"
 	"github.com/jobcache/jobcache/agent/download"
 	"github.com/jobcache/jobcache/agent/manifest"
+	"github.com/jobcache/jobcache/agent/stage"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/agent/unpack"
 	"github.com/jobcache/jobcache/internal/content"
@@ -42,6 +45,10 @@ type layout struct {
 	entry      content.Entry
 	room       *reservation
 	downloader *download.Downloader
+	// checking and unpacking are for the workers that read a blob behind its download.
+	checking, unpacking *stage.Meter
+	// fitsInMemory is whether the page cache can hold the entry.
+	fitsInMemory bool
 	// offered has the blobs that other nodes can follow. It is nil if peers are turned off.
 	offered *blob.Index
 	records *manifest.RecordWriter
@@ -53,8 +60,12 @@ type layout struct {
 	lastCheck time.Time
 }
 
-func newLayout(staging Staging, entry content.Entry) *layout {
-	return &layout{staging: staging, entry: entry, room: &reservation{staging: staging}, downloader: &download.Downloader{}}
+func newLayout(staging Staging, entry content.Entry, node *budget.Budget, spent func(stage.Stage, time.Duration)) *layout {
+	return &layout{
+		staging: staging, entry: entry, room: &reservation{staging: staging},
+		downloader: &download.Downloader{Disks: node.Disks},
+		checking:   stage.NewMeter(spent), unpacking: stage.NewMeter(spent), fitsInMemory: diskio.FitsInMemory(entry.Size),
+	}
 }
 
 // run flushes nothing: the store does that.
@@ -134,7 +145,12 @@ func (l *layout) download(
 	}
 	request := download.Request{
 		Blob: pinned, Name: blob.Name(l.entry.Kind, pinned), File: file, Checksummed: len(wanted) > 0, Grow: l.room.grow,
-		Durable: unpack == nil || l.offered != nil,
+		Durable: unpack == nil || l.offered != nil, Caching: diskio.IfDiskIsSlow,
+	}
+	if !l.fitsInMemory {
+		request.Caching = diskio.Never
+	} else if unpack != nil || len(wanted) > 0 {
+		request.Caching = diskio.Always
 	}
 	if l.entry.Kind != content.Directory || pinned.Size >= journalFrom {
 		request.Journal = l.journalPath(pinned)
@@ -154,7 +170,7 @@ func (l *layout) download(
 			}
 		})
 	}
-	verifyErr := wanted.verify(running)
+	verifyErr := wanted.verify(running, l.checking)
 	if verifyErr != nil {
 		cancel(verifyErr)
 	}
@@ -176,6 +192,8 @@ func (l *layout) journalPath(pinned content.Blob) string {
 }
 
 func (l *layout) writeManifest(ctx context.Context) (digest string, err error) {
+	l.checking.Enter(stage.Hashing)
+	defer l.checking.Leave(stage.Hashing)
 	// The store flushes a large tree with syncfs. Starting that now lets the disk work while the manifest is written.
 	var flushing sync.WaitGroup
 	defer flushing.Wait()
@@ -210,7 +228,10 @@ func (l *layout) archive(ctx context.Context, dir string, pinned content.Blob) (
 	}
 	defer packed.Close()
 	hashes, err := l.download(ctx, pinned, packed, func(ctx context.Context, running *blob.Blob) error {
-		return unpack.Into(ctx, dir, arriving{&blob.Reader{Blob: running}}, unpack.Options{
+		l.unpacking.Enter(stage.Unpacking)
+		defer l.unpacking.Leave(stage.Unpacking)
+		input := arriving{&blob.Reader{Blob: running, Meter: l.unpacking, Stage: stage.Unpacking}}
+		return unpack.Into(ctx, dir, input, unpack.Options{
 			StripComponents: l.entry.StripComponents, Grow: l.room.grow, GrowInodes: l.room.growUnpacked,
 			Written: l.unpacked,
 		})
@@ -237,7 +258,7 @@ type arriving struct{ *blob.Reader }
 
 // Whole need not watch its context, since the download ends with that too.
 func (a arriving) Whole(context.Context) (io.ReaderAt, int64, error) {
-	hashes, err := a.Blob.Wait()
+	hashes, err := a.Wait()
 	return a.Blob.File, hashes.Size, err
 }
 

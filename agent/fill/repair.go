@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 
 	"github.com/jobcache/jobcache/agent/blob"
+	"github.com/jobcache/jobcache/agent/budget"
 	"github.com/jobcache/jobcache/agent/download"
 	"github.com/jobcache/jobcache/agent/manifest"
 	"github.com/jobcache/jobcache/agent/origin"
@@ -17,14 +18,16 @@ import (
 // Repair writes the right bytes over an entry's damaged pieces, in place, so that running pods get them too.
 // It takes them from peers or from the origin, with the access of a claim that has the entry.
 func (f *Filler) Repair(ctx context.Context, claim brokerapi.Claim, files store.Files, damaged []manifest.Damage) error {
-	access := f.newAccess(claim, files.Entry.Key)
+	access, user := f.newAccess(claim, files.Entry.Key), &budget.User{Tenant: claim.Namespace}
 	downloader := &download.Downloader{Origin: origin.New(origin.Config{
-		Connect: access.connect, Timeouts: origin.DefaultTimeouts(), Budget: f.Budget, Received: f.Metrics.Received,
+		Connect: access.connect, Timeouts: origin.DefaultTimeouts(), Budget: f.Budget, User: user,
+		Received: f.Metrics.Received,
 	})}
 	defer downloader.Origin.Close()
 	if f.Peers != nil {
 		peers := f.Peers.NewClient(ctx, peer.Options{
 			Request: access.request, Want: brokerapi.Unpacked, Received: f.Metrics.ReceivedFromPeer,
+			User: user, Connections: 1,
 		})
 		defer peers.Close()
 		downloader.Peers = peers

@@ -43,10 +43,10 @@ const (
 )
 
 // interrupted cancels a fill midway. It also returns a copy of the staging as a crash would have left it then.
-func interrupted(t *testing.T, entry content.Entry, data []byte) (file pinned, cancelled, crashed *stage) {
+func interrupted(t *testing.T, entry content.Entry, data []byte) (file pinned, cancelled, crashed *testStaging) {
 	var hold holding
 	file = newSite(t, holdingFrom(finishedPieces*blob.PieceSize, &hold)).publish(t, data)
-	cancelled, crashed = newStage(t), &stage{dir: t.TempDir()}
+	cancelled, crashed = newStage(t), &testStaging{dir: t.TempDir()}
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	done := make(chan error, 1)
@@ -63,7 +63,7 @@ func interrupted(t *testing.T, entry content.Entry, data []byte) (file pinned, c
 	return file, cancelled, crashed
 }
 
-func journalOf(s *stage) string { return (&layout{staging: s}).journalPath(content.Blob{}) }
+func journalOf(s *testStaging) string { return (&layout{staging: s}).journalPath(content.Blob{}) }
 
 func TestResumeFetchesOnlyWhatIsMissing(t *testing.T) {
 	members := files{"a": string(large)}
@@ -72,7 +72,7 @@ func TestResumeFetchesOnlyWhatIsMissing(t *testing.T) {
 		t.Run(string(kind), func(t *testing.T) {
 			entry := content.Entry{Kind: kind, SHA256: sha256Of(archive)}
 			file, cancelled, crashed := interrupted(t, entry, archive)
-			for _, s := range []*stage{cancelled, crashed} {
+			for _, s := range []*testStaging{cancelled, crashed} {
 				require.NoError(t, file.fill(t.Context(), s, entry))
 				assert.EqualValues(t, len(archive)-finishedPieces*blob.PieceSize, s.fetched.Load())
 				if kind == content.File {
@@ -106,14 +106,14 @@ func TestDamagedRemainsNeverGiveWrongBytes(t *testing.T) {
 		return func(data []byte) []byte { return data[:at] }
 	}
 	for name, c := range map[string]struct {
-		path   func(*stage) string
+		path   func(*testStaging) string
 		damage func([]byte) []byte
 		kept   int
 	}{
-		"flipped data":    {(*stage).DataPath, flip(blob.PieceSize + 5), 1},
-		"short data":      {(*stage).DataPath, cut(blob.PieceSize + 5), 1},
-		"lost data":       {(*stage).DataPath, cut(0), 0},
-		"long data":       {(*stage).DataPath, func(data []byte) []byte { return slices.Concat(data, small) }, 2},
+		"flipped data":    {(*testStaging).DataPath, flip(blob.PieceSize + 5), 1},
+		"short data":      {(*testStaging).DataPath, cut(blob.PieceSize + 5), 1},
+		"lost data":       {(*testStaging).DataPath, cut(0), 0},
+		"long data":       {(*testStaging).DataPath, func(data []byte) []byte { return slices.Concat(data, small) }, 2},
 		"flipped header":  {journalOf, flip(journalHeader - 3), 0},
 		"flipped index":   {journalOf, flip(journalHeader + 3), 1},
 		"index too large": {journalOf, flip(journalHeader), 1},
@@ -121,7 +121,7 @@ func TestDamagedRemainsNeverGiveWrongBytes(t *testing.T) {
 		"torn journal":    {journalOf, cut(journalHeader + journalRecord + 7), 1},
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := &stage{dir: filepath.Join(t.TempDir(), "copy")}
+			s := &testStaging{dir: filepath.Join(t.TempDir(), "copy")}
 			require.NoError(t, os.CopyFS(s.dir, os.DirFS(remains.dir)))
 			data, err := os.ReadFile(c.path(s))
 			require.NoError(t, err)

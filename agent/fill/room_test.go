@@ -21,10 +21,10 @@ func TestInodesAreReserved(t *testing.T) {
 		members[fmt.Sprint("d", i%30, "/", i)] = ""
 	}
 	const used = 300 + 30
-	for name, fill := range map[string]func(*stage) error{
-		"a directory": func(s *stage) error { return newBucket(t).put(members).fill(t.Context(), s) },
-		"a layer":     func(s *stage) error { return newBucket(t).layer("l", members).fill(t.Context(), s) },
-		"an archive": func(s *stage) error {
+	for name, fill := range map[string]func(*testStaging) error{
+		"a directory": func(s *testStaging) error { return newBucket(t).put(members).fill(t.Context(), s) },
+		"a layer":     func(s *testStaging) error { return newBucket(t).layer("l", members).fill(t.Context(), s) },
+		"an archive": func(s *testStaging) error {
 			return newSite(t, nil).publish(t, tarGzOf(t, members)).fill(t.Context(), s, anArchive)
 		},
 	} {
@@ -39,7 +39,7 @@ func TestLayerWithAVeryLongPath(t *testing.T) {
 	name := strings.Repeat(strings.Repeat("d", 200)+"/", 20) + strings.Repeat("f", 30)
 	dir, first, next := newBucket(t).layer("l", files{name: "found"}), newStage(t), newStage(t)
 	next.predecessor = first
-	for _, s := range []*stage{first, first, next} { // anew, over its own remains, and by linking
+	for _, s := range []*testStaging{first, first, next} { // anew, over its own remains, and by linking
 		require.NoError(t, dir.fill(t.Context(), s))
 		root, err := os.OpenRoot(s.DataPath())
 		require.NoError(t, err)

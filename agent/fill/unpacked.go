@@ -24,7 +24,7 @@ import (
 func (a *attempt) fromUnpacked(ctx context.Context, refusal error, own *store.Result) (result store.Result, err error) {
 	peers := a.newClient(ctx, brokerapi.Unpacked, nil)
 	defer peers.Close()
-	l := newLayout(a.staging, a.entry)
+	l := a.newLayout()
 	downloader := &download.Downloader{Peers: peers}
 	refuse := func() error { return refusal }
 	err = downloader.Try(ctx, func() error { return peers.FetchManifest(ctx) }, refuse)
@@ -52,6 +52,10 @@ func (a *attempt) fromUnpacked(ctx context.Context, refusal error, own *store.Re
 		}
 	}
 	return result, l.copyMembers(ctx, func(ctx context.Context, name string, want blob.Piece, w *blob.PieceWriter) error {
+		if err := peers.Acquire(ctx); err != nil {
+			return err
+		}
+		defer peers.Release()
 		return downloader.Try(ctx, func() error {
 			_, err := peers.Piece(ctx, name, w.Index, want, w)
 			return err
@@ -106,7 +110,7 @@ func (l *layout) copyMembers(ctx context.Context, get getPiece) error {
 }
 
 func copyFile(ctx context.Context, root *os.Root, file *os.File, member manifest.Member, get getPiece) error {
-	name, into := string(member.Path), &blob.Blob{File: file}
+	name, into := string(member.Path), &blob.Blob{File: file, Output: file}
 	err := file.Truncate(member.Size)
 	for index, hash := range member.Pieces {
 		_, length := blob.PieceRange(member.Size, index)

@@ -8,6 +8,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
+	"github.com/jobcache/jobcache/agent/stage"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/fault"
 )
@@ -21,6 +22,7 @@ type Metrics struct {
 	// Damaged counts an entry that a scrub has found damaged.
 	Damaged func()
 
+	stages          map[stage.Stage]prometheus.Counter
 	eager, onDemand hitCounts
 	publish, fetch  *prometheus.HistogramVec
 }
@@ -64,6 +66,14 @@ func New(registry prometheus.Registerer, stats func() store.Stats) *Metrics {
 			Name: "jobcache_damaged_entries_total", Help: "Times that a check found an entry damaged.",
 		}).Inc,
 	}
+	stages := auto.NewCounterVec(prometheus.CounterOpts{
+		Name: "jobcache_fill_stage_seconds_total",
+		Help: "Time that fills spent in each stage. Stages overlap, and the one that grows fastest limits the fills.",
+	}, []string{"stage"})
+	m.stages = map[stage.Stage]prometheus.Counter{}
+	for _, name := range stage.Reported {
+		m.stages[name] = stages.WithLabelValues(string(name))
+	}
 	m.eager.register(auto, "eager")
 	m.onDemand.register(auto, "ondemand")
 	m.publish = auto.NewHistogramVec(prometheus.HistogramOpts{
@@ -104,6 +114,9 @@ func (m *Metrics) ReadOnDemand(bytes int64, hit bool) {
 		m.onDemand.missed.Add(bytes)
 	}
 }
+
+// Spent counts time that a fill has spent in a stage.
+func (m *Metrics) Spent(in stage.Stage, took time.Duration) { m.stages[in].Add(took.Seconds()) }
 
 // Fetched counts one try at an entry.
 func (m *Metrics) Fetched(took time.Duration, err error) {

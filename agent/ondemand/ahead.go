@@ -11,7 +11,7 @@ import (
 
 const (
 	// A reader is sequential once it has read minRun bytes in a row.
-	// It then gets as much read ahead as it has read, up to its share of maxAhead pages.
+	// It then gets as much read ahead as it has read, up to its share of maxAhead pages, or more on a large node.
 	minRun   = 2 * pages.Size
 	maxAhead = 64
 	// primedPages is how far the disk reads ahead. Each page is a file, so the kernel would not do that by itself.
@@ -61,14 +61,14 @@ func (s *streams) follow(file *node, offset, length int64) *stream {
 }
 
 // window returns how many pages a stream may have ahead. The sequential readers of a mount get equal shares.
-func (s *streams) window(of *stream) int64 {
+func (s *streams) window(of *stream, scale int) int64 {
 	var active int64
 	for _, other := range s.recent {
 		if other.missed && other.run >= minRun && of.lastRead.Sub(other.lastRead) < time.Second {
 			active++
 		}
 	}
-	return min(of.run/pages.Size, max(maxAhead/max(active, 1), download.RunPages))
+	return min(of.run/pages.Size, max(maxAhead*int64(scale)/max(active, 1), download.RunPages))
 }
 
 // readAhead notes a read, and requests the pages that a sequential reader will want next.
@@ -86,7 +86,7 @@ func (v *view) readAhead(file *node, offset, length int64, parts []part) {
 	if s.run < minRun {
 		return
 	}
-	next, end, window := pagesIn(s.next), pagesIn(file.blob.Size), v.streams.window(s)
+	next, end, window := pagesIn(s.next), pagesIn(file.blob.Size), v.streams.window(s, v.Budget.Scale)
 	from, to := max(s.fetched, next), min(next+window, end)
 	// Waiting until a whole run is due keeps requests large.
 	if s.missed && (to-from >= min(download.RunPages, window) || to == end) {

@@ -25,5 +25,5 @@ func TestALateReadDoesNotRestartReadAhead(t *testing.T) {
 	for number := int64(late + 4); number < late+100; number++ {
 		assert.Same(t, reader, read(number))
 	}
-	assert.EqualValues(t, maxAhead, all.window(reader))
+	assert.EqualValues(t, maxAhead, all.window(reader, 1))
 }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"github.com/jobcache/jobcache/agent/budget"
 	"github.com/jobcache/jobcache/agent/download"
 	"github.com/jobcache/jobcache/agent/origin"
 	"github.com/jobcache/jobcache/agent/store"
@@ -27,6 +28,9 @@ import (
 
 // reportInterval is the least time between two events for one view and reason.
 const reportInterval = 10 * time.Second
+
+// connections is how many a mount begins with. Readers come in bursts, which are over before a search for more is.
+const connections = 64
 
 // viewID says which pods share a mount, and so the kernel's cache, credentials and events.
 // Pages on disk are shared by key alone.
@@ -69,10 +73,12 @@ func (s *Service) newView(state viewState) files {
 	v := &view{Service: s, viewState: state, reported: map[fault.Reason]time.Time{}}
 	v.cache = s.Store.Pages(v.Key)
 	access := &origin.SharedAccess{Access: s.Broker.Access, Open: s.Open, Pods: v.pods, Timeout: s.Patience / 2}
+	user := &budget.User{Tenant: v.Namespace}
 	v.reader = &download.PageReader{
-		Pages: &s.pages, Key: v.Key, Cache: v.cache, Budget: s.Budget, Patience: s.Patience,
+		Pages: &s.pages, Key: v.Key, Cache: v.cache, ReadAhead: s.Budget.ReadAhead.Share(user), Patience: s.Patience,
 		Origin: origin.New(origin.Config{
 			Connect: access.Connect, RenewAfter: time.Minute, Budget: s.Budget, Received: s.Metrics.ReceivedOnDemand,
+			User: user, Connections: connections,
 			// A reader cannot be killed while it waits, so it gets less time than a fill does.
 			Timeouts: origin.Timeouts{FirstByte: 10 * s.Patience, Stall: s.Patience / 2},
 		}),

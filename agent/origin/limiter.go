@@ -2,7 +2,7 @@ package origin
 
 import (
 	"context"
-	"slices"
+	"math"
 	"sync"
 	"time"
 
@@ -11,23 +11,40 @@ import (
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
-// maxConnections is the most requests that are open to one item's source.
-const maxConnections = 64
+const (
+	// firstConnections is how many requests are made before the source has answered any.
+	firstConnections = 4
+	// DefaultConnections is where the search for the best number of connections begins.
+	DefaultConnections = 16
+)
 
 var errNoConnection = fault.New(fault.SourceUnavailable,
 	"the source refuses or stalls other requests, so this one was not made: check the server, and its rate limit")
 
-// limiter admits requests to one source in order. It admits fewer while the source refuses some.
+// limiter adds to a budget.Limiter what the source says: that it takes no more connections, or wants a pause.
 type limiter struct {
-	pool *budget.Pool
+	*budget.Limiter
+	// start is the number of connections that the first responses lead up to.
+	start int
 
-	mu          sync.Mutex
-	limit, open int
-	waiting     []chan struct{}
-	// successes counts towards the next rise of limit.
+	mu      sync.Mutex
+	ceiling int
+	refused bool
+	// successes counts towards the next rise of ceiling.
 	successes int
-	// No request starts before pausedUntil, and limit does not rise before heldUntil.
+	// No request starts before pausedUntil, and ceiling does not rise before heldUntil.
 	pausedUntil, heldUntil time.Time
+}
+
+func newLimiter(node *budget.Budget, user *budget.User, start int) *limiter {
+	l := &limiter{Limiter: node.NewLimiter(user, start, firstConnections), start: start}
+	l.setCeiling(firstConnections)
+	return l
+}
+
+func (l *limiter) setCeiling(connections int) {
+	l.ceiling, l.successes = connections, 0
+	l.SetCeiling(connections)
 }
 
 // acquire waits for a connection, and then for any pause that the source has asked for. The deadline may be zero.
@@ -37,68 +54,57 @@ func (l *limiter) acquire(ctx context.Context, deadline time.Time) error {
 		ctx, cancel = context.WithDeadlineCause(ctx, deadline, errNoConnection)
 		defer cancel()
 	}
-	admitted := make(chan struct{})
-	l.mu.Lock()
-	l.waiting = append(l.waiting, admitted)
-	l.admit()
-	l.mu.Unlock()
-	select {
-	case <-admitted:
-	case <-ctx.Done():
+	if err := l.Acquire(ctx); err != nil {
+		return err
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for ctx.Err() == nil {
+	for {
+		l.mu.Lock()
 		pause := time.Until(l.pausedUntil)
+		l.mu.Unlock()
 		if pause <= 0 {
 			return nil
 		}
-		l.mu.Unlock()
-		_ = clock.Sleep(ctx, pause) // The loop notices the end of ctx.
-		l.mu.Lock()
-	}
-	if at := slices.Index(l.waiting, admitted); at >= 0 {
-		l.waiting = slices.Delete(l.waiting, at, at+1)
-	} else {
-		l.close()
-	}
-	return context.Cause(ctx)
-}
-
-// admit need not be called when another source frees a connection: while any request waits, one of ours is open.
-func (l *limiter) admit() {
-	for len(l.waiting) > 0 && l.open < l.limit && l.pool.TryTake(l, 1) {
-		close(l.waiting[0])
-		l.waiting = l.waiting[1:]
-		l.open++
+		if clock.Sleep(ctx, pause) != nil {
+			l.Release()
+			return context.Cause(ctx)
+		}
 	}
 }
 
-func (l *limiter) close() {
-	l.open--
-	l.pool.Release(l, 1)
-	l.admit()
+// responded allows one more connection for each of the first responses, so that a server which takes few refuses few.
+func (l *limiter) responded(after time.Duration) {
+	l.Responded(after)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	switch {
+	case l.refused || l.ceiling == math.MaxInt:
+	case l.ceiling+1 < l.start:
+		l.setCeiling(l.ceiling + 1)
+	default:
+		l.setCeiling(math.MaxInt)
+	}
 }
 
 // release ends a request. If the source seems overloaded, pause is how long no other may start.
 func (l *limiter) release(succeeded, overloaded bool, pause time.Duration) {
+	defer l.Release()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	now := time.Now()
 	switch {
 	case overloaded:
 		// The source takes no more than are still open. To find out whether it takes more may cost another pause.
-		l.limit, l.successes = max(min(l.limit, l.open-1), 1), 0
+		l.refused = true
+		l.setCeiling(max(min(l.ceiling, l.Open()-1), 1))
 		pause = min(pause, maxRetryAfter)
 		if until := now.Add(pause); until.After(l.pausedUntil) {
 			l.pausedUntil, l.heldUntil = until, until.Add(min(4*pause, 30*time.Second))
 		}
-	case succeeded && l.limit < maxConnections && now.After(l.heldUntil):
+	case succeeded && l.refused && now.After(l.heldUntil):
 		// One more is admitted for each round of successes, or for each success once the refusals have ceased.
 		l.successes++
-		if l.successes >= l.limit || now.Sub(l.heldUntil) > maxBackoff {
-			l.limit, l.successes = l.limit+1, 0
+		if l.successes >= l.ceiling || now.Sub(l.heldUntil) > maxBackoff {
+			l.setCeiling(l.ceiling + 1)
 		}
 	}
-	l.close()
 }

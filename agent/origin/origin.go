@@ -3,6 +3,7 @@
 package origin
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 	"time"
 
 	"github.com/jobcache/jobcache/agent/budget"
+	"github.com/jobcache/jobcache/agent/stage"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
@@ -40,6 +42,14 @@ type Config struct {
 	RenewAfter time.Duration
 	Timeouts   Timeouts
 	Budget     *budget.Budget
+	// User is whose part of the budget the requests take.
+	User *budget.User
+	// Connections, if set, is how many to begin with.
+	Connections int
+	// Meter may be nil.
+	Meter *stage.Meter
+	// Followed, if set, reports whether another node is waiting for the bytes.
+	Followed func() bool
 	// Received is told of bytes as they arrive, from several goroutines.
 	Received func(bytes int64)
 	// MustPause, if set, reports whether other downloads need the network more.
@@ -49,7 +59,9 @@ type Config struct {
 // Origin is one item's source. It is safe for concurrent use.
 type Origin struct {
 	config    Config
-	limiter   limiter
+	limiter   *limiter
+	flows     flows
+	addresses source.Addresses
 	firstByte source.FirstByteTimer
 	// failingSince is nil unless a request has failed since the last progress of any.
 	failingSince atomic.Pointer[time.Time]
@@ -64,12 +76,18 @@ type Origin struct {
 
 // New returns an Origin, which connects at its first Read. The caller closes it.
 func New(config Config) *Origin {
+	limiter := newLimiter(config.Budget, config.User, cmp.Or(config.Connections, DefaultConnections))
 	return &Origin{
-		config:   config,
-		limiter:  limiter{limit: maxConnections, pool: config.Budget.Connections},
+		config: config, limiter: limiter, flows: flows{limiter: limiter, open: map[*flow]bool{}},
 		renewing: make(chan struct{}, 1),
 	}
 }
+
+// Connections returns how many requests may be open now.
+func (o *Origin) Connections() int { return o.limiter.Limit() }
+
+// ConnectionRate returns the bytes a second that one connection typically brings, or 0 if that is not known yet.
+func (o *Origin) ConnectionRate() float64 { return o.flows.typicalRate() }
 
 // Close drops the source's connections once the reads that use them have ended.
 func (o *Origin) Close() {

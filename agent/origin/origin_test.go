@@ -74,7 +74,7 @@ func (s *server) set(change func()) {
 
 func (s *server) origin() *Origin {
 	return New(Config{
-		Timeouts: DefaultTimeouts(), Budget: budget.New(),
+		Timeouts: DefaultTimeouts(), Budget: budget.New(), User: &budget.User{},
 		Received: func(bytes int64) { s.set(func() { s.sent += int(bytes) }) },
 		Connect: func(context.Context, bool) (*Session, error) {
 			s.mu.Lock()
@@ -119,6 +119,17 @@ func TestADripIsGivenUpAndASlowLinkIsNot(t *testing.T) {
 			assert.True(t, err == nil || took < time.Minute, took)
 		})
 	}
+}
+
+func TestASmallFileArrivesOverAVerySlowLink(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const size = 125_000
+		s := &server{answer: func(ctx context.Context, body io.Reader) (io.Reader, error) {
+			return paced{ctx, io.LimitReader(body, size), 500}, nil
+		}}
+		require.NoError(t, s.origin().Read(t.Context(), Request{Blob: content.Blob{Version: "1", Size: size}, Length: -1}, io.Discard))
+		assert.Equal(t, 1, s.requests)
+	})
 }
 
 func TestASlowFirstByteIsWaitedFor(t *testing.T) {
@@ -230,14 +241,14 @@ func TestASourceThatTakesFewConnectionsIsNotFlooded(t *testing.T) {
 		}
 		readers.Wait()
 		assert.Less(t, s.requests, 3*reads/2)
-		assert.Zero(t, o.limiter.open)
+		assert.Zero(t, o.limiter.Open())
 
 		// Once the refusals have ceased, the limit is back within a round of requests.
 		time.Sleep(time.Minute)
-		for range maxConnections {
+		for range DefaultConnections {
 			require.NoError(t, o.Read(t.Context(), Request{Blob: pinned, Length: 1}, io.Discard))
 		}
-		assert.Equal(t, maxConnections, o.limiter.limit)
+		assert.GreaterOrEqual(t, o.limiter.ceiling, DefaultConnections)
 	})
 }
 
@@ -255,7 +266,6 @@ func TestCancelledReadsLoseNoConnection(t *testing.T) {
 			})
 		}
 		readers.Wait()
-		assert.Empty(t, o.limiter.waiting)
-		assert.Equal(t, budget.New().Connections, o.limiter.pool)
+		assert.Equal(t, budget.New().Connections, o.config.Budget.Connections)
 	})
 }

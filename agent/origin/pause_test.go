@@ -23,7 +23,7 @@ func TestAPausedDownloadHoldsNoneOfTheNodesConnections(t *testing.T) {
 			})
 		}
 		synctest.Wait()
-		assert.Zero(t, o.limiter.open)
+		assert.Zero(t, o.limiter.Open())
 		paused.Store(false)
 		reads.Wait()
 	})

@@ -9,6 +9,7 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/internal/clock"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
@@ -32,8 +33,8 @@ type Request struct {
 	// Restart is set if nothing would show that two responses are of different bytes.
 	// Each try then calls it, and writes the blob again from its start.
 	Restart func()
-	// Opened, if set, is called when the source has begun a response.
-	Opened func()
+	// Admitted and Opened, if set, are called for each try: when it has a connection, and when its response has begun.
+	Admitted, Opened func()
 	// Deadline, if set, is when retries end even though other requests make progress, because a reader is blocked.
 	Deadline time.Time
 }
@@ -49,10 +50,14 @@ func (o *Origin) Read(ctx context.Context, request Request, w io.Writer) error {
 		if notAdmitted := o.limiter.acquire(ctx, request.Deadline); notAdmitted != nil {
 			return cmp.Or(context.Cause(ctx), err, notAdmitted)
 		}
+		if request.Admitted != nil {
+			request.Admitted()
+		}
 		result := t.try(ctx)
 		err = result.err
 		wait, retry := o.retryAfter(request, result, rejected)
-		overloaded := retry && wait != atOnce && !result.responded && result.silent == 0
+		// Some servers do not refuse the connections that they have no room for, but leave them waiting.
+		overloaded := retry && wait != atOnce && !result.responded && result.silent == 0 || errors.Is(err, errUnanswered)
 		o.limiter.release(err == nil, overloaded, wait)
 		switch {
 		case !retry:
@@ -67,7 +72,7 @@ func (o *Origin) Read(ctx context.Context, request Request, w io.Writer) error {
 		if err := o.giveUp(request, result, wait); err != nil {
 			return err
 		}
-		if result.gained >= bufferSize { // The source works, but cuts long responses.
+		if result.gained >= int64(blob.BlockSize) { // The source works, but cuts long responses.
 			backoff = minBackoff
 			continue
 		}
@@ -91,7 +96,7 @@ func (o *Origin) retryAfter(request Request, result attempt, rejected map[[sha25
 	switch {
 	case err == nil || result.local:
 		return 0, false
-	case errors.Is(err, errPaused):
+	case errors.Is(err, errPaused), errors.Is(err, errSlow), errors.Is(err, errUnanswered):
 		return atOnce, true
 	case errors.Is(err, source.ErrNoRanges):
 		// A blocked reader has no other way to its bytes, and some servers ignore a range only now and then.

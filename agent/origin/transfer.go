@@ -4,20 +4,15 @@ import (
 	"context"
 	"errors"
 	"io"
-	"sync"
+	"net"
+	"net/http/httptrace"
 	"time"
 
+	"github.com/jobcache/jobcache/agent/blob"
+	"github.com/jobcache/jobcache/agent/stage"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
 )
-
-const (
-	bufferSize = 256 << 10
-	// minProgress is the fewest bytes that count as progress, so that a source cannot drip for ever.
-	minProgress = 64 << 10
-)
-
-var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
 
 // transfer is one Read, through all of its tries.
 type transfer struct {
@@ -28,6 +23,8 @@ type transfer struct {
 	written, furthest int64
 	// refused is the session that the last try was refused with.
 	refused *Session
+	// replacements counts the tries that were ended for being slower than others.
+	replacements int
 }
 
 // attempt is how one try went.
@@ -87,24 +84,37 @@ func (t *transfer) request(parent context.Context, from int64, result *attempt) 
 		length -= from - t.Offset
 		t.origin.cancelOnPause(ctx, cancel)
 	}
-	stall, began := t.origin.config.Timeouts.Stall, time.Now()
+	stall := t.origin.config.Timeouts.Stall
 	watchdog := time.AfterFunc(stall, func() { cancel(errStalled) })
 	defer watchdog.Stop()
+	ctx, f := t.newFlow(ctx, cancel, from)
+	t.origin.flows.add(f)
+	defer t.origin.flows.remove(f)
+	t.origin.config.Meter.Enter(stage.Source)
+	defer t.origin.config.Meter.Leave(stage.Source)
 
 	body, err := t.origin.firstByte.Open(
 		ctx, result.session.Source, t.Blob, from, length, watchdog, stall, t.origin.config.Timeouts.FirstByte)
-	silent := max(stall, time.Since(began).Truncate(time.Second))
+	silent := max(stall, time.Since(f.began).Truncate(time.Second))
 	if err == nil {
 		defer body.Close()
 		t.origin.served.Store(true)
+		f.responded.Store(true)
+		t.origin.limiter.responded(time.Since(f.began))
 		if t.Opened != nil {
 			t.Opened()
 		}
 		result.responded, silent = true, stall
-		err = t.receive(ctx, from, &stallDetector{body: body, watchdog: watchdog, timeout: stall}, result)
+		err = t.receive(ctx, from, &watchedBody{transfer: t, flow: f, body: body, at: from, watchdog: watchdog}, result)
 	}
 	if err != nil && !result.local && ctx.Err() != nil {
 		err = context.Cause(ctx)
+	}
+	if errors.Is(err, errSlow) || errors.Is(err, errUnanswered) {
+		t.replacements++
+		if address := f.address.Load(); address != nil {
+			t.origin.addresses.Slow(*address)
+		}
 	}
 	if errors.Is(err, errStalled) {
 		result.silent = silent
@@ -116,38 +126,68 @@ func (t *transfer) request(parent context.Context, from int64, result *attempt) 
 
 var errStalled = errors.New("the source has stalled")
 
-// receive reads a response that starts at offset at, and writes the bytes that are new.
-func (t *transfer) receive(ctx context.Context, at int64, body io.Reader, result *attempt) (err error) {
-	buffer := buffers.Get().(*[bufferSize]byte)
-	defer buffers.Put(buffer)
-	end := t.Offset + t.Length
+// minProgress returns the fewest bytes that count as progress, so that a source cannot drip for ever.
+// A small blob needs fewer, since it arrives within minutes even then.
+func (t *transfer) minProgress() int64 {
+	const least, most, steps = 1 << 10, 64 << 10, 40
+	if t.Blob.Size < 0 {
+		return most
+	}
+	return min(max(t.Blob.Size/steps, least), most)
+}
+
+// end returns the offset at which the range ends. It is negative if that is not known.
+func (t *transfer) end() int64 {
 	if t.Length < 0 {
-		end = t.Blob.Size
+		return t.Blob.Size
+	}
+	return t.Offset + t.Length
+}
+
+// newFlow returns the context for a request, with which the flow learns the address that it has reached.
+func (t *transfer) newFlow(ctx context.Context, cancel context.CancelCauseFunc, from int64) (context.Context, *flow) {
+	f := &flow{began: time.Now(), length: t.end() - from}
+	// A large stream is from a source that has no ranges, and would have to begin again.
+	if t.replacements < maxReplacements && (t.Length >= 0 || t.Restart == nil && t.end() > 0 && t.end() <= smallStream) {
+		f.replace = cancel
+	}
+	return httptrace.WithClientTrace(t.origin.addresses.Context(ctx), &httptrace.ClientTrace{
+		GotConn: func(got httptrace.GotConnInfo) {
+			if remote, ok := got.Conn.RemoteAddr().(*net.TCPAddr); ok {
+				f.address.Store(new(remote.AddrPort().Addr()))
+			}
+		},
+	}), f
+}
+
+// receive reads a response that starts at offset at, and writes the bytes that are new.
+func (t *transfer) receive(ctx context.Context, at int64, body io.Reader, result *attempt) error {
+	config, end := &t.origin.config, t.end()
+	if t.Length < 0 {
 		body = t.origin.slowInPauses(ctx, body, end)
 	}
-	for err == nil {
-		// Large writes cost less. Those who follow the download get what has come at least once in each Stall.
-		var n int
-		for more := 0; n < bufferSize && err == nil; n += more {
-			more, err = body.Read(buffer[n:])
-			if more > 0 && at+int64(n+more) >= t.Offset+t.furthest+minProgress {
-				t.origin.progressed()
-			}
-		}
-		t.origin.config.Received(int64(n))
-		repeated := min(t.Offset+t.written-at, int64(n))
-		at += int64(n)
-		if end >= 0 && at > end {
+	err := blob.ReadBlocks(body, config.Followed, func(block []byte) error {
+		config.Received(int64(len(block)))
+		repeated := min(t.Offset+t.written-at, int64(len(block)))
+		if at += int64(len(block)); end >= 0 && at > end {
 			return source.Changed("it has grown")
 		}
-		if _, err := t.to.Write(buffer[repeated:n]); err != nil {
+		config.Meter.Move(stage.Source, stage.Bandwidth)
+		err := config.Budget.Bandwidth.Wait(ctx, config.User, int64(len(block)))
+		config.Meter.Leave(stage.Bandwidth) // The writer has stages of its own.
+		defer config.Meter.Enter(stage.Source)
+		if err != nil {
+			return err
+		}
+		if _, err := t.to.Write(block[repeated:]); err != nil {
 			result.local = true
 			return err
 		}
-		t.written += int64(n) - repeated
+		t.written += int64(len(block)) - repeated
 		result.gained += max(t.written-t.furthest, 0)
 		t.furthest = max(t.furthest, t.written)
-	}
+		return nil
+	})
 	if err != io.EOF { // An error that only wraps io.EOF is a broken connection.
 		return err
 	}
@@ -158,26 +198,34 @@ func (t *transfer) receive(ctx context.Context, at int64, body io.Reader, result
 	return nil
 }
 
-// stallDetector fires the watchdog if minProgress bytes take longer than the timeout to read.
+// watchedBody counts a response's bytes as they arrive, and fires the watchdog if minProgress bytes take too long.
 // It counts only the time that it waits for the source, so that a slow disk or a pause is no stall.
-type stallDetector struct {
+type watchedBody struct {
+	*transfer
+	flow     *flow
 	body     io.Reader
+	at       int64
 	watchdog *time.Timer
-	timeout  time.Duration
 	// waited and received count since the last progress.
 	waited   time.Duration
-	received int
+	received int64
 }
 
-func (d *stallDetector) Read(p []byte) (int, error) {
+func (b *watchedBody) Read(p []byte) (int, error) {
 	start := time.Now()
-	d.watchdog.Reset(d.timeout - d.waited)
-	n, err := d.body.Read(p)
-	d.watchdog.Stop()
-	d.waited += time.Since(start)
-	d.received += n
-	if d.received >= minProgress {
-		d.waited, d.received = 0, 0
+	b.watchdog.Reset(b.origin.config.Timeouts.Stall - b.waited)
+	b.flow.reading.Store(true)
+	n, err := b.body.Read(p)
+	b.flow.reading.Store(false)
+	b.watchdog.Stop()
+	b.flow.received.Add(int64(n))
+	b.origin.limiter.Received(n)
+	if b.at += int64(n); n > 0 && b.at >= b.Offset+b.furthest+b.minProgress() {
+		b.origin.progressed()
+	}
+	b.waited += time.Since(start)
+	if b.received += int64(n); b.received >= b.minProgress() {
+		b.waited, b.received = 0, 0
 	}
 	return n, err
 }

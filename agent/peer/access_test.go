@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto/ed25519"
 	"crypto/tls"
+	"fmt"
 	"io"
 	"net/http"
 	"net/url"
@@ -20,6 +21,7 @@ import (
 	"github.com/jobcache/jobcache/agent/peer"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/peercert"
+	"github.com/jobcache/jobcache/internal/pipeline"
 	"github.com/jobcache/jobcache/test/hub"
 )
 
@@ -38,13 +40,14 @@ func (n *node) caller(certificate []byte, key ed25519.PrivateKey) caller {
 			return &tls.Certificate{Certificate: [][]byte{certificate}, PrivateKey: key}, nil
 		}
 	}
-	c := caller{&http.Client{Transport: &http.Transport{TLSClientConfig: config, ForceAttemptHTTP2: true}}, n.Address}
+	c := caller{&http.Client{Transport: &http.Transport{TLSClientConfig: config}}, n.Address}
 	n.w.Cleanup(c.CloseIdleConnections)
 	return c
 }
 
 func (w *world) clientCert(by *peercert.Authority, key content.Key) []byte {
-	certificate, err := by.ClientCert(peercert.Client{Node: "caller", Key: key, Ticket: 99}, callersKey.Public().(ed25519.PublicKey))
+	w.callers++
+	certificate, err := by.ClientCert(peercert.Client{Node: fmt.Sprint("caller", w.callers), Key: key, Ticket: 99}, callersKey.Public().(ed25519.PublicKey))
 	require.NoError(w, err)
 	return certificate
 }
@@ -94,7 +97,7 @@ func TestUploadsAreBounded(t *testing.T) {
 		return status
 	}
 	var last caller
-	for range 12 {
+	for range 2*pipeline.Stripes + 4 {
 		last = holder.caller(w.clientCert(w.broker.Authority, entry.Key), callersKey)
 		require.Equal(t, http.StatusOK, status(last))
 	}

@@ -9,8 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sync/semaphore"
-
+	"github.com/jobcache/jobcache/agent/budget"
+	"github.com/jobcache/jobcache/agent/stage"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/clock"
 	"github.com/jobcache/jobcache/internal/pipeline"
@@ -37,6 +37,12 @@ type Options struct {
 	MetaDir string
 	// Received is told of pieces' bytes as they come.
 	Received func(bytes int64)
+	// User is whose part of the budget the requests take.
+	User *budget.User
+	// Connections is the fewest that Acquire gives.
+	Connections int
+	// Meter may be nil.
+	Meter *stage.Meter
 }
 
 // Client takes one entry's pieces from the peers that the controller names. It is safe for concurrent use.
@@ -44,9 +50,9 @@ type Client struct {
 	Options
 	node *Node
 	// ctx ends at Close.
-	ctx   context.Context
-	stop  context.CancelFunc
-	slots *semaphore.Weighted
+	ctx     context.Context
+	stop    context.CancelFunc
+	limiter *budget.Limiter
 	// assignment is the broker's latest answer.
 	assignment atomic.Pointer[brokerapi.Peers]
 	// served is set by each good response. patient is set once the origin has failed, so that slow peers are kept.
@@ -74,7 +80,8 @@ type stripe struct {
 
 // NewClient asks the controller for peers. It never fails: at worst the client has none. The caller closes it.
 func (n *Node) NewClient(ctx context.Context, options Options) *Client {
-	c := &Client{Options: options, node: n, slots: semaphore.NewWeighted(maxRequests)}
+	c := &Client{Options: options, node: n}
+	c.limiter = n.budget.NewLimiter(options.User, options.Connections, options.Connections)
 	c.ctx, c.stop = context.WithCancel(ctx)
 	c.request = brokerapi.PeersRequest{AccessRequest: options.Request, IdentityRequest: n.identityRequest(), Want: options.Want}
 	c.assignment.Store(&brokerapi.Peers{})
@@ -89,6 +96,12 @@ func (c *Client) Close() {
 		index.Close()
 	}
 }
+
+// Acquire waits for a connection. A caller that gets many pieces at once calls it before each, and Release afterwards.
+func (c *Client) Acquire(ctx context.Context) error { return c.limiter.Acquire(ctx) }
+
+// Release gives back a connection.
+func (c *Client) Release() { c.limiter.Release() }
 
 // Exhausted reports whether no peer is left.
 func (c *Client) Exhausted() bool {

@@ -210,7 +210,7 @@ func TestEachBusyPeerIsWaitedFor(t *testing.T) {
 			asked[i].Add(1)
 			out.WriteHeader(http.StatusTooManyRequests)
 		}))
-		server.EnableHTTP2, server.TLS = true, &tls.Config{Certificates: []tls.Certificate{{Certificate: [][]byte{identity}, PrivateKey: callersKey}}}
+		server.TLS = &tls.Config{Certificates: []tls.Certificate{{Certificate: [][]byte{identity}, PrivateKey: callersKey}}}
 		server.StartTLS()
 		t.Cleanup(server.Close)
 		busy = append(busy, pipeline.Parent{Peer: pipeline.Peer{Node: name, Address: server.Listener.Addr().String()}})

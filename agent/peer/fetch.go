@@ -11,6 +11,7 @@ import (
 
 	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/agent/manifest"
+	"github.com/jobcache/jobcache/agent/stage"
 	"github.com/jobcache/jobcache/internal/listing"
 	"github.com/jobcache/jobcache/internal/peercert"
 	"github.com/jobcache/jobcache/internal/spill"
@@ -30,15 +31,11 @@ func (c *Client) Piece(ctx context.Context, name string, index int, want blob.Pi
 	if whole := c.fromManifest(name, index); index == blob.Whole && whole.Complete() {
 		return whole, nil
 	}
-	if err := c.slots.Acquire(ctx, 1); err != nil {
-		return got, context.Cause(ctx)
-	}
-	defer c.slots.Release(1)
 	r := &request{path: pathPiece, name: name, index: index}
 	err = c.ask(ctx, r, func(l *link) error {
 		var hasher blob.Hasher
 		trailer, err := l.do(ctx, r, func(body io.Reader) (err error) {
-			got.Length, err = copyInBlocks(io.MultiWriter(w, &hasher), body, want.Length, c.Received)
+			got.Length, err = c.receive(w, &hasher, body, want.Length)
 			return err
 		})
 		got.Hash = hasher.Sum()
@@ -59,20 +56,23 @@ func (c *Client) Piece(ctx context.Context, name string, index int, want blob.Pi
 	return got, err
 }
 
-// copyInBlocks copies a body of at most limit bytes. Small writes would wake the nodes that follow us too often.
-func copyInBlocks(w io.Writer, body io.Reader, limit int64, received func(int64)) (copied int64, _ error) {
-	buffer := sendBuffers.Get().(*[sendBufferSize]byte)
-	defer sendBuffers.Put(buffer)
-	for {
-		n, readErr := io.ReadFull(body, buffer[:])
-		received(int64(n))
-		if copied += int64(n); copied > limit {
-			return copied, errDamaged
+// receive writes and hashes a body of at most limit bytes.
+func (c *Client) receive(w io.Writer, hasher *blob.Hasher, body io.Reader, limit int64) (received int64, err error) {
+	followed := func() bool { return c.Offer != nil && c.Offer.Followed() }
+	_ = blob.ReadBlocks(body, followed, func(block []byte) error { // The link keeps a failure of the connection.
+		c.Received(int64(len(block)))
+		if received += int64(len(block)); received > limit {
+			err = errDamaged
+			return err
 		}
-		if _, err := w.Write(buffer[:n]); err != nil || readErr != nil {
-			return copied, err // The link keeps a failure of the connection.
-		}
-	}
+		c.Meter.Move(stage.Peer, stage.Hashing)
+		_, _ = hasher.Write(block)
+		c.Meter.Leave(stage.Hashing) // The writer has a stage of its own.
+		defer c.Meter.Enter(stage.Peer)
+		_, err = w.Write(block)
+		return err
+	})
+	return received, err
 }
 
 // Listing returns the entry's listing with no help from the source, or ErrNoPeers. The caller closes it.

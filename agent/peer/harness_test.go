@@ -12,6 +12,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -57,6 +58,8 @@ func TestMain(m *testing.M) {
 
 // world is an origin and some nodes, on loopback.
 type world struct {
+	// callers counts the client certificates that a test has made.
+	callers int
 	testing.TB
 	broker   *swarm.Broker
 	origin   *origin.Server
@@ -103,6 +106,8 @@ func (w *world) until(what string, holds func() bool) {
 
 // node is an agent whose uplink can be tampered with.
 type node struct {
+	// accepted counts the connections to it.
+	accepted atomic.Int64
 	*swarm.Agent
 	pipeline.Peer
 	w       *world
@@ -172,6 +177,7 @@ type uplink struct {
 
 func (u uplink) Accept() (net.Conn, error) {
 	conn, err := u.Listener.Accept()
+	u.node.accepted.Add(1)
 	return &tampered{Conn: conn, node: u.node}, err
 }
 
@@ -180,12 +186,18 @@ type tampered struct {
 	node *node
 }
 
+// Write pauses before each TLS record.
 func (c *tampered) Write(p []byte) (int, error) {
-	time.Sleep(time.Duration(c.node.pause.Load()))
-	if c.node.allowance.Add(-int64(len(p))) < 0 {
-		return len(p), nil
+	for record := range slices.Chunk(p, 16<<10) {
+		time.Sleep(time.Duration(c.node.pause.Load()))
+		if c.node.allowance.Add(-int64(len(record))) < 0 {
+			continue
+		}
+		if _, err := c.Conn.Write(record); err != nil {
+			return 0, err
+		}
 	}
-	return c.Conn.Write(p)
+	return len(p), nil
 }
 
 // fetching is a Get under way.

@@ -14,15 +14,15 @@ import (
 	"strconv"
 	"sync"
 	"sync/atomic"
+	"time"
 
+	"github.com/jobcache/jobcache/agent/budget"
+	"github.com/jobcache/jobcache/agent/stage"
 	"github.com/jobcache/jobcache/internal/peercert"
 	"github.com/jobcache/jobcache/internal/pipeline"
 )
 
-// requestWorth is how many bytes a response counts for on top of its own, so that sending small files is not slow.
-const requestWorth = 64 << 10
-
-// link is a fill's connection to one peer. When the client leaves the peer, ctx ends with the cause.
+// link is a fill's connections to one peer. When the client leaves the peer, ctx ends with the cause.
 type link struct {
 	pipeline.Peer
 	client    *Client
@@ -56,12 +56,10 @@ func (c *Client) dial(peer pipeline.Peer) *link {
 	l := &link{Peer: peer, client: c}
 	l.ctx, l.leave = context.WithCancelCause(c.ctx)
 	l.transport = &http.Transport{
-		Protocols: onlyHTTP2(), MaxConnsPerHost: 1, DisableCompression: true, MaxResponseHeaderBytes: 16 << 10,
-		HTTP2: &http.HTTP2Config{
-			MaxReadFrameSize: 2 * sendBufferSize, MaxReceiveBufferPerStream: 1 << 20, MaxReceiveBufferPerConnection: 3 << 20,
-		},
+		DisableCompression: true, MaxResponseHeaderBytes: 16 << 10, MaxIdleConnsPerHost: c.node.budget.Connections.Most(),
 		TLSClientConfig: &tls.Config{
-			MinVersion: tls.VersionTLS13, RootCAs: c.node.identity.Load().roots, ServerName: peercert.ServerName(peer.Node),
+			MinVersion: tls.VersionTLS13, NextProtos: []string{protocol},
+			RootCAs: c.node.identity.Load().roots, ServerName: peercert.ServerName(peer.Node),
 			GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
 				return c.node.certificate(c.assignment.Load().ClientCert), nil
 			},
@@ -79,6 +77,9 @@ func (c *Client) dial(peer pipeline.Peer) *link {
 
 func (l *link) get(ctx context.Context, path string, r *request) (*http.Response, error) {
 	query := url.Values{"name": {r.name}, "piece": {strconv.Itoa(r.index)}, "manifest": {l.client.ManifestDigest()}}
+	if l.client.User.Background.Load() {
+		query.Set(queryBackground, "")
+	}
 	target := &url.URL{Scheme: "https", Host: l.Address, Path: path, RawQuery: query.Encode()}
 	return l.transport.RoundTrip((&http.Request{Method: http.MethodGet, URL: target, Header: http.Header{}}).WithContext(ctx))
 }
@@ -100,12 +101,16 @@ func (l *link) do(ctx context.Context, r *request, read func(io.Reader) error) (
 	defer cancel()
 	defer context.AfterFunc(l.ctx, cancel)()
 
+	l.client.Meter.Enter(stage.Peer)
+	defer l.client.Meter.Leave(stage.Peer)
+	began := time.Now()
 	l.waiting.Add(1)
 	response, err := l.get(ctx, r.path, r)
 	l.waiting.Add(-1)
 	if err != nil {
 		return nil, err
 	}
+	l.client.limiter.Responded(time.Since(began))
 	defer response.Body.Close()
 	switch response.StatusCode {
 	case http.StatusOK:
@@ -128,7 +133,7 @@ func (l *link) do(ctx context.Context, r *request, read func(io.Reader) error) (
 	case err != nil && !errors.Is(err, errDamaged):
 		return nil, localError{err}
 	}
-	l.count(requestWorth)
+	l.count(budget.ResponseWorth)
 	return response.Trailer, err
 }
 
@@ -161,6 +166,7 @@ func (b *countedBody) Read(p []byte) (int, error) {
 	defer b.link.waiting.Add(-1)
 	n, err := b.body.Read(p)
 	b.link.count(int64(n))
+	b.link.client.limiter.Received(n)
 	if !errors.Is(err, io.EOF) {
 		b.err = err
 	}

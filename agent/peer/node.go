@@ -14,6 +14,7 @@ import (
 	"golang.org/x/time/rate"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
+	"github.com/jobcache/jobcache/agent/budget"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/clock"
@@ -32,6 +33,7 @@ type Node struct {
 
 	broker Broker
 	store  *store.Store
+	budget *budget.Budget
 	sent   func(bytes int64)
 	// key never leaves the process.
 	key      ed25519.PrivateKey
@@ -43,9 +45,10 @@ type Node struct {
 
 	mu     sync.Mutex
 	offers map[content.Key]*Offer
-	// uploads counts the admitted connections by entry, and allUploads all of them.
-	uploads    map[content.Key]int
-	allUploads int
+	// receivers has the nodes that are admitted, by entry and then by name.
+	receivers map[content.Key]map[string]*receiver
+	// allReceivers and allConnections are sums over those.
+	allReceivers, allConnections int
 }
 
 // identity is what the broker has signed.
@@ -56,12 +59,12 @@ type identity struct {
 }
 
 // New returns a node that serves the store's entries, and tells sent of the bytes that it uploads.
-func New(broker Broker, cache *store.Store, sent func(bytes int64)) *Node {
+func New(broker Broker, cache *store.Store, shared *budget.Budget, sent func(bytes int64)) *Node {
 	_, key, _ := ed25519.GenerateKey(nil) // The system's random source never fails.
 	return &Node{
-		Timeouts: DefaultTimeouts(), broker: broker, store: cache, sent: sent, key: key,
+		Timeouts: DefaultTimeouts(), broker: broker, store: cache, budget: shared, sent: sent, key: key,
 		refresh: rate.Sometimes{Interval: 3 * time.Second},
-		offers:  map[content.Key]*Offer{}, uploads: map[content.Key]int{},
+		offers:  map[content.Key]*Offer{}, receivers: map[content.Key]map[string]*receiver{},
 	}
 }
 
@@ -116,7 +119,8 @@ func (n *Node) serverTLS(hello *tls.ClientHelloInfo) (*tls.Config, error) {
 		return nil, errors.New("the controller has not signed this agent's certificate yet")
 	}
 	return &tls.Config{
-		MinVersion: tls.VersionTLS13, NextProtos: []string{"h2"}, SessionTicketsDisabled: true,
-		Certificates: []tls.Certificate{own.certificate}, ClientAuth: tls.RequireAndVerifyClientCert, ClientCAs: own.roots,
+		MinVersion: tls.VersionTLS13, NextProtos: []string{protocol}, SessionTicketsDisabled: true,
+		DynamicRecordSizingDisabled: true,
+		Certificates:                []tls.Certificate{own.certificate}, ClientAuth: tls.RequireAndVerifyClientCert, ClientCAs: own.roots,
 	}, nil
 }

@@ -31,6 +31,8 @@ type Offer struct {
 	// permit lets this node sign hashes. It is set once the controller has sent the node to the origin.
 	permit   atomic.Pointer[peercert.Permit]
 	progress atomic.Uint64
+	// lastAwaited is when the last request came for which a pod waits.
+	lastAwaited atomic.Pointer[time.Time]
 }
 
 // Offer lets other nodes follow a fill. Call End when that has ended.
@@ -66,7 +68,14 @@ func (o *Offer) Progressed() { o.progress.Add(1) }
 func (o *Offer) Followed() bool {
 	o.node.mu.Lock()
 	defer o.node.mu.Unlock()
-	return o.node.uploads[o.key] > 0
+	return len(o.node.receivers[o.key]) > 0
+}
+
+// Awaited reports whether a pod on one of those nodes has lately been waiting for the entry.
+func (o *Offer) Awaited() bool {
+	const lately = 10 * time.Second
+	last := o.lastAwaited.Load()
+	return last != nil && time.Since(*last) < lately
 }
 
 // offerLinger is longer than it takes for the controller to learn a new entry's manifest.

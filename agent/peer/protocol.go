@@ -3,12 +3,12 @@ package peer
 import (
 	"errors"
 	"fmt"
-	"net/http"
 
 	"github.com/jobcache/jobcache/agent/blob"
 )
 
-// Each call is a GET over HTTP/2, about the entry that the caller's certificate names.
+// Each call is a GET over HTTP/1.1, about the entry that the caller's certificate names. Unlike HTTP/2, that gives each
+// piece a connection of its own, and so the bandwidth of a flow and a core.
 // It gives the digest of the recorded manifest, if the caller knows one. A server whose copy has it signs nothing.
 // A server answers 410 if it does not have what is asked for, and 429 if it is at its upload limit.
 const (
@@ -22,6 +22,9 @@ const (
 )
 
 const (
+	// queryBackground is set if no pod waits for the bytes.
+	queryBackground = "background"
+
 	// headerProgress is a number that changes while the server's own download advances.
 	headerProgress = "Progress"
 	// headerComplete is set if the server has all of the piece.
@@ -47,11 +50,8 @@ var (
 	errUnsigned = errors.New("the peer's hash does not come from a node that was sent to the origin")
 )
 
-func onlyHTTP2() *http.Protocols {
-	var protocols http.Protocols
-	protocols.SetHTTP2(true)
-	return &protocols
-}
+// protocol is the only one that peers offer in their TLS handshake.
+const protocol = "http/1.1"
 
 // statement is what a signature vouches for: that a piece of a blob had this length and hash at the origin.
 func statement(name string, index int, piece blob.Piece) []byte {

@@ -10,28 +10,34 @@ import (
 	"time"
 
 	"github.com/go-logr/logr"
-	"golang.org/x/sync/semaphore"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
-	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/agent/budget"
 	"github.com/jobcache/jobcache/internal/peercert"
+	"github.com/jobcache/jobcache/internal/pipeline"
 )
 
-// A connection carries one entry to one node. These bound the uploads, and their buffers to 64 MiB.
+// These bound the nodes that download from this one. The last two grow with the node's budget.
 const (
-	maxUploads        = 128
-	maxUploadsOfEntry = 12
-	maxRequests       = 64
-	buffersOfUpload   = 4
+	maxReceiversOfEntry = 2*pipeline.Stripes + 4
+	maxReceivers        = 128
+	// Past maxConnections, only a node that has fewer than minConnections gets another.
+	maxConnections, minConnections = 1024, 4
 )
 
-// connection is one node's connection to this one.
+// receiver is another node that downloads one entry from this one.
+type receiver struct {
+	peercert.Client
+	connections int
+	// buffers keeps a node that does not read from holding up the others.
+	buffers *budget.Share
+}
+
+// connection is one of a receiver's.
 type connection struct {
-	// key is set once the connection is admitted. Node.mu guards it, and closed.
-	key    content.Key
-	closed bool
-	// buffers is the connection's own, so a node that does not read holds up only itself.
-	buffers *semaphore.Weighted
+	*batchingConn
+	// receiver is set once the connection is admitted. Node.mu guards it.
+	receiver *receiver
 }
 
 type connectionKey struct{}
@@ -44,16 +50,12 @@ func (n *Node) Serve(ctx context.Context, listener net.Listener) error {
 	calls.Handle("GET "+pathMeta, n.handler((*upload).metaFile))
 	var connections sync.Map
 	server := &http.Server{
-		Handler: calls, Protocols: onlyHTTP2(), TLSConfig: &tls.Config{GetConfigForClient: n.serverTLS},
+		Handler: calls, Protocols: new(http.Protocols), TLSConfig: &tls.Config{GetConfigForClient: n.serverTLS},
 		ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 10 * time.Second, MaxHeaderBytes: 16 << 10,
-		// Pings free the place of a node that has lost power.
-		HTTP2: &http.HTTP2Config{
-			MaxConcurrentStreams: 2 * maxRequests, SendPingTimeout: 5 * time.Second, PingTimeout: 10 * time.Second,
-		},
 		// Anything may connect to the port, and must not fill the log.
 		ErrorLog: slog.NewLogLogger(logr.ToSlogHandler(log.FromContext(ctx)), slog.LevelDebug),
 		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
-			c := &connection{buffers: semaphore.NewWeighted(buffersOfUpload)}
+			c := &connection{batchingConn: conn.(*tls.Conn).NetConn().(*batchingConn)}
 			connections.Store(conn, c)
 			return context.WithValue(ctx, connectionKey{}, c)
 		},
@@ -64,6 +66,7 @@ func (n *Node) Serve(ctx context.Context, listener net.Listener) error {
 			}
 		},
 	}
+	server.Protocols.SetHTTP1(true)
 	ctx, stop := context.WithCancel(ctx)
 	var background sync.WaitGroup
 	defer background.Wait()
@@ -72,7 +75,7 @@ func (n *Node) Serve(ctx context.Context, listener net.Listener) error {
 		n.keepIdentityFresh(ctx)
 		_ = server.Close() // The nodes that were downloading turn to others.
 	})
-	if err := server.ServeTLS(listener, "", ""); ctx.Err() == nil {
+	if err := server.ServeTLS(batchingListener{listener}, "", ""); ctx.Err() == nil {
 		return err
 	}
 	return nil
@@ -92,6 +95,7 @@ func (n *Node) handler(call func(*upload) error) http.Handler {
 			return
 		}
 		w.Header()["Content-Type"], w.Header()["Date"] = nil, nil
+		w.Header()["Trailer"] = []string{trailerPiece, trailerFailure}
 		u.run(request.URL.Query(), call)
 	})
 }
@@ -100,26 +104,44 @@ func (n *Node) handler(call func(*upload) error) http.Handler {
 func (n *Node) admit(u *upload) bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	c, key := u.connection, u.client.Key
-	if c.key == "" && !c.closed && n.allUploads < maxUploads && n.uploads[key] < maxUploadsOfEntry {
-		c.key = key
-		n.uploads[key]++
-		n.allUploads++
+	u.offer = n.offers[u.client.Key]
+	if u.connection.receiver != nil {
+		return true
 	}
-	u.offer = n.offers[key]
-	return c.key != ""
+	ofEntry := n.receivers[u.client.Key]
+	r := ofEntry[u.client.Node]
+	switch {
+	case r == nil && (n.allReceivers >= maxReceivers*n.budget.Scale || len(ofEntry) >= maxReceiversOfEntry):
+		return false
+	case r == nil:
+		r = &receiver{Client: u.client, buffers: n.budget.Uploads.Share(&budget.User{Tenant: u.client.Node})}
+		if ofEntry == nil {
+			ofEntry = map[string]*receiver{}
+		}
+		ofEntry[r.Node], n.receivers[r.Key] = r, ofEntry
+		n.allReceivers++
+	case n.allConnections >= maxConnections*n.budget.Scale && r.connections >= minConnections:
+		return false
+	}
+	u.connection.receiver = r
+	r.connections++
+	n.allConnections++
+	return true
 }
 
 func (n *Node) dismiss(c *connection) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	c.closed = true
-	if c.key == "" {
+	r := c.receiver
+	if r == nil {
 		return
 	}
-	n.allUploads--
-	n.uploads[c.key]--
-	if n.uploads[c.key] == 0 {
-		delete(n.uploads, c.key)
+	n.allConnections--
+	if r.connections--; r.connections > 0 {
+		return
+	}
+	n.allReceivers--
+	if delete(n.receivers[r.Key], r.Node); len(n.receivers[r.Key]) == 0 {
+		delete(n.receivers, r.Key)
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/assert"
@@ -187,4 +188,22 @@ func TestSourceWithNoVersionOrSize(t *testing.T) {
 	require.NoError(t, os.Remove(path))
 	w.overwrite(holder.get(entry), flip(piece+1))
 	w.requireFile(w.node(patient).get(entry), later)
+}
+
+func TestPiecesComeOverManyConnectionsFromEachHolder(t *testing.T) {
+	w := newWorld(t, calm)
+	data := noise(30, 12*piece)
+	entry := w.file(data)
+	holders := []*node{w.node(), w.node()}
+	for _, holder := range holders {
+		holder.get(entry)
+	}
+	for _, holder := range holders {
+		holder.accepted.Store(0)
+		holder.pause.Store(int64(time.Millisecond))
+	}
+	w.requireFile(w.node().get(entry), data)
+	for _, holder := range holders {
+		assert.GreaterOrEqual(t, holder.accepted.Load(), int64(4), "it sends 6 pieces")
+	}
 }

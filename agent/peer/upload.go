@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/agent/manifest"
@@ -40,6 +41,9 @@ func (u *upload) run(query url.Values, call func(*upload) error) {
 	var err error
 	u.name = query.Get("name")
 	u.index, err = strconv.Atoi(query.Get("piece"))
+	if u.offer != nil && !query.Has(queryBackground) {
+		u.offer.lastAwaited.Store(new(time.Now()))
+	}
 	var stored bool
 	u.files, stored = u.node.store.Files(u.client.Key)
 	if u.files.ManifestDigest != "" && u.files.ManifestDigest == query.Get("manifest") {
@@ -193,27 +197,27 @@ func (u *upload) await(changed <-chan struct{}) error {
 	}
 }
 
-// send takes one of the connection's buffers for each write, so that a large piece does not hold up small ones.
-func (u *upload) send(data io.Reader) error {
-	for u.begun = true; ; {
-		if err := u.connection.buffers.Acquire(u.ctx, 1); err != nil {
+// send takes one of the receiver's buffers for each write, so that a large piece does not hold up small ones.
+func (u *upload) send(data io.Reader) (err error) {
+	buffers := u.connection.receiver.buffers
+	for more := true; more && err == nil; buffers.Release(1) {
+		u.begun = true
+		if err := buffers.Take(u.ctx); err != nil {
 			return err
 		}
 		buffer := sendBuffers.Get().(*[sendBufferSize]byte)
 		n, readErr := io.ReadFull(data, buffer[:])
-		_, err := u.w.Write(buffer[:n])
-		u.connection.buffers.Release(1)
-		if err != nil {
-			return err // net/http may still be reading the buffer, so it is not reused.
-		}
+		more = readErr == nil // The caller notices if the bytes end too early.
+		err = u.connection.batch(func() error {
+			_, err := u.w.Write(buffer[:n])
+			return err
+		})
 		sendBuffers.Put(buffer)
 		u.node.sent(int64(n))
-		if readErr != nil {
-			return nil //nolint:nilerr // The caller notices if the bytes end too early.
-		}
 	}
+	return err
 }
 
-const sendBufferSize = 128 << 10
+const sendBufferSize = 256 << 10
 
 var sendBuffers = sync.Pool{New: func() any { return new([sendBufferSize]byte) }}

@@ -153,6 +153,10 @@ func (a *acquisition) advanceLocked(ctx context.Context) (failed error) {
 			continue
 		}
 		b.hit = false
+		if f := b.entry.fill; f != nil && !f.hasSlot && !f.podSeen && !h.isPrefetch() {
+			f.podSeen = true // The fill may have been queued for a prefetch.
+			h.store.assignSlotsLocked()
+		}
 		err := h.failureLocked(b)
 		listed := slices.ContainsFunc(missing, func(other *binding) bool { return other.entry == b.entry })
 		if err == nil && b.entry.fill == nil && !listed {
@@ -213,7 +217,7 @@ func (a *acquisition) startFillsLocked(ctx context.Context, missing []*binding) 
 	for i, b := range missing {
 		a.startFillLocked(ctx, b, s.disks[plan.Disks[i]], requests[i].Size)
 	}
-	s.fills.assignSlots()
+	s.assignSlotsLocked()
 	return nil
 }
 

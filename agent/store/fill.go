@@ -57,6 +57,8 @@ type fill struct {
 	// admitted is closed when hasSlot is set. Thousands of fills may queue, so they do not all wake at each change.
 	hasSlot  bool
 	admitted chan struct{}
+	// podSeen is set once slots have been assigned while a pod waited for the fill.
+	podSeen bool
 	// outlivedPod is set once a pod that waited for the fill is gone. The credentials may have been that pod's.
 	outlivedPod bool
 	// written is what the last walk of the staging found.
@@ -78,7 +80,7 @@ func (a *acquisition) startFillLocked(ctx context.Context, b *binding, d *disk, 
 	}
 	dir := e.staged
 	f := &fill{store: s, spec: b.item.Entry, entry: e, dir: dir, scope: a.hold.scope(), written: dir.size, unconfirmed: true}
-	f.admitted = make(chan struct{})
+	f.admitted, f.podSeen = make(chan struct{}), !a.hold.isPrefetch()
 	f.ctx, f.cancel = context.WithCancelCause(context.WithoutCancel(ctx))
 	dir.chargeLocked(room.Space{}) // The spec decides whether its size counts as a listing's.
 	dir.entry, dir.footprint.Entry = e, f.spec
@@ -213,6 +215,9 @@ func (f *fill) commit(staging *os.File, found tree, p footprint) error {
 		return err
 	}
 	s.config.beforeWrite("flush")
+	if began := time.Now(); s.config.Flushed != nil {
+		defer func() { s.config.Flushed(time.Since(began)) }()
+	}
 	if err := errors.Join(markedUsage(heldMark, retention).write(staging.Name()), found.flush(staging)); err != nil {
 		return err
 	}
@@ -246,7 +251,7 @@ func (f *fill) finish(err error) {
 		s.unlocked(func() { remains = sizeOf(s.ctx, f.path("")) })
 	}
 	s.fills = slices.DeleteFunc(s.fills, func(other *fill) bool { return other == f })
-	s.fills.assignSlots()
+	s.assignSlotsLocked()
 	s.wakeLocked()
 	if f.predecessor != nil && f.predecessor.entry != nil {
 		previous := f.predecessor.entry

@@ -11,7 +11,7 @@ import (
 type fillQueue []*fill
 
 const (
-	// Only some of the shared slots go to large fills, so that small ones never queue behind them.
+	// These are for a small node. Only some of the shared slots go to large fills, so that small ones never queue behind them.
 	maxFills, maxLargeFills = 8, 6
 	largeFill               = 64 << 20
 	// maxBackgroundFills bounds the memory of the fills that hold no slot.
@@ -22,30 +22,55 @@ func (q fillQueue) anyIn(p phase) bool {
 	return slices.ContainsFunc(q, func(f *fill) bool { return f.isIn(p) })
 }
 
-// assignSlots lets as many queued fills run as there are slots for. Besides the shared slots each scope has one of its
-// own, so that one tenant's stalled source cannot stop another's fills.
-func (q fillQueue) assignSlots() {
-	scopes, shared, large := set[string]{}, 0, 0
-	for _, running := range []bool{true, false} {
-		for _, f := range q {
-			if f.hasSlot != running || f.inBackground() {
-				continue
+// slots counts the fills that are running.
+type slots struct {
+	byScope map[string]int
+	// shared leaves out one fill of each scope, and large is a part of shared.
+	shared, large int
+}
+
+func (f *fill) isLarge() bool {
+	return f.spec.EagerSize() >= largeFill || f.spec.ManyFiles || f.spec.Size == content.UnknownSize
+}
+
+func (s *slots) add(f *fill) {
+	if s.byScope[f.scope]++; s.byScope[f.scope] > 1 {
+		s.shared++
+		if f.isLarge() {
+			s.large++
+		}
+	}
+}
+
+func (s *slots) haveRoom(f *fill, scale int) bool {
+	return s.byScope[f.scope] == 0 || s.shared < maxFills*scale && (!f.isLarge() || s.large < maxLargeFills*scale)
+}
+
+// assignSlotsLocked lets as many queued fills run as there are slots for. Besides the shared slots each scope has one
+// of its own, so that one tenant's stalled source cannot stop another's fills. A free shared slot goes to the scope that
+// has the fewest. Fills that pods wait for go first, and do not count the slots that prefetches have.
+func (s *Store) assignSlotsLocked() {
+	used, scale := slots{byScope: map[string]int{}}, max(s.config.Scale, 1)
+	for _, forPods := range []bool{true, false} {
+		var queued []*fill
+		for _, f := range s.fills {
+			switch {
+			case f.inBackground() || f.entry.wantedByPod() != forPods:
+			case f.hasSlot:
+				used.add(f)
+			default:
+				queued = append(queued, f)
 			}
-			isLarge := f.spec.EagerSize() >= largeFill || f.spec.ManyFiles || f.spec.Size == content.UnknownSize
-			f.hasSlot = running || !scopes[f.scope] || shared < maxFills && (!isLarge || large < maxLargeFills)
-			if !f.hasSlot {
-				continue
+		}
+		for {
+			queued = slices.DeleteFunc(queued, func(f *fill) bool { return f.hasSlot || !used.haveRoom(f, scale) })
+			if len(queued) == 0 {
+				break
 			}
-			if !running {
-				close(f.admitted)
-			}
-			if scopes[f.scope] {
-				shared++
-				if isLarge {
-					large++
-				}
-			}
-			scopes[f.scope] = true
+			next := slices.MinFunc(queued, func(a, b *fill) int { return used.byScope[a.scope] - used.byScope[b.scope] })
+			next.hasSlot = true
+			close(next.admitted)
+			used.add(next)
 		}
 	}
 }
@@ -58,7 +83,7 @@ func (f *fill) moveToBackgroundLocked() {
 	if f.phase == queued { // It has no credentials yet, and can get none without a pod.
 		f.cancel(nil)
 	}
-	f.store.fills.assignSlots()
+	f.store.assignSlotsLocked()
 	running := slices.DeleteFunc(slices.Clone(f.store.fills), func(other *fill) bool {
 		return !other.inBackground() || other.ctx.Err() != nil
 	})

@@ -101,6 +101,14 @@ func (st *Staging) Predecessor() (dataPath, metaPath string, ok bool) {
 	return f.predecessor.readyPath(dataName), f.predecessor.readyPath(metaDir), true
 }
 
+// PodWaits reports whether a pod on this node is waiting for the fill.
+func (st *Staging) PodWaits() bool {
+	s := st.fill.store
+	s.mu.Lock()
+	defer s.unlock()
+	return st.fill.entry.wantedByPod()
+}
+
 // MustPause reports whether no pod waits for this fill any more, while a download that a pod does wait for is running.
 // The fill should then leave the network alone, as far as it can without losing its progress.
 func (st *Staging) MustPause() bool {

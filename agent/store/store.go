@@ -44,6 +44,10 @@ type Config struct {
 	// Changed is called when an entry's snapshot has changed or gone. It is called from any goroutine, also during
 	// Open, and must not block.
 	Changed func(content.Key)
+	// Scale, if set, is how many times the fills of a small node may run at once.
+	Scale int
+	// Flushed, if set, is told how long each new entry took to flush.
+	Flushed func(time.Duration)
 
 	// now is the clock of retention and back-off, which tests move by hours.
 	now func() time.Time

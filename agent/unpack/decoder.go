@@ -48,6 +48,9 @@ func startDecoder(ctx context.Context, file io.Reader, window *windowMemory) *de
 
 func (d *decoder) decode(file *bufio.Reader) error {
 	stream, err := d.open(file)
+	if closer, ok := stream.(io.Closer); ok {
+		defer closer.Close()
+	}
 	for err == nil {
 		buf, filled := buffers.Get().(*buffer), 0
 		for filled < len(buf) && err == nil {

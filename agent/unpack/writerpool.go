@@ -11,7 +11,6 @@ import (
 
 const (
 	bufferSize = 256 << 10
-	maxWorkers = 4
 	// A batch of neighbours costs one hand-over, and tends to keep workers out of each other's directories.
 	batchFiles = 64
 	// maxPendingBytes bounds the memory spent on the names of files that were handed over.
@@ -55,7 +54,7 @@ type writerPool struct {
 
 func newWriterPool(ctx context.Context, fail context.CancelCauseFunc, d *disk) *writerPool {
 	p := &writerPool{ctx: ctx, fail: fail, disk: d, pending: map[string]struct{}{}}
-	p.workers.SetLimit(min(runtime.GOMAXPROCS(0), maxWorkers))
+	p.workers.SetLimit(runtime.GOMAXPROCS(0))
 	return p
 }
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"io"
 	"math"
+	"runtime"
 	"sort"
 
 	"github.com/klauspost/compress/zstd"
@@ -25,9 +26,13 @@ func isSkippableFrame(head []byte) bool {
 	return len(head) >= 4 && head[0]&0xf0 == 0x50 && string(head[1:4]) == "\x2a\x4d\x18"
 }
 
-// newZstdReader decodes in the caller's goroutine, so the result needs no closing.
+// newZstdReader returns an io.Closer if it starts goroutines. On two cores, the other one is busy writing the files.
 func newZstdReader(ctx context.Context, file *bufio.Reader, window *windowMemory) (io.Reader, error) {
-	return zstd.NewReader(&zstdFrames{ctx: ctx, file: file, window: window},
+	frames := &zstdFrames{ctx: ctx, file: file, window: window}
+	if runtime.GOMAXPROCS(0) > 2 {
+		return newParallelZstd(frames)
+	}
+	return zstd.NewReader(frames,
 		zstd.WithDecoderConcurrency(1), zstd.WithDecoderLowmem(true), zstd.WithDecoderMaxWindow(maxWindow))
 }
 
@@ -44,7 +49,11 @@ type zstdFrames struct {
 	unread      int64
 	inFrame     bool
 	hasChecksum bool
+	// blocks counts those that have begun.
+	blocks int64
 }
+
+func (f *zstdFrames) betweenFrames() bool { return f.unread == 0 && !f.inFrame }
 
 func (f *zstdFrames) Read(p []byte) (int, error) {
 	var err error
@@ -107,7 +116,7 @@ func (f *zstdFrames) nextBlock() error {
 		return damaged("the zstd stream", err)
 	}
 	length, last := zstdBlock(raw)
-	f.unread, f.inFrame = length, !last
+	f.unread, f.inFrame, f.blocks = length, !last, f.blocks+1
 	if last && f.hasChecksum {
 		f.unread += zstdChecksumSize
 	}

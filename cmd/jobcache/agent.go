@@ -3,13 +3,20 @@ package main
 import (
 	"encoding/json"
 	"fmt"
+	"os"
 	"path/filepath"
+	"runtime"
+	"runtime/debug"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
 	"sigs.k8s.io/controller-runtime/pkg/client/config"
+	"sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/jobcache/jobcache/agent"
+	"github.com/jobcache/jobcache/agent/budget"
 	"github.com/jobcache/jobcache/agent/store"
 )
 
@@ -38,6 +45,8 @@ func agentCommand() *cobra.Command {
 	disks := flags.StringArray("disk", nil,
 		`a cache disk, as {"path": on the host, "mountedAt": here, "capacity": "500Gi" or "50%"}; repeatable`)
 	minFree := flags.String("min-free", "17%", "the space to leave free on each filesystem")
+	bandwidth := flags.String("bandwidth", "", "the most bytes a second to take from origins, such as 500Mi; no limit if empty")
+	memoryLimit := flags.Int64("memory-limit", 0, "the container's memory limit in bytes; 0 for none")
 	network := networkFlags(flags)
 	command.MarkFlagsRequiredTogether("node-name", "pod-uid", "disk")
 	command.MarkFlagsOneRequired("node-name")
@@ -47,6 +56,9 @@ func agentCommand() *cobra.Command {
 		}
 		if options.MinFree, err = store.ParseAmount(*minFree); err != nil {
 			return fmt.Errorf("cache.minFree: %w", err)
+		}
+		if options.Budget, err = nodeBudget(*memoryLimit, *bandwidth); err != nil {
+			return err
 		}
 		if options.Network, err = network(); err != nil {
 			return err
@@ -61,6 +73,44 @@ func agentCommand() *cobra.Command {
 		return agent.Run(command.Context(), restConfig, options)
 	}
 	return command
+}
+
+// nodeBudget also sets the Go memory limit, unless GOMEMLIMIT has.
+func nodeBudget(memoryLimit int64, bandwidth string) (*budget.Budget, error) {
+	perSecond, err := parseBandwidth(bandwidth)
+	if err != nil {
+		return nil, err
+	}
+	var system unix.Sysinfo_t
+	if err := unix.Sysinfo(&system); err != nil {
+		return nil, fmt.Errorf("reading the size of the node's memory: %w", err)
+	}
+	machine := budget.Machine{
+		Cores: runtime.GOMAXPROCS(0), Memory: int64(system.Totalram) * int64(system.Unit), MemoryLimit: memoryLimit,
+	}
+	if os.Getenv("GOMEMLIMIT") == "" {
+		debug.SetMemoryLimit(machine.AgentMemory())
+	}
+	memory := debug.SetMemoryLimit(-1) // A negative limit only reads it.
+	node := budget.For(machine, memory)
+	node.Bandwidth = budget.NewBandwidth(perSecond)
+	log.Log.Info("Sized the agent for its node", "cores", machine.Cores, "goMemoryLimit", memory, "scale", node.Scale)
+	return node, nil
+}
+
+// parseBandwidth returns 0 for no limit.
+func parseBandwidth(text string) (int64, error) {
+	const least = 1e6
+	if text = strings.TrimSpace(text); text == "" || text == "0" || strings.EqualFold(text, "unlimited") {
+		return 0, nil
+	}
+	size := strings.TrimSuffix(text, "/s")
+	amount, err := store.ParseAmount(size)
+	// A lower-case b usually means bits, and would give eight times the bandwidth that was meant.
+	if err != nil || amount.Of(0) < least || strings.HasSuffix(size, "b") {
+		return 0, fmt.Errorf("agent.bandwidth: %q is not a rate of 1M or more: write bytes a second, such as 500Mi", text)
+	}
+	return amount.Of(0), nil
 }
 
 func parseDisks(values []string) ([]store.Disk, error) {

@@ -125,8 +125,13 @@ func chooseByZone(ordered []Member, self Member) Choice {
 // chooseForLast chooses parents for the last of the ordered members. The first one is at depth rootDepth.
 func chooseForLast(ordered []Member, rootDepth int) (choice Choice) {
 	last := len(ordered) - 1
+	// If all the others are whole, the trees have no use, and the stripes are spread evenly over the latest of them.
+	alone := !slices.ContainsFunc(ordered[:last], func(m Member) bool { return !m.Complete })
 	for stripe := 0; stripe < Stripes && last > 0; stripe++ {
 		parentIndex := parentOf(last, stripe)
+		if alone {
+			parentIndex = last - 1 - stripe%last
+		}
 		parent := Parent{Peer: ordered[parentIndex].Peer}
 		if parentIndex > 0 && !ordered[parentIndex].Complete {
 			parent.Upstream = &ordered[parentOf(parentIndex, stripe)].Peer

@@ -86,6 +86,18 @@ func TestLoadStaysEvenWhileNodesJoinAndFinish(t *testing.T) {
 	assert.Equal(t, slots, slices.Max(loads))
 }
 
+func TestANodeAloneTakesEvenlyFromThoseThatAreWhole(t *testing.T) {
+	whole := []Member{member(0, ""), member(1, ""), member(2, "")}
+	for i := range whole {
+		whole[i].Complete = true
+	}
+	stripes := map[int]int{}
+	for _, parent := range Choose(member(3, ""), whole).Parents {
+		stripes[number(parent.Peer)]++
+	}
+	assert.Equal(t, map[int]int{0: Stripes / 3, 1: Stripes / 3, 2: Stripes / 3}, stripes)
+}
+
 func TestLaterNodeIsTakenOnceItIsWhole(t *testing.T) {
 	first, later := member(0, ""), member(1, "")
 	assert.Empty(t, Choose(first, []Member{later}).Parents)

@@ -22,8 +22,8 @@ const (
 	handshakeTimeout = 10 * time.Second
 	headerTimeout    = 30 * time.Second
 	idleTimeout      = 30 * time.Second
-	// idleConnections is more than a directory's fill uses at once.
-	idleConnections = 128
+	// idleConnections is more than a download uses at once, so that none is closed between two ranges.
+	idleConnections = 1 << 14
 	maxRedirects    = 10
 )
 
@@ -101,7 +101,7 @@ func (n *Network) DialContext(ctx context.Context, network, address string) (net
 			}
 			return n.admit(ctx, name, addr.Addr())
 		}
-		conn, err = dialer.DialContext(ctx, network, net.JoinHostPort(name.full, port))
+		conn, err = dialChosen(ctx, &dialer, network, name.full, port)
 		return err
 	})
 	if failure, ok := errors.AsType[*fault.Error](err); ok {
@@ -129,7 +129,6 @@ func (n *Network) Transport(extraCA []byte) (*http.Transport, error) {
 		TLSHandshakeTimeout:    handshakeTimeout,
 		ResponseHeaderTimeout:  headerTimeout,
 		IdleConnTimeout:        idleTimeout,
-		MaxIdleConns:           2 * idleConnections,
 		MaxIdleConnsPerHost:    idleConnections,
 		MaxResponseHeaderBytes: 1 << 20,
 	}

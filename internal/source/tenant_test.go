@@ -33,6 +33,7 @@ var zone = map[string]string{
 	"site.test.":                   outside,
 	"files.corp.test.":             outside,
 	"rebound.test.":                ofA,
+	"many.test.":                   "127.0.6.1 127.0.6.2 127.0.6.3 127.0.6.4 127.0.6.5",
 }
 
 type namespacesByAddress map[string]string
@@ -65,13 +66,15 @@ func zoneResolver(t *testing.T) *net.Resolver {
 			}
 			question := message.Questions[0]
 			message.Response, message.Authoritative, message.Additionals = true, true, nil
-			if ip, ok := zone[question.Name.String()]; !ok {
+			if ips, ok := zone[question.Name.String()]; !ok {
 				message.RCode = dnsmessage.RCodeNameError
 			} else if question.Type == dnsmessage.TypeA {
-				message.Answers = []dnsmessage.Resource{{
-					Header: dnsmessage.ResourceHeader{Name: question.Name, Class: question.Class},
-					Body:   &dnsmessage.AResource{A: netip.MustParseAddr(ip).As4()},
-				}}
+				for ip := range strings.FieldsSeq(ips) {
+					message.Answers = append(message.Answers, dnsmessage.Resource{
+						Header: dnsmessage.ResourceHeader{Name: question.Name, Class: question.Class},
+						Body:   &dnsmessage.AResource{A: netip.MustParseAddr(ip).As4()},
+					})
+				}
 			}
 			answer, _ := message.Pack()
 			_, _ = conn.WriteTo(answer, from)

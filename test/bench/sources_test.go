@@ -39,13 +39,16 @@ func (r *rig) putSmall(server *s3server.Server, count, size int) {
 	require.NoError(r.b, group.Wait())
 }
 
+// exportKeys begins a script whose first three arguments are the keys and the endpoint.
+const exportKeys = `export AWS_ACCESS_KEY_ID=$1 AWS_SECRET_ACCESS_KEY=$2 AWS_ENDPOINT_URL=$3 AWS_REGION=us-east-1 AWS_EC2_METADATA_DISABLED=true; shift 3; `
+
 func BenchmarkS3(b *testing.B) {
 	r := newRig(b)
 	server := r.startS3()
 	keys := server.Secret()
 	secret := r.secret(keys)
 	peer := func(name, script string, args ...string) side {
-		return r.peer(name, `export AWS_ACCESS_KEY_ID=$1 AWS_SECRET_ACCESS_KEY=$2 AWS_ENDPOINT_URL=$3 AWS_REGION=us-east-1 AWS_EC2_METADATA_DISABLED=true; shift 3; `+script,
+		return r.peer(name, exportKeys+script,
 			append([]string{string(keys["AWS_ACCESS_KEY_ID"]), string(keys["AWS_SECRET_ACCESS_KEY"]), server.URL}, args...)...)
 	}
 	s5cmd := func(from string) side {

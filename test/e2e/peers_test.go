@@ -70,7 +70,7 @@ func TestPeers(t *testing.T) {
 		address := w.peerPort(node)
 		said := w.RunPod(t, sandbox.Pod(w.ns, "stranger", "wget -qO- http://"+address+"/peer/v2/piece?piece=0 2>&1 || true", there))
 		assert.Regexp(t, "400 Bad Request|reset by peer", said)
-		conn, err := tls.Dial("tcp", address, &tls.Config{InsecureSkipVerify: true, NextProtos: []string{"h2"}})
+		conn, err := tls.Dial("tcp", address, &tls.Config{InsecureSkipVerify: true, NextProtos: []string{"http/1.1"}})
 		require.NoError(t, err)
 		defer conn.Close()
 		got, err := io.ReadAll(conn)

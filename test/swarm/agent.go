@@ -62,7 +62,7 @@ func Start(options Options) (*Agent, error) {
 	var ctx context.Context
 	ctx, a.stop = context.WithCancel(context.Background())
 	if options.Listener != nil {
-		a.filler.Peers = peer.New(a.controller, a.Store, counts.SentToPeer)
+		a.filler.Peers = peer.New(a.controller, a.Store, a.filler.Budget, counts.SentToPeer)
 		if options.Timeouts != nil {
 			a.filler.Peers.Timeouts = *options.Timeouts
 		}

@@ -36,6 +36,10 @@ spec:
             - agent
             - --node-name=$(NODE_NAME)
             - --pod-uid=$(POD_UID)
+            - --memory-limit=$(MEMORY_LIMIT)
+            {{- with .Values.agent.bandwidth }}
+            {{- include "jobcache.arg" (print "--bandwidth=" (include "jobcache.text" .)) | nindent 12 }}
+            {{- end }}
             {{- include "jobcache.arg" (print "--kubelet-dir=" $kubeletDir) | nindent 12 }}
             {{- include "jobcache.arg" (print "--min-free=" (include "jobcache.text" .Values.cache.minFree)) | nindent 12 }}
             - --scrub-interval={{ .Values.cache.scrubInterval | default "24h" }}
@@ -57,7 +61,11 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: POD_UID
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
-            - {name: GOMEMLIMIT, value: {{ print (trimSuffix "B" .Values.agent.goMemoryLimit) "B" | quote }}}
+            - name: MEMORY_LIMIT
+              valueFrom: {resourceFieldRef: {resource: limits.memory}}
+            {{- with .Values.agent.goMemoryLimit }}
+            - {name: GOMEMLIMIT, value: {{ print (trimSuffix "B" .) "B" | quote }}}
+            {{- end }}
             {{- include "jobcache.proxyEnv" . | nindent 12 }}
           ports:
             - {name: metrics, containerPort: 8080}

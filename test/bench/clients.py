@@ -1,0 +1,61 @@
+"""Clients that jobcache is timed beside. Each downloads into the current directory."""
+
+import http.client
+import os
+import sys
+import urllib.parse
+from concurrent.futures import ThreadPoolExecutor
+
+MIB = 1 << 20
+
+
+def plain(url: str, size: str, connections: str) -> None:
+    """Asks for ranges of 8 MiB on many threads, and writes each to its place."""
+    target = urllib.parse.urlsplit(url)
+    out = os.open("data", os.O_WRONLY | os.O_CREAT)
+
+    def get(offset: int) -> None:
+        connection = http.client.HTTPConnection(target.netloc)
+        connection.request("GET", target.path, headers={"Range": f"bytes={offset}-{offset + 8 * MIB - 1}"})
+        response = connection.getresponse()
+        assert response.status == 206, response.status
+        while block := response.read(MIB):
+            offset += os.pwrite(out, block, offset)
+
+    with ThreadPoolExecutor(int(connections)) as pool:
+        list(pool.map(get, range(0, int(size), 8 * MIB)))
+
+
+def crt(bucket: str, prefix: str, connections: str, part_mib: str) -> None:
+    """Gets all objects below a prefix with AWS's CRT client. boto3 lists them."""
+    import awscrt.auth
+    import awscrt.http
+    import awscrt.s3
+    import boto3
+
+    endpoint = os.environ["AWS_ENDPOINT_URL"]
+    keys = awscrt.auth.AwsCredentialsProvider.new_static(os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"])
+    client = awscrt.s3.S3Client(
+        region="us-east-1",
+        tls_mode=awscrt.s3.S3RequestTlsMode.DISABLED,
+        signing_config=awscrt.s3.create_default_s3_signing_config(region="us-east-1", credential_provider=keys),
+        part_size=int(part_mib) * MIB,
+        throughput_target_gbps=int(connections) * 0.4,  # It opens a connection for each 0.4 Gbit/s.
+        memory_limit=2048 * MIB,
+    )
+    host = [("Host", urllib.parse.urlsplit(endpoint).netloc)]
+    requests = []
+    for page in boto3.client("s3").get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
+        for listed in page["Contents"]:
+            get = awscrt.http.HttpRequest("GET", f"/{bucket}/{listed['Key']}", awscrt.http.HttpHeaders(host))
+            kind, name = awscrt.s3.S3RequestType.GET_OBJECT, os.path.basename(listed["Key"])
+            requests.append(client.make_request(type=kind, request=get, recv_filepath=name))
+    for request in requests:
+        request.finished_future.result()
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "plain":
+        plain(*sys.argv[2:])
+    else:
+        crt(*sys.argv[2:])

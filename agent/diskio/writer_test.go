@@ -6,6 +6,8 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"testing/synctest"
+	"time"
 	"unsafe"
 
 	"github.com/stretchr/testify/assert"
@@ -34,9 +36,15 @@ func noise(size int) []byte {
 	return data
 }
 
+func setLimited(w *Writer) {
+	w.disk.pageCache.mu.Lock()
+	defer w.disk.pageCache.mu.Unlock()
+	w.disk.pageCache.limitedAt = time.Now().Add(time.Hour)
+}
+
 func TestReadersBehindAnyMixOfWritesGetTheRightBytes(t *testing.T) {
 	data := noise(6*part + 777)
-	for _, caching := range []Caching{Always, IfDiskIsSlow, Never} {
+	for _, caching := range []Caching{Always, WhileItKeepsUp, Never} {
 		file := onDisk(t, len(data))
 		w, err := NewDisks(part).NewWriter(file, caching)
 		require.NoError(t, err)
@@ -45,7 +53,7 @@ func TestReadersBehindAnyMixOfWritesGetTheRightBytes(t *testing.T) {
 			group.Go(func() error {
 				random, end := rand.New(rand.NewPCG(uint64(start), 0)), min(start+part, len(data))
 				for at := start; at < end; {
-					length := min([]int{block, block, Alignment, block - at%Alignment, 1000}[random.IntN(5)], end-at)
+					length := min([]int{block, block, alignment, block - at%alignment, 1000}[random.IntN(5)], end-at)
 					if _, err := w.WriteAt(data[at:at+length], int64(at)); err != nil {
 						return err
 					}
@@ -58,6 +66,7 @@ func TestReadersBehindAnyMixOfWritesGetTheRightBytes(t *testing.T) {
 					at += length
 				}
 				w.Finish(int64(start), part)
+				setLimited(w)
 				return nil
 			})
 		}
@@ -80,30 +89,50 @@ func cachedBytes(t *testing.T, file *os.File, size int) int {
 }
 
 func TestWhatStaysInThePageCache(t *testing.T) {
-	data := noise(part)
+	data := noise(2 * part)
 	for name, c := range map[string]struct {
 		caching Caching
-		fast    bool
-		// step is so small for a slow disk that no real one can seem fast.
-		step, cached int
+		// limited is whether the page cache becomes the limit half-way.
+		limited bool
+		cached  int
 	}{
-		"read again at once":  {Always, true, block, part},
-		"too large":           {Never, false, Alignment, 0},
-		"later, on fast disk": {IfDiskIsSlow, true, block, 0},
-		"later, on slow disk": {IfDiskIsSlow, false, Alignment, part - trialWrites*Alignment},
+		"read again at once": {Always, true, 2 * part},
+		"too large":          {Never, false, 0},
+		"a slow download":    {WhileItKeepsUp, false, 2 * part},
+		"a fast download":    {WhileItKeepsUp, true, part},
 	} {
 		file := onDisk(t, len(data))
 		w, err := NewDisks(part).NewWriter(file, c.caching)
 		require.NoError(t, err)
-		for at := 0; at < len(data); at += c.step {
-			w.disk.fast.Store(c.fast)
-			_, err := w.WriteAt(data[at:at+c.step], int64(at))
+		for at := 0; at < len(data); at += part {
+			_, err := w.WriteAt(data[at:at+part], int64(at))
 			require.NoError(t, err)
+			if w.Finish(int64(at), part); c.limited {
+				setLimited(w)
+			}
 		}
-		w.Finish(0, part)
 		require.NoError(t, w.Close())
 		assert.InDelta(t, c.cached, cachedBytes(t, file, len(data)), block, name)
 	}
+}
+
+func TestThePageCacheIsTheLimitOnlyWhileWritesMostlyCopy(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var load pageCacheLoad
+		write := func(waiting time.Duration) bool {
+			for range 2 * sampleBytes / block {
+				time.Sleep(waiting)
+				load.enter()
+				time.Sleep(100 * time.Microsecond)
+				load.leave(block)
+			}
+			return load.isLimit()
+		}
+		assert.False(t, write(time.Millisecond))
+		time.Sleep(time.Hour)
+		assert.True(t, write(10*time.Microsecond))
+		assert.False(t, write(10*time.Millisecond))
+	})
 }
 
 func TestFitsInMemory(t *testing.T) {

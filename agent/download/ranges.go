@@ -49,10 +49,8 @@ func (t *transfer) fromOrigin(ctx context.Context) (err error) {
 
 // nextRange returns how many of the missing pieces go into the next range.
 func (t *transfer) nextRange(missing []int) (pieces int) {
-	longest := min(maxRangePieces, len(missing)/(t.Origin.Connections()*minRounds))
-	if longest > 1 {
-		longest = min(longest, int(t.Origin.ConnectionRate()*rangeSeconds/blob.PieceSize))
-	}
+	quick := int(t.Origin.ConnectionRate() * rangeSeconds / blob.PieceSize)
+	longest := min(maxRangePieces, quick, len(missing)/(t.Origin.Connections()*minRounds))
 	for pieces = 1; pieces < longest && missing[pieces] == missing[0]+pieces; {
 		pieces++
 	}

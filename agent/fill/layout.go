@@ -145,7 +145,7 @@ func (l *layout) download(
 	}
 	request := download.Request{
 		Blob: pinned, Name: blob.Name(l.entry.Kind, pinned), File: file, Checksummed: len(wanted) > 0, Grow: l.room.grow,
-		Durable: unpack == nil || l.offered != nil, Caching: diskio.IfDiskIsSlow,
+		Durable: unpack == nil || l.offered != nil, Caching: diskio.WhileItKeepsUp,
 	}
 	if !l.fitsInMemory {
 		request.Caching = diskio.Never

@@ -86,8 +86,8 @@ func New(config Config) *Origin {
 // Connections returns how many requests may be open now.
 func (o *Origin) Connections() int { return o.limiter.Limit() }
 
-// ConnectionRate returns the bytes a second that one connection typically brings, or 0 if that is not known yet.
-func (o *Origin) ConnectionRate() float64 { return o.flows.typicalRate() }
+// ConnectionRate returns the bytes a second that one connection has lately brought, or 0 if that is not known yet.
+func (o *Origin) ConnectionRate() float64 { return float64(o.flows.pieceRate.Load()) }
 
 // Close drops the source's connections once the reads that use them have ended.
 func (o *Origin) Close() {

@@ -8,6 +8,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/jobcache/jobcache/agent/blob"
 )
 
 const (
@@ -60,6 +62,8 @@ func (f *flow) rate() (rate float64, known bool) {
 // flows compares a source's open requests with each other, and replaces those on a slow connection.
 type flows struct {
 	limiter *limiter
+	// pieceRate is the bytes a second of the last response that brought a piece or more.
+	pieceRate atomic.Int64
 
 	mu       sync.Mutex
 	open     map[*flow]bool
@@ -89,20 +93,18 @@ func (s *flows) remove(f *flow) {
 	}
 	if rate, known := f.rate(); known {
 		s.finished = append(s.finished[max(len(s.finished)-maxFinished+1, 0):], rate)
+		if f.received.Load() >= blob.PieceSize {
+			s.pieceRate.Store(int64(rate))
+		}
 	}
 }
 
-// typicalRate returns the bytes a second of one connection, or 0 if too few are known.
+// typicalRate returns the bytes a second of one connection, or 0 if too few are known. The caller holds s.mu.
 func (s *flows) typicalRate() float64 {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.typicalRateLocked()
-}
-
-func (s *flows) typicalRateLocked() float64 {
 	rates := slices.Clone(s.finished)
 	for f := range s.open {
-		if rate, known := f.rate(); known {
+		// A response's first bytes may come in a burst.
+		if rate, known := f.rate(); known && time.Since(f.began) >= checkInterval {
 			rates = append(rates, rate)
 		}
 	}
@@ -117,7 +119,7 @@ func (s *flows) typicalRateLocked() float64 {
 func (s *flows) check() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	typical, latency := s.typicalRateLocked(), s.limiter.Latency()
+	typical, latency := s.typicalRate(), s.limiter.Latency()
 	for f := range s.open {
 		var verdict error
 		if f.responded.Load() {

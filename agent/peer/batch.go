@@ -5,7 +5,10 @@ import (
 	"errors"
 	"net"
 	"sync"
+	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // writeTimeout frees the place of a node that has lost power or has stopped reading.
@@ -67,6 +70,14 @@ func (l batchingListener) Accept() (net.Conn, error) {
 	conn, err := l.Listener.Accept()
 	if err != nil {
 		return nil, err
+	}
+	// Otherwise the kernel would hold a whole piece for each connection, outside the agent's budget.
+	if socket, ok := conn.(syscall.Conn); ok {
+		if raw, err := socket.SyscallConn(); err == nil {
+			_ = raw.Control(func(fd uintptr) {
+				_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, sendBufferSize)
+			})
+		}
 	}
 	return &batchingConn{Conn: conn}, nil
 }

@@ -20,6 +20,9 @@ import (
 // waited for one in vain. A firewall may stand between the nodes, or the origin may be failing each node in turn.
 const maxLeft, maxFailedChoices = 32, 3
 
+// wholeConnections is how many a fill begins with if its peers have the whole entry.
+const wholeConnections = 8
+
 var (
 	// ErrNoPeers means that no peer is left to ask.
 	ErrNoPeers = errors.New("no peer is left")
@@ -39,7 +42,7 @@ type Options struct {
 	Received func(bytes int64)
 	// User is whose part of the budget the requests take.
 	User *budget.User
-	// Connections is the fewest that Acquire gives.
+	// Connections is the fewest that Acquire gives, if the peers are still downloading.
 	Connections int
 	// Meter may be nil.
 	Meter *stage.Meter
@@ -81,11 +84,15 @@ type stripe struct {
 // NewClient asks the controller for peers. It never fails: at worst the client has none. The caller closes it.
 func (n *Node) NewClient(ctx context.Context, options Options) *Client {
 	c := &Client{Options: options, node: n}
-	c.limiter = n.budget.NewLimiter(options.User, options.Connections, options.Connections)
 	c.ctx, c.stop = context.WithCancel(ctx)
 	c.request = brokerapi.PeersRequest{AccessRequest: options.Request, IdentityRequest: n.identityRequest(), Want: options.Want}
 	c.assignment.Store(&brokerapi.Peers{})
 	c.choose()
+	start, least := options.Connections, options.Connections
+	if c.assignment.Load().FromWhole() {
+		start, least = wholeConnections, wholeConnections/2
+	}
+	c.limiter = n.budget.NewLimiter(options.User, start, least)
 	return c
 }
 

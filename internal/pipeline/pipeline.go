@@ -58,6 +58,11 @@ type Choice struct {
 	Away string `json:"away,omitempty"`
 }
 
+// FromWhole reports whether there are parents, and all have the whole entry.
+func (c Choice) FromWhole() bool {
+	return len(c.Parents) > 0 && !c.Standby && !slices.ContainsFunc(c.Parents, func(p Parent) bool { return p.Upstream != nil })
+}
+
 // Choose returns the parents of self, a node that is fetching the entry. The other members may be in any order.
 //
 // A node keeps its position after it has finished. If positions were assigned again as nodes finish, a few nodes would

@@ -91,6 +91,7 @@ func TestANodeAloneTakesEvenlyFromThoseThatAreWhole(t *testing.T) {
 	for i := range whole {
 		whole[i].Complete = true
 	}
+	assert.True(t, Choose(member(3, ""), whole).FromWhole())
 	stripes := map[int]int{}
 	for _, parent := range Choose(member(3, ""), whole).Parents {
 		stripes[number(parent.Peer)]++
@@ -112,6 +113,7 @@ func TestUpstreamIsTheParentsParentOrTheStandby(t *testing.T) {
 		all = append(all, member(i, strconv.Itoa(i/2%3)))
 		choices = append(choices, Choose(all[i], all))
 		assert.Equal(t, i == 1, choices[i].Standby)
+		assert.False(t, choices[i].FromWhole())
 		for stripe, parent := range choices[i].Parents {
 			switch above := choices[number(parent.Peer)].Parents; {
 			case above != nil:

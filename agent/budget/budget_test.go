@@ -189,3 +189,12 @@ func TestConnectionsWidenAgainWhenTheLinkFreesUp(t *testing.T) {
 		assert.GreaterOrEqual(t, l.Limit(), 128)
 	})
 }
+
+func TestConnectionsDoNotWidenWhileTheyWaitForThisNode(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := New().NewLimiter(&User{}, 16, 4)
+		l.local.Store(100)
+		_, connections := download(t, l, 10*time.Second, func(open int) float64 { return float64(open) * (20 << 20) })
+		assert.LessOrEqual(t, connections, 16.0)
+	})
+}

@@ -22,6 +22,9 @@ const (
 type Limiter struct {
 	share    *Share
 	received atomic.Int64
+	// local counts the requests that are busy on this node, and not waiting for their server.
+	local atomic.Int64
+	start int
 
 	mu      sync.Mutex
 	tuner   tuner
@@ -41,15 +44,15 @@ type measurement struct {
 	began  time.Time
 	// before is what had been received by then.
 	before int64
-	// ticks counts those since then, and open adds up the requests that were open at each.
-	ticks, open int
+	// ticks counts those since then. open and local add up the requests that were so at each.
+	ticks, open, local int
 }
 
 // NewLimiter returns a Limiter that begins with start connections, and never has fewer than least.
 func (b *Budget) NewLimiter(user *User, start, least int) *Limiter {
 	most := b.Connections.Most()
 	l := &Limiter{
-		share: b.Connections.Share(user), ceiling: most,
+		share: b.Connections.Share(user), start: start, ceiling: most,
 		tuner: tuner{least: least, most: most, limit: start, kept: start},
 	}
 	l.share.SetLimit(start)
@@ -87,6 +90,13 @@ func (l *Limiter) Responded(after time.Duration) {
 // Received notes bytes as they arrive.
 func (l *Limiter) Received(bytes int) { l.received.Add(int64(bytes)) }
 
+// Local runs a function in which a request is busy on this node, as when it waits for the disk.
+func (l *Limiter) Local(work func() error) error {
+	l.local.Add(1)
+	defer l.local.Add(-1)
+	return work()
+}
+
 // Latency returns how long a response has lately taken to begin.
 func (l *Limiter) Latency() time.Duration {
 	l.mu.Lock()
@@ -122,7 +132,7 @@ func (l *Limiter) measure() {
 		length = laterMeasurement
 	}
 	m := &l.current
-	m.waited, m.ticks, m.open = m.waited+tick, m.ticks+1, m.open+open
+	m.waited, m.ticks, m.open, m.local = m.waited+tick, m.ticks+1, m.open+open, m.local+int(l.local.Load())
 	switch received := l.received.Load(); {
 	case open == 0 || open > limit || l.ceiling < limit: // The rate would not be that of this limit.
 		*m = measurement{}
@@ -130,6 +140,10 @@ func (l *Limiter) measure() {
 		*m = measurement{began: time.Now(), before: received}
 	case !m.began.IsZero() && time.Since(m.began) >= max(length, 2*l.latency):
 		if received > m.before && m.open >= m.ticks*limit/2 {
+			// If the node is the limit, more connections would gain only what they take from its other downloads.
+			if l.tuner.most = l.share.pool.Most(); m.local > m.open/2 {
+				l.tuner.most = l.start
+			}
 			l.tuner.observe(float64(received-m.before) / time.Since(m.began).Seconds())
 		}
 		*m = measurement{}

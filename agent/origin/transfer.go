@@ -166,7 +166,7 @@ func (t *transfer) receive(ctx context.Context, at int64, body io.Reader, result
 	if t.Length < 0 {
 		body = t.origin.slowInPauses(ctx, body, end)
 	}
-	err := blob.ReadBlocks(body, config.Followed, func(block []byte) error {
+	use := func(block []byte) error {
 		config.Received(int64(len(block)))
 		repeated := min(t.Offset+t.written-at, int64(len(block)))
 		if at += int64(len(block)); end >= 0 && at > end {
@@ -187,6 +187,9 @@ func (t *transfer) receive(ctx context.Context, at int64, body io.Reader, result
 		result.gained += max(t.written-t.furthest, 0)
 		t.furthest = max(t.furthest, t.written)
 		return nil
+	}
+	err := blob.ReadBlocks(body, config.Followed, func(block []byte) error {
+		return t.origin.limiter.Local(func() error { return use(block) })
 	})
 	if err != io.EOF { // An error that only wraps io.EOF is a broken connection.
 		return err

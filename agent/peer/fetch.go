@@ -69,8 +69,10 @@ func (c *Client) receive(w io.Writer, hasher *blob.Hasher, body io.Reader, limit
 		_, _ = hasher.Write(block)
 		c.Meter.Leave(stage.Hashing) // The writer has a stage of its own.
 		defer c.Meter.Enter(stage.Peer)
-		_, err = w.Write(block)
-		return err
+		return c.limiter.Local(func() error {
+			_, err = w.Write(block)
+			return err
+		})
 	})
 	return received, err
 }

@@ -26,10 +26,10 @@ func isSkippableFrame(head []byte) bool {
 	return len(head) >= 4 && head[0]&0xf0 == 0x50 && string(head[1:4]) == "\x2a\x4d\x18"
 }
 
-// newZstdReader returns an io.Closer if it starts goroutines. On two cores, the other one is busy writing the files.
+// newZstdReader returns an io.Closer if it starts goroutines. On a small node, writing the files takes the other cores.
 func newZstdReader(ctx context.Context, file *bufio.Reader, window *windowMemory) (io.Reader, error) {
 	frames := &zstdFrames{ctx: ctx, file: file, window: window}
-	if runtime.GOMAXPROCS(0) > 2 {
+	if runtime.GOMAXPROCS(0) > 4 {
 		return newParallelZstd(frames)
 	}
 	return zstd.NewReader(frames,

@@ -75,7 +75,7 @@ func agentCommand() *cobra.Command {
 	return command
 }
 
-// nodeBudget also sets the Go memory limit, unless GOMEMLIMIT has.
+// nodeBudget also sizes the Go runtime. A memory limit from GOMEMLIMIT stays.
 func nodeBudget(memoryLimit int64, bandwidth string) (*budget.Budget, error) {
 	perSecond, err := parseBandwidth(bandwidth)
 	if err != nil {
@@ -88,6 +88,9 @@ func nodeBudget(memoryLimit int64, bandwidth string) (*budget.Budget, error) {
 	machine := budget.Machine{
 		Cores: runtime.GOMAXPROCS(0), Memory: int64(system.Totalram) * int64(system.Unit), MemoryLimit: memoryLimit,
 	}
+	// A goroutine that waits for the disk keeps its processor for a while, which leaves a core idle.
+	const spareProcessors = 2
+	runtime.GOMAXPROCS(machine.Cores + spareProcessors)
 	if os.Getenv("GOMEMLIMIT") == "" {
 		debug.SetMemoryLimit(machine.AgentMemory())
 	}

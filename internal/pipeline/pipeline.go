@@ -10,7 +10,7 @@ import (
 )
 
 // Stripes is the number of groups that an entry's pieces are divided into. Each stripe flows down a tree of its own.
-const Stripes = 6
+const Stripes = 12
 
 const (
 	// slots is the most stripes that a node uploads. It is one more than the node downloads, and that spare slot keeps

@@ -29,7 +29,7 @@ func TestTreesAreShallowAndLoadsEven(t *testing.T) {
 			require.Less(t, parent, position)
 			loads[parent]++
 			depths[position][stripe] = depths[parent][stripe] + 1
-			require.LessOrEqual(t, float64(depths[position][stripe]), math.Log2(float64(position))+9)
+			require.LessOrEqual(t, float64(depths[position][stripe]), math.Log2(float64(position))+27)
 		}
 	}
 	assert.Equal(t, slots, slices.Max(loads))

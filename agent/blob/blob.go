@@ -7,6 +7,7 @@ import (
 	"os"
 	"sync"
 
+	"github.com/jobcache/jobcache/agent/budget"
 	"github.com/jobcache/jobcache/agent/stage"
 )
 
@@ -35,6 +36,8 @@ type Blob struct {
 	Output io.WriterAt
 	// Meter may be nil.
 	Meter *stage.Meter
+	// CPU, if set, pauses the blob's writers and readers.
+	CPU *budget.CPU
 	// Restartable is set if the download may begin again with other bytes. Readers then wait for its end.
 	Restartable bool
 	// Completed, if set, is called when a piece is complete. Its error ends the download.

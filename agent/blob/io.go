@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"io"
+	"time"
 
 	"github.com/jobcache/jobcache/agent/stage"
 )
@@ -18,10 +19,20 @@ type PieceWriter struct {
 func (w *PieceWriter) Write(data []byte) (int, error) {
 	w.Blob.Meter.Enter(stage.Writing)
 	defer w.Blob.Meter.Leave(stage.Writing)
+	w.Blob.yield(w.Blob.Meter, stage.Writing)
 	n, err := w.Blob.Output.WriteAt(data, int64(w.Index)*PieceSize+w.written)
 	w.written += int64(n)
 	w.Blob.update(w.Index, func(p *Piece) { p.Length = w.written })
 	return n, err
+}
+
+// yield sleeps if other programs need the CPU. The meter has the caller in a stage.
+func (b *Blob) yield(meter *stage.Meter, in stage.Stage) {
+	if pause := b.CPU.Pause(); pause > 0 {
+		meter.Move(in, stage.Yielding)
+		time.Sleep(pause)
+		meter.Move(stage.Yielding, in)
+	}
 }
 
 // Reset drops what was written.
@@ -101,8 +112,15 @@ func (r *Reader) Wait() (Hashes, error) {
 	return r.Blob.Wait()
 }
 
+// ReadAt is for after Wait.
+func (r *Reader) ReadAt(p []byte, offset int64) (int, error) {
+	r.Blob.yield(r.Meter, r.Stage)
+	return r.Blob.File.ReadAt(p, offset)
+}
+
 // Read returns the download's error as soon as there is one.
 func (r *Reader) Read(p []byte) (int, error) {
+	r.Blob.yield(r.Meter, r.Stage)
 	index, within := int(r.offset/PieceSize), r.offset%PieceSize
 	piece, changed := r.Blob.Piece(index)
 	for ; changed != nil; piece, changed = r.Blob.Piece(index) {

@@ -39,7 +39,9 @@ type Budget struct {
 	ReadAhead *Pool
 	// Bandwidth is nil unless what comes from origins is capped.
 	Bandwidth *Bandwidth
-	Disks     *diskio.Disks
+	// CPU is nil unless fills are to yield to other programs.
+	CPU   *CPU
+	Disks *diskio.Disks
 }
 
 // New returns a small node's budget.

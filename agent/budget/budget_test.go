@@ -198,3 +198,47 @@ func TestConnectionsDoNotWidenWhileTheyWaitForThisNode(t *testing.T) {
 		assert.LessOrEqual(t, connections, 16.0)
 	})
 }
+
+func TestFillsPauseOnlyWhileTheyCrowdOthersOut(t *testing.T) {
+	pod, prefetch := &User{}, background("a")
+	for name, c := range map[string]struct {
+		fills []*User
+		// own and others are the cores that each would take, of 8.
+		own, others float64
+		pauses      bool
+	}{
+		"two fills beside a busy program": {[]*User{pod, {}}, 6, 2, true},
+		"a prefetch beside one":           {[]*User{prefetch}, 6, 2, true},
+		"a pod's only fill beside one":    {[]*User{pod}, 6, 2, false},
+		"cores to spare":                  {[]*User{prefetch}, 5, 2, false},
+		"nobody else wants them":          {[]*User{prefetch}, 7.5, 0.5, false},
+		"the others have most already":    {[]*User{prefetch}, 2, 6, false},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			used := cpuUsage{busy: 1}
+			cpu := &CPU{cores: 8, usage: func(ofNode bool) cpuUsage {
+				if !ofNode {
+					return cpuUsage{own: used.own}
+				}
+				return used
+			}}
+			for _, fill := range c.fills {
+				defer cpu.Join(fill)()
+			}
+			paused := 0
+			for range 1000 {
+				const step = 10 * time.Millisecond
+				own := c.own
+				if cpu.Pause() > 0 {
+					own, paused = 0, paused+1
+				}
+				time.Sleep(step)
+				used.own += own * step.Seconds()
+				used.busy += (own + c.others) * step.Seconds()
+				used.idle += (8 - own - c.others) * step.Seconds()
+			}
+			assert.Equal(t, c.pauses, paused > 0, name)
+			assert.Less(t, paused, 700, "%s: fills go on", name)
+		})
+	}
+}

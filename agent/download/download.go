@@ -58,7 +58,7 @@ type transfer struct {
 func (d *Downloader) Start(ctx context.Context, request Request) *blob.Blob {
 	t := &transfer{Downloader: d, Request: request, reserved: max(request.Blob.Size, 0)}
 	t.blob = &blob.Blob{
-		File: request.File, Output: request.File, Meter: d.Meter,
+		File: request.File, Output: request.File, Meter: d.Meter, CPU: d.CPU,
 		Restartable: request.Blob.Version == "" && !request.Checksummed,
 	}
 	if t.blob.Restartable {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/jobcache/jobcache/agent/blob"
+	"github.com/jobcache/jobcache/agent/budget"
 	"github.com/jobcache/jobcache/agent/diskio"
 	"github.com/jobcache/jobcache/agent/origin"
 	"github.com/jobcache/jobcache/agent/peer"
@@ -39,8 +40,9 @@ type Downloader struct {
 	Peers Peers
 	// Disks is needed for Durable requests.
 	Disks *diskio.Disks
-	// Meter may be nil.
+	// Meter and CPU may be nil.
 	Meter *stage.Meter
+	CPU   *budget.CPU
 
 	// progressed is set by each new piece from a peer.
 	progressed atomic.Bool

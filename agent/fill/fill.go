@@ -50,6 +50,7 @@ func (f *Filler) For(claim brokerapi.Claim) store.FillFunc {
 		}
 		a.user, a.meter = &budget.User{Tenant: claim.Namespace}, stage.NewMeter(f.Metrics.Spent)
 		defer a.followPriority(ctx)()
+		defer f.Budget.CPU.Join(a.user)()
 		start := time.Now()
 		result, err := a.run(ctx)
 		if ctx.Err() == nil {

@@ -63,7 +63,7 @@ type layout struct {
 func newLayout(staging Staging, entry content.Entry, node *budget.Budget, spent func(stage.Stage, time.Duration)) *layout {
 	return &layout{
 		staging: staging, entry: entry, room: &reservation{staging: staging},
-		downloader: &download.Downloader{Disks: node.Disks},
+		downloader: &download.Downloader{Disks: node.Disks, CPU: node.CPU},
 		checking:   stage.NewMeter(spent), unpacking: stage.NewMeter(spent), fitsInMemory: diskio.FitsInMemory(entry.Size),
 	}
 }
@@ -192,11 +192,14 @@ func (l *layout) journalPath(pinned content.Blob) string {
 }
 
 func (l *layout) writeManifest(ctx context.Context) (digest string, err error) {
-	l.checking.Enter(stage.Hashing)
-	defer l.checking.Leave(stage.Hashing)
 	// The store flushes a large tree with syncfs. Starting that now lets the disk work while the manifest is written.
 	var flushing sync.WaitGroup
-	defer flushing.Wait()
+	l.checking.Enter(stage.Hashing)
+	defer func() {
+		l.checking.Move(stage.Hashing, stage.Flushing)
+		flushing.Wait()
+		l.checking.Leave(stage.Flushing)
+	}()
 	if l.room.unpackedInodes.Load() > manyFiles {
 		flushing.Go(func() {
 			if dir, err := os.Open(l.staging.MetaDir()); err == nil {
@@ -259,7 +262,7 @@ type arriving struct{ *blob.Reader }
 // Whole need not watch its context, since the download ends with that too.
 func (a arriving) Whole(context.Context) (io.ReaderAt, int64, error) {
 	hashes, err := a.Wait()
-	return a.Blob.File, hashes.Size, err
+	return a.Reader, hashes.Size, err
 }
 
 func makeEmptyDirectory(path string) error {

@@ -18,12 +18,13 @@ const (
 	Writing   Stage = "writing"
 	Unpacking Stage = "unpacking"
 	Flushing  Stage = "flushing"
+	Yielding  Stage = "yielding"
 	// Idle is a worker's wait for an earlier stage. It is not reported.
 	Idle Stage = ""
 )
 
 // Reported lists all stages but Idle.
-var Reported = []Stage{Source, Peer, Bandwidth, Hashing, Writing, Unpacking, Flushing}
+var Reported = []Stage{Source, Peer, Bandwidth, Hashing, Writing, Unpacking, Flushing, Yielding}
 
 // Meter divides the time that passes among the stages that a group of workers is in, by how many are in each.
 // So a second counts once, however many connections a download has. A nil Meter measures nothing.
@@ -32,7 +33,6 @@ type Meter struct {
 
 	mu      sync.Mutex
 	workers map[Stage]int
-	total   int
 	since   time.Time
 }
 
@@ -42,10 +42,10 @@ func NewMeter(report func(Stage, time.Duration)) *Meter {
 }
 
 // Enter adds a worker to a stage.
-func (m *Meter) Enter(stage Stage) { m.change(func() { m.workers[stage]++; m.total++ }) }
+func (m *Meter) Enter(stage Stage) { m.change(func() { m.workers[stage]++ }) }
 
 // Leave removes a worker from a stage.
-func (m *Meter) Leave(stage Stage) { m.change(func() { m.workers[stage]--; m.total-- }) }
+func (m *Meter) Leave(stage Stage) { m.change(func() { m.workers[stage]-- }) }
 
 // Move takes a worker from one stage to another.
 func (m *Meter) Move(from, to Stage) { m.change(func() { m.workers[from]--; m.workers[to]++ }) }
@@ -57,9 +57,14 @@ func (m *Meter) change(do func()) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	now := time.Now()
+	// Several goroutines of one worker may each have moved it, which takes its first stage below zero.
+	total := 0
+	for _, workers := range m.workers {
+		total += max(workers, 0)
+	}
 	for stage, workers := range m.workers {
 		if workers > 0 && stage != Idle {
-			m.report(stage, now.Sub(m.since)*time.Duration(workers)/time.Duration(m.total))
+			m.report(stage, now.Sub(m.since)*time.Duration(workers)/time.Duration(total))
 		}
 	}
 	m.since = now

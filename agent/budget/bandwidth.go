@@ -12,6 +12,9 @@ import (
 // maxBurst is how much unused time may be made up for. Timers fire late, so with none the cap would not be reached.
 const maxBurst = 50 * time.Millisecond
 
+// Of each backgroundTurn blocks, one goes to work that no pod waits for, so that it never stops.
+const backgroundTurn = 16
+
 // Bandwidth caps the bytes a second of all its users together. Work that pods wait for goes first.
 // Tenants get equal parts, and each tenant's users take turns. A nil Bandwidth is unlimited.
 type Bandwidth struct {
@@ -90,7 +93,7 @@ func (b *Bandwidth) serve(change func()) {
 // compare puts the turn that is due first.
 func (b *Bandwidth) compare(x, y *turn) int {
 	if background := x.user.Background.Load(); background != y.user.Background.Load() {
-		if background {
+		if background == (b.turns%backgroundTurn != 0) {
 			return 1
 		}
 		return -1

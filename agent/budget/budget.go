@@ -14,7 +14,7 @@ type Machine struct {
 	Memory, MemoryLimit int64
 }
 
-// SmallMemory is the agent's memory on a small node. Every other part of a Budget grows in step with it.
+// SmallMemory is the agent's memory on a small node. The pools of a Budget grow in step with it.
 const SmallMemory = 192 << 20
 
 // AgentMemory returns the Go memory limit that suits the machine.
@@ -44,12 +44,9 @@ type Budget struct {
 	Disks *diskio.Disks
 }
 
-// New returns a small node's budget.
-func New() *Budget { return For(Machine{}, SmallMemory) }
-
-// For returns the budget of an agent that has so much memory.
+// New returns the budget of an agent that has so much memory. It is never less than that of a small node.
 // Memory beyond what suits the machine is left for other uses, such as the index of on-demand pages.
-func For(machine Machine, memory int64) *Budget {
+func New(machine Machine, memory int64) *Budget {
 	scale := int(max(min(memory, machine.AgentMemory())/SmallMemory, 1))
 	return &Budget{
 		Scale:       scale,

@@ -25,11 +25,11 @@ func TestABudgetFollowsItsMachine(t *testing.T) {
 		"a container with a limit": {Machine{Cores: 96, Memory: 1024 * gib, MemoryLimit: gib}, gib / 2, 2},
 	} {
 		assert.Equal(t, c.memory, c.machine.AgentMemory(), name)
-		node := For(c.machine, c.memory)
+		node := New(c.machine, c.memory)
 		assert.Equal(t, c.scale, node.Scale, name)
 		assert.Equal(t, 192*c.scale, node.Connections.Most(), name)
-		assert.Equal(t, 1, For(c.machine, 64<<20).Scale, "%s, with a low GOMEMLIMIT", name)
-		assert.Equal(t, c.scale, For(c.machine, 100*gib).Scale, "%s, with a high GOMEMLIMIT", name)
+		assert.Equal(t, 1, New(c.machine, 64<<20).Scale, "%s, with a low GOMEMLIMIT", name)
+		assert.Equal(t, c.scale, New(c.machine, 100*gib).Scale, "%s, with a high GOMEMLIMIT", name)
 	}
 }
 
@@ -76,7 +76,7 @@ func background(tenant string) *User {
 	return user
 }
 
-func TestAPrefetchHasOneConnectionWhileAPodWaits(t *testing.T) {
+func TestAPrefetchHasFewConnectionsWhileAPodWaits(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		pool := NewPool(256)
 		forPod, prefetch := pool.Share(&User{Tenant: "a"}), pool.Share(background("b"))
@@ -85,7 +85,7 @@ func TestAPrefetchHasOneConnectionWhileAPodWaits(t *testing.T) {
 			go func() { assert.NoError(t, prefetch.Take(t.Context())) }()
 		}
 		synctest.Wait()
-		assert.Equal(t, 1, prefetch.Held())
+		assert.Equal(t, backgroundUnits, prefetch.Held())
 		forPod.Release(1)
 		synctest.Wait()
 		assert.Equal(t, 10, prefetch.Held())
@@ -122,10 +122,10 @@ func received(t *testing.T, connections map[*User]int) map[*User]float64 {
 func TestBandwidthGoesToPodsFirstAndToTenantsEqually(t *testing.T) {
 	wide, narrow, other, prefetch := &User{Tenant: "a"}, &User{Tenant: "a"}, &User{Tenant: "b"}, background("c")
 	got := received(t, map[*User]int{wide: 32, narrow: 1, other: 1, prefetch: 8})
-	assert.InDelta(t, 150, got[wide], 5)
-	assert.InDelta(t, 150, got[narrow], 5)
-	assert.InDelta(t, 300, got[other], 5)
-	assert.Less(t, got[prefetch], 5.0)
+	assert.InDelta(t, 141, got[wide], 5)
+	assert.InDelta(t, 141, got[narrow], 5)
+	assert.InDelta(t, 282, got[other], 5)
+	assert.InDelta(t, 37, got[prefetch], 5)
 	assert.InDelta(t, 600, received(t, map[*User]int{prefetch: 8})[prefetch], 5)
 }
 
@@ -167,7 +167,7 @@ func TestConnectionsFollowWhatTheyBring(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				l := New().NewLimiter(&User{}, 16, 4)
+				l := New(Machine{}, 0).NewLimiter(&User{}, 16, 4)
 				link := func(open int) float64 { return min(float64(open)*c.perConnection, c.link) }
 				bytes, _ := download(t, l, 5*time.Second, link)
 				assert.Greater(t, bytes/5, 0.85*c.link, "in the first seconds")
@@ -182,7 +182,7 @@ func TestConnectionsFollowWhatTheyBring(t *testing.T) {
 
 func TestConnectionsWidenAgainWhenTheLinkFreesUp(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		l := New().NewLimiter(&User{}, 16, 4)
+		l := New(Machine{}, 0).NewLimiter(&User{}, 16, 4)
 		download(t, l, time.Minute, func(int) float64 { return 8 << 20 })
 		assert.LessOrEqual(t, l.Limit(), 8)
 		download(t, l, 20*time.Second, func(open int) float64 { return float64(open) * (2 << 20) })
@@ -192,7 +192,7 @@ func TestConnectionsWidenAgainWhenTheLinkFreesUp(t *testing.T) {
 
 func TestConnectionsDoNotWidenWhileTheyWaitForThisNode(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		l := New().NewLimiter(&User{}, 16, 4)
+		l := New(Machine{}, 0).NewLimiter(&User{}, 16, 4)
 		l.local.Store(100)
 		_, connections := download(t, l, 10*time.Second, func(open int) float64 { return float64(open) * (20 << 20) })
 		assert.LessOrEqual(t, connections, 16.0)

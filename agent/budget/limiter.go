@@ -23,8 +23,8 @@ type Limiter struct {
 	share    *Share
 	received atomic.Int64
 	// local counts the requests that are busy on this node, and not waiting for their server.
-	local atomic.Int64
-	start int
+	local       atomic.Int64
+	start, most int
 
 	mu      sync.Mutex
 	tuner   tuner
@@ -48,11 +48,12 @@ type measurement struct {
 	ticks, open, local int
 }
 
-// NewLimiter returns a Limiter that begins with start connections, and never has fewer than least.
+// NewLimiter returns a Limiter that begins with start connections, and does not narrow below least.
 func (b *Budget) NewLimiter(user *User, start, least int) *Limiter {
-	most := b.Connections.Most()
+	// A larger node runs more downloads, so one of them gets a smaller part. That also spares the server.
+	most := min(b.Connections.Most(), 128+64*b.Scale)
 	l := &Limiter{
-		share: b.Connections.Share(user), start: start, ceiling: most,
+		share: b.Connections.Share(user), start: start, most: most, ceiling: most,
 		tuner: tuner{least: least, most: most, limit: start, kept: start},
 	}
 	l.share.SetLimit(start)
@@ -141,7 +142,7 @@ func (l *Limiter) measure() {
 	case !m.began.IsZero() && time.Since(m.began) >= max(length, 2*l.latency):
 		if received > m.before && m.open >= m.ticks*limit/2 {
 			// If the node is the limit, more connections would gain only what they take from its other downloads.
-			if l.tuner.most = l.share.pool.Most(); m.local > m.open/2 {
+			if l.tuner.most = l.most; m.local > m.open/2 {
 				l.tuner.most = l.start
 			}
 			l.tuner.observe(float64(received-m.before) / time.Since(m.began).Seconds())

@@ -10,6 +10,9 @@ import (
 // A tenant that is alone gets three quarters of the pool, and busy tenants end up with equal parts.
 const shareOfFree = 3
 
+// backgroundUnits is what all work in the background may hold together while there is work that a pod waits for.
+const backgroundUnits = 4
+
 // Pool is a number of units. No user can take them all, so a stalled source does not stop the others.
 type Pool struct {
 	size int
@@ -60,15 +63,20 @@ func (s *Share) take(units int) bool {
 }
 
 func (s *Share) isFair(units int) bool {
-	tenantHolds, tenantUsers, background := units, 0, s.user.Background.Load()
+	tenantHolds, tenantUsers, inBackground, podsWait := units, 0, units, false
 	for other := range s.pool.holders {
-		if background && !other.user.Background.Load() {
-			return false
+		if other.user.Background.Load() {
+			inBackground += other.held
+		} else {
+			podsWait = true
 		}
 		if other.user.Tenant == s.user.Tenant {
 			tenantHolds += other.held
 			tenantUsers++
 		}
+	}
+	if podsWait && s.user.Background.Load() && inBackground > backgroundUnits {
+		return false
 	}
 	// The second case lets a tenant's new download grow at the cost of its older ones.
 	allowed := shareOfFree * (s.pool.free - units)

@@ -4,11 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"unsafe"
 
-	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 )
 
@@ -16,13 +16,13 @@ import (
 type Caching int
 
 const (
-	// Always is for bytes that are read again at once.
-	Always Caching = iota
-	// WhileItKeepsUp is for bytes that a pod reads later. If both the network and the disk are about as fast as copying
+	// CacheAlways is for bytes that are read again at once.
+	CacheAlways Caching = iota
+	// CacheWhileItKeepsUp is for bytes that a pod reads later. If both the network and the disk are about as fast as copying
 	// into the page cache, the pod has them sooner when they go past it.
-	WhileItKeepsUp
-	// Never is for bytes that would push too much else out of the page cache.
-	Never
+	CacheWhileItKeepsUp
+	// CacheNever is for bytes that would push too much else out of the page cache.
+	CacheNever
 )
 
 // alignment suits the offset, length and address of a write with O_DIRECT on nearly any disk.
@@ -35,22 +35,24 @@ type Writer struct {
 	// direct is the same file opened with O_DIRECT, or nil. It is used once bypassing is set, unless refused is.
 	direct             *os.File
 	bypassing, refused atomic.Bool
-	writeBacks         errgroup.Group
+	writeBacks         sync.WaitGroup
+	// failure is the first write-back that has failed.
+	failure atomic.Pointer[error]
 }
 
-// NewWriter returns a Writer for a file, which must have its full size unless caching is Always. The caller closes it.
+// NewWriter returns a Writer for a file, which is best preallocated. The caller closes it.
 func (d *Disks) NewWriter(file *os.File, caching Caching) (*Writer, error) {
 	info, err := file.Stat()
 	if err != nil {
 		return nil, err
 	}
 	w := &Writer{file: file, disk: d.of(info.Sys().(*syscall.Stat_t).Dev)}
-	if caching != Always {
+	if caching != CacheAlways {
 		// Some filesystems refuse the flag.
 		w.direct, _ = os.OpenFile(fmt.Sprintf("/proc/self/fd/%d", file.Fd()), os.O_WRONLY|unix.O_DIRECT, 0)
 	}
 	w.refused.Store(w.direct == nil)
-	w.bypassing.Store(caching == Never)
+	w.bypassing.Store(caching == CacheNever)
 	return w, nil
 }
 
@@ -78,29 +80,36 @@ func (w *Writer) isDirect() bool { return w.bypassing.Load() && !w.refused.Load(
 
 // Finish says that a part of the file is complete, and sends it to the disk. It waits while the disk's queue is full,
 // so a download never runs ahead of the disk and leaves the kernel with a backlog.
-func (w *Writer) Finish(offset, length int64) {
+// It returns the failure of an earlier part.
+func (w *Writer) Finish(offset, length int64) error {
 	fd := int(w.file.Fd())
 	if w.isDirect() {
-		// This drops what a reader's read-ahead has cached, which may be from before the bytes were written.
-		_ = unix.Fadvise(fd, offset, length, unix.FADV_DONTNEED)
-		return
+		_ = unix.Fadvise(fd, offset, length, unix.FADV_DONTNEED) // This drops what readers have cached meanwhile.
+		return w.err()
 	}
 	done := w.disk.enqueue(length)
-	w.writeBacks.Go(func() error {
+	w.writeBacks.Go(func() {
 		defer done()
 		err := unix.SyncFileRange(fd, offset, length, unix.SYNC_FILE_RANGE_WRITE_AND_WAIT)
 		if err != nil && !errors.Is(err, unix.ENOSYS) {
-			return &os.PathError{Op: "write back", Path: w.file.Name(), Err: err}
+			w.failure.CompareAndSwap(nil, new(error(&os.PathError{Op: "write back", Path: w.file.Name(), Err: err})))
 		}
-		return nil
 	})
+	return w.err()
+}
+
+func (w *Writer) err() error {
+	if failure := w.failure.Load(); failure != nil {
+		return *failure
+	}
+	return nil
 }
 
 // Close waits for the disk, and leaves the file open. The kernel reports a failed write once, so do not drop the error.
 func (w *Writer) Close() error {
-	err := w.writeBacks.Wait()
+	w.writeBacks.Wait()
 	if w.direct != nil {
-		err = errors.Join(err, w.direct.Close())
+		return errors.Join(w.err(), w.direct.Close())
 	}
-	return err
+	return w.err()
 }

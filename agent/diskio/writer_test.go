@@ -44,7 +44,7 @@ func setLimited(w *Writer) {
 
 func TestReadersBehindAnyMixOfWritesGetTheRightBytes(t *testing.T) {
 	data := noise(6*part + 777)
-	for _, caching := range []Caching{Always, WhileItKeepsUp, Never} {
+	for _, caching := range []Caching{CacheAlways, CacheWhileItKeepsUp, CacheNever} {
 		file := onDisk(t, len(data))
 		w, err := NewDisks(part).NewWriter(file, caching)
 		require.NoError(t, err)
@@ -65,9 +65,8 @@ func TestReadersBehindAnyMixOfWritesGetTheRightBytes(t *testing.T) {
 					assert.True(t, bytes.Equal(data[at:at+length], got), "caching %d, at %d", caching, at)
 					at += length
 				}
-				w.Finish(int64(start), part)
-				setLimited(w)
-				return nil
+				defer setLimited(w)
+				return w.Finish(int64(start), part)
 			})
 		}
 		require.NoError(t, group.Wait())
@@ -96,10 +95,10 @@ func TestWhatStaysInThePageCache(t *testing.T) {
 		limited bool
 		cached  int
 	}{
-		"read again at once": {Always, true, 2 * part},
-		"too large":          {Never, false, 0},
-		"a slow download":    {WhileItKeepsUp, false, 2 * part},
-		"a fast download":    {WhileItKeepsUp, true, part},
+		"read again at once": {CacheAlways, true, 2 * part},
+		"too large":          {CacheNever, false, 0},
+		"a slow download":    {CacheWhileItKeepsUp, false, 2 * part},
+		"a fast download":    {CacheWhileItKeepsUp, true, part},
 	} {
 		file := onDisk(t, len(data))
 		w, err := NewDisks(part).NewWriter(file, c.caching)
@@ -107,7 +106,8 @@ func TestWhatStaysInThePageCache(t *testing.T) {
 		for at := 0; at < len(data); at += part {
 			_, err := w.WriteAt(data[at:at+part], int64(at))
 			require.NoError(t, err)
-			if w.Finish(int64(at), part); c.limited {
+			require.NoError(t, w.Finish(int64(at), part))
+			if c.limited {
 				setLimited(w)
 			}
 		}

@@ -37,7 +37,7 @@ type Request struct {
 	Checksummed bool
 	// Durable is set for a File that is going to be flushed. Its pieces then go to the disk as they come.
 	Durable bool
-	// Caching counts only for a Durable File, and only if that is large.
+	// Caching counts only for a Durable File, and only if that is known to be large.
 	Caching diskio.Caching
 	// Grow is asked before File grows beyond Blob.Size. Its error ends the download.
 	Grow func(bytes int64) error
@@ -75,7 +75,7 @@ func (t *transfer) run(ctx context.Context) (err error) {
 	var output *diskio.Writer
 	if t.Durable && (t.reserved > blob.PieceSize || t.Blob.Size < 0) {
 		if t.Blob.Size <= oneRequest {
-			t.Caching = diskio.Always
+			t.Caching = diskio.CacheAlways
 		}
 		if output, err = t.Disks.NewWriter(t.File, t.Caching); err != nil {
 			return err
@@ -84,8 +84,9 @@ func (t *transfer) run(ctx context.Context) (err error) {
 		defer func() {
 			t.Meter.Enter(stage.Writing)
 			defer t.Meter.Leave(stage.Writing)
-			if closeErr := output.Close(); err == nil {
-				err = closeErr
+			// The page cache still has the bytes that the disk did not take, so a later try would believe the journal.
+			if closeErr := output.Close(); closeErr != nil {
+				err = errors.Join(closeErr, os.RemoveAll(t.Journal))
 			}
 		}()
 	}
@@ -98,8 +99,10 @@ func (t *transfer) run(ctx context.Context) (err error) {
 	t.blob.Completed = func(index int, piece blob.Piece) error {
 		if output != nil && (index > 0 || piece.Length == blob.PieceSize) {
 			t.Meter.Enter(stage.Writing)
-			output.Finish(int64(index)*blob.PieceSize, blob.PieceSize)
-			t.Meter.Leave(stage.Writing)
+			defer t.Meter.Leave(stage.Writing)
+			if err := output.Finish(int64(index)*blob.PieceSize, blob.PieceSize); err != nil {
+				return err
+			}
 		}
 		return noted.add(index, piece.Hash)
 	}

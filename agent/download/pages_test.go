@@ -44,7 +44,7 @@ func readerOf(t *testing.T, node *Pages, shared *budget.Budget, key content.Key,
 
 func TestAStalledReaderLeavesReadAheadToOthers(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		node, shared := &Pages{}, budget.New()
+		node, shared := &Pages{}, budget.New(budget.Machine{}, 0)
 		hogged, _ := readerOf(t, node, shared, "a", stalled).Prefetch(huge, 0, 1000)
 		assert.Len(t, hogged, 60)
 		started, _ := readerOf(t, node, shared, "b", zeros).Prefetch(huge, 0, 1000)
@@ -54,7 +54,7 @@ func TestAStalledReaderLeavesReadAheadToOthers(t *testing.T) {
 
 func TestOneTenantsStalledSourceDelaysAnothersReadOnlyBriefly(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		node, shared, start := &Pages{}, budget.New(), time.Now()
+		node, shared, start := &Pages{}, budget.New(budget.Machine{}, 0), time.Now()
 		readerOf(t, node, shared, "public", stalled).Demand(huge, 7)
 		other := readerOf(t, node, shared, "public", zeros)
 		got, err := other.Await(huge, other.Demand(huge, 7))
@@ -67,7 +67,7 @@ func TestOneTenantsStalledSourceDelaysAnothersReadOnlyBriefly(t *testing.T) {
 func TestPagesDoNotPileUpBehindASlowDisk(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		node, blocked := &Pages{}, make(chan struct{})
-		reader := readerOf(t, node, budget.New(), "a", zeros)
+		reader := readerOf(t, node, budget.New(budget.Machine{}, 0), "a", zeros)
 		reader.Cache = noCache{blocked}
 		for index := range int64(2 * maxUnstored) {
 			_, err := reader.Await(huge, reader.Demand(huge, index))

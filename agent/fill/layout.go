@@ -145,12 +145,12 @@ func (l *layout) download(
 	}
 	request := download.Request{
 		Blob: pinned, Name: blob.Name(l.entry.Kind, pinned), File: file, Checksummed: len(wanted) > 0, Grow: l.room.grow,
-		Durable: unpack == nil || l.offered != nil, Caching: diskio.WhileItKeepsUp,
+		Durable: unpack == nil || l.offered != nil, Caching: diskio.CacheWhileItKeepsUp,
 	}
 	if !l.fitsInMemory {
-		request.Caching = diskio.Never
+		request.Caching = diskio.CacheNever
 	} else if unpack != nil || len(wanted) > 0 {
-		request.Caching = diskio.Always
+		request.Caching = diskio.CacheAlways
 	}
 	if l.entry.Kind != content.Directory || pinned.Size >= journalFrom {
 		request.Journal = l.journalPath(pinned)

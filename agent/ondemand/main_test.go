@@ -105,7 +105,7 @@ func playAgent(ctx context.Context, config agentConfig) error {
 	broker := &brokerclient.Client{
 		URL: config.BrokerURL, TokenFile: config.Dir + "/token", CABundle: func(context.Context) ([]byte, error) { return config.CA, nil },
 	}
-	service := &ondemand.Service{Dir: config.Dir + "/keeper", Store: cache, Broker: broker, Open: schemes.Opener(network), Budget: budget.New(), Metrics: counts, Patience: config.Patience}
+	service := &ondemand.Service{Dir: config.Dir + "/keeper", Store: cache, Broker: broker, Open: schemes.Opener(network), Budget: budget.New(budget.Machine{}, 0), Metrics: counts, Patience: config.Patience}
 	if err := service.Start(ctx); err != nil {
 		return err
 	}

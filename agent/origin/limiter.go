@@ -47,13 +47,8 @@ func (l *limiter) setCeiling(connections int) {
 	l.SetCeiling(connections)
 }
 
-// acquire waits for a connection, and then for any pause that the source has asked for. The deadline may be zero.
-func (l *limiter) acquire(ctx context.Context, deadline time.Time) error {
-	if !deadline.IsZero() {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadlineCause(ctx, deadline, errNoConnection)
-		defer cancel()
-	}
+// acquire waits for a connection, and then for any pause that the source has asked for.
+func (l *limiter) acquire(ctx context.Context) error {
 	if err := l.Acquire(ctx); err != nil {
 		return err
 	}

@@ -63,6 +63,8 @@ type Origin struct {
 	flows     flows
 	addresses source.Addresses
 	firstByte source.FirstByteTimer
+	// progress changes whenever a request makes some.
+	progress atomic.Int64
 	// failingSince is nil unless a request has failed since the last progress of any.
 	failingSince atomic.Pointer[time.Time]
 	// served is true once the source has accepted any of our credentials.

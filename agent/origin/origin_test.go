@@ -74,7 +74,7 @@ func (s *server) set(change func()) {
 
 func (s *server) origin() *Origin {
 	return New(Config{
-		Timeouts: DefaultTimeouts(), Budget: budget.New(), User: &budget.User{},
+		Timeouts: DefaultTimeouts(), Budget: budget.New(budget.Machine{}, 0), User: &budget.User{},
 		Received: func(bytes int64) { s.set(func() { s.sent += int(bytes) }) },
 		Connect: func(context.Context, bool) (*Session, error) {
 			s.mu.Lock()
@@ -266,6 +266,6 @@ func TestCancelledReadsLoseNoConnection(t *testing.T) {
 			})
 		}
 		readers.Wait()
-		assert.Equal(t, budget.New().Connections, o.config.Budget.Connections)
+		assert.Equal(t, budget.New(budget.Machine{}, 0).Connections, o.config.Budget.Connections)
 	})
 }

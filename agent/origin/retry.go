@@ -45,16 +45,20 @@ func (o *Origin) Read(ctx context.Context, request Request, w io.Writer) error {
 	t := &transfer{origin: o, Request: request, to: w}
 	// rejected has the credentials that the source has refused for this request.
 	rejected := map[[sha256.Size]byte]bool{}
-	var err error
+	var failure error
+	patience := time.Until(request.Deadline)
 	for backoff := minBackoff; ; {
-		if notAdmitted := o.limiter.acquire(ctx, request.Deadline); notAdmitted != nil {
-			return cmp.Or(context.Cause(ctx), err, notAdmitted)
+		if notAdmitted := o.acquire(ctx, request.Deadline, patience, failure == nil); notAdmitted != nil {
+			return cmp.Or(context.Cause(ctx), failure, notAdmitted)
+		}
+		if !request.Deadline.IsZero() && failure == nil && o.failingSince.Load() == nil {
+			request.Deadline = time.Now().Add(patience) // Time in the queue of a source that works does not count.
 		}
 		if request.Admitted != nil {
 			request.Admitted()
 		}
 		result := t.try(ctx)
-		err = result.err
+		err := result.err
 		wait, retry := o.retryAfter(request, result, rejected)
 		// Some servers do not refuse the connections that they have no room for, but leave them waiting.
 		overloaded := retry && wait != atOnce && !result.responded && result.silent == 0 || errors.Is(err, errUnanswered)
@@ -69,6 +73,7 @@ func (o *Origin) Read(ctx context.Context, request Request, w io.Writer) error {
 			}
 			continue
 		}
+		failure = err
 		if err := o.giveUp(request, result, wait); err != nil {
 			return err
 		}
@@ -85,6 +90,31 @@ func (o *Origin) Read(ctx context.Context, request Request, w io.Writer) error {
 		}
 		backoff = min(2*backoff, maxBackoff)
 	}
+}
+
+// acquire waits for a connection until the deadline, which may be zero.
+// A request that has not failed waits on, for patience at a time, while those before it make progress.
+func (o *Origin) acquire(ctx context.Context, deadline time.Time, patience time.Duration, mayWaitOn bool) error {
+	if deadline.IsZero() {
+		return o.limiter.acquire(ctx)
+	}
+	if !mayWaitOn && time.Until(deadline) <= 0 {
+		return errNoConnection
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	go func() {
+		wait := time.Until(deadline)
+		if wait <= 0 {
+			wait = patience
+		}
+		for seen := o.progress.Load(); clock.Sleep(ctx, wait) == nil; seen, wait = o.progress.Load(), patience {
+			if !mayWaitOn || o.progress.Load() == seen {
+				cancel(errNoConnection)
+			}
+		}
+	}()
+	return o.limiter.acquire(ctx)
 }
 
 // atOnce is the wait of a retry that is no sign of trouble.
@@ -139,6 +169,7 @@ func (o *Origin) giveUp(request Request, result attempt, wait time.Duration) err
 }
 
 func (o *Origin) progressed() {
+	o.progress.Add(1)
 	if o.failingSince.Load() != nil {
 		o.failingSince.Store(nil)
 	}

@@ -29,7 +29,7 @@ const (
 // These end a request that is repeated at once, on another connection.
 var (
 	errSlow       = errors.New("the connection is far slower than the others")
-	errUnanswered = errors.New("the request is unanswered, though others are answered")
+	errUnanswered = errors.New("the request is unanswered, though later ones are answered")
 )
 
 // flow is one open request.
@@ -45,8 +45,8 @@ type flow struct {
 	// reading is set while the source is waited for, and not the disk or the node's bandwidth.
 	reading atomic.Bool
 
-	// unanswered is how long the response has taken to begin. watched is how long its bytes have been waited for without
-	// a break. They add up intervals and read no clock, so that a pause of this process is not held against a connection.
+	// unanswered is how long the response has taken to begin. watched is how long each check has found it reading.
+	// They add up intervals and read no clock, so that a pause of this process is not held against a connection.
 	unanswered, watched time.Duration
 	// before is what had been received when watched began.
 	before int64
@@ -71,7 +71,9 @@ type flows struct {
 	// answered counts the finished requests that had a response, and slowestAnswer is the longest that one has taken.
 	answered      int
 	slowestAnswer time.Duration
-	checking      bool
+	// latestAnswered is when the newest request that has had a response was made.
+	latestAnswered time.Time
+	checking       bool
 }
 
 func (s *flows) add(f *flow) {
@@ -89,13 +91,21 @@ func (s *flows) remove(f *flow) {
 	defer s.mu.Unlock()
 	delete(s.open, f)
 	if f.responded.Load() {
-		s.answered, s.slowestAnswer = s.answered+1, max(s.slowestAnswer, f.unanswered)
+		s.answered++
+		s.noteAnswer(f)
 	}
 	if rate, known := f.rate(); known {
 		s.finished = append(s.finished[max(len(s.finished)-maxFinished+1, 0):], rate)
 		if f.received.Load() >= blob.PieceSize {
 			s.pieceRate.Store(int64(rate))
 		}
+	}
+}
+
+func (s *flows) noteAnswer(f *flow) {
+	s.slowestAnswer = max(s.slowestAnswer, f.unanswered)
+	if f.began.After(s.latestAnswered) {
+		s.latestAnswered = f.began
 	}
 }
 
@@ -123,10 +133,13 @@ func (s *flows) check() {
 	for f := range s.open {
 		var verdict error
 		if f.responded.Load() {
-			s.slowestAnswer = max(s.slowestAnswer, f.unanswered)
+			s.noteAnswer(f)
 			verdict = f.judge(typical, latency)
 		} else if f.unanswered += checkInterval; s.answered >= minRates && f.unanswered > minUnanswered+2*s.slowestAnswer {
-			verdict = errUnanswered
+			// If no later request has been answered either, the server may be fetching these files itself.
+			if verdict = errSlow; s.latestAnswered.After(f.began) {
+				verdict = errUnanswered
+			}
 		}
 		if verdict != nil && f.replace != nil {
 			f.replace(verdict)

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/iotest"
 	"testing/synctest"
 	"time"
 
@@ -102,4 +103,40 @@ func TestWaitingForTheNodesBandwidthIsNoStall(t *testing.T) {
 		assert.InDelta(t, 30*10.24, readMany(t, o, 30).Seconds(), 3)
 		assert.Equal(t, 30, s.requests)
 	})
+}
+
+func TestABlockedReaderWaitsItsTurnAtASourceThatWorks(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		o := (&server{}).origin()
+		o.config.Budget.Bandwidth = budget.NewBandwidth(1 << 20)
+		var readers sync.WaitGroup
+		for range 60 {
+			readers.Go(func() {
+				_, err := read(t, o, Request{Blob: pinned, Length: pinned.Size, Deadline: time.Now().Add(10 * time.Second)})
+				assert.NoError(t, err)
+			})
+		}
+		readers.Wait()
+	})
+}
+
+func TestASlowFollowedDownloadOutlastsFailuresThatAreFarApart(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		o := (&server{answer: func(ctx context.Context, body io.Reader) (io.Reader, error) {
+			return io.MultiReader(io.LimitReader(paced{ctx, body, 5000}, 200_000), iotest.ErrReader(errDown)), nil
+		}}).origin()
+		o.config.Followed = func() bool { return true }
+		err := o.Read(t.Context(), Request{Blob: pinned, Length: pinned.Size}, &untilFull{left: 900_000})
+		assert.ErrorIs(t, err, io.ErrShortWrite, "it got past four failures")
+	})
+}
+
+// untilFull fails once it has taken so many bytes.
+type untilFull struct{ left int }
+
+func (w *untilFull) Write(p []byte) (int, error) {
+	if w.left -= len(p); w.left < 0 {
+		return 0, io.ErrShortWrite
+	}
+	return len(p), nil
 }

@@ -105,7 +105,8 @@ func (t *transfer) request(parent context.Context, from int64, result *attempt) 
 			t.Opened()
 		}
 		result.responded, silent = true, stall
-		err = t.receive(ctx, from, &watchedBody{transfer: t, flow: f, body: body, at: from, watchdog: watchdog}, result)
+		watched := &watchedBody{transfer: t, flow: f, body: body, at: from, mark: t.Offset + t.furthest, watchdog: watchdog}
+		err = t.receive(ctx, from, watched, result)
 	}
 	if err != nil && !result.local && ctx.Err() != nil {
 		err = context.Cause(ctx)
@@ -205,9 +206,10 @@ func (t *transfer) receive(ctx context.Context, at int64, body io.Reader, result
 // It counts only the time that it waits for the source, so that a slow disk or a pause is no stall.
 type watchedBody struct {
 	*transfer
-	flow     *flow
-	body     io.Reader
-	at       int64
+	flow *flow
+	body io.Reader
+	// at is the offset in the blob. mark is the offset of the last progress, which only bytes that are new make.
+	at, mark int64
 	watchdog *time.Timer
 	// waited and received count since the last progress.
 	waited   time.Duration
@@ -223,7 +225,8 @@ func (b *watchedBody) Read(p []byte) (int, error) {
 	b.watchdog.Stop()
 	b.flow.received.Add(int64(n))
 	b.origin.limiter.Received(n)
-	if b.at += int64(n); n > 0 && b.at >= b.Offset+b.furthest+b.minProgress() {
+	if b.at += int64(n); b.at >= b.mark+b.minProgress() {
+		b.mark = b.at
 		b.origin.progressed()
 	}
 	b.waited += time.Since(start)

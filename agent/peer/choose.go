@@ -25,6 +25,9 @@ func (c *Client) choose() {
 		log.FromContext(c.ctx).Info("The controller named no peers", "error", err)
 		c.setTransient(fmt.Errorf("%w: %w", ErrPeerLookup, err))
 	}
+	if len(parents) != 0 && len(parents) != pipeline.Stripes {
+		c.setTransient(fmt.Errorf("%w: it is of another release than this agent", ErrPeerLookup))
+	}
 	if len(parents) != pipeline.Stripes || c.request.Want&brokerapi.NoPeers != 0 {
 		c.exhausted = len(kept) == 0
 		if c.exhausted {

@@ -150,8 +150,11 @@ func (c *Client) progressed() {
 func (c *Client) ask(ctx context.Context, r *request, try func(*link) error) error {
 	const maxRetries, busyPause = 8, 100 * time.Millisecond
 	for l := c.linkOf(r.stripe()); l != nil; l = c.linkOf(r.stripe()) {
-		for retries, since := 0, time.Now(); l.ctx.Err() == nil; {
+		for retries, since, received := 0, time.Now(), l.received.Load(); l.ctx.Err() == nil; {
 			err := try(l)
+			if now := l.received.Load(); now != received { // A peer that refuses only further connections is of use.
+				since, received = time.Now(), now
+			}
 			local, isLocal := errors.AsType[localError](err)
 			switch {
 			case err == nil:

@@ -149,7 +149,7 @@ func (l *link) askStatus(r *request, s *sample, progress *string) {
 	if err != nil && l.received.Load() == before {
 		l.leave(errSilent)
 	}
-	// An answer that is stuck behind the peer's other bytes shows a slow link.
+	// A peer that sends other bytes, but no answer in time, has a slow link.
 	s.complete = err != nil || status.Get(headerComplete) != ""
 	s.advanced, *progress = status.Get(headerProgress) != *progress, status.Get(headerProgress)
 	if s.advanced {

@@ -73,7 +73,11 @@ func (n *Node) Serve(ctx context.Context, listener net.Listener) error {
 	defer stop()
 	background.Go(func() {
 		n.keepIdentityFresh(ctx)
-		_ = server.Close() // The nodes that were downloading turn to others.
+		// TLS would wait behind a stalled write to say goodbye. The nodes that were downloading turn to others.
+		for _, c := range connections.Range {
+			_ = c.(*connection).Close()
+		}
+		_ = server.Close()
 	})
 	if err := server.ServeTLS(batchingListener{listener}, "", ""); ctx.Err() == nil {
 		return err

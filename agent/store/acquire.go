@@ -154,8 +154,7 @@ func (a *acquisition) advanceLocked(ctx context.Context) (failed error) {
 		}
 		b.hit = false
 		if f := b.entry.fill; f != nil && !f.hasSlot && !f.podSeen && !h.isPrefetch() {
-			f.podSeen = true // The fill may have been queued for a prefetch.
-			h.store.assignSlotsLocked()
+			h.store.assignSlotsLocked() // The fill was queued for a prefetch.
 		}
 		err := h.failureLocked(b)
 		listed := slices.ContainsFunc(missing, func(other *binding) bool { return other.entry == b.entry })

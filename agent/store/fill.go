@@ -57,7 +57,7 @@ type fill struct {
 	// admitted is closed when hasSlot is set. Thousands of fills may queue, so they do not all wake at each change.
 	hasSlot  bool
 	admitted chan struct{}
-	// podSeen is set once slots have been assigned while a pod waited for the fill.
+	// podSeen is whether a pod waited for the fill when slots were last assigned.
 	podSeen bool
 	// outlivedPod is set once a pod that waited for the fill is gone. The credentials may have been that pod's.
 	outlivedPod bool

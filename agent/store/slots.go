@@ -59,7 +59,7 @@ func (s *Store) assignSlotsLocked() {
 			case f.hasSlot:
 				used.add(f)
 			default:
-				queued = append(queued, f)
+				queued, f.podSeen = append(queued, f), forPods
 			}
 		}
 		for {

@@ -26,7 +26,8 @@ func isSkippableFrame(head []byte) bool {
 	return len(head) >= 4 && head[0]&0xf0 == 0x50 && string(head[1:4]) == "\x2a\x4d\x18"
 }
 
-// newZstdReader returns an io.Closer if it starts goroutines. On a small node, writing the files takes the other cores.
+// newZstdReader returns an io.Closer if it starts goroutines.
+// The agent has four processors on a node of two cores, where writing the files needs the second core.
 func newZstdReader(ctx context.Context, file *bufio.Reader, window *windowMemory) (io.Reader, error) {
 	frames := &zstdFrames{ctx: ctx, file: file, window: window}
 	if runtime.GOMAXPROCS(0) > 4 {
@@ -51,6 +52,7 @@ type zstdFrames struct {
 	hasChecksum bool
 	// blocks counts those that have begun.
 	blocks int64
+	ended  bool
 }
 
 func (f *zstdFrames) betweenFrames() bool { return f.unread == 0 && !f.inFrame }
@@ -76,7 +78,7 @@ func (f *zstdFrames) Read(p []byte) (int, error) {
 
 func (f *zstdFrames) nextFrame() error {
 	raw, _ := f.file.Peek(zstd.HeaderMaxSize + len(zstdMagic)) // Into reports a failed read.
-	if allZero(raw) {
+	if f.ended = allZero(raw); f.ended {
 		return io.EOF // Zeros may follow the last frame, since bsdtar pads what it writes to a pipe.
 	}
 	var header zstd.Header

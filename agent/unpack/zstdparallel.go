@@ -2,6 +2,7 @@ package unpack
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"io"
 	"runtime"
@@ -28,8 +29,8 @@ type zstdJob struct {
 	packed bytes.Buffer
 	// most is an upper bound on what packed decodes to, and memory what the job holds of jobMemory.
 	most, memory int64
-	// partial is set if packed ends within a frame, which is too large for a job.
-	partial bool
+	// gathered is set once packed has all of its frames.
+	gathered bool
 
 	// decoded and err are set before done closes.
 	done    chan struct{}
@@ -44,10 +45,11 @@ type parallelZstd struct {
 	// stream decodes one frame as it arrives, and whole decodes jobs.
 	stream, whole *zstd.Decoder
 
-	// current is being read. If it is a job's, that is running[0].
+	// current is being read, and holds so much of jobMemory.
 	current io.Reader
+	memory  int64
 	running []*zstdJob
-	// next has been gathered, and has not started. end is what ended the gathering for good.
+	// next is being gathered. end is what has ended the gathering for good.
 	next *zstdJob
 	end  error
 }
@@ -83,35 +85,33 @@ func (z *parallelZstd) Read(p []byte) (int, error) {
 
 // advance replaces current, which has ended.
 func (z *parallelZstd) advance() error {
-	if _, wasJob := z.current.(*bytes.Reader); wasJob {
-		jobMemory().Release(z.running[0].memory)
-		z.running[0], z.running = nil, z.running[1:]
-	}
+	jobMemory().Release(z.memory)
+	z.memory = 0
 	z.startJobs()
-	switch job := z.next; {
-	case len(z.running) > 0:
-		<-z.running[0].done
-		z.current = bytes.NewReader(z.running[0].decoded)
-		return z.running[0].err
-	case job == nil:
-		return z.end
-	default: // It is partial, or other archives have the memory.
-		z.current, z.next = z.stream, nil
-		return z.stream.Reset(io.MultiReader(&job.packed, &restOfFrame{frames: z.frames, begun: true}))
+	if len(z.running) > 0 {
+		job := z.running[0]
+		z.running[0], z.running = nil, z.running[1:]
+		<-job.done
+		z.current, z.memory = bytes.NewReader(job.decoded), job.memory
+		return job.err
 	}
+	if z.end != nil || z.frames.ended {
+		return cmp.Or(z.end, io.EOF)
+	}
+	// The next frame is too large for a job, or other archives have the memory.
+	job := z.next
+	z.current, z.memory, z.next = z.stream, job.memory, nil
+	return z.stream.Reset(io.MultiReader(&job.packed, &restOfFrame{frames: z.frames, begun: job.packed.Len() > 0}))
 }
 
 // startJobs gathers and starts jobs for as long as there are cores and memory for them.
 func (z *parallelZstd) startJobs() {
-	for len(z.running) <= runtime.GOMAXPROCS(0) {
-		if z.next == nil && z.end == nil {
-			z.next, z.end = z.gather()
+	for len(z.running) <= runtime.GOMAXPROCS(0) && z.end == nil {
+		if z.next == nil {
+			z.next = &zstdJob{done: make(chan struct{})}
 		}
 		job := z.next
-		if job == nil || job.partial {
-			return
-		}
-		if job.memory = job.most + int64(job.packed.Cap()); !jobMemory().TryAcquire(job.memory) {
+		if z.end = z.gather(job); !job.gathered {
 			return
 		}
 		z.running, z.next = append(z.running, job), nil
@@ -122,23 +122,27 @@ func (z *parallelZstd) startJobs() {
 	}
 }
 
-// gather reads the next job. At the end of the stream it returns io.EOF, with or without a job.
-func (z *parallelZstd) gather() (*zstdJob, error) {
-	job, frames := &zstdJob{done: make(chan struct{})}, z.frames
-	for before := frames.blocks; !job.partial && (job.most < minJob || !frames.betweenFrames()); {
+// gather adds to a job until it has its frames, or has no room for more. At the end of the stream it returns io.EOF.
+func (z *parallelZstd) gather(job *zstdJob) error {
+	for job.most < minJob || !z.frames.betweenFrames() {
+		// One more block may double the buffer.
+		needed := job.most + zstdMaxBlock + 2*int64(job.packed.Len()+zstdMaxBlock)
+		if job.most > maxJob || !jobMemory().TryAcquire(needed-job.memory) {
+			return nil
+		}
+		job.memory = needed
 		job.packed.Grow(zstdMaxBlock)
-		room := job.packed.AvailableBuffer()[:zstdMaxBlock]
-		n, err := frames.Read(room)
-		if err == io.EOF && job.packed.Len() > 0 { //nolint:errorlint // A wrapped EOF is a failure, not the end.
-			return job, err
-		} else if err != nil {
-			return nil, err
+		room, before := job.packed.AvailableBuffer()[:zstdMaxBlock], z.frames.blocks
+		n, err := z.frames.Read(room)
+		if err != nil {
+			job.gathered = err == io.EOF //nolint:errorlint // A wrapped EOF is a failure, not the end.
+			return err
 		}
 		job.packed.Write(room[:n])
-		job.most = max((frames.blocks-before)*zstdMaxBlock, int64(job.packed.Len()))
-		job.partial = job.most > maxJob
+		job.most = max(job.most+(z.frames.blocks-before)*zstdMaxBlock, int64(job.packed.Len()))
 	}
-	return job, nil
+	job.gathered = true
+	return nil
 }
 
 // Close gives back the jobs' memory.
@@ -149,6 +153,10 @@ func (z *parallelZstd) Close() error {
 	}
 	z.stream.Close()
 	z.whole.Close()
+	if z.next != nil {
+		z.memory += z.next.memory
+	}
+	jobMemory().Release(z.memory)
 	return nil
 }
 

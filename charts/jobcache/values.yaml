@@ -88,8 +88,8 @@ agent:
   # The most that a node takes from origins, in bytes a second, such as 500Mi. If it is empty, there is no limit.
   # What nodes send each other does not count.
   bandwidth: ""
-  # The agent's GOMEMLIMIT, such as 512MiB. If it is empty, the agent derives it from its node: 24MiB for each core,
-  # and at least 192MiB. It is a soft limit: near it, the agent spends more CPU on collecting garbage.
+  # The agent's GOMEMLIMIT, such as 512MiB. If it is empty, the agent derives it from its node, as docs/performance.md
+  # describes. It is a soft limit: near it, the agent spends more CPU on collecting garbage.
   # For on-demand items, raise it and the memory request by about 110MiB for each TiB of cached pages.
   goMemoryLimit: ""
   tolerations:

@@ -95,7 +95,7 @@ func nodeBudget(memoryLimit int64, bandwidth string) (*budget.Budget, error) {
 		debug.SetMemoryLimit(machine.AgentMemory())
 	}
 	memory := debug.SetMemoryLimit(-1) // A negative limit only reads it.
-	node := budget.For(machine, memory)
+	node := budget.New(machine, memory)
 	node.Bandwidth, node.CPU = budget.NewBandwidth(perSecond), budget.NewCPU()
 	log.Log.Info("Sized the agent for its node", "cores", machine.Cores, "goMemoryLimit", memory, "scale", node.Scale)
 	return node, nil

@@ -12,7 +12,7 @@ const (
 	// chosenTimeout is how long a chosen address may take to accept a connection, before all are tried in order.
 	chosenTimeout = time.Second
 	// An address is passed over for this many connections after one of its own was slow, or could not be made.
-	slowPenalty, failurePenalty = 16, 1024
+	slowPenalty, failurePenalty = 16, 1 << 20
 	// maxAddresses bounds the memory for a host whose addresses keep changing, as S3's do.
 	maxAddresses = 1024
 )
@@ -49,7 +49,8 @@ func (a *Addresses) addLocked(address netip.Addr, load int) {
 }
 
 // choose returns the least loaded of a host's addresses. It keeps to the family of the first, which the system prefers.
-func (a *Addresses) choose(all []netip.Addr) netip.Addr {
+// It reports false if all of those have failed.
+func (a *Addresses) choose(all []netip.Addr) (netip.Addr, bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	chosen := all[0].Unmap()
@@ -59,7 +60,7 @@ func (a *Addresses) choose(all []netip.Addr) netip.Addr {
 		}
 	}
 	a.addLocked(chosen, 1)
-	return chosen
+	return chosen, a.load[chosen] < failurePenalty
 }
 
 // dialChosen is dialer.DialContext, but first tries the address that the context's Addresses chooses.
@@ -72,12 +73,14 @@ func dialChosen(ctx context.Context, dialer *net.Dialer, network, host, port str
 		if len(all) == 1 {
 			return dialer.DialContext(ctx, network, net.JoinHostPort(all[0].Unmap().String(), port))
 		}
-		chosen, hurried := addresses.choose(all), *dialer
-		hurried.Timeout = chosenTimeout
-		if conn, err := hurried.DialContext(ctx, network, net.JoinHostPort(chosen.String(), port)); err == nil {
-			return conn, nil
+		if chosen, works := addresses.choose(all); works {
+			hurried := *dialer
+			hurried.Timeout = chosenTimeout
+			if conn, err := hurried.DialContext(ctx, network, net.JoinHostPort(chosen.String(), port)); err == nil {
+				return conn, nil
+			}
+			addresses.add(chosen, failurePenalty)
 		}
-		addresses.add(chosen, failurePenalty)
 	}
 	return dialer.DialContext(ctx, network, net.JoinHostPort(host, port))
 }

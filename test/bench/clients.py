@@ -3,6 +3,7 @@
 import http.client
 import os
 import sys
+import threading
 import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 
@@ -45,13 +46,18 @@ def crt(bucket: str, prefix: str, connections: str, part_mib: str) -> None:
     )
     host = [("Host", urllib.parse.urlsplit(endpoint).netloc)]
     requests = []
+    # Each request has its file open from the start.
+    open_files = threading.Semaphore(512)
     for page in boto3.client("s3").get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
         for listed in page["Contents"]:
             get = awscrt.http.HttpRequest("GET", f"/{bucket}/{listed['Key']}", awscrt.http.HttpHeaders(host))
             kind, name = awscrt.s3.S3RequestType.GET_OBJECT, os.path.basename(listed["Key"])
-            requests.append(client.make_request(type=kind, request=get, recv_filepath=name))
+            open_files.acquire()
+            request = client.make_request(type=kind, request=get, recv_filepath=name)
+            requests.append(request.finished_future)
+            request.finished_future.add_done_callback(lambda _: open_files.release())
     for request in requests:
-        request.finished_future.result()
+        request.result()
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ func TestUnderABandwidthCapAPodGoesBeforeAPrefetch(t *testing.T) {
 		}
 		return nil
 	})
-	assert.Less(t, w.origin.Sent("large").Requests-prefetched, int64(4), "with equal parts it would get 12 ranges too")
+	assert.Less(t, w.origin.Sent("large").Requests-prefetched, int64(8), "with equal parts it would get 12 ranges too")
 	assert.Equal(t, sum(data), w.output(pod))
 	after := received()
 	grown := func(name string, labels ...string) float64 {

@@ -15,7 +15,7 @@ import (
 // open.
 func Config(from source.Opener) origin.Config {
 	return origin.Config{
-		Timeouts: origin.DefaultTimeouts(), Budget: budget.New(), User: &budget.User{}, Received: func(int64) {},
+		Timeouts: origin.DefaultTimeouts(), Budget: budget.New(budget.Machine{}, 0), User: &budget.User{}, Received: func(int64) {},
 		Connect: func(context.Context, bool) (*origin.Session, error) {
 			return &origin.Session{Source: unclosed{Opener: from}}, nil
 		},

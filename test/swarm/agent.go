@@ -58,7 +58,7 @@ func Start(options Options) (*Agent, error) {
 		return nil, err
 	}
 	counts := metrics.New(a.Metrics, a.Store.Stats)
-	a.filler = &fill.Filler{Broker: a.controller, Open: schemes.Opener(network), Budget: budget.New(), Metrics: counts}
+	a.filler = &fill.Filler{Broker: a.controller, Open: schemes.Opener(network), Budget: budget.New(budget.Machine{}, 0), Metrics: counts}
 	var ctx context.Context
 	ctx, a.stop = context.WithCancel(context.Background())
 	if options.Listener != nil {

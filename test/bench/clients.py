@@ -49,7 +49,7 @@ def crt(bucket: str, prefix: str, connections: str, part_mib: str) -> None:
     # Each request has its file open from the start.
     open_files = threading.Semaphore(512)
     for page in boto3.client("s3").get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
-        for listed in page["Contents"]:
+        for listed in page.get("Contents", []):
             get = awscrt.http.HttpRequest("GET", f"/{bucket}/{listed['Key']}", awscrt.http.HttpHeaders(host))
             kind, name = awscrt.s3.S3RequestType.GET_OBJECT, os.path.basename(listed["Key"])
             open_files.acquire()

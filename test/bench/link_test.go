@@ -105,13 +105,13 @@ func BenchmarkSlowConnectionsToS3(b *testing.B) {
 		return r.tool(name, exportKeys+script,
 			append([]string{string(keys["AWS_ACCESS_KEY_ID"]), string(keys["AWS_SECRET_ACCESS_KEY"]), endpoint}, args...)...)
 	}
-	crt := func(prefix, partMiB string) way {
-		return tool("awscrt, parts of "+partMiB+" MiB", `"$1" -c "$2" crt bench "$3" 128 "$4"`, input(b, "kserve/bin/python"), clients, prefix, partMiB)
+	crt := func(prefix string) way {
+		return tool("awscrt, 128 parts of 1 MiB", `"$1" -c "$2" crt bench "$3" 128 1`, input(b, "kserve/bin/python"), clients, prefix)
 	}
-	s5cmd := func(from string, files, parts int) way {
-		return tool(fmt.Sprintf("s5cmd, %d files of %d parts", files, parts),
+	s5cmd := func(from string, files, parts, partMiB int) way {
+		return tool(fmt.Sprintf("s5cmd, %d x %d parts of %d MiB", files, parts, partMiB),
 			`s5cmd --log error --endpoint-url "$AWS_ENDPOINT_URL" --numworkers $2 cp --concurrency $3 --part-size $4 "$1" .`,
-			from, strconv.Itoa(files), strconv.Itoa(parts), map[bool]string{true: "8", false: "7"}[files == 1])
+			from, strconv.Itoa(files), strconv.Itoa(parts), strconv.Itoa(partMiB))
 	}
 
 	const shards, shardSize = 30, 35 << 20
@@ -128,13 +128,15 @@ func BenchmarkSlowConnectionsToS3(b *testing.B) {
 	}
 	r.putSmall(server, 10_000, 16<<10)
 
-	const title = "S3 at 2 MiB/s a connection, 256 MiB/s in all, and 30 ms a request: "
-	compareCosts(title+"one object of 1 GiB", 1, r.fromOrigin("jobcache", file("s3://bench/half.bin", secret)),
-		crt("half.bin", "1"), s5cmd("s3://bench/half.bin", 1, 128))
-	compareCosts(title+"30 shards of 35 MiB", float64(shards*shardSize)/gib, r.fromOrigin("jobcache", file("s3://bench/model/", secret)),
-		crt("model/", "1"), s5cmd("s3://bench/model/*", shards, 5))
-	compareCosts(title+"10,000 objects of 16 KiB", 10_000.0*(16<<10)/gib, r.fromOrigin("jobcache", file("s3://bench/small/", secret)),
-		crt("small/", "1"), s5cmd("s3://bench/small/*", 128, 1))
+	row := func(name, title, prefix string, size float64, beside way) {
+		b.Run(name, func(*testing.B) {
+			compareCosts("S3 at 2 MiB/s a connection, 256 MiB/s in all, and 30 ms a request: "+title, size/gib,
+				r.fromOrigin("jobcache", file("s3://bench/"+prefix, secret)), crt(prefix), beside)
+		})
+	}
+	row("object", "one object of 1 GiB", "half.bin", gib, s5cmd("s3://bench/half.bin", 1, 128, 1))
+	row("shards", "30 shards of 35 MiB", "model/", shards*shardSize, s5cmd("s3://bench/model/*", shards, 5, 1))
+	row("small", "10,000 objects of 16 KiB", "small/", 10_000*16<<10, s5cmd("s3://bench/small/*", 128, 1, 1))
 	r.reportMemory()
 }
 

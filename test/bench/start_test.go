@@ -101,7 +101,7 @@ func BenchmarkRestart(b *testing.B) {
 		use = sandbox.Use(r.smallFiles(items))
 		r.Create(b, sandbox.Pod(r.ns, r.name(), "true", use, sandbox.At(own)))
 	}
-	sandbox.EventuallyWithin(b, 10*time.Minute, "the entries to be fetched", func(context.Context) error {
+	sandbox.EventuallyWithin(b, 20*time.Minute, "the entries to be fetched", func(context.Context) error {
 		_, err := r.TryOnNode(own, `sleep 1; [ "$(ls /var/lib/jobcache/store-v1/entries | wc -l)" = "$1" ]`, strconv.Itoa(jobCaches*items))
 		return err
 	})

@@ -192,7 +192,7 @@ func (t *transfer) receive(ctx context.Context, at int64, body io.Reader, result
 	err := blob.ReadBlocks(body, config.Followed, func(block []byte) error {
 		return t.origin.limiter.Local(func() error { return use(block) })
 	})
-	if err != io.EOF { // An error that only wraps io.EOF is a broken connection.
+	if err != io.EOF { //nolint:errorlint // An error that only wraps io.EOF is a broken connection.
 		return err
 	}
 	if at < max(end, t.Offset+t.written) {

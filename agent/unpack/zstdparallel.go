@@ -71,7 +71,7 @@ func newParallelZstd(frames *zstdFrames) (io.ReadCloser, error) {
 func (z *parallelZstd) Read(p []byte) (int, error) {
 	for {
 		n, err := z.current.Read(p)
-		if err != io.EOF { //nolint:errorlint // A wrapped EOF is a failure, not the end.
+		if err != io.EOF { // A wrapped EOF is a failure, not the end.
 			return n, err
 		}
 		if n > 0 {

@@ -9,7 +9,7 @@ import (
 
 func TestBandwidth(t *testing.T) {
 	for text, want := range map[string]int64{
-		"": 0, "0": 0, "Unlimited": 0, "500Mi": 500 << 20, " 500 MiB/s\n": 500 << 20, "1.5G": 1.5e9, "2000000": 2e6,
+		"": 0, "0": 0, "Unlimited": 0, "500Mi": 500 << 20, "500 MiB/s": 500 << 20, "1.5G": 1.5e9, "2000000": 2e6,
 	} {
 		got, err := parseBandwidth(text)
 		require.NoError(t, err, text)

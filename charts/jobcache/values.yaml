@@ -90,7 +90,7 @@ agent:
   bandwidth: ""
   # The agent's GOMEMLIMIT, such as 512MiB. If it is empty, the agent derives it from its node, as docs/performance.md
   # describes. It is a soft limit: near it, the agent spends more CPU on collecting garbage.
-  # For on-demand items, raise it and the memory request by about 110MiB for each TiB of cached pages.
+  # For on-demand items, raise it and the memory request by about 190MiB for each TiB of cached pages.
   goMemoryLimit: ""
   tolerations:
     - operator: Exists

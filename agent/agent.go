@@ -40,7 +40,7 @@ type Options struct {
 	// PodUID is the agent's own. It shows whether KubeletDir is right.
 	PodUID     string
 	KubeletDir string
-	// KeeperDir is empty if OnDemand is off.
+	// KeeperDir is empty if FUSE is off.
 	KeeperDir string
 
 	Disks     []store.Disk
@@ -91,7 +91,7 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 	entries.Requested = (&prefetch.Prefetcher{Lifetime: ctx, Store: cache, Broker: broker, Fill: filler.For}).Request
 	onDemand := &ondemand.Service{
 		Dir: options.KeeperDir, Store: cache, Broker: broker, Open: open, Budget: filler.Budget, Metrics: counts,
-		Log: log.FromContext(ctx).WithName("ondemand"), Patience: ondemand.DefaultPatience,
+		Log: log.FromContext(ctx).WithName("ondemand"), Patience: ondemand.DefaultPatience, Filler: filler, Peers: filler.Peers,
 	}
 	// The keeper must get the mounts that are made while the CSI server stops.
 	untilReturn, leaveKeeper := context.WithCancel(context.WithoutCancel(ctx))

@@ -119,6 +119,13 @@ type buffer = [256 << 10]byte
 
 var buffers = sync.Pool{New: func() any { return new(buffer) }}
 
+// WithBuffer lends use a buffer of BlockSize bytes.
+func WithBuffer(use func([]byte)) {
+	pooled := buffers.Get().(*buffer)
+	defer buffers.Put(pooled)
+	use(pooled[:])
+}
+
 // Copy is io.Copy with a pooled buffer, of a size that suits files.
 func Copy(to io.Writer, from io.Reader) (int64, error) {
 	pooled := buffers.Get().(*buffer)

@@ -17,13 +17,30 @@ type PieceWriter struct {
 }
 
 func (w *PieceWriter) Write(data []byte) (int, error) {
-	w.Blob.Meter.Enter(stage.Writing)
-	defer w.Blob.Meter.Leave(stage.Writing)
-	w.Blob.yield(w.Blob.Meter, stage.Writing)
-	n, err := w.Blob.Output.WriteAt(data, int64(w.Index)*PieceSize+w.written)
+	n, err := w.Blob.WriteAt(data, int64(w.Index)*PieceSize+w.written)
 	w.written += int64(n)
 	w.Blob.update(w.Index, func(p *Piece) { p.Length = w.written })
 	return n, err
+}
+
+// WriteAt is for a piece that comes in several parts at once. Nobody sees its bytes before SetFromFile.
+func (b *Blob) WriteAt(data []byte, offset int64) (int, error) {
+	b.Meter.Enter(stage.Writing)
+	defer b.Meter.Leave(stage.Writing)
+	b.yield(b.Meter, stage.Writing)
+	return b.Output.WriteAt(data, offset)
+}
+
+// SetFromFile hashes a piece whose bytes are all in the file, and marks it as complete.
+func (b *Blob) SetFromFile(index int, length int64) error {
+	var hasher Hasher
+	b.Meter.Enter(stage.Hashing)
+	n, err := Copy(&hasher, io.NewSectionReader(b.File, int64(index)*PieceSize, length))
+	b.Meter.Leave(stage.Hashing)
+	if err != nil || n < length {
+		return cmp.Or(err, io.ErrUnexpectedEOF)
+	}
+	return b.Set(index, Piece{Length: length, Hash: hasher.Sum()})
 }
 
 // yield sleeps if other programs need the CPU. The meter has the caller in a stage.

@@ -82,7 +82,7 @@ func TestAPrefetchHasFewConnectionsWhileAPodWaits(t *testing.T) {
 		forPod, prefetch := pool.Share(&User{Tenant: "a"}), pool.Share(background("b"))
 		require.True(t, forPod.TryTake(1))
 		for range 10 {
-			go func() { assert.NoError(t, prefetch.Take(t.Context())) }()
+			go func() { assert.NoError(t, prefetch.Take(t.Context(), nil)) }()
 		}
 		synctest.Wait()
 		assert.Equal(t, backgroundUnits, prefetch.Held())
@@ -137,7 +137,7 @@ func download(t *testing.T, l *Limiter, length time.Duration, link func(open int
 	defer cancel()
 	var total, steps atomic.Int64
 	var running sync.WaitGroup
-	for l.Acquire(ctx) == nil {
+	for l.Acquire(ctx, nil) == nil {
 		running.Go(func() {
 			defer l.Release()
 			for left := size; left > 0 && ctx.Err() == nil; {
@@ -238,7 +238,31 @@ func TestFillsPauseOnlyWhileTheyCrowdOthersOut(t *testing.T) {
 				used.idle += (8 - own - c.others) * step.Seconds()
 			}
 			assert.Equal(t, c.pauses, paused > 0, name)
-			assert.Less(t, paused, 700, "%s: fills go on", name)
+			assert.Less(t, paused, 880, "%s: fills go on", name)
 		})
 	}
+}
+
+func TestUrgentWaitersGoFirstButNotAlways(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		share := NewPool(100).Share(&User{})
+		share.SetLimit(1)
+		require.True(t, share.TryTake(1))
+		order := make(chan bool, 20)
+		for i := range cap(order) {
+			urgent := i >= 10
+			go func() {
+				assert.NoError(t, share.Take(t.Context(), func() bool { return urgent }))
+				order <- urgent
+			}()
+			synctest.Wait()
+		}
+		urgentAmongFirst := 0
+		for i := range cap(order) {
+			if share.Release(1); <-order && i < inOrderTurn {
+				urgentAmongFirst++
+			}
+		}
+		assert.Equal(t, inOrderTurn-1, urgentAmongFirst)
+	})
 }

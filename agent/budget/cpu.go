@@ -15,6 +15,8 @@ const (
 	// Fills pause for cpuPause after a sample in which these shares of the node's cores were passed.
 	cpuPause                   = 2 * cpuSample
 	minOwn, minOthers, maxIdle = 0.5, 0.2, 0.05
+	// A pause is extended while other programs take minOthersAlone of the cores, up to maxPauses in a row.
+	minOthersAlone, maxPauses = 0.5, 3
 )
 
 // CPU pauses fills while they take most of the node's cores and other programs compete for the rest.
@@ -30,6 +32,8 @@ type CPU struct {
 	// last was taken at sampled, and pausedUntil follows from it.
 	last                 cpuUsage
 	sampled, pausedUntil time.Time
+	// pauses counts those in a row.
+	pauses int
 }
 
 // cpuUsage is in seconds. busy includes own. It is 0 if the node's figures were not read.
@@ -86,8 +90,13 @@ func (c *CPU) Pause() time.Duration {
 	// Reading the node's figures is slow on a large node, where the agent seldom takes so much.
 	c.last, c.sampled = c.usage(afterPause || own > minOwn*all), now
 	others, idle := c.last.busy-before.busy-own, c.last.idle-before.idle
-	if before.busy > 0 && own > minOwn*all && others > minOthers*all && idle < maxIdle*all {
+	crowded := before.busy > 0 && own > minOwn*all && others > minOthers*all && idle < maxIdle*all
+	if !afterPause {
+		c.pauses = 0
+	}
+	if crowded || afterPause && others > minOthersAlone*all && c.pauses < maxPauses {
 		c.pausedUntil = now.Add(cpuPause)
+		c.pauses++
 	}
 	return c.pausedUntil.Sub(now)
 }

@@ -60,9 +60,9 @@ func (b *Budget) NewLimiter(user *User, start, least int) *Limiter {
 	return l
 }
 
-// Acquire waits for a connection. If it returns nil, the caller must call Release.
-func (l *Limiter) Acquire(ctx context.Context) error {
-	if err := l.share.Take(ctx); err != nil {
+// Acquire waits for a connection, as Share.Take does. If it returns nil, the caller must call Release.
+func (l *Limiter) Acquire(ctx context.Context, urgent func() bool) error {
+	if err := l.share.Take(ctx, urgent); err != nil {
 		return err
 	}
 	l.mu.Lock()

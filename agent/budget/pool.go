@@ -38,8 +38,18 @@ type Share struct {
 
 	// The pool's mutex guards these.
 	held, limit int
-	waiting     []chan struct{}
+	waiting     []*waiter
+	admissions  int
 }
+
+// waiter is a call of Take.
+type waiter struct {
+	admitted chan struct{}
+	urgent   func() bool
+}
+
+// One in inOrderTurn units goes to the oldest waiter even if others are urgent, so that none waits for ever.
+const inOrderTurn = 8
 
 // Share returns an empty share. It needs no closing.
 func (p *Pool) Share(user *User) *Share { return &Share{pool: p, user: user, limit: p.Most()} }
@@ -83,19 +93,19 @@ func (s *Share) isFair(units int) bool {
 	return tenantHolds <= allowed || (s.held+units)*tenantUsers <= allowed
 }
 
-// Take waits for one unit. Callers get theirs in order.
-func (s *Share) Take(ctx context.Context) error {
-	admitted := make(chan struct{})
-	s.change(func() { s.waiting = append(s.waiting, admitted) })
+// Take waits for one unit. Callers get theirs in order, but first those for whom urgent is true. It may be nil.
+func (s *Share) Take(ctx context.Context, urgent func() bool) error {
+	own := &waiter{make(chan struct{}), urgent}
+	s.change(func() { s.waiting = append(s.waiting, own) })
 	select {
-	case <-admitted:
+	case <-own.admitted:
 	case <-ctx.Done():
 	}
 	if ctx.Err() == nil {
 		return nil
 	}
 	s.change(func() {
-		if at := slices.Index(s.waiting, admitted); at >= 0 {
+		if at := slices.Index(s.waiting, own); at >= 0 {
 			s.waiting = slices.Delete(s.waiting, at, at+1)
 		} else {
 			s.giveBack(1)
@@ -138,8 +148,12 @@ func (s *Share) change(do func()) {
 
 func (s *Share) admit() {
 	for len(s.waiting) > 0 && s.take(1) {
-		close(s.waiting[0])
-		s.waiting = s.waiting[1:]
+		at := 0
+		if s.admissions++; s.admissions%inOrderTurn != 0 {
+			at = max(slices.IndexFunc(s.waiting, func(w *waiter) bool { return w.urgent != nil && w.urgent() }), 0)
+		}
+		close(s.waiting[at].admitted)
+		s.waiting = slices.Delete(s.waiting, at, at+1)
 	}
 	if len(s.waiting) > 0 {
 		s.pool.blocked[s] = true

@@ -43,7 +43,7 @@ const (
 	// A sample is of sampleBytes, and counts only if those come within maxSample.
 	sampleBytes, maxSample = 32 << 20, time.Second
 	// maxBusy is the share of the time above which the page cache is the limit.
-	maxBusy = 0.6
+	maxBusy = 0.9
 )
 
 // pageCacheLoad tells whether copying into the page cache is what limits the writes to one disk.

@@ -130,7 +130,7 @@ func TestThePageCacheIsTheLimitOnlyWhileWritesMostlyCopy(t *testing.T) {
 		}
 		assert.False(t, write(time.Millisecond))
 		time.Sleep(time.Hour)
-		assert.True(t, write(10*time.Microsecond))
+		assert.True(t, write(time.Microsecond))
 		assert.False(t, write(10*time.Millisecond))
 	})
 }

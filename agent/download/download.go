@@ -8,18 +8,23 @@ import (
 	"context"
 	"errors"
 	"os"
+	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/agent/diskio"
+	"github.com/jobcache/jobcache/agent/peer"
 	"github.com/jobcache/jobcache/agent/stage"
 	"github.com/jobcache/jobcache/internal/content"
 )
 
 // oneRequest is the size up to which a blob is not split into ranges.
 const oneRequest = 2 * blob.PieceSize
+
+// Resumable reports whether a later try goes on from the pieces of a blob of that size. Otherwise it writes them again.
+func Resumable(size int64) bool { return size > oneRequest }
 
 // ErrPeersDisagree ends a download whose pieces each match a trusted hash, but are of different copies of the blob.
 var ErrPeersDisagree = errors.New("the pieces from peers do not make up the copy that the origin gave")
@@ -43,32 +48,44 @@ type Request struct {
 	Grow func(bytes int64) error
 }
 
-// transfer is a download that is under way.
-type transfer struct {
+// Transfer is a download that is under way.
+type Transfer struct {
 	*Downloader
 	Request
-	blob *blob.Blob
+	// Pieces says how far it has come.
+	Pieces  *blob.Blob
+	readers readers
+	// ctx ends with the download. atOrigin is set once that has turned to the origin.
+	ctx      context.Context
+	atOrigin atomic.Bool
 	// reserved is how far the file may grow without asking.
 	reserved int64
 	// sourceChanged is set if the origin has said so. Pieces that came meanwhile may be of either version.
 	sourceChanged bool
 }
 
-// Start downloads a blob in the background. Cancel ctx to stop it, and Wait for the blob before closing the file.
-func (d *Downloader) Start(ctx context.Context, request Request) *blob.Blob {
-	t := &transfer{Downloader: d, Request: request, reserved: max(request.Blob.Size, 0)}
-	t.blob = &blob.Blob{
+// Start downloads a blob in the background. Cancel ctx to stop it, and Wait for its Pieces before closing the file.
+func (d *Downloader) Start(ctx context.Context, request Request) *Transfer {
+	ctx, cancel := context.WithCancel(ctx)
+	t := &Transfer{Downloader: d, Request: request, ctx: ctx, reserved: max(request.Blob.Size, 0)}
+	t.readers.confirming = make(chan struct{}, 1)
+	t.Pieces = &blob.Blob{
 		File: request.File, Output: request.File, Meter: d.Meter, CPU: d.CPU,
 		Restartable: request.Blob.Version == "" && !request.Checksummed,
 	}
-	if t.blob.Restartable {
+	if t.Pieces.Restartable {
 		t.Blob.Size = content.UnknownSize // The size was only that of an earlier response.
 	}
-	go func() { t.blob.End(t.run(ctx)) }()
-	return t.blob
+	go func() {
+		err := t.run(ctx)
+		cancel()
+		t.readers.confirming <- struct{}{} // No reader uses the origin after this.
+		t.Pieces.End(err)
+	}()
+	return t
 }
 
-func (t *transfer) run(ctx context.Context) (err error) {
+func (t *Transfer) run(ctx context.Context) (err error) {
 	if err := preallocate(t.File, t.reserved); err != nil {
 		return err
 	}
@@ -80,7 +97,7 @@ func (t *transfer) run(ctx context.Context) (err error) {
 		if output, err = t.Disks.NewWriter(t.File, t.Caching); err != nil {
 			return err
 		}
-		t.blob.Output = output
+		t.Pieces.Output = output
 		defer func() {
 			t.Meter.Enter(stage.Writing)
 			defer t.Meter.Leave(stage.Writing)
@@ -91,12 +108,12 @@ func (t *transfer) run(ctx context.Context) (err error) {
 		}()
 	}
 	var noted *journal
-	if t.Journal != "" && t.Blob.Size > oneRequest {
-		if noted, err = resume(ctx, t.Journal, t.Blob, t.blob); err != nil {
+	if t.Journal != "" && Resumable(t.Blob.Size) {
+		if noted, err = resume(ctx, t.Journal, t.Blob, t.Pieces); err != nil {
 			return err
 		}
 	}
-	t.blob.Completed = func(index int, piece blob.Piece) error {
+	t.Pieces.Completed = func(index int, piece blob.Piece) error {
 		if output != nil && (index > 0 || piece.Length == blob.PieceSize) {
 			t.Meter.Enter(stage.Writing)
 			defer t.Meter.Leave(stage.Writing)
@@ -111,15 +128,18 @@ func (t *transfer) run(ctx context.Context) (err error) {
 		return err
 	}
 	// If a peer has said what the whole blob hashes to, the pieces must add up to that.
-	hashes := t.blob.Hashes()
-	if whole, _ := t.blob.Piece(blob.Whole); whole.Complete() && whole.Hash != hashes.Sum() {
+	hashes := t.Pieces.Hashes()
+	if whole, _ := t.Pieces.Piece(blob.Whole); whole.Complete() && whole.Hash != hashes.Sum() {
 		return ErrPeersDisagree
 	}
 	return trim(t.File, hashes.Size)
 }
 
+// peerWindow is how many pieces after one that a reader waits for are asked of peers before the others.
+const peerWindow = 32
+
 // fromPeers gets the missing pieces. After peer.ErrNoPeers those that came stay.
-func (t *transfer) fromPeers(ctx context.Context) error {
+func (t *Transfer) fromPeers(ctx context.Context) error {
 	size := t.Blob.Size
 	if size < 0 { // Then there are no pieces to ask for until a peer has all of the blob.
 		whole, err := t.learnWhole(ctx)
@@ -132,20 +152,36 @@ func (t *transfer) fromPeers(ctx context.Context) error {
 		}
 	}
 	group, groupCtx := errgroup.WithContext(ctx)
-	for _, index := range t.blob.Missing(size) {
-		if t.Origin.AwaitResume(groupCtx) != nil || t.Peers.Acquire(groupCtx) != nil {
+	for missing := t.Pieces.Missing(size); len(missing) > 0; {
+		if t.Origin.AwaitResume(groupCtx) != nil || t.Peers.Acquire(groupCtx, t.readers.waiting) != nil {
 			break
 		}
+		// A digest is computed in order, and with no manifest a reader can have no piece before all of them.
+		at, pieceCtx := 0, groupCtx
+		urgent := t.readers.waiting()
+		if !t.Checksummed || t.Peers.ManifestDigest() != "" {
+			var distance int
+			at, distance = t.readers.next(missing, peerWindow)
+			urgent = distance >= 0
+		}
+		if urgent {
+			pieceCtx = peer.Urgent(groupCtx)
+		}
+		index := missing[at]
+		missing = without(missing, at, 1)
 		group.Go(func() error {
 			defer t.Peers.Release()
 			_, length := blob.PieceRange(size, index)
-			w := &blob.PieceWriter{Blob: t.blob, Index: index}
-			piece, err := t.Peers.Piece(groupCtx, t.Name, index, blob.Piece{Length: length}, w)
+			w := &blob.PieceWriter{Blob: t.Pieces, Index: index}
+			piece, err := t.Peers.Piece(pieceCtx, t.Name, index, blob.Piece{Length: length}, w)
 			if err != nil {
 				return err
 			}
 			t.progressed.Store(true)
-			return t.blob.Set(index, piece)
+			if len(piece.Signature) == 0 { // Its hash is the manifest's, which a node wrote after it had verified the whole.
+				t.readers.setChecked(index)
+			}
+			return t.Pieces.Set(index, piece)
 		})
 	}
 	if err := cmp.Or(group.Wait(), context.Cause(ctx)); err != nil || t.Blob.Size <= blob.PieceSize {
@@ -156,16 +192,16 @@ func (t *transfer) fromPeers(ctx context.Context) error {
 	return err
 }
 
-func (t *transfer) learnWhole(ctx context.Context) (blob.Piece, error) {
+func (t *Transfer) learnWhole(ctx context.Context) (blob.Piece, error) {
 	whole, err := t.Peers.Piece(ctx, t.Name, blob.Whole, blob.Piece{}, new(bytes.Buffer))
 	if err != nil {
 		return whole, err
 	}
-	return whole, t.blob.Set(blob.Whole, whole)
+	return whole, t.Pieces.Set(blob.Whole, whole)
 }
 
 // reserve lets the file grow to a size.
-func (t *transfer) reserve(size int64) error {
+func (t *Transfer) reserve(size int64) error {
 	if size <= t.reserved {
 		return nil
 	}

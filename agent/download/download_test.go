@@ -76,7 +76,7 @@ func (o opener) origin(shared *budget.Budget) *origin.Origin {
 }
 
 func start(ctx context.Context, t *task) *blob.Blob {
-	return (&Downloader{Origin: t.from.origin(budget.New(budget.Machine{}, 0))}).Start(ctx, t.Request)
+	return begin(ctx, t).Pieces
 }
 
 func fetch(ctx context.Context, t *task) (blob.Hashes, error) { return start(ctx, t).Wait() }

@@ -25,9 +25,10 @@ import (
 
 // Peers is a peer.Client.
 type Peers interface {
-	Acquire(context.Context) error
+	Acquire(ctx context.Context, urgent func() bool) error
 	Release()
 	Piece(ctx context.Context, name string, index int, want blob.Piece, w peer.PieceWriter) (blob.Piece, error)
+	ManifestDigest() string
 	Exhausted() bool
 	TransientError() error
 	ResetExcluded()

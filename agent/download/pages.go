@@ -1,7 +1,6 @@
 package download
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"slices"
@@ -34,10 +33,14 @@ const (
 type PageCache interface {
 	Has(number int64) bool
 	Put(number int64, data []byte) bool
+	Read(number int64) []byte
 }
 
-// Pages merges all requests on a node for the same page of an on-demand entry. Its zero value is ready to use.
+// Pages merges all requests on a node for the same page of an on-demand entry. It also serves pages to peers.
 type Pages struct {
+	// Cache returns an entry's stored pages. Only peers need it.
+	Cache func(content.Key) PageCache
+
 	mu        sync.Mutex
 	byID      map[pageID]*Page
 	lingering []*Page
@@ -49,11 +52,14 @@ type pageID struct {
 	number int64
 }
 
-// Page is one that is on its way from the origin, or has just come.
+// Page is one that is on its way, or has just come.
 type Page struct {
 	id      pageID
 	by      *PageReader
 	started time.Time
+	// fromOrigin is set before decided closes.
+	decided    chan struct{}
+	fromOrigin bool
 	// data and err are set before done closes.
 	done chan struct{}
 	data []byte
@@ -74,6 +80,8 @@ type PageReader struct {
 	Key      content.Key
 	Cache    PageCache
 	Origin   *origin.Origin
+	// Peers is nil if they are turned off.
+	Peers PagePeers
 	// ReadAhead is the mount's share of the node's.
 	ReadAhead *budget.Share
 	// Patience is how long a page is tried before its readers get an error.
@@ -85,9 +93,7 @@ type PageReader struct {
 
 // InMemory returns a page that is on its way or has just come, or nil. Here, index counts from the file's first page.
 func (r *PageReader) InMemory(file File, index int64) *Page {
-	r.Pages.mu.Lock()
-	defer r.Pages.mu.Unlock()
-	return r.Pages.byID[pageID{r.Key, file.FirstPage + index}]
+	return r.Pages.find(r.Key, file.FirstPage+index)
 }
 
 // Demand returns a page that a reader needs, and requests it unless that has been done.
@@ -174,24 +180,50 @@ func (r *PageReader) add(file File, index int64) *Page {
 	if r.Pages.byID == nil {
 		r.Pages.byID = map[pageID]*Page{}
 	}
-	page := &Page{id: pageID{r.Key, file.FirstPage + index}, by: r, started: time.Now(), done: make(chan struct{})}
+	page := &Page{id: pageID{r.Key, file.FirstPage + index}, by: r, started: time.Now()}
+	page.decided, page.done = make(chan struct{}), make(chan struct{})
 	r.Pages.byID[page.id] = page
 	return page
 }
 
-// fetch gets neighbouring pages in one request. Readers have them before the disk does.
+// fetch gets neighbouring pages. Readers have them before the disk does.
 func (r *PageReader) fetch(file File, first int64, run []*Page) {
-	request := origin.Request{Blob: file.Blob, Offset: first * pages.Size, Deadline: time.Now().Add(r.Patience)}
+	length := min(int64(len(run))*pages.Size, file.Blob.Size-first*pages.Size)
+	buffers := slices.Collect(slices.Chunk(make([]byte, length), pages.Size))
+	if r.Peers != nil {
+		r.fetchShared(file, run, buffers)
+		return
+	}
+	r.fetchFromOrigin(file, run, buffers)
+}
+
+// fetchFromOrigin makes one request.
+func (r *PageReader) fetchFromOrigin(file File, run []*Page, buffers [][]byte) {
+	request := origin.Request{Blob: file.Blob, Deadline: time.Now().Add(r.Patience)}
+	request.Offset = (run[0].id.number - file.FirstPage) * pages.Size
 	request.Length = min(int64(len(run))*pages.Size, file.Blob.Size-request.Offset)
-	data := bytes.NewBuffer(make([]byte, 0, request.Length))
-	err := r.Origin.Read(r.Lifetime, request, data)
+	err := r.Origin.Read(r.Lifetime, request, &spread{buffers: buffers})
 	if errors.Is(err, source.ErrNoRanges) {
 		err = fault.New(fault.SourceUnavailable, "%w: use fetchPolicy Eager", err)
 	}
-	for _, page := range run {
-		page.data, page.err = data.Next(pages.Size), err
+	for i, page := range run {
+		page.data, page.err = buffers[i], err
 		close(page.done)
 	}
+}
+
+// spread fills buffers of one page each, in order.
+type spread struct {
+	buffers [][]byte
+	written int
+}
+
+func (s *spread) Write(data []byte) (int, error) {
+	for rest := data; len(rest) > 0; {
+		n := copy(s.buffers[s.written/pages.Size][s.written%pages.Size:], rest)
+		s.written, rest = s.written+n, rest[n:]
+	}
+	return len(data), nil
 }
 
 func (r *PageReader) store(page *Page) {

@@ -80,3 +80,5 @@ func TestPagesDoNotPileUpBehindASlowDisk(t *testing.T) {
 		close(blocked)
 	})
 }
+
+func (noCache) Read(int64) []byte { return nil }

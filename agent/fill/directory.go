@@ -12,8 +12,6 @@ import (
 	"path/filepath"
 	"sync"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
@@ -32,10 +30,9 @@ const (
 type tree struct {
 	*layout
 	root *os.Root
-	// files are the blobs that are served as they are.
+	// files are the blobs that are served as they are, and count is their number.
 	files listing.Blobs
-	// have is true for each file that is in place already, by its index among files.
-	have []bool
+	count int
 
 	checkPredecessor  sync.Once
 	predecessorIntact bool
@@ -53,6 +50,7 @@ func (l *layout) directory(ctx context.Context, blobs listing.Blobs, earlier str
 	if err := l.room.growInodes(int64(needs.files + needs.parents + needs.workFiles)); err != nil {
 		return err
 	}
+	l.reserved()
 	// What an earlier try has left is moved aside, so that nothing is in the tree unless it is wanted.
 	data, earlierData := l.staging.DataPath(), filepath.Join(l.staging.ScratchDir(), "earlier")
 	if err := os.RemoveAll(earlierData); err != nil {
@@ -66,7 +64,7 @@ func (l *layout) directory(ctx context.Context, blobs listing.Blobs, earlier str
 		return err
 	}
 	defer root.Close()
-	t := &tree{layout: l, root: root, files: withoutLayers(blobs), have: make([]bool, needs.files)}
+	t := &tree{layout: l, root: root, files: withoutLayers(blobs), count: needs.files}
 	if err := errors.Join(t.reuse(ctx, earlierData, earlier), os.RemoveAll(earlierData)); err != nil {
 		return err
 	}
@@ -147,36 +145,51 @@ func (t *tree) eachFile(
 	return nil
 }
 
-// fetchRest has long-lived workers, since growing a new goroutine's stack costs more than a small file does.
+// fetchRest downloads the files that are not in place: in order, and at once those that a reader asks for.
 func (t *tree) fetchRest(ctx context.Context) error {
-	group, ctx := errgroup.WithContext(ctx)
-	missing := make(chan content.Blob, filesAtOnce)
-	work := func() error {
-		for file := range missing {
-			if _, err := t.file(ctx, t.root, file.Path, file); err != nil {
-				return fmt.Errorf("file %q: %w", file.Path, err)
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	fetch := func(file File) {
+		if _, err := t.file(ctx, t.root, file.Path, file.Blob); err != nil {
+			cancel(fmt.Errorf("file %q: %w", file.Path, err))
+			return
+		}
+		t.progress.setWhole(file.Index)
+	}
+	var early sync.WaitGroup
+	t.progress.change(func() { t.progress.fetchEarly = func(file File) { early.Go(func() { fetch(file) }) } })
+	if err := t.fetchInOrder(ctx, fetch); err != nil {
+		cancel(err)
+	}
+	t.progress.change(func() { t.progress.fetchEarly = nil })
+	early.Wait()
+	return context.Cause(ctx)
+}
+
+// fetchInOrder has long-lived workers, since growing a new goroutine's stack costs more than a small file does.
+func (t *tree) fetchInOrder(ctx context.Context, fetch func(File)) error {
+	var running sync.WaitGroup
+	defer running.Wait()
+	queue := make(chan File, filesAtOnce)
+	defer close(queue)
+	work := func() {
+		for file := range queue {
+			if ctx.Err() == nil && t.progress.claim(file.Index) {
+				fetch(file)
 			}
 		}
-		return nil
 	}
-	group.Go(func() error {
-		defer close(missing)
-		workers, files := 0, 0
-		return t.eachFile(ctx, func(index int, file content.Blob, _ iter.Seq[string]) error {
-			if t.have[index] {
-				return nil
-			}
-			// A worker spends some of its time on the disk, so there are more of them than connections.
-			for files++; workers < min(files, max(filesAtOnce, t.downloader.Origin.Connections()*5/4)); workers++ {
-				group.Go(work)
-			}
-			select {
-			case missing <- file:
-				return nil
-			case <-ctx.Done():
-				return context.Cause(ctx)
-			}
-		})
+	workers, files := 0, 0
+	return t.eachFile(ctx, func(index int, pinned content.Blob, _ iter.Seq[string]) error {
+		file := File{pinned, index}
+		if t.progress.IsWhole(file) {
+			return nil
+		}
+		// A worker spends some of its time on the disk, so there are more of them than connections.
+		for files++; workers < min(files, max(filesAtOnce, t.downloader.Origin.Connections()*5/4)); workers++ {
+			running.Go(work)
+		}
+		queue <- file
+		return nil
 	})
-	return group.Wait()
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -37,6 +38,9 @@ type Filler struct {
 	Metrics *metrics.Metrics
 	// Peers is nil if they are turned off.
 	Peers *peer.Node
+
+	// progress has the *Progress of each entry that is being filled, by key.
+	progress sync.Map
 }
 
 // For returns the function that fills a claim's entries.
@@ -53,6 +57,9 @@ func (f *Filler) For(claim brokerapi.Claim) store.FillFunc {
 		defer f.Budget.CPU.Join(a.user)()
 		start := time.Now()
 		result, err := a.run(ctx)
+		if err == nil && entry.Kind != content.File {
+			result.Warning = bytecodeWarning(staging.DataPath())
+		}
 		if ctx.Err() == nil {
 			f.Metrics.Fetched(time.Since(start), err)
 			logger.Info("Fetch ended", "key", entry.Key, "took", time.Since(start).String(), "error", err)
@@ -72,6 +79,8 @@ type attempt struct {
 	meter *stage.Meter
 	// offer is the latest, or nil.
 	offer atomic.Pointer[peer.Offer]
+	// onReceive, if set, is called whenever bytes come.
+	onReceive atomic.Pointer[func()]
 	// recordedManifest is the digest of the entry's manifest, if the controller has one.
 	recordedManifest string
 	// unversioned is the layout's.
@@ -83,7 +92,8 @@ func (a *attempt) followPriority(ctx context.Context) (stop func()) {
 	const interval = 200 * time.Millisecond
 	update := func() {
 		offer := a.offer.Load()
-		a.user.Background.Store(!a.staging.PodWaits() && (offer == nil || !offer.Awaited()))
+		podWaits := a.staging.PodWaits() && (a.staging.PodIsPending() || !a.readersWaitElsewhere(a.user.Tenant, a.entry.Key))
+		a.user.Background.Store(!podWaits && (offer == nil || !offer.Awaited()))
 	}
 	update()
 	ctx, stop = context.WithCancel(ctx)
@@ -97,7 +107,7 @@ func (a *attempt) followPriority(ctx context.Context) (stop func()) {
 
 func (a *attempt) newLayout() *layout {
 	l := newLayout(a.staging, a.entry, a.Budget, a.Metrics.Spent)
-	l.downloader.Meter = a.meter
+	l.downloader.Meter, l.streamed = a.meter, a.staging.Streamed
 	return l
 }
 
@@ -140,7 +150,7 @@ func (a *attempt) fromBlobs(ctx context.Context, want brokerapi.Want) (result st
 	var offer *peer.Offer
 	var peers *peer.Client
 	if a.Peers != nil {
-		if offer, err = a.Peers.Offer(a.entry.Key, a.staging); err != nil {
+		if offer, err = a.Peers.Offer(a.entry.Key, a.staging, a.wantForPeer); err != nil {
 			return result, err
 		}
 		defer func() { offer.End(err) }()
@@ -176,6 +186,7 @@ func (a *attempt) fromBlobs(ctx context.Context, want brokerapi.Want) (result st
 		}
 		offer.PublishListing()
 	}
+	defer a.allowReaders(l, files)()
 	result, err = l.run(ctx, files.Blobs())
 	a.unversioned = l.unversioned
 	if err == nil && peers != nil && peers.Contradicts(result.ManifestDigest, resumed) {
@@ -191,6 +202,7 @@ func (a *attempt) newOrigin(offer *peer.Offer) *origin.Origin {
 		Connect: a.access.connect, Timeouts: origin.DefaultTimeouts(),
 		Budget: a.Budget, User: a.user, Connections: a.connections(), Meter: a.meter, Followed: followed,
 		Received: func(bytes int64) {
+			a.received()
 			a.staging.Fetched(bytes)
 			a.Metrics.Received(bytes)
 			if offer != nil {
@@ -216,6 +228,7 @@ func (a *attempt) newClient(ctx context.Context, want brokerapi.Want, offer *pee
 		Request: a.access.request, Want: want, Offer: offer, MetaDir: a.staging.MetaDir(),
 		User: a.user, Connections: 2 * a.connections(), Meter: a.meter,
 		Received: func(bytes int64) {
+			a.received()
 			a.staging.FetchedFromPeer(bytes)
 			a.Metrics.ReceivedFromPeer(bytes)
 		},

@@ -34,7 +34,7 @@ func (t *tree) layerPath(layer content.Blob) string {
 // It then moves the layers into the tree, in order.
 func (t *tree) addLayers(ctx context.Context, layers []content.Blob) error {
 	var count atomic.Int64
-	count.Store(int64(len(t.have)))
+	count.Store(int64(t.count))
 	group, building := errgroup.WithContext(ctx)
 	group.SetLimit(layersAtOnce)
 	for _, layer := range layers {

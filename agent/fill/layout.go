@@ -47,8 +47,11 @@ type layout struct {
 	downloader *download.Downloader
 	// checking and unpacking are for the workers that read a blob behind its download.
 	checking, unpacking *stage.Meter
-	// fitsInMemory is whether the page cache can hold the entry.
-	fitsInMemory bool
+	// fitsInMemory reports whether the page cache can hold the entry, and streamed whether pods read it as it comes.
+	fitsInMemory, streamed func() bool
+	progress               *Progress
+	// reserved is called once there is room for all of the entry's blobs.
+	reserved func()
 	// offered has the blobs that other nodes can follow. It is nil if peers are turned off.
 	offered *blob.Index
 	records *manifest.RecordWriter
@@ -64,7 +67,9 @@ func newLayout(staging Staging, entry content.Entry, node *budget.Budget, spent 
 	return &layout{
 		staging: staging, entry: entry, room: &reservation{staging: staging},
 		downloader: &download.Downloader{Disks: node.Disks, CPU: node.CPU},
-		checking:   stage.NewMeter(spent), unpacking: stage.NewMeter(spent), fitsInMemory: diskio.FitsInMemory(entry.Size),
+		checking:   stage.NewMeter(spent), unpacking: stage.NewMeter(spent),
+		fitsInMemory: sync.OnceValue(func() bool { return diskio.FitsInMemory(entry.Size) }),
+		streamed:     func() bool { return false }, progress: &Progress{dataPath: staging.DataPath()}, reserved: func() {},
 	}
 }
 
@@ -113,12 +118,21 @@ func (l *layout) single(ctx context.Context, listed listing.Blobs) (hashes blob.
 	if l.entry.Kind == content.Archive {
 		return l.archive(ctx, data, pinned)
 	}
+	if !download.Resumable(pinned.Size) { // A pod may have the file of an earlier try open.
+		if err := os.RemoveAll(data); err != nil {
+			return hashes, err
+		}
+	}
+	l.reserved()
 	parent, err := os.OpenRoot(filepath.Dir(data))
 	if err != nil {
 		return hashes, err
 	}
 	defer parent.Close()
-	return l.file(ctx, parent, filepath.Base(data), pinned)
+	if hashes, err = l.file(ctx, parent, filepath.Base(data), pinned); err == nil {
+		l.progress.setWhole(0)
+	}
+	return hashes, err
 }
 
 // file makes name in root the finished file of a blob.
@@ -147,17 +161,21 @@ func (l *layout) download(
 		Blob: pinned, Name: blob.Name(l.entry.Kind, pinned), File: file, Checksummed: len(wanted) > 0, Grow: l.room.grow,
 		Durable: unpack == nil || l.offered != nil, Caching: diskio.CacheWhileItKeepsUp,
 	}
-	if !l.fitsInMemory {
-		request.Caching = diskio.CacheNever
-	} else if unpack != nil || len(wanted) > 0 {
-		request.Caching = diskio.CacheAlways
+	if download.Resumable(pinned.Size) { // A smaller one always goes through the page cache.
+		if !l.fitsInMemory() {
+			request.Caching = diskio.CacheNever
+		} else if unpack != nil || len(wanted) > 0 || l.streamed() {
+			request.Caching = diskio.CacheAlways
+		}
 	}
 	if l.entry.Kind != content.Directory || pinned.Size >= journalFrom {
 		request.Journal = l.journalPath(pinned)
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	running := l.downloader.Start(ctx, request)
+	transfer := l.downloader.Start(ctx, request)
+	defer l.progress.track(transfer)()
+	running := transfer.Pieces
 	l.offered.Start(request.Name, running)
 
 	var unpackErr error

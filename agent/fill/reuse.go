@@ -112,7 +112,7 @@ func (t *tree) reuse(ctx context.Context, earlierData, earlierRecords string) er
 		if !found {
 			return nil
 		}
-		t.have[index] = true
+		t.progress.setWhole(index)
 		return t.record(file, record.Hashes())
 	})
 }

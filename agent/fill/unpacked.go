@@ -52,7 +52,7 @@ func (a *attempt) fromUnpacked(ctx context.Context, refusal error, own *store.Re
 		}
 	}
 	return result, l.copyMembers(ctx, func(ctx context.Context, name string, want blob.Piece, w *blob.PieceWriter) error {
-		if err := peers.Acquire(ctx); err != nil {
+		if err := peers.Acquire(ctx, nil); err != nil {
 			return err
 		}
 		defer peers.Release()

@@ -23,12 +23,25 @@ const (
 
 // Session is a FUSE connection.
 type Session struct {
-	// Device is /dev/fuse. Marker is shared memory that holds the id of a recent request.
+	// Device is /dev/fuse. Marker is shared memory with what the next process must know.
 	Device, Marker *os.File
 }
 
+// Options say what a mount is.
+type Options struct {
+	IsDir bool
+	// Passthrough has the kernel read the files that FileSystem.OpenWhole returns by itself, if it can.
+	Passthrough bool
+}
+
+// Available reports whether this node can make FUSE mounts.
+func Available() bool {
+	fd, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0)
+	return err == nil && unix.Close(fd) == nil
+}
+
 // Mount mounts a new connection at path, an existing directory or file, and serves it until its last mount is gone.
-func Mount(path string, isDir bool, files FileSystem, log logr.Logger) (_ *Session, err error) {
+func Mount(path string, kind Options, files FileSystem, log logr.Logger) (_ *Session, err error) {
 	// os.OpenFile would make the descriptor non-blocking.
 	fd, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err != nil {
@@ -42,11 +55,11 @@ func Mount(path string, isDir bool, files FileSystem, log logr.Logger) (_ *Sessi
 			_ = unix.Unmount(path, unix.MNT_DETACH)
 		}
 	}()
-	if s.Marker, err = newMarker(); err != nil {
+	if s.Marker, err = newMarker(kind.Passthrough); err != nil {
 		return nil, err
 	}
 	mode := unix.S_IFREG
-	if isDir {
+	if kind.IsDir {
 		mode = unix.S_IFDIR
 	}
 	const flags = unix.MS_RDONLY | unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOATIME
@@ -71,7 +84,7 @@ func Mount(path string, isDir bool, files FileSystem, log logr.Logger) (_ *Sessi
 // Resume serves a connection whose last server has gone, beginning with the requests that it left unanswered.
 func (s *Session) Resume(files FileSystem, log logr.Logger) (err error) {
 	if s.Marker == nil {
-		if s.Marker, err = newMarker(); err != nil {
+		if s.Marker, err = newMarker(false); err != nil {
 			return err
 		}
 	}

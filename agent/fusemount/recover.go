@@ -37,29 +37,46 @@ func (s *server) recoverRequests() error {
 	return nil
 }
 
-// marker is the id of a recent request, in memory that outlives the process.
+// marker is memory that outlives the process.
 type marker struct {
-	id     *atomic.Uint64
+	// id is that of a recent request.
+	id *atomic.Uint64
+	// nodes has their states, by id, if the mount was made for passthrough. No node has the id 0, so nodes[0] is used
+	// to say that the kernel has agreed to it.
+	nodes  []atomic.Int32
 	memory []byte
 }
 
-const markerSize = 8
+const idSize, stateSize = 8, 4
 
-func newMarker() (*os.File, error) {
+func newMarker(passthrough bool) (*os.File, error) {
 	fd, err := unix.MemfdCreate("jobcache-marker", unix.MFD_CLOEXEC)
 	if err != nil {
 		return nil, err
 	}
 	file := os.NewFile(uintptr(fd), "marker")
-	return file, file.Truncate(markerSize)
+	if passthrough {
+		return file, file.Truncate(idSize + maxNodes*stateSize)
+	}
+	return file, file.Truncate(idSize)
 }
 
 func mapMarker(file *os.File) (*marker, error) {
-	memory, err := unix.Mmap(int(file.Fd()), 0, markerSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	info, err := file.Stat()
 	if err != nil {
 		return nil, err
 	}
-	return &marker{id: (*atomic.Uint64)(unsafe.Pointer(&memory[0])), memory: memory}, nil
+	memory, err := unix.Mmap(int(file.Fd()), 0, int(info.Size()), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return nil, err
+	}
+	m := &marker{id: (*atomic.Uint64)(unsafe.Pointer(&memory[0])), memory: memory}
+	if len(memory) == idSize+maxNodes*stateSize {
+		m.nodes = unsafe.Slice((*atomic.Int32)(unsafe.Pointer(&memory[idSize])), maxNodes)
+	}
+	return m, nil
 }
+
+func (m *marker) passthrough() bool { return m.nodes != nil && m.nodes[0].Load() != 0 }
 
 func (m *marker) unmap() { _ = unix.Munmap(m.memory) }

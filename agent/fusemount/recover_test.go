@@ -1,6 +1,7 @@
 package fusemount
 
 import (
+	"context"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -38,6 +39,8 @@ func (f *forgetful) ReadFile(uint64, int64, []byte, *Reply) ([]byte, fuse.Status
 	return []byte(greeting), fuse.OK
 }
 
+func (*forgetful) OpenWhole(context.Context, uint64) *os.File { return nil }
+
 func TestALostReadIsRecovered(t *testing.T) {
 	need.Root(t)
 	defer func(code int32) { notifyResend = code }(notifyResend)
@@ -47,7 +50,7 @@ func TestALostReadIsRecovered(t *testing.T) {
 			path := filepath.Join(t.TempDir(), "file")
 			require.NoError(t, os.WriteFile(path, nil, 0o600))
 			files := &forgetful{RawFileSystem: fuse.NewDefaultRawFileSystem(), lost: make(chan struct{}), end: make(chan struct{})}
-			session, err := Mount(path, false, files, logr.Discard())
+			session, err := Mount(path, Options{}, files, logr.Discard())
 			require.NoError(t, err)
 			defer func() { assert.NoError(t, unix.Unmount(path, unix.MNT_DETACH)) }()
 			defer close(files.end)

@@ -1,9 +1,11 @@
 package fusemount
 
 import (
+	"context"
 	"encoding/binary"
 	"errors"
 	"log/slog"
+	"os"
 	"sync"
 	"sync/atomic"
 	"unsafe"
@@ -15,8 +17,8 @@ import (
 )
 
 const (
-	opRead, opInterrupt = 15, 36
-	headerSize          = 16
+	opOpen, opRead, opRelease, opInterrupt = 14, 15, 18, 36
+	headerSize                             = 16
 	// maxWrite only sets the least size of a request's buffer, as nothing is ever written.
 	maxWrite, requestSize = 4 << 10, 8 << 10
 	maxBackground         = 64
@@ -29,6 +31,9 @@ type FileSystem interface {
 	fuse.RawFileSystem
 	// ReadFile takes the place of Read. It returns the bytes, which may be a part of buf, unless reply.Splice has sent them.
 	ReadFile(node uint64, offset int64, buf []byte, reply *Reply) ([]byte, fuse.Status)
+	// OpenWhole is for passthrough. It returns a local file that has all of a node's bytes, or nil. It may wait for one
+	// until the context ends.
+	OpenWhole(interrupted context.Context, node uint64) *os.File
 }
 
 // server reads a connection's requests. It replaces fuse.Server, which cannot take over a connection after its INIT.
@@ -41,6 +46,7 @@ type server struct {
 	reached       *marker
 	workers, idle atomic.Int32
 	ended         sync.Once
+	opens
 }
 
 var replyBuffers = sync.Pool{New: func() any { return new([maxRead + requestSize]byte) }}
@@ -55,10 +61,14 @@ func (s *Session) newServer(files FileSystem, log logr.Logger) (*server, error) 
 		reached.unmap()
 		return nil, err
 	}
+	var disabled uint64
+	if reached.nodes == nil {
+		disabled = fuse.CAP_PASSTHROUGH
+	}
 	return &server{fd: fd, files: files, reached: reached, protocol: fuse.NewProtocolServer(files, &fuse.MountOptions{
 		MaxWrite: maxRead, MaxBackground: maxBackground, ExplicitDataCacheControl: true,
-		DisabledCapabilities: fuse.CAP_PASSTHROUGH,
-		Logger:               slog.NewLogLogger(logr.ToSlogHandler(log.V(2)), slog.LevelInfo),
+		DisabledCapabilities: disabled, MaxStackDepth: 1,
+		Logger: slog.NewLogLogger(logr.ToSlogHandler(log.V(2)), slog.LevelInfo),
 	})}, nil
 }
 
@@ -89,7 +99,11 @@ func (s *server) answerInit() error {
 	if !status.Ok() {
 		return unix.Errno(status)
 	}
-	(*fuse.InitOut)(unsafe.Pointer(&reply[headerSize])).MaxWrite = maxWrite
+	out := (*fuse.InitOut)(unsafe.Pointer(&reply[headerSize]))
+	out.MaxWrite = maxWrite
+	if out.Flags64()&fuse.CAP_PASSTHROUGH != 0 {
+		s.reached.nodes[0].Store(1)
+	}
 	_, err = unix.Write(s.fd, reply[:n])
 	return err
 }
@@ -133,6 +147,11 @@ func (s *server) work() {
 // handle ignores a failure to answer, which only means that the request or the connection is gone.
 func (s *server) handle(request []byte) {
 	in := (*fuse.ReadIn)(unsafe.Pointer(&request[0]))
+	passthrough := s.reached.passthrough()
+	if in.Opcode == opInterrupt && passthrough {
+		s.interrupt((*fuse.InterruptIn)(unsafe.Pointer(in)).Unique)
+		return
+	}
 	if in.Opcode == opInterrupt {
 		// Any signal causes an interrupt, and a page fault that is answered with EINTR becomes SIGBUS.
 		// After ENOSYS, the kernel sends no more interrupts.
@@ -142,7 +161,11 @@ func (s *server) handle(request []byte) {
 	s.reached.id.Store(in.Unique &^ resent)
 	buf := replyBuffers.Get().(*[maxRead + requestSize]byte)
 	defer replyBuffers.Put(buf)
-	if in.Opcode == opRead {
+	if passthrough && in.Opcode == opOpen {
+		s.open(&in.InHeader)
+	} else if passthrough && in.Opcode == opRelease {
+		s.release(&in.InHeader)
+	} else if in.Opcode == opRead {
 		reply := Reply{fd: s.fd, id: in.Unique}
 		data, status := s.files.ReadFile(in.NodeId, int64(in.Offset), buf[:in.Size], &reply)
 		if !reply.sent {

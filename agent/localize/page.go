@@ -28,7 +28,7 @@ func (w *wait) refuseCachedPages(lease *store.Lease) error {
 }
 
 func checkNotPage(item content.Item, path string) error {
-	if !item.OverHTTP() || item.Kind != content.File || item.OnDemand || item.SHA256 != "" {
+	if !item.OverHTTP() || item.Kind != content.File || item.OnDemand || item.SHA256 != "" || path == "" {
 		return nil
 	}
 	uri, err := url.Parse(item.URI)

@@ -48,7 +48,7 @@ func (w *wait) attach(revision content.Revision, lease *store.Lease) (err error)
 	entries := make([]mount.Entry, len(revision.Items))
 	for i, item := range revision.Items {
 		entries[i] = mount.Entry{Name: item.Name, Path: lease.Entries[i].Path}
-		if item.OnDemand {
+		if item.OnDemand || entries[i].Path == "" {
 			if entries[i].Path, err = w.OnDemand.Mount(w.Claim, item); err != nil {
 				return err
 			}

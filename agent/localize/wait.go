@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -187,6 +188,11 @@ func (w *wait) serve(ctx context.Context) error {
 			return err
 		}
 	}
+	if !hasSummary(lease) {
+		if err := writeHubCache(lease.ViewDir, revision.Items); err != nil {
+			return err
+		}
+	}
 	if err := writeSummary(revision, lease); err != nil {
 		return err
 	}
@@ -217,6 +223,13 @@ func (w *wait) remount(ctx context.Context) (done bool, err error) {
 func (w *wait) acquire(ctx context.Context, hold store.Hold) (*store.Lease, error) {
 	ctx, cancel := context.WithTimeout(ctx, checkInterval)
 	defer cancel()
+	items := hold.Revision.Items
+	if slices.ContainsFunc(items, func(item content.Item) bool { return item.Streaming }) && !w.OnDemand.CanStream() {
+		hold.Revision.Items = slices.Clone(items)
+		for i := range items {
+			hold.Revision.Items[i].Streaming = false
+		}
+	}
 	lease, err := w.Store.Acquire(ctx, hold, w.Fill(w.Claim))
 	if _, failed := errors.AsType[*store.EntryError](err); err != nil && !failed && ctx.Err() != nil {
 		return nil, fault.New(reasonFetching, "%s; the pod starts when that is done", w.progress(hold.Revision))

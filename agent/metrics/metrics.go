@@ -18,7 +18,7 @@ type Metrics struct {
 	// These count bytes as they come from an origin: for a fill, and for the pages of an on-demand item.
 	Received, ReceivedOnDemand func(bytes int64)
 	// These count bytes as they come from other nodes, as they go to them, and as a scrub reads them.
-	ReceivedFromPeer, SentToPeer, Scrubbed func(bytes int64)
+	ReceivedFromPeer, ReceivedPagesFromPeer, SentToPeer, Scrubbed func(bytes int64)
 	// Damaged counts an entry that a scrub has found damaged.
 	Damaged func()
 
@@ -57,11 +57,12 @@ func New(registry prometheus.Registerer, stats func() store.Stats) *Metrics {
 		return counter("jobcache_read_external_bytes_total", "Bytes really fetched.", labels)
 	}
 	m := &Metrics{
-		Received:         fetched("eager", "origin"),
-		ReceivedOnDemand: fetched("ondemand", "origin"),
-		ReceivedFromPeer: fetched("eager", "peer"),
-		SentToPeer:       counter("jobcache_sent_peer_bytes_total", "Bytes uploaded to other nodes.", nil),
-		Scrubbed:         counter("jobcache_scrubbed_bytes_total", "Bytes read to check the cache for damage.", nil),
+		Received:              fetched("eager", "origin"),
+		ReceivedOnDemand:      fetched("ondemand", "origin"),
+		ReceivedFromPeer:      fetched("eager", "peer"),
+		ReceivedPagesFromPeer: fetched("ondemand", "peer"),
+		SentToPeer:            counter("jobcache_sent_peer_bytes_total", "Bytes uploaded to other nodes.", nil),
+		Scrubbed:              counter("jobcache_scrubbed_bytes_total", "Bytes read to check the cache for damage.", nil),
 		Damaged: auto.NewCounter(prometheus.CounterOpts{
 			Name: "jobcache_damaged_entries_total", Help: "Times that a check found an entry damaged.",
 		}).Inc,

@@ -16,9 +16,9 @@ import (
 type treeBuilder struct {
 	*tree
 	// open has the directories that the last file is in, the root first.
-	open    []*openDirectory
-	pages   int64
-	encoded []byte
+	open         []*openDirectory
+	pages, files int64
+	encoded      []byte
 }
 
 // openDirectory is one that may get more children.
@@ -90,7 +90,8 @@ func (b *treeBuilder) buildDirectory(blobs listing.Blobs) error {
 }
 
 func (b *treeBuilder) addFile(blob content.Blob) error {
-	record := nodeRecord{childrenAt: -1, firstPage: b.pages}
+	record := nodeRecord{childrenAt: -1, firstPage: b.pages, position: b.files}
+	b.files++
 	b.pages += pagesIn(blob.Size)
 	b.bytes += blob.Size
 	return b.add(&record, blob)

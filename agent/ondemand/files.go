@@ -91,7 +91,8 @@ func (f files) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut)
 	return status
 }
 
-// Open returns ENOSYS. The kernel then opens files without asking, and keeps their cached pages between opens.
+// Open is reached only if the mount has no passthrough, and returns ENOSYS.
+// The kernel then opens files without asking, and keeps their cached pages between opens.
 func (files) Open(<-chan struct{}, *fuse.OpenIn, *fuse.OpenOut) fuse.Status { return fuse.ENOSYS }
 
 func (files) Flush(<-chan struct{}, *fuse.FlushIn) fuse.Status { return fuse.ENOSYS }
@@ -149,7 +150,11 @@ func (f files) ReadFile(id uint64, offset int64, buf []byte, reply *fusemount.Re
 		return nil, fuse.OK
 	}
 	buf = buf[:min(int64(len(buf)), file.blob.Size-offset)]
-	if err := f.read(file, offset, buf, reply); err != nil {
+	read := f.read
+	if f.Streaming {
+		read = f.readArrived
+	}
+	if err := read(file, offset, buf, reply); err != nil {
 		f.report(file, err)
 		return nil, fuse.EIO
 	}
@@ -158,7 +163,9 @@ func (f files) ReadFile(id uint64, offset int64, buf []byte, reply *fusemount.Re
 
 func (f files) OnUnmount() {
 	f.stop()
-	go f.reader.Origin.Close()
+	if f.reader != nil {
+		go f.reader.Origin.Close()
+	}
 	go f.closeTree()
-	go f.forget(f.viewID, f.path) // A Mount that fails calls this under the service's mutex.
+	go f.forget(f.view) // A Mount that fails calls this under the service's mutex.
 }

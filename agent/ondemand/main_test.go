@@ -106,10 +106,11 @@ func playAgent(ctx context.Context, config agentConfig) error {
 		URL: config.BrokerURL, TokenFile: config.Dir + "/token", CABundle: func(context.Context) ([]byte, error) { return config.CA, nil },
 	}
 	service := &ondemand.Service{Dir: config.Dir + "/keeper", Store: cache, Broker: broker, Open: schemes.Opener(network), Budget: budget.New(budget.Machine{}, 0), Metrics: counts, Patience: config.Patience}
+	fetcher := &fill.Filler{Broker: broker, Open: service.Open, Budget: service.Budget, Metrics: counts}
+	service.Filler = fetcher
 	if err := service.Start(ctx); err != nil {
 		return err
 	}
-	fetcher := &fill.Filler{Broker: broker, Open: service.Open, Budget: service.Budget, Metrics: counts}
 	localizer := &localize.Localizer{Store: cache, Broker: broker, Fill: fetcher.For, OnDemand: service, Metrics: counts}
 
 	for commands := json.NewDecoder(os.Stdin); ; {
@@ -147,7 +148,7 @@ func onDemandMetrics(registry *prometheus.Registry) map[string]float64 {
 	for _, family := range families {
 		for _, metric := range family.GetMetric() {
 			if labels := metric.GetLabel(); len(labels) > 0 && labels[0].GetValue() == "ondemand" {
-				values[family.GetName()] = metric.GetCounter().GetValue() + metric.GetGauge().GetValue()
+				values[family.GetName()] += metric.GetCounter().GetValue() + metric.GetGauge().GetValue()
 			}
 		}
 	}

@@ -1,5 +1,6 @@
-// Package ondemand shows an item as ordinary files before any of it is fetched. Reads come through FUSE,
-// and are served a page at a time from the store, or else from the source.
+// Package ondemand shows an item as ordinary files before it is fetched. Reads come through FUSE.
+// Those of an OnDemand item are served a page at a time from the store, or else from a peer or the source.
+// Those of a Streaming item are served from its download.
 //
 // Reads are not cancelled when the agent stops. They must stay unanswered, so that the next agent can serve them.
 package ondemand
@@ -21,11 +22,13 @@ import (
 
 	"github.com/jobcache/jobcache/agent/budget"
 	"github.com/jobcache/jobcache/agent/download"
+	"github.com/jobcache/jobcache/agent/fill"
 	"github.com/jobcache/jobcache/agent/fusemount"
 	"github.com/jobcache/jobcache/agent/keeper"
 	"github.com/jobcache/jobcache/agent/metrics"
 	"github.com/jobcache/jobcache/agent/mount"
 	"github.com/jobcache/jobcache/agent/origin"
+	"github.com/jobcache/jobcache/agent/peer"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/clock"
@@ -44,9 +47,9 @@ type Broker interface {
 	ReadFailed(context.Context, brokerapi.ReadFailure) error
 }
 
-// Service is a node's on-demand mounts.
+// Service is a node's FUSE mounts.
 type Service struct {
-	// Dir is shared with the keeper. Mounts made in it must stay in this process's namespace. If it is empty, OnDemand is off.
+	// Dir is shared with the keeper. Mounts made in it must stay in this process's namespace. If it is empty, FUSE is off.
 	Dir     string
 	Store   *store.Store
 	Broker  Broker
@@ -54,6 +57,9 @@ type Service struct {
 	Budget  *budget.Budget
 	Metrics *metrics.Metrics
 	Log     logr.Logger
+	// Filler fills Streaming items. Peers is nil if they are turned off.
+	Filler *fill.Filler
+	Peers  *peer.Node
 	// Patience is how long a fetch is tried again. A response may stall for half as long.
 	Patience time.Duration
 
@@ -63,9 +69,9 @@ type Service struct {
 	holds atomic.Pointer[[]store.Hold]
 
 	mu sync.Mutex
-	// mounts has the paths from which pods' volumes are copied. Those of an earlier agent went with its namespace,
+	// mounts has the views from whose paths pods' volumes are copied. Those of an earlier agent went with its namespace,
 	// so its views serve only the pods that have them already.
-	mounts map[viewID]string
+	mounts map[viewID]*view
 }
 
 // Start takes over the mounts that the keeper holds, and gives it ours. The keeper need not be running yet.
@@ -85,7 +91,11 @@ func (s *Service) Start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	s.mounts = map[viewID]string{}
+	s.mounts = map[viewID]*view{}
+	s.pages.Cache = func(key content.Key) download.PageCache { return s.Store.Pages(key) }
+	if s.Peers != nil {
+		s.Peers.Pages = &s.pages
+	}
 	s.holds.Store(new(s.Store.Holds()))
 	s.fds.Received = func(c *keeper.Connection) {
 		go func() {
@@ -118,18 +128,26 @@ func (s *Service) resume(c *keeper.Connection) error {
 	for {
 		files := s.newView(state)
 		files.unusable = unusable
+		if state.Streaming && len(c.Files) > 2 {
+			files.filling.listing = c.Files[2]
+			files.keepFilling()
+		}
 		err := session.Resume(files, s.Log)
 		if errno, _ := errors.AsType[syscall.Errno](err); !errno.Temporary() && errno != syscall.ENOMEM {
 			return err
 		}
+		files.stop()
 		s.Log.Error(err, "An on-demand mount cannot be taken over yet",
 			"namespace", state.Namespace, "jobCache", state.JobCache, "key", state.Key)
 		time.Sleep(2 * time.Second)
 	}
 }
 
+// CanStream reports whether Streaming items can be mounted before they are whole.
+func (s *Service) CanStream() bool { return s.Dir != "" && fusemount.Available() }
+
 // Mount returns a path at which an item is mounted, to be bound into a volume. The claim's hold must have the item.
-func (s *Service) Mount(claim brokerapi.Claim, item content.Item) (string, error) {
+func (s *Service) Mount(claim brokerapi.Claim, item content.Item) (_ string, err error) {
 	if s.Dir == "" {
 		return "", fault.New(fault.InvalidSpec,
 			"item %q: fetchPolicy OnDemand is turned off; use Eager, or set the chart's onDemand.enabled", item.Name)
@@ -138,10 +156,38 @@ func (s *Service) Mount(claim brokerapi.Claim, item content.Item) (string, error
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.holds.Store(new(s.Store.Holds()))
-	if path, mounted := s.mounts[id]; mounted {
-		return path, nil
+	if v := s.mounts[id]; v != nil && v.filling.completed.Load() && !s.isStored(item.Key) {
+		s.detachLocked(v) // The entry was lost since, perhaps to damage, and the kernel may still have its files.
+	} else if v != nil {
+		if v.Streaming {
+			v.keepFilling()
+		}
+		return v.path, nil
 	}
-	state := viewState{viewID: id, IsDir: item.Kind == content.Directory, Mounted: time.Now().Unix()}
+	state := viewState{viewID: id, IsDir: item.Kind == content.Directory, Streaming: item.Streaming, Mounted: time.Now().Unix()}
+	var listing []*os.File
+	if item.Streaming {
+		file, err := s.copyListing(item.Key)
+		if err != nil {
+			return "", err
+		}
+		defer func() {
+			if err != nil {
+				_ = file.Close()
+			}
+		}()
+		listing = append(listing, file)
+	}
+	return s.mountLocked(state, item.Name, listing)
+}
+
+func (s *Service) isStored(key content.Key) bool {
+	_, stored := s.Store.Files(key)
+	return stored
+}
+
+// mountLocked makes a new view. listing has one file if the item is Streaming.
+func (s *Service) mountLocked(state viewState, item string, listing []*os.File) (string, error) {
 	name := rand.Text()
 	path := filepath.Join(s.Dir, mountsDir, name)
 	var err error
@@ -155,14 +201,19 @@ func (s *Service) Mount(claim brokerapi.Claim, item content.Item) (string, error
 	}
 	files := s.newView(state)
 	files.path = path
-	logger := s.Log.WithValues("namespace", claim.Namespace, "jobCache", claim.JobCache, "item", item.Name)
-	session, err := fusemount.Mount(path, state.IsDir, files, logger)
-	if err != nil {
-		return "", errors.Join(fmt.Errorf("item %q: %w", item.Name, err), mount.Detach(path))
+	if state.Streaming {
+		files.filling.listing = listing[0]
+		files.keepFilling()
 	}
-	s.mounts[id] = path
+	logger := s.Log.WithValues("namespace", state.Namespace, "jobCache", state.JobCache, "item", item)
+	session, err := fusemount.Mount(path, fusemount.Options{IsDir: state.IsDir, Passthrough: state.Streaming}, files, logger)
+	if err != nil {
+		files.stop()
+		return "", errors.Join(fmt.Errorf("item %q: %w", item, err), mount.Detach(path))
+	}
+	s.mounts[state.viewID] = files.view
 	encoded, err := json.Marshal(state)
-	s.fds.Add(name, encoded, session.Device, session.Marker)
+	s.fds.Add(name, encoded, append([]*os.File{session.Device, session.Marker}, listing...)...)
 	return path, err
 }
 
@@ -175,9 +226,9 @@ func (s *Service) Prune() {
 	}
 	holds := s.Store.Holds()
 	s.holds.Store(&holds)
-	for id, path := range s.mounts {
+	for id, v := range s.mounts {
 		if len(id.podsAmong(holds)) == 0 {
-			s.detachLocked(id, path)
+			s.detachLocked(v)
 		}
 	}
 }
@@ -186,26 +237,26 @@ func (s *Service) Prune() {
 func (s *Service) Retire(key content.Key) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for id, path := range s.mounts {
+	for id, v := range s.mounts {
 		if id.Key == key {
-			s.detachLocked(id, path)
+			s.detachLocked(v)
 		}
 	}
 }
 
 // forget keeps new pods from getting a mount whose connection has ended, for example because it was aborted.
-func (s *Service) forget(id viewID, path string) {
+func (s *Service) forget(v *view) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if current, mounted := s.mounts[id]; mounted && current == path {
-		s.detachLocked(id, path)
+	if s.mounts[v.viewID] == v {
+		s.detachLocked(v)
 	}
 }
 
-func (s *Service) detachLocked(id viewID, path string) {
-	delete(s.mounts, id)
-	if err := mount.Detach(path); err != nil {
+func (s *Service) detachLocked(v *view) {
+	delete(s.mounts, v.viewID)
+	if err := mount.Detach(v.path); err != nil {
 		s.Log.Error(err, "An unused on-demand mount stays until the agent restarts",
-			"namespace", id.Namespace, "jobCache", id.JobCache, "key", id.Key)
+			"namespace", v.Namespace, "jobCache", v.JobCache, "key", v.Key)
 	}
 }

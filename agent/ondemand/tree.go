@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/jobcache/jobcache/agent/download"
+	"github.com/jobcache/jobcache/agent/fill"
 	"github.com/jobcache/jobcache/agent/store/pages"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/listing"
@@ -28,14 +29,14 @@ type nodeRecord struct {
 	parent             int64
 	// childrenAt is -1 for a file. subdirectories is how many of the children are directories.
 	childrenAt, children, subdirectories int64
-	// firstPage is the number, within the entry, of a file's first page.
-	firstPage int64
+	// firstPage is the number, within the entry, of a file's first page, and position the file's in the listing.
+	firstPage, position int64
 }
 
-const recordSize, childSize = 7 * 8, 4
+const recordSize, childSize = 8 * 8, 4
 
-func (r *nodeRecord) fields() [7]*int64 {
-	return [...]*int64{&r.blobAt, &r.blobLength, &r.parent, &r.childrenAt, &r.children, &r.subdirectories, &r.firstPage}
+func (r *nodeRecord) fields() [8]*int64 {
+	return [...]*int64{&r.blobAt, &r.blobLength, &r.parent, &r.childrenAt, &r.children, &r.subdirectories, &r.firstPage, &r.position}
 }
 
 func (r *nodeRecord) encode() []byte {
@@ -114,3 +115,6 @@ func (t *tree) close() {
 
 // paged returns a file as package download names it.
 func (n *node) paged() download.File { return download.File{Blob: *n.blob, FirstPage: n.firstPage} }
+
+// filled returns a file as package fill names it.
+func (n *node) filled() fill.File { return fill.File{Blob: *n.blob, Index: int(n.position)} }

@@ -6,12 +6,14 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"os"
 	"path/filepath"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/go-logr/logr"
 	"github.com/hanwen/go-fuse/v2/fuse"
 
 	"github.com/jobcache/jobcache/agent/budget"
@@ -43,7 +45,8 @@ type viewID struct {
 // viewState is what the keeper holds for the next agent.
 type viewState struct {
 	viewID
-	IsDir bool `json:"isDir"`
+	IsDir     bool `json:"isDir"`
+	Streaming bool `json:"streaming,omitempty"`
 	// Mounted, in Unix seconds, is the modification time of files and directories that have none at the source.
 	Mounted int64 `json:"mounted"`
 }
@@ -56,11 +59,14 @@ type view struct {
 	path     string
 	unusable error
 
+	// An OnDemand item has cache, reader and streams, and a Streaming one has filling.
 	cache   pages.Handle
 	reader  *download.PageReader
 	streams streams
-	// stop ends the requests that are still being tried.
-	stop context.CancelFunc
+	filling filling
+	// lifetime ends at stop, and with it the requests that are still being tried.
+	lifetime context.Context
+	stop     context.CancelFunc
 
 	tree    atomic.Pointer[tree]
 	loading sync.Mutex
@@ -71,11 +77,20 @@ type view struct {
 
 func (s *Service) newView(state viewState) files {
 	v := &view{Service: s, viewState: state, reported: map[fault.Reason]time.Time{}}
+	v.lifetime, v.stop = context.WithCancel(logr.NewContext(context.Background(), s.Log))
+	if !v.Streaming {
+		v.preparePages()
+	}
+	return files{fuse.NewDefaultRawFileSystem(), v}
+}
+
+func (v *view) preparePages() {
+	s := v.Service
 	v.cache = s.Store.Pages(v.Key)
 	access := &origin.SharedAccess{Access: s.Broker.Access, Open: s.Open, Pods: v.pods, Timeout: s.Patience / 2}
 	user := &budget.User{Tenant: v.Namespace}
 	v.reader = &download.PageReader{
-		Pages: &s.pages, Key: v.Key, Cache: v.cache, ReadAhead: s.Budget.ReadAhead.Share(user), Patience: s.Patience,
+		Lifetime: v.lifetime, Pages: &s.pages, Key: v.Key, Cache: v.cache, ReadAhead: s.Budget.ReadAhead.Share(user), Patience: s.Patience,
 		Origin: origin.New(origin.Config{
 			Connect: access.Connect, RenewAfter: time.Minute, Budget: s.Budget, Received: s.Metrics.ReceivedOnDemand,
 			User: user, Connections: connections,
@@ -83,8 +98,23 @@ func (s *Service) newView(state viewState) files {
 			Timeouts: origin.Timeouts{FirstByte: 10 * s.Patience, Stall: s.Patience / 2},
 		}),
 	}
-	v.reader.Lifetime, v.stop = context.WithCancel(context.Background())
-	return files{fuse.NewDefaultRawFileSystem(), v}
+	if s.Peers != nil && v.Key != "" {
+		v.reader.Peers = s.Peers.NewPageClient(v.lifetime, v.Key, v.claims, s.Metrics.ReceivedPagesFromPeer)
+	}
+}
+
+// openListing returns the item's listing, and a directory on its disk if that is known. The caller calls done.
+func (v *view) openListing() (packed *os.File, dir *spill.Dir, done func(), err error) {
+	if v.Streaming {
+		if disk, known := v.Store.TempDir(v.Key); known {
+			dir = spill.Unnamed(disk)
+		}
+		return v.filling.listing, dir, func() {}, nil
+	}
+	if packed, err = v.cache.Listing(); err != nil {
+		return nil, nil, nil, err
+	}
+	return packed, spill.Unnamed(filepath.Dir(packed.Name())), func() { _ = packed.Close() }, nil
 }
 
 func (v *view) loadTree() (*tree, error) {
@@ -99,17 +129,17 @@ func (v *view) loadTree() (*tree, error) {
 	if t := v.tree.Load(); t != nil {
 		return t, nil
 	}
-	packed, err := v.cache.Listing()
+	packed, dir, done, err := v.openListing()
 	if err != nil {
 		return nil, err
 	}
-	defer packed.Close()
+	defer done()
 	info, err := packed.Stat()
 	if err != nil {
 		return nil, err
 	}
 	blobs := listing.Read(io.NewSectionReader(packed, 0, info.Size()))
-	t, err := newTree(spill.Unnamed(filepath.Dir(packed.Name())), blobs, v.IsDir)
+	t, err := newTree(dir, blobs, v.IsDir)
 	if _, diskFailed := errors.AsType[*fs.PathError](err); diskFailed { // Running pods must read on when the disk is full.
 		t, err = newTree(nil, blobs, v.IsDir)
 	}
@@ -133,13 +163,20 @@ func (id viewID) podsAmong(holds []store.Hold) (pods []origin.Pod) {
 	for _, hold := range holds {
 		at := slices.IndexFunc(hold.Revision.Items, func(item content.Item) bool { return item.Key == id.Key })
 		if at >= 0 && hold.Claim.Namespace == id.Namespace && hold.Claim.JobCache == id.JobCache {
-			pods = append(pods, origin.Pod{Claim: hold.Claim, Revision: hold.Revision.ID, Item: hold.Revision.Items[at]})
+			pods = append(pods, origin.Pod{Claim: hold.Claim, Hold: hold.ID, Revision: hold.Revision.ID, Item: hold.Revision.Items[at]})
 		}
 	}
 	return pods
 }
 
 func (v *view) pods() []origin.Pod { return v.podsAmong(*v.holds.Load()) }
+
+func (v *view) claims() (claims []brokerapi.Claim) {
+	for _, pod := range v.pods() {
+		claims = append(claims, pod.Claim)
+	}
+	return claims
+}
 
 // report tells all of the view's pods why a read failed, since a request does not say which pod made it.
 func (v *view) report(file *node, err error) {
@@ -157,7 +194,7 @@ func (v *view) report(file *node, err error) {
 	if len(pods) > 0 {
 		logger = logger.WithValues("item", pods[0].Item.Name)
 	}
-	logger.Error(err, "On-demand read failed")
+	logger.Error(err, "A pod's read failed")
 	go func() {
 		for _, pod := range pods {
 			message := fmt.Sprintf("item %q: %v", pod.Item.Name, err)

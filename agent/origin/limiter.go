@@ -48,8 +48,8 @@ func (l *limiter) setCeiling(connections int) {
 }
 
 // acquire waits for a connection, and then for any pause that the source has asked for.
-func (l *limiter) acquire(ctx context.Context) error {
-	if err := l.Acquire(ctx); err != nil {
+func (l *limiter) acquire(ctx context.Context, urgent func() bool) error {
+	if err := l.Acquire(ctx, urgent); err != nil {
 		return err
 	}
 	for {

@@ -91,6 +91,9 @@ func (o *Origin) Connections() int { return o.limiter.Limit() }
 // ConnectionRate returns the bytes a second that one connection has lately brought, or 0 if that is not known yet.
 func (o *Origin) ConnectionRate() float64 { return float64(o.flows.pieceRate.Load()) }
 
+// Followed reports whether another node is waiting for the bytes.
+func (o *Origin) Followed() bool { return o.config.Followed != nil && o.config.Followed() }
+
 // Close drops the source's connections once the reads that use them have ended.
 func (o *Origin) Close() {
 	o.renewing <- struct{}{}

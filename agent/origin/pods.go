@@ -12,14 +12,16 @@ import (
 	"github.com/jobcache/jobcache/internal/source"
 )
 
-var (
-	errNoPod   = fault.New(fault.Abandoned, "no pod on this node has the item any more")
-	errMovedOn = fault.New(fault.SourceChanged, "this pod's job has moved on to another revision; replace the pod")
-)
+// ErrNoPod is why a mount can fetch no more.
+var ErrNoPod error = fault.New(fault.Abandoned, "no pod on this node has the item any more")
+
+var errMovedOn = fault.New(fault.SourceChanged, "this pod's job has moved on to another revision; replace the pod")
 
 // Pod is one that has a mounted item.
 type Pod struct {
 	Claim brokerapi.Claim
+	// Hold is the id of its volume's hold.
+	Hold string
 	// Revision decides the pod's credentials: pods of one revision have the same.
 	Revision string
 	Item     content.Item
@@ -47,7 +49,7 @@ func (a *SharedAccess) Connect(ctx context.Context, refused bool) (*Session, err
 	first := max(0, slices.IndexFunc(pods, func(pod Pod) bool {
 		return pod.Revision > a.revision || pod.Revision == a.revision && !refused
 	}))
-	var failure error = errNoPod
+	failure := ErrNoPod
 	for _, pod := range slices.Concat(pods[first:], pods[:first]) {
 		access, err := a.Access(ctx, brokerapi.AccessRequest{Claim: pod.Claim, Key: pod.Item.Key, Reading: true})
 		switch reason := fault.ReasonOf(err); {

@@ -35,6 +35,8 @@ type Request struct {
 	Restart func()
 	// Admitted and Opened, if set, are called for each try: when it has a connection, and when its response has begun.
 	Admitted, Opened func()
+	// Urgent, if set, reports whether a reader waits. The request then gets a connection before others.
+	Urgent func() bool
 	// Deadline, if set, is when retries end even though other requests make progress, because a reader is blocked.
 	Deadline time.Time
 }
@@ -48,7 +50,7 @@ func (o *Origin) Read(ctx context.Context, request Request, w io.Writer) error {
 	var failure error
 	patience := time.Until(request.Deadline)
 	for backoff := minBackoff; ; {
-		if notAdmitted := o.acquire(ctx, request.Deadline, patience, failure == nil); notAdmitted != nil {
+		if notAdmitted := o.acquire(ctx, request, patience, failure == nil); notAdmitted != nil {
 			return cmp.Or(context.Cause(ctx), failure, notAdmitted)
 		}
 		if !request.Deadline.IsZero() && failure == nil && o.failingSince.Load() == nil {
@@ -92,11 +94,12 @@ func (o *Origin) Read(ctx context.Context, request Request, w io.Writer) error {
 	}
 }
 
-// acquire waits for a connection until the deadline, which may be zero.
+// acquire waits for a connection until the request's deadline, which may be zero.
 // A request that has not failed waits on, for patience at a time, while those before it make progress.
-func (o *Origin) acquire(ctx context.Context, deadline time.Time, patience time.Duration, mayWaitOn bool) error {
+func (o *Origin) acquire(ctx context.Context, request Request, patience time.Duration, mayWaitOn bool) error {
+	deadline := request.Deadline
 	if deadline.IsZero() {
-		return o.limiter.acquire(ctx)
+		return o.limiter.acquire(ctx, request.Urgent)
 	}
 	if !mayWaitOn && time.Until(deadline) <= 0 {
 		return errNoConnection
@@ -114,7 +117,7 @@ func (o *Origin) acquire(ctx context.Context, deadline time.Time, patience time.
 			}
 		}
 	}()
-	return o.limiter.acquire(ctx)
+	return o.limiter.acquire(ctx, request.Urgent)
 }
 
 // atOnce is the wait of a retry that is no sign of trouble.

@@ -189,7 +189,7 @@ func (t *transfer) receive(ctx context.Context, at int64, body io.Reader, result
 		t.furthest = max(t.furthest, t.written)
 		return nil
 	}
-	err := blob.ReadBlocks(body, config.Followed, func(block []byte) error {
+	err := blob.ReadBlocks(body, t.origin.Followed, func(block []byte) error {
 		return t.origin.limiter.Local(func() error { return use(block) })
 	})
 	if err != io.EOF { //nolint:errorlint // An error that only wraps io.EOF is a broken connection.

@@ -105,7 +105,9 @@ func (c *Client) Close() {
 }
 
 // Acquire waits for a connection. A caller that gets many pieces at once calls it before each, and Release afterwards.
-func (c *Client) Acquire(ctx context.Context) error { return c.limiter.Acquire(ctx) }
+func (c *Client) Acquire(ctx context.Context, urgent func() bool) error {
+	return c.limiter.Acquire(ctx, urgent)
+}
 
 // Release gives back a connection.
 func (c *Client) Release() { c.limiter.Release() }

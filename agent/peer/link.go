@@ -55,24 +55,40 @@ func (r *request) stripe() int {
 func (c *Client) dial(peer pipeline.Peer) *link {
 	l := &link{Peer: peer, client: c}
 	l.ctx, l.leave = context.WithCancelCause(c.ctx)
-	l.transport = &http.Transport{
-		DisableCompression: true, MaxResponseHeaderBytes: 16 << 10, MaxIdleConnsPerHost: c.node.budget.Connections.Most(),
+	l.transport = c.node.transport(l.ctx, peer, func() []byte { return c.assignment.Load().ClientCert })
+	return l
+}
+
+// transport returns one whose connections to a peer are closed when ctx ends.
+func (n *Node) transport(ctx context.Context, peer pipeline.Peer, clientCert func() []byte) *http.Transport {
+	return &http.Transport{
+		DisableCompression: true, MaxResponseHeaderBytes: 16 << 10, MaxIdleConnsPerHost: n.budget.Connections.Most(),
 		TLSClientConfig: &tls.Config{
 			MinVersion: tls.VersionTLS13, NextProtos: []string{protocol},
-			RootCAs: c.node.identity.Load().roots, ServerName: peercert.ServerName(peer.Node),
+			RootCAs: n.identity.Load().roots, ServerName: peercert.ServerName(peer.Node),
 			GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
-				return c.node.certificate(c.assignment.Load().ClientCert), nil
+				return n.certificate(clientCert()), nil
 			},
 		},
 		DialContext: func(_ context.Context, network, address string) (net.Conn, error) {
-			conn, err := (&net.Dialer{}).DialContext(l.ctx, network, address)
-			if err == nil {
-				context.AfterFunc(l.ctx, func() { _ = conn.Close() })
+			conn, err := (&net.Dialer{}).DialContext(ctx, network, address)
+			if err != nil {
+				return nil, err
 			}
-			return conn, err
+			return &ownedConn{conn, context.AfterFunc(ctx, func() { _ = conn.Close() })}, nil
 		},
 	}
-	return l
+}
+
+// ownedConn is closed with a context, which forgets it if it is closed earlier.
+type ownedConn struct {
+	net.Conn
+	forget func() bool
+}
+
+func (c *ownedConn) Close() error {
+	c.forget()
+	return c.Conn.Close()
 }
 
 func (l *link) get(ctx context.Context, path string, r *request) (*http.Response, error) {
@@ -80,8 +96,15 @@ func (l *link) get(ctx context.Context, path string, r *request) (*http.Response
 	if l.client.User.Background.Load() {
 		query.Set(queryBackground, "")
 	}
-	target := &url.URL{Scheme: "https", Host: l.Address, Path: path, RawQuery: query.Encode()}
-	return l.transport.RoundTrip((&http.Request{Method: http.MethodGet, URL: target, Header: http.Header{}}).WithContext(ctx))
+	if ctx.Value(urgentKey{}) != nil {
+		query.Set(queryUrgent, "")
+	}
+	return get(ctx, l.transport, l.Peer, path, query)
+}
+
+func get(ctx context.Context, transport *http.Transport, peer pipeline.Peer, path string, query url.Values) (*http.Response, error) {
+	target := &url.URL{Scheme: "https", Host: peer.Address, Path: path, RawQuery: query.Encode()}
+	return transport.RoundTrip((&http.Request{Method: http.MethodGet, URL: target, Header: http.Header{}}).WithContext(ctx))
 }
 
 // localError is a failure on this node, for which no peer is to blame.

@@ -30,6 +30,8 @@ type Broker interface {
 // Node is this agent among its peers.
 type Node struct {
 	Timeouts Timeouts
+	// Pages, if set, has the on-demand pages that this node serves.
+	Pages PageSource
 
 	broker Broker
 	store  *store.Store
@@ -42,6 +44,8 @@ type Node struct {
 	refresh rate.Sometimes
 	// received is the sum of what all links have received.
 	received atomic.Int64
+	// pageClients has the key of each *PageClient.
+	pageClients sync.Map
 
 	mu     sync.Mutex
 	offers map[content.Key]*Offer

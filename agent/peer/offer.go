@@ -1,6 +1,7 @@
 package peer
 
 import (
+	"context"
 	"os"
 	"path/filepath"
 	"sync"
@@ -20,6 +21,7 @@ type Offer struct {
 
 	node *Node
 	key  content.Key
+	want func(ctx context.Context, name string, index int)
 	// home has the entry's data. The directories are kept open because the commit renames them.
 	home, packed, meta *os.Root
 	dataName           string
@@ -36,11 +38,14 @@ type Offer struct {
 }
 
 // Offer lets other nodes follow a fill. Call End when that has ended.
-func (n *Node) Offer(key content.Key, staging *store.Staging) (*Offer, error) {
+// want is called for each piece that a pod on one of them waits to read, with a context that ends when it no longer does.
+func (n *Node) Offer(
+	key content.Key, staging *store.Staging, want func(ctx context.Context, name string, index int),
+) (*Offer, error) {
 	home := filepath.Dir(staging.DataPath())
 	o := &Offer{
 		Blobs: blob.NewIndex(home), node: n, key: key, dataName: filepath.Base(staging.DataPath()),
-		listed: make(chan struct{}),
+		listed: make(chan struct{}), want: want,
 	}
 	err := os.MkdirAll(staging.PackedDir(), 0o700)
 	for root, path := range map[**os.Root]string{&o.home: home, &o.packed: staging.PackedDir(), &o.meta: staging.MetaDir()} {

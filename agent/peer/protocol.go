@@ -1,6 +1,7 @@
 package peer
 
 import (
+	"context"
 	"errors"
 	"fmt"
 
@@ -19,11 +20,20 @@ const (
 	pathStatus = "/peer/v2/status"
 	// pathMeta takes ListingFile or manifest.File as the name, and sends that file.
 	pathMeta = "/peer/v2/meta"
+	// pathHasPages takes the number of an on-demand page as the index and a count as the name, and answers with headerPages.
+	pathHasPages = "/peer/v2/has-pages"
+	// pathPage takes the number of a page as the index, and sends the page once it is there.
+	pathPage = "/peer/v2/page"
 )
 
 const (
 	// queryBackground is set if no pod waits for the bytes.
 	queryBackground = "background"
+	// queryUrgent is set if a running pod waits to read them.
+	queryUrgent = "urgent"
+
+	// headerPages has a 1 for each page that the server has or is getting, and a 0 for each other.
+	headerPages = "Pages"
 
 	// headerProgress is a number that changes while the server's own download advances.
 	headerProgress = "Progress"
@@ -49,6 +59,11 @@ var (
 	errDamaged  = errors.New("the peer sent bytes that do not match their hash")
 	errUnsigned = errors.New("the peer's hash does not come from a node that was sent to the origin")
 )
+
+type urgentKey struct{}
+
+// Urgent returns a context in which Client.Piece asks the peer to download the piece before others.
+func Urgent(ctx context.Context) context.Context { return context.WithValue(ctx, urgentKey{}, true) }
 
 // protocol is the only one that peers offer in their TLS handshake.
 const protocol = "http/1.1"

@@ -17,7 +17,7 @@ import (
 	"github.com/jobcache/jobcache/internal/pipeline"
 )
 
-// These bound the nodes that download from this one. The last two grow with the node's budget.
+// These bound the nodes that download from this one. maxReceivers and maxConnections grow with the node's budget.
 const (
 	maxReceiversOfEntry = 2*pipeline.Stripes + 4
 	maxReceivers        = 128
@@ -48,6 +48,8 @@ func (n *Node) Serve(ctx context.Context, listener net.Listener) error {
 	calls.Handle("GET "+pathPiece, n.handler((*upload).piece))
 	calls.Handle("GET "+pathStatus, n.handler((*upload).status))
 	calls.Handle("GET "+pathMeta, n.handler((*upload).metaFile))
+	calls.Handle("GET "+pathHasPages, n.handler((*upload).hasPages))
+	calls.Handle("GET "+pathPage, n.handler((*upload).page))
 	var connections sync.Map
 	server := &http.Server{
 		Handler: calls, Protocols: new(http.Protocols), TLSConfig: &tls.Config{GetConfigForClient: n.serverTLS},
@@ -92,7 +94,7 @@ func (n *Node) handler(call func(*upload) error) http.Handler {
 			http.Error(w, err.Error(), http.StatusForbidden)
 			return
 		}
-		u := &upload{node: n, client: client, ctx: request.Context(), w: w}
+		u := &upload{node: n, client: client, callerKey: request.TLS.PeerCertificates[0].PublicKey, ctx: request.Context(), w: w}
 		u.connection = u.ctx.Value(connectionKey{}).(*connection)
 		if !n.admit(u) {
 			http.Error(w, errBusy.Error(), http.StatusTooManyRequests)

@@ -2,6 +2,7 @@ package peer
 
 import (
 	"context"
+	"crypto"
 	"encoding/json"
 	"errors"
 	"io"
@@ -11,7 +12,6 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/jobcache/jobcache/agent/blob"
@@ -25,6 +25,7 @@ type upload struct {
 	node       *Node
 	connection *connection
 	client     peercert.Client
+	callerKey  crypto.PublicKey
 	ctx        context.Context
 	w          http.ResponseWriter
 	// offer is set while the entry is being filled. Otherwise files says where it is.
@@ -33,13 +34,15 @@ type upload struct {
 
 	name  string
 	index int
+	// urgent is set if a pod on the other node waits to read the piece.
+	urgent bool
 	// begun is true once the response's status has been sent.
 	begun bool
 }
 
 func (u *upload) run(query url.Values, call func(*upload) error) {
 	var err error
-	u.name = query.Get("name")
+	u.name, u.urgent = query.Get("name"), query.Has(queryUrgent)
 	u.index, err = strconv.Atoi(query.Get("piece"))
 	if u.offer != nil && !query.Has(queryBackground) {
 		u.offer.lastAwaited.Store(new(time.Now()))
@@ -91,6 +94,9 @@ func (u *upload) piece() error {
 func (u *upload) arrivingPiece() (err error) {
 	var file *os.File
 	var sent blob.Piece
+	if piece, _ := u.offer.Blobs.Piece(u.name, u.index); u.urgent && !piece.Complete() {
+		go u.offer.want(u.ctx, u.name, u.index)
+	}
 	for err == nil {
 		piece, changed := u.offer.Blobs.Piece(u.name, u.index)
 		switch {
@@ -202,22 +208,24 @@ func (u *upload) send(data io.Reader) (err error) {
 	buffers := u.connection.receiver.buffers
 	for more := true; more && err == nil; buffers.Release(1) {
 		u.begun = true
-		if err := buffers.Take(u.ctx); err != nil {
+		if err := buffers.Take(u.ctx, nil); err != nil {
 			return err
 		}
-		buffer := sendBuffers.Get().(*[sendBufferSize]byte)
-		n, readErr := io.ReadFull(data, buffer[:])
-		more = readErr == nil // The caller notices if the bytes end too early.
-		err = u.connection.batch(func() error {
-			_, err := u.w.Write(buffer[:n])
-			return err
+		blob.WithBuffer(func(buffer []byte) {
+			n, readErr := io.ReadFull(data, buffer)
+			more = readErr == nil // The caller notices if the bytes end too early.
+			err = u.write(buffer[:n])
 		})
-		sendBuffers.Put(buffer)
-		u.node.sent(int64(n))
 	}
 	return err
 }
 
-const sendBufferSize = 256 << 10
+func (u *upload) write(data []byte) error {
+	u.node.sent(int64(len(data)))
+	return u.connection.batch(func() error {
+		_, err := u.w.Write(data)
+		return err
+	})
+}
 
-var sendBuffers = sync.Pool{New: func() any { return new([sendBufferSize]byte) }}
+const sendBufferSize = blob.BlockSize

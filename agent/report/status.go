@@ -35,7 +35,7 @@ func statusOf(
 	ready := metav1.Condition{Type: v1alpha1.ConditionReady, Status: metav1.ConditionFalse}
 	switch snapshot.State {
 	case store.Ready:
-		ready.Status, ready.Reason = metav1.ConditionTrue, v1alpha1.ReasonCached
+		ready.Status, ready.Reason, ready.Message = metav1.ConditionTrue, v1alpha1.ReasonCached, snapshot.Warning
 		status.FetchedFrom, status.PackedBytes = v1alpha1.FetchedFromOrigin, snapshot.PackedBytes
 		status.ManifestDigest = snapshot.ManifestDigest
 		if snapshot.FromPeers {

@@ -23,6 +23,7 @@ func (e *EntryError) Error() string { return e.Item.Name + ": " + e.Err.Error() 
 func (e *EntryError) Unwrap() error { return e.Err }
 
 // Acquire registers a hold, reserves room for all of its missing entries or for none, fills them, and waits.
+// For a Streaming item it waits only until the fill is readable, and the caller then sees it through with Await.
 //
 // When ctx ends, the hold stays pending and its fills go on, and a repeat joins them. If it was waiting for a withheld
 // entry, the error is an *EntryError with the cause. After a fill's *EntryError the hold stays too, and repeats get the
@@ -59,6 +60,23 @@ func (s *Store) Acquire(ctx context.Context, asked Hold, fill FillFunc) (*Lease,
 	}
 }
 
+// Await waits until the entry of a hold's Streaming item is whole, and fills it unless another call does.
+// Repeat it after an error. Within a back-off, a repeat returns the same error.
+func (s *Store) Await(ctx context.Context, id string, key content.Key, fill FillFunc) error {
+	return s.whileOpen(func() error {
+		a := acquisition{fill: fill, only: key}
+		s.locked(func() {
+			if a.hold = s.holds.byID[id]; a.hold != nil {
+				a.refusal = a.hold.refusal
+			}
+		})
+		if a.hold == nil {
+			return ErrReleased
+		}
+		return a.waitForOne(ctx)
+	})
+}
+
 // Prefetch marks an entry as prefetched until CancelPrefetch, fills it or joins the fill that is running, and waits.
 // namespace is whose credentials fill uses, and retention counts from CancelPrefetch.
 //
@@ -78,11 +96,7 @@ func (s *Store) Prefetch(
 			a.hold = s.entries.ensureLocked(wanted).addPrefetchLocked(wanted, retention)
 			a.hold.Job.Namespace, a.refusal = namespace, a.hold.refusal
 		})
-		_, err := a.wait(ctx)
-		if failed, ok := errors.AsType[*EntryError](err); ok {
-			return failed.Err
-		}
-		return err
+		return a.waitForOne(ctx)
 	})
 }
 
@@ -102,9 +116,27 @@ type acquisition struct {
 	fill FillFunc
 	// refusal is the hold's from when the call began.
 	refusal *error
+	// only, if set, is the key of the one item to wait for, until it is whole.
+	only content.Key
 }
 
-// wait returns the directory of each item, once they are all whole and verified.
+func (a *acquisition) bindings() []*binding {
+	if a.only == "" {
+		return a.hold.bindings
+	}
+	return slices.DeleteFunc(slices.Clone(a.hold.bindings), func(b *binding) bool { return b.item.Key != a.only })
+}
+
+// waitForOne is wait for a caller that knows which item an error is about.
+func (a *acquisition) waitForOne(ctx context.Context) error {
+	_, err := a.wait(ctx)
+	if failed, ok := errors.AsType[*EntryError](err); ok {
+		return failed.Err
+	}
+	return err
+}
+
+// wait returns the directory of each item, once they are all whole and verified. A Streaming item's may be a staging.
 func (a *acquisition) wait(ctx context.Context) ([]*directory, error) {
 	h, s := a.hold, a.hold.store
 	s.mu.Lock()
@@ -113,23 +145,27 @@ func (a *acquisition) wait(ctx context.Context) ([]*directory, error) {
 		if err := a.advanceLocked(ctx); err != nil {
 			return nil, err
 		}
-		var dirs []*directory
+		var dirs, whole []*directory
 		var withheld error
-		for _, b := range h.bindings {
-			if dir := b.entry.ready; dir != nil && h.mayUseLocked(dir) {
-				dirs = append(dirs, dir)
-			} else if dir != nil {
+		bindings := a.bindings()
+		for _, b := range bindings {
+			switch dir, f := b.entry.ready, b.entry.fill; {
+			case dir != nil && h.mayUseLocked(dir):
+				dirs, whole = append(dirs, dir), append(whole, dir)
+			case dir != nil:
 				withheld = &EntryError{Item: b.item, Err: dir.withheldFor}
+			case b.item.Streaming && a.only == "" && f != nil && f.readable && f.spec.Key == b.item.Key:
+				dirs = append(dirs, f.dir)
 			}
 		}
-		if len(dirs) < len(h.bindings) {
+		if len(dirs) < len(bindings) {
 			if s.waitLocked(ctx) != nil && !s.closed() {
 				return nil, cmp.Or(withheld, ctx.Err())
 			}
 			continue
 		}
 		var damaged bool
-		s.unlocked(func() { damaged = slices.ContainsFunc(dirs, func(dir *directory) bool { return dir.verify() != nil }) })
+		s.unlocked(func() { damaged = slices.ContainsFunc(whole, func(dir *directory) bool { return dir.verify() != nil }) })
 		if !damaged {
 			return dirs, nil
 		}
@@ -145,16 +181,23 @@ func (a *acquisition) advanceLocked(ctx context.Context) (failed error) {
 	}
 	var missing []*binding
 	tooLarge := false
-	for _, b := range h.bindings {
-		if !h.isPrefetch() && b.entry.ready == nil && (b.entry.fill == nil || b.entry.spec.Key != b.item.Key) {
+	for _, b := range a.bindings() {
+		// A pod that reads an entry as it comes stays with that entry, even if a mirror's is ready first.
+		ownKey := b.entry.spec.Key == b.item.Key
+		stays := ownKey && (b.entry.fill != nil || b.item.Streaming && h.granted())
+		if !h.isPrefetch() && b.entry.ready == nil && !stays {
 			h.rebindLocked(b)
 		}
 		if b.entry.ready != nil {
 			continue
 		}
 		b.hit = false
-		if f := b.entry.fill; f != nil && !f.hasSlot && !f.podSeen && !h.isPrefetch() {
-			h.store.assignSlotsLocked() // The fill was queued for a prefetch.
+		if f := b.entry.fill; f != nil && !h.isPrefetch() {
+			newlyStreamed := b.item.Streaming && !f.streamed
+			f.streamed = f.streamed || b.item.Streaming
+			if !f.hasSlot && (!f.podSeen || newlyStreamed) {
+				h.store.assignSlotsLocked() // The fill was queued for a prefetch, or for an Eager item.
+			}
 		}
 		err := h.failureLocked(b)
 		listed := slices.ContainsFunc(missing, func(other *binding) bool { return other.entry == b.entry })

@@ -36,6 +36,16 @@ func (s *Store) Files(key content.Key) (files Files, ok bool) {
 	return files, ok
 }
 
+// TempDir returns a directory on an entry's disk, for files that have no name.
+func (s *Store) TempDir(key content.Key) (path string, ok bool) {
+	s.entries.with(key, func(e *entry) {
+		if dir := cmp.Or(e.ready, e.staged); dir != nil {
+			path, ok = dir.disk.path(trashDir), true
+		}
+	})
+	return path, ok
+}
+
 // directoryOf returns the copy that files stands for, or nil if it no longer serves its entry.
 func (t *entryTable) directoryOf(files Files) (dir *directory) {
 	t.with(files.Entry.Key, func(e *entry) {

@@ -29,6 +29,8 @@ type Result struct {
 	ManifestDigest string
 	// Unverified means that the bytes were not compared with the entry's digest, so other items must not find them by it.
 	Unverified bool
+	// Warning, if set, is something about the files that their user should know.
+	Warning string
 }
 
 type phase int
@@ -59,6 +61,8 @@ type fill struct {
 	admitted chan struct{}
 	// podSeen is whether a pod waited for the fill when slots were last assigned.
 	podSeen bool
+	// streamed is set once a Streaming item has needed the fill, and readable while its pods may start.
+	streamed, readable bool
 	// outlivedPod is set once a pod that waited for the fill is gone. The credentials may have been that pod's.
 	outlivedPod bool
 	// written is what the last walk of the staging found.
@@ -80,7 +84,7 @@ func (a *acquisition) startFillLocked(ctx context.Context, b *binding, d *disk, 
 	}
 	dir := e.staged
 	f := &fill{store: s, spec: b.item.Entry, entry: e, dir: dir, scope: a.hold.scope(), written: dir.size, unconfirmed: true}
-	f.admitted, f.podSeen = make(chan struct{}), !a.hold.isPrefetch()
+	f.admitted, f.podSeen, f.streamed = make(chan struct{}), !a.hold.isPrefetch(), b.item.Streaming
 	f.ctx, f.cancel = context.WithCancelCause(context.WithoutCancel(ctx))
 	dir.chargeLocked(room.Space{}) // The spec decides whether its size counts as a listing's.
 	dir.entry, dir.footprint.Entry = e, f.spec
@@ -180,7 +184,7 @@ func (f *fill) footprintOf(result Result, found tree, start time.Time) footprint
 	p := footprint{
 		Version: formatVersion, Entry: f.spec, Size: f.spec.Size, ManifestDigest: result.ManifestDigest,
 		FetchedBytes: f.fetched.Load(), FetchDuration: now.Sub(start), ReadyTime: now.UTC(),
-		FromPeers: 2*f.fromPeers.Load() > f.fetched.Load(),
+		FromPeers: 2*f.fromPeers.Load() > f.fetched.Load(), Warning: result.Warning,
 	}
 	p.setTree(found)
 	if result.Unverified {
@@ -277,6 +281,9 @@ func (f *fill) finish(err error) {
 		e.failLocked(f.scope, err)
 	}
 	if resumable {
+		if f.streamed && e.wantedByPod() { // A pod may have started on the promise of this room.
+			remains = remains.AtLeast(dir.size)
+		}
 		dir.chargeLocked(remains)
 		e.changedLocked()
 	} else {

@@ -94,6 +94,7 @@ type footprint struct {
 	FromPeers     bool          `json:"fromPeers,omitempty"`
 	// ManifestDigest is empty for an entry with no manifest.
 	ManifestDigest string `json:"manifestDigest,omitempty"`
+	Warning        string `json:"warning,omitempty"`
 }
 
 // setTree records what a walk of the entry has found.

@@ -24,7 +24,7 @@ type Lease struct {
 
 // Leased is the entry that serves one item.
 type Leased struct {
-	// Path is the file or directory.
+	// Path is the file or directory. It is empty for a Streaming item whose entry is still being filled.
 	Path string
 	// Key differs from the item's if the entry was found by its digest.
 	Key content.Key
@@ -99,8 +99,11 @@ func (h *hold) prepareGrantLocked(dirs []*directory) *grant {
 		dir.entry.retryUntil = time.Time{}
 		h.pinLocked([]string{dir.name})
 		r.Entries = append(r.Entries, recordedEntry{Name: dir.name, Hit: hit})
-		g.lease.Entries = append(g.lease.Entries,
-			Leased{Path: dir.readyPath(dataName), Key: has.Entry.Key, Size: has.Size, Hit: hit, Digest: has.Digest})
+		leased := Leased{Path: dir.readyPath(dataName), Key: has.Entry.Key, Size: has.Size, Hit: hit, Digest: has.Digest}
+		if dir != dir.entry.ready {
+			leased = Leased{Key: has.Entry.Key, Size: has.Entry.Size}
+		}
+		g.lease.Entries = append(g.lease.Entries, leased)
 		score[dir.disk]++
 		if has.Entry.Kind == content.File { // A file on the view's disk is linked into it, and needs no mount.
 			score[dir.disk] += len(dirs)

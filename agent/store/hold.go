@@ -16,6 +16,7 @@ import (
 )
 
 // Hold keeps a revision's entries on the node. It is pending until they are all whole, and then granted.
+// The entry of a Streaming item need only be readable.
 type Hold struct {
 	// ID is a volume's id. It may be any text.
 	ID  string      `json:"id"`
@@ -23,7 +24,7 @@ type Hold struct {
 	// Anchor is a path: the hold is valid while that exists. Without one, the hold lasts until Release.
 	Anchor   string           `json:"anchor,omitempty"`
 	Revision content.Revision `json:"revision"`
-	// Claim is the pod in whose name on-demand pages are fetched.
+	// Claim is the pod in whose name a running pod's bytes are fetched.
 	Claim brokerapi.Claim `json:"claim,omitzero"`
 }
 
@@ -75,7 +76,7 @@ func sortedHolds(holds iter.Seq[*hold], pendingToo bool) (sorted []Hold) {
 }
 
 // Release ends a hold and deletes its views, in which nothing may be mounted any more. An unknown id is no error.
-// The downloads of a pending hold go on for its retention. After an error the hold stays, and Release can be repeated.
+// The hold's unfinished downloads go on for its retention. After an error the hold stays, and Release can be repeated.
 func (s *Store) Release(id string) error {
 	return s.holds.releaseIf(id, func(Hold) bool { return true })
 }
@@ -263,8 +264,8 @@ func (t *holdTable) releaseIf(id string, due func(Hold) bool) error {
 		if err := h.eraseLocked(); err != nil {
 			return fmt.Errorf("release hold %q: %w", id, err)
 		}
-		if h.record == nil {
-			for _, b := range h.bindings {
+		for _, b := range h.bindings {
+			if h.record == nil || b.item.Streaming && b.entry.ready == nil {
 				b.entry.expectRetryLocked(h.Revision.Retention)
 			}
 		}

@@ -14,6 +14,8 @@ const (
 	// These are for a small node. Only some of the shared slots go to large fills, so that small ones never queue behind them.
 	maxFills, maxLargeFills = 8, 6
 	largeFill               = 64 << 20
+	// maxStreamedFills have slots of their own, since a pod cannot start before all of its Streaming items have begun.
+	maxStreamedFills = 32
 	// maxBackgroundFills bounds the memory of the fills that hold no slot.
 	maxBackgroundFills = maxFills
 )
@@ -25,8 +27,8 @@ func (q fillQueue) anyIn(p phase) bool {
 // slots counts the fills that are running.
 type slots struct {
 	byScope map[string]int
-	// shared leaves out one fill of each scope, and large is a part of shared.
-	shared, large int
+	// shared leaves out one fill of each scope and those that are streamed. large is a part of shared.
+	shared, large, streamed int
 }
 
 func (f *fill) isLarge() bool {
@@ -34,7 +36,9 @@ func (f *fill) isLarge() bool {
 }
 
 func (s *slots) add(f *fill) {
-	if s.byScope[f.scope]++; s.byScope[f.scope] > 1 {
+	if s.byScope[f.scope]++; f.streamed {
+		s.streamed++
+	} else if s.byScope[f.scope] > 1 {
 		s.shared++
 		if f.isLarge() {
 			s.large++
@@ -43,6 +47,9 @@ func (s *slots) add(f *fill) {
 }
 
 func (s *slots) haveRoom(f *fill, scale int) bool {
+	if f.streamed {
+		return s.byScope[f.scope] == 0 || s.streamed < maxStreamedFills*scale
+	}
 	return s.byScope[f.scope] == 0 || s.shared < maxFills*scale && (!f.isLarge() || s.large < maxLargeFills*scale)
 }
 

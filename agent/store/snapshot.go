@@ -40,6 +40,8 @@ type Snapshot struct {
 	FromPeers bool
 	// ManifestDigest is empty unless the entry is whole and has a manifest.
 	ManifestDigest string
+	// Warning is that of the fill's Result.
+	Warning string
 	// Disk is the disk's Name.
 	Disk          string
 	ReadyTime     time.Time
@@ -102,7 +104,7 @@ func (s *Store) Snapshot(key content.Key) (Snapshot, bool) {
 	case e.ready != nil:
 		p := &e.ready.footprint
 		shot.State, shot.ReadyTime, shot.FetchDuration = Ready, p.ReadyTime, p.FetchDuration
-		shot.FromPeers, shot.ManifestDigest = p.FromPeers, p.ManifestDigest
+		shot.FromPeers, shot.ManifestDigest, shot.Warning = p.FromPeers, p.ManifestDigest, p.Warning
 		if e.ready.withholds > 0 {
 			shot.State, shot.Err = Failed, e.ready.withheldFor
 		}

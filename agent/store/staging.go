@@ -109,6 +109,32 @@ func (st *Staging) PodWaits() bool {
 	return st.fill.entry.wantedByPod()
 }
 
+// PodIsPending reports whether one of those pods has yet to start.
+func (st *Staging) PodIsPending() (pending bool) {
+	st.fill.store.locked(func() {
+		for h := range st.fill.entry.holds {
+			pending = pending || !h.isPrefetch() && !h.granted()
+		}
+	})
+	return pending
+}
+
+// Streamed reports whether pods read the entry as it comes.
+func (st *Staging) Streamed() (streamed bool) {
+	st.fill.store.locked(func() { streamed = st.fill.streamed })
+	return streamed
+}
+
+// SetReadable says whether pods with a Streaming item may start. Reserve all of the entry's room first.
+func (st *Staging) SetReadable(readable bool) {
+	f := st.fill
+	f.store.locked(func() {
+		if f.readable = readable; f.streamed {
+			f.store.wakeLocked()
+		}
+	})
+}
+
 // MustPause reports whether no pod waits for this fill any more, while a download that a pod does wait for is running.
 // The fill should then leave the network alone, as far as it can without losing its progress.
 func (st *Staging) MustPause() bool {

@@ -67,6 +67,11 @@ type JobCacheSpec struct {
 	// +optional
 	WorkingDirLinks bool `json:"workingDirLinks,omitempty"`
 
+	// hubCache lets Hugging Face's libraries find the hf:// files by their repository's id, with no network.
+	// It sets HF_HUB_CACHE in a labelled pod, and HF_HUB_OFFLINE=1 unless the pod sets that itself.
+	// +optional
+	HubCache bool `json:"hubCache,omitempty"`
+
 	// maxAge is how old a check of the sources may be when a new job starts.
 	// With 10m, a new job reuses a check from the last ten minutes.
 	// With 0s, the default, every new job sees the current files.
@@ -121,6 +126,13 @@ type Item struct {
 	// +optional
 	Name string `json:"name,omitempty"`
 
+	// mountPath is another path at which labelled pods see this item, such as /mnt/models.
+	// Its parent directory keeps the image's files.
+	// +kubebuilder:validation:MaxLength=256
+	// +kubebuilder:validation:XValidation:rule="self.matches('^(/+[^/:,[:cntrl:]]+)+/*$') && !self.matches('/[.][.]?(/|$)')",message="must be an absolute path below /, with no colon, comma, . or .. in it"
+	// +optional
+	MountPath string `json:"mountPath,omitempty"`
+
 	// sha256 is the digest of the bytes as published, in hex. Bytes that do not match are never mounted.
 	// It cannot be used for a directory or with OnDemand.
 	// +kubebuilder:validation:MaxLength=80
@@ -168,6 +180,7 @@ type File struct {
 	Exclude []string `json:"exclude,omitempty"`
 
 	// fetchPolicy says when the item is downloaded. With Eager, the default, a pod starts once the node has all of it.
+	// With Streaming, the pod starts at once while all of it is downloaded, and a read waits for its bytes.
 	// With OnDemand, the pod starts at once, and only the pages that it reads are downloaded and cached.
 	// OnDemand cannot be used with sha256.
 	// +optional
@@ -175,12 +188,14 @@ type File struct {
 }
 
 // FetchPolicy says when an item's bytes are fetched.
-// +kubebuilder:validation:Enum=Eager;OnDemand
+// +kubebuilder:validation:Enum=Eager;Streaming;OnDemand
 type FetchPolicy string
 
 const (
 	// Eager fetches all of an item before a pod starts.
 	Eager FetchPolicy = "Eager"
+	// Streaming fetches all of an item while its pods run.
+	Streaming FetchPolicy = "Streaming"
 	// OnDemand fetches the pages that pods read.
 	OnDemand FetchPolicy = "OnDemand"
 )
@@ -196,8 +211,8 @@ type Archive struct {
 	StripComponents int32 `json:"stripComponents,omitempty"`
 
 	// fetchPolicy can only be Eager, as an archive must be unpacked.
-	// +kubebuilder:validation:MaxLength=8
-	// +kubebuilder:validation:XValidation:rule="self != 'OnDemand'",message="an archive must be fetched whole to be unpacked; remove fetchPolicy, or list it under files to read it packed"
+	// +kubebuilder:validation:MaxLength=16
+	// +kubebuilder:validation:XValidation:rule="self != 'OnDemand' && self != 'Streaming'",message="an archive must be fetched whole to be unpacked; remove fetchPolicy, or list it under files to read it packed"
 	// +optional
 	FetchPolicy FetchPolicy `json:"fetchPolicy,omitempty"`
 }

@@ -8,6 +8,8 @@ const (
 	AttributeJobCache = "jobCache"
 	// ManifestName is the file in each volume that describes it.
 	ManifestName = ".jobcache.json"
+	// HubCacheName is the directory in a volume that Hugging Face's libraries use as their cache, with spec.hubCache.
+	HubCacheName = ".huggingface"
 	// DefaultMountPath is where labelled pods see the items, unless spec.mountPath says otherwise.
 	DefaultMountPath = "/jobcache"
 )
@@ -46,6 +48,10 @@ const (
 	AnnotationClasspath = "jobcache.dev/classpath"
 	// AnnotationLinks holds the paths of the items that also appear in the working directory.
 	AnnotationLinks = "jobcache.dev/links"
+	// AnnotationMounts holds "PATH:MOUNTPATH" for each item that has a mountPath.
+	AnnotationMounts = "jobcache.dev/mounts"
+	// AnnotationHubCache holds the value of HF_HUB_CACHE, on a pod whose JobCache has hubCache.
+	AnnotationHubCache = "jobcache.dev/hub-cache"
 	// AnnotationEnvironmentChanged holds the time when those values were corrected on a pod that already had a node.
 	AnnotationEnvironmentChanged = "jobcache.dev/environment-changed"
 	// AnnotationAwaited lists the JobCaches that did not exist when the pod was created, so that its mounts are a guess.
@@ -79,6 +85,8 @@ const (
 	ReasonNewRevision = "NewRevision"
 	// ReasonUnversioned warns that a source cannot tell one version from the next, so each job fetches it anew.
 	ReasonUnversioned = "Unversioned"
+	// ReasonNoBytecode warns that an item is a Python environment that must be compiled at each start.
+	ReasonNoBytecode = "NoBytecode"
 	// ReasonDiskUnavailable warns, on a Node, that a cache disk is full, read-only, failing or missing.
 	ReasonDiskUnavailable = "CacheDiskUnavailable"
 	// ReasonDiskAvailable says that such a disk has recovered.

@@ -22,7 +22,11 @@ func (b *Broker) identity(
 // still get its bytes from other nodes when those are gone.
 func (b *Broker) peers(ctx context.Context, node string, request brokerapi.PeersRequest) (brokerapi.Peers, error) {
 	var response brokerapi.Peers
-	_, item, err := b.requestedItem(ctx, node, request.AccessRequest)
+	find := b.requestedItem
+	if request.Want == brokerapi.Pages {
+		find = b.mountedItem
+	}
+	_, item, err := find(ctx, node, request.AccessRequest)
 	if err != nil {
 		return response, err
 	}
@@ -56,6 +60,10 @@ func (b *Broker) peers(ctx context.Context, node string, request brokerapi.Peers
 	if !b.Tracker.CatchUp(ctx, request.Ticket) {
 		response.Behind = true
 		return response, nil
+	}
+	if request.Want == brokerapi.Pages {
+		response.Readers, err = b.Tracker.Readers(ctx, node, request.Key)
+		return response, err
 	}
 	response.Choice, response.ManifestDigest, err = b.Tracker.Choose(ctx, node, request)
 	if err == nil && needsTicket && len(response.Parents) == 0 {

@@ -49,18 +49,29 @@ func onDemandItem(items []revision.Item, key content.Key) *revision.Item {
 	return &items[i]
 }
 
-func (b *Broker) readingAccess(
+// mountedItem returns the on-demand item that a request names, if a pod on node has it mounted.
+func (b *Broker) mountedItem(
 	ctx context.Context, node string, request brokerapi.AccessRequest,
-) (brokerapi.Access, error) {
+) (*revision.Record, *revision.Item, error) {
 	_, pinned, err := b.mountedPod(ctx, node, request.Claim)
 	if err != nil {
-		return brokerapi.Access{}, err
+		return nil, nil, err
 	}
 	item := cmp.Or(onDemandItem(pinned.Record.Items, request.Key), onDemandItem(pinned.Former, request.Key))
 	if item == nil {
-		return brokerapi.Access{}, errNotAssigned
+		return nil, nil, errNotAssigned
 	}
-	return b.Access.Credentials(ctx, pinned.Record, item)
+	return pinned.Record, item, nil
+}
+
+func (b *Broker) readingAccess(
+	ctx context.Context, node string, request brokerapi.AccessRequest,
+) (brokerapi.Access, error) {
+	record, item, err := b.mountedItem(ctx, node, request)
+	if err != nil {
+		return brokerapi.Access{}, err
+	}
+	return b.Access.Credentials(ctx, record, item)
 }
 
 // readFailed gives a pod an event that says why it got EIO. If a service's bytes are gone from the source, it also

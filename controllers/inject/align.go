@@ -78,6 +78,10 @@ func (l *layout) checkFit(pod *corev1.Pod, mountedAt string) error {
 		need = fmt.Sprintf("its items go in %s, and not in %s", l.mountPath, mountedAt)
 	case slices.ContainsFunc(has, lacks(l.names())), slices.ContainsFunc(l.links(), lacks(has)):
 		need = "it puts other names in the working directory"
+	case !slices.Equal(slices.Sorted(slices.Values(l.mounts)), slices.Sorted(slices.Values(mountList.read(pod, l.mountPath)))):
+		need = "its items have other mountPaths"
+	case !slices.Equal(l.hubCaches(), hubList.read(pod, l.mountPath)):
+		need = "it differs in hubCache"
 	case l.needsClasspath && !metav1.HasAnnotation(pod.ObjectMeta, classpath.annotation):
 		need = "it has a classpath item"
 	default:
@@ -107,6 +111,7 @@ func injected(pod *corev1.Pod) (layouts []layout) {
 			layouts = append(layouts, layout{
 				jobCache: pod.Spec.Volumes[ourVolume(pod, i)].CSI.VolumeAttributes[v1alpha1.AttributeJobCache], mountPath: at,
 				files: fileList.read(pod, at), archives: archiveList.read(pod, at), classpath: classpath.read(pod, at),
+				mounts: mountList.read(pod, at), hubCache: len(hubList.read(pod, at)) > 0,
 			})
 		}
 	}

@@ -24,6 +24,8 @@ var (
 	archiveList = pathList{v1alpha1.AnnotationArchives, ",", func(l *layout) []string { return l.archives }}
 	classpath   = pathList{v1alpha1.AnnotationClasspath, ":", func(l *layout) []string { return l.classpath }}
 	linkList    = pathList{v1alpha1.AnnotationLinks, ",", (*layout).links}
+	mountList   = pathList{v1alpha1.AnnotationMounts, ",", func(l *layout) []string { return l.mounts }}
+	hubList     = pathList{v1alpha1.AnnotationHubCache, ",", (*layout).hubCaches}
 )
 
 func (p pathList) write(pod *corev1.Pod, layouts []layout) {
@@ -51,6 +53,7 @@ func (p pathList) variable(name string) corev1.EnvVar {
 }
 
 const (
+	hubOffline   = "HF_HUB_OFFLINE"
 	ourClasspath = "JOBCACHE_CLASSPATH"
 	// declaredClasspath takes over a CLASSPATH that comes from a ConfigMap or a Secret.
 	declaredClasspath = "JOBCACHE_DECLARED_CLASSPATH"
@@ -68,12 +71,18 @@ func setEnvironment(pod *corev1.Pod, chosen []*corev1.Container, layouts []layou
 	// A copy of another pod has that one's variables and annotations.
 	java := metav1.HasAnnotation(pod.ObjectMeta, classpath.annotation) || slices.ContainsFunc(layouts, func(l layout) bool { return l.needsClasspath })
 	delete(pod.Annotations, v1alpha1.AnnotationEnvironmentChanged)
-	delete(pod.Annotations, linkList.annotation)
+	for _, list := range []pathList{linkList, mountList, hubList} {
+		delete(pod.Annotations, list.annotation)
+		if slices.ContainsFunc(layouts, func(l layout) bool { return len(list.names(&l)) > 0 }) {
+			list.write(pod, layouts)
+		}
+	}
 
 	fileList.write(pod, layouts)
 	archiveList.write(pod, layouts)
-	if slices.ContainsFunc(layouts, func(l layout) bool { return l.linked }) {
-		linkList.write(pod, layouts)
+	hubCache, hub := pod.Annotations[hubList.annotation]
+	if hub {
+		ours = append(ours, corev1.EnvVar{Name: "HF_HUB_CACHE", Value: strings.ReplaceAll(hubCache, "$", "$$")})
 	}
 	if java {
 		classpath.write(pod, layouts)
@@ -86,6 +95,9 @@ func setEnvironment(pod *corev1.Pod, chosen []*corev1.Container, layouts []layou
 		})
 		if java {
 			theirs = extendClasspath(theirs)
+		}
+		if hub && !slices.ContainsFunc(theirs, func(variable corev1.EnvVar) bool { return variable.Name == hubOffline }) {
+			theirs = append(theirs, corev1.EnvVar{Name: hubOffline, Value: "1"})
 		}
 		container.Env = slices.Concat(ours, theirs)
 	}

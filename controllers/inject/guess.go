@@ -46,6 +46,7 @@ func guessLayouts(pod *corev1.Pod, layouts []layout) {
 		if at := slices.IndexFunc(earlier, func(e layout) bool { return e.jobCache == l.jobCache }); at >= 0 {
 			had := earlier[at]
 			l.mountPath, l.files, l.archives, l.classpath = had.mountPath, had.files, had.archives, had.classpath
+			l.mounts, l.hubCache = had.mounts, had.hubCache
 			l.linked = len(linkList.read(pod, had.mountPath)) > 0
 		}
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/itemspec"
 )
 
 // checkPatience is how long an admission may wait for the first check of an edited spec.
@@ -25,6 +26,9 @@ type layout struct {
 	// files, archives and classpath are relative to mountPath.
 	files, archives, classpath []string
 	linked                     bool
+	// mounts has "NAME:PATH" for each item with a mountPath. A path has no colon.
+	mounts   []string
+	hubCache bool
 	// needsClasspath is set even if the classpath items are among those left out.
 	needsClasspath bool
 	// invalid is why the spec's items are not all here, if they are not.
@@ -43,6 +47,20 @@ func (l *layout) add(name string, archive bool, classpath []string) {
 	}
 	l.classpath = append(l.classpath, classpath...)
 	l.needsClasspath = l.needsClasspath || len(classpath) > 0
+}
+
+func (l *layout) addMountPath(name, mountPath string) {
+	if mountPath != "" {
+		l.mounts = append(l.mounts, name+":"+mountPath)
+	}
+}
+
+// hubCaches has the name of the Hugging Face cache, if the volume has one.
+func (l *layout) hubCaches() []string {
+	if !l.hubCache {
+		return nil
+	}
+	return []string{v1alpha1.HubCacheName}
 }
 
 func (l *layout) names() []string { return slices.Concat(l.files, l.archives) }
@@ -66,6 +84,8 @@ func layoutOf(record *revision.Record) layout {
 	l := layout{jobCache: record.JobCache, mountPath: record.MountPath, linked: record.WorkingDirLinks}
 	for _, item := range record.Items {
 		l.add(item.Name, item.Kind == content.Archive, item.Classpath)
+		l.addMountPath(item.Name, item.MountPath)
+		l.hubCache = l.hubCache || item.Hub.Repository != ""
 	}
 	return l
 }
@@ -107,8 +127,13 @@ func (w *Webhook) layoutOfSpec(ctx context.Context, jc *v1alpha1.JobCache, waitU
 	if invalid != nil && jc.Spec.WorkingDirLinks {
 		return layout{}, fmt.Errorf("JobCache %q has workingDirLinks, so its spec must be mended before its pods are created: %w", jc.Name, invalid)
 	}
+	if invalid != nil && (slices.ContainsFunc(jc.Spec.Files, func(file v1alpha1.File) bool { return file.MountPath != "" }) ||
+		slices.ContainsFunc(jc.Spec.Archives, func(archive v1alpha1.Archive) bool { return archive.MountPath != "" })) {
+		return layout{}, fmt.Errorf("JobCache %q has an item with a mountPath, so its spec must be mended before its pods are created: %w", jc.Name, invalid)
+	}
 	l := layout{
-		jobCache: jc.Name, mountPath: revision.MountPath(&jc.Spec), linked: jc.Spec.WorkingDirLinks, invalid: invalid,
+		jobCache: jc.Name, mountPath: itemspec.MountPath(&jc.Spec), invalid: invalid,
+		linked: jc.Spec.WorkingDirLinks, hubCache: jc.Spec.HubCache,
 		needsClasspath: slices.ContainsFunc(jc.Spec.Files, func(file v1alpha1.File) bool { return file.Classpath }) ||
 			slices.ContainsFunc(jc.Spec.Archives, func(archive v1alpha1.Archive) bool { return archive.Classpath }),
 	}
@@ -116,6 +141,7 @@ func (w *Webhook) layoutOfSpec(ctx context.Context, jc *v1alpha1.JobCache, waitU
 	for _, request := range requests {
 		classpath, sure := request.Classpath()
 		l.add(request.Name, request.Archive, classpath)
+		l.addMountPath(request.Name, request.MountPath)
 		unsure = unsure || !sure
 	}
 	if unsure && invalid == nil {

@@ -31,6 +31,10 @@ func mount(pod *corev1.Pod, chosen []*corev1.Container, layouts []layout) error 
 				return fmt.Errorf("%s: JobCache %q goes in %s, and %q in %s; give one of them another mountPath",
 					namedBy(i), l.jobCache, l.mountPath, other.jobCache, other.mountPath)
 			}
+			if l.hubCache && other.hubCache {
+				return fmt.Errorf("%s: JobCaches %q and %q both have hubCache, and the libraries take one cache; list all hf:// items in one of them",
+					namedBy(i), other.jobCache, l.jobCache)
+			}
 		}
 		if err := addVolume(pod, volumeName(i), l.jobCache); err != nil {
 			return err
@@ -39,6 +43,11 @@ func mount(pod *corev1.Pod, chosen []*corev1.Container, layouts []layout) error 
 			if err := addMount(container, volumeName(i), l.mountPath); err != nil {
 				return err
 			}
+		}
+	}
+	for i, l := range layouts {
+		if err := l.addItemMounts(chosen, volumeName(i)); err != nil {
+			return err
 		}
 	}
 	for i, l := range layouts {
@@ -62,6 +71,7 @@ func makeReadOnly(pod *corev1.Pod) {
 // forgetMounts takes off what an earlier pass, perhaps on a pod that this one is a copy of, added and this one may not.
 func forgetMounts(pod *corev1.Pod, volumes int) {
 	_, linked := pod.Annotations[v1alpha1.AnnotationLinks]
+	itemMounts := strings.Split(pod.Annotations[mountList.annotation], mountList.separator)
 	for i := range maxJobCaches {
 		at := ourVolume(pod, i)
 		if at < 0 {
@@ -73,7 +83,10 @@ func forgetMounts(pod *corev1.Pod, volumes int) {
 		for _, container := range containers(pod) {
 			container.VolumeMounts = slices.DeleteFunc(container.VolumeMounts, func(mount corev1.VolumeMount) bool {
 				isLink := linked && mount.SubPath != "" && mount.MountPath == path.Join("/", container.WorkingDir, mount.SubPath)
-				return mount.Name == volumeName(i) && (i >= volumes || isLink)
+				isItem := slices.ContainsFunc(itemMounts, func(listed string) bool {
+					return strings.HasSuffix(listed, "/"+mount.SubPath+":"+mount.MountPath)
+				})
+				return mount.Name == volumeName(i) && (i >= volumes || isLink || isItem)
 			})
 		}
 	}
@@ -112,6 +125,29 @@ func addMount(container *corev1.Container, volume, mountPath string) error {
 		}
 	}
 	container.VolumeMounts = append(container.VolumeMounts, corev1.VolumeMount{Name: volume, MountPath: mountPath, ReadOnly: true})
+	return nil
+}
+
+// addItemMounts mounts the items that have a mountPath.
+func (l *layout) addItemMounts(chosen []*corev1.Container, volume string) error {
+	for _, listed := range l.mounts {
+		colon := strings.LastIndex(listed, ":")
+		name, at := listed[:max(colon, 0)], listed[colon+1:]
+		for _, container := range chosen {
+			taken := innermostMount(container, at)
+			if taken != nil && !taken.ReadOnly { // The mount point can be made there.
+				taken = nil
+			}
+			if i := slices.IndexFunc(container.VolumeMounts, func(mount corev1.VolumeMount) bool { return within(mount.MountPath, at) }); i >= 0 {
+				taken = &container.VolumeMounts[i]
+			}
+			if taken != nil {
+				return fmt.Errorf("JobCache %q puts its item %q in %s, but container %q mounts the volume %q at %s; move that mount, or change the item's mountPath",
+					l.jobCache, name, at, container.Name, taken.Name, taken.MountPath)
+			}
+			container.VolumeMounts = append(container.VolumeMounts, corev1.VolumeMount{Name: volume, MountPath: at, SubPath: name, ReadOnly: true})
+		}
+	}
 	return nil
 }
 

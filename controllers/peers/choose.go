@@ -1,6 +1,7 @@
 package peers
 
 import (
+	"cmp"
 	"context"
 	"math"
 	"net"
@@ -8,6 +9,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/zeebo/xxh3"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -56,6 +58,20 @@ func (t *Tracker) Choose(
 		})
 	}
 	return pipeline.Choose(self, others), trusted, nil
+}
+
+// Readers returns the other nodes in a node's zone that have pages of an on-demand entry, or may get some.
+// If they are many, all nodes are given the same few.
+func (t *Tracker) Readers(ctx context.Context, node string, key content.Key) (readers []pipeline.Peer, err error) {
+	agents, err := t.agents(ctx)
+	for name := range t.membersOf(key) {
+		if agent := agents[name]; name != node && agent.serving && !agent.terminating && agent.zone == agents[node].zone {
+			readers = append(readers, pipeline.Peer{Node: name, Address: agent.address})
+		}
+	}
+	rank := func(reader pipeline.Peer) uint64 { return xxh3.HashString(reader.Node + string(key)) }
+	slices.SortFunc(readers, func(a, b pipeline.Peer) int { return cmp.Compare(rank(a), rank(b)) })
+	return readers[:min(len(readers), brokerapi.MaxReaders)], err
 }
 
 // differsFrom reports whether the member's copy is known not to be the trusted one.

@@ -106,6 +106,7 @@ func (r *Request) matches(item Item) bool {
 	return item.Name == r.Name && reflect.DeepEqual(item.Location, r.location) && item.SHA256 == r.SHA256 &&
 		(item.Kind == content.Archive) == r.Archive && item.StripComponents == r.StripComponents &&
 		item.OnDemand == r.OnDemand && (len(item.Classpath) > 0) == r.OnClasspath &&
+		(r.Streaming || !item.Streaming) && item.MountPath == r.MountPath && item.Hub.Repository == r.Hub.Repository &&
 		(r.Digest == "" || item.Blob != nil && item.Blob.Digest == r.Digest)
 }
 

@@ -119,6 +119,12 @@ func (r *Request) newItem(namespace string, found source.Resolution) (item Item,
 	if item.Classpath, err = r.classpathOf(found); err != nil {
 		return Item{}, nil, err
 	}
+	if item.Streaming, err = r.canStream(found); err != nil {
+		return Item{}, nil, err
+	}
+	if item.MountPath, item.Hub = r.MountPath, r.Hub; r.Hub.Repository != "" {
+		item.Hub.Commit = found.Version
+	}
 	if found.Private {
 		item.Namespace = namespace
 	}
@@ -139,6 +145,21 @@ func (r *Request) newItem(namespace string, found source.Resolution) (item Item,
 		r.shareAcrossCommits(&item)
 	}
 	return item, packed, err
+}
+
+// canStream reports whether a Streaming item can be shown before it is fetched. That takes each file's name and size,
+// and something that ties its bytes to one version. Otherwise the item acts as Eager.
+func (r *Request) canStream(found source.Resolution) (bool, error) {
+	if !r.Streaming {
+		return false, nil
+	}
+	for blob, err := range blobsOf(found) {
+		unversioned := blob.Version == "" && blob.Digest == "" && !r.Checksummed()
+		if err != nil || blob.Unpack || blob.Size == content.UnknownSize || unversioned {
+			return false, err
+		}
+	}
+	return true, nil
 }
 
 // keyOf returns an entry's key. It hashes what identifies the bytes, how they are served, and who may see them.

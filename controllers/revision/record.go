@@ -39,6 +39,8 @@ type Item struct {
 	Directory *Directory    `json:"directory,omitempty"`
 	// Classpath is what the item adds to the Java class path, relative to the volume.
 	Classpath []string `json:"classpath,omitempty"`
+	// MountPath, if set, is where labelled pods see the item besides in the volume.
+	MountPath string `json:"mountPath,omitempty"`
 }
 
 // Location is where an item is, and which part of it to take.

@@ -1,10 +1,8 @@
 package revision
 
 import (
-	"cmp"
 	"context"
 	"fmt"
-	"path"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -17,6 +15,7 @@ import (
 	"github.com/jobcache/jobcache/internal/addresses"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/itemspec"
 	"github.com/jobcache/jobcache/internal/source"
 )
 
@@ -70,7 +69,7 @@ func (r *Resolver) resolve(
 	}
 	record := &Record{
 		Format: format, Namespace: jc.Namespace, JobCache: jc.Name,
-		MountPath: MountPath(&jc.Spec), Retention: r.Retention, Items: make([]Item, len(requests)),
+		MountPath: itemspec.MountPath(&jc.Spec), Retention: r.Retention, Items: make([]Item, len(requests)),
 		WorkingDirLinks: jc.Spec.WorkingDirLinks,
 	}
 	if jc.Spec.Retention != nil {
@@ -118,11 +117,6 @@ func (r *Request) failure(err error) error {
 		return nil
 	}
 	return fmt.Errorf("item %q (%s): %w", r.Name, source.Redact(r.URI), err)
-}
-
-// MountPath is where a spec's labelled pods see the items.
-func MountPath(spec *v1alpha1.JobCacheSpec) string {
-	return path.Clean(cmp.Or(spec.MountPath, v1alpha1.DefaultMountPath))
 }
 
 // secrets reads each Secret that requests name, and gives a fingerprint of their versions.

@@ -144,7 +144,7 @@ func (w *Writer) write(
 		setKeys(jc.Status.Items, items)
 	}
 	jc.Status.NodeCounts = nodes.Counts()
-	setReady(jc, before, nodes.BadContent)
+	setReady(jc, before, nodes)
 	if equality.Semantic.DeepEqual(before, &jc.Status) {
 		return nil
 	}
@@ -164,7 +164,8 @@ func setKeys(shown []v1alpha1.ItemStatus, items []content.Item) {
 	}
 }
 
-func setReady(jc *v1alpha1.JobCache, before *v1alpha1.JobCacheStatus, bad *inventory.BadContent) {
+func setReady(jc *v1alpha1.JobCache, before *v1alpha1.JobCacheStatus, nodes inventory.Inventory) {
+	bad := nodes.BadContent
 	resolved := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionResolved)
 	was := meta.FindStatusCondition(before.Conditions, v1alpha1.ConditionReady)
 	switch {
@@ -178,6 +179,8 @@ func setReady(jc *v1alpha1.JobCache, before *v1alpha1.JobCacheStatus, bad *inven
 		// The node that reported bad content is retrying, or has dropped the entry. The revision is the same, so its
 		// content is still bad.
 		setCondition(jc, v1alpha1.ConditionReady, false, was.Reason, was.Message)
+	case nodes.Warning != "":
+		setCondition(jc, v1alpha1.ConditionReady, true, v1alpha1.ReasonNoBytecode, "Pods can use it, but "+nodes.Warning)
 	default:
 		setCondition(jc, v1alpha1.ConditionReady, true, v1alpha1.ReasonResolved, "Pods can use it.")
 	}
@@ -206,7 +209,7 @@ func (w *Writer) emitEvents(jc *v1alpha1.JobCache, before *v1alpha1.JobCacheStat
 	}
 	ready := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionReady)
 	was := meta.FindStatusCondition(before.Conditions, v1alpha1.ConditionReady)
-	if ready == nil || ready.Status != metav1.ConditionFalse {
+	if ready == nil || ready.Reason == v1alpha1.ReasonResolved {
 		return
 	}
 	if was == nil || was.Reason != ready.Reason || was.ObservedGeneration != ready.ObservedGeneration {

@@ -139,7 +139,7 @@ type Access struct {
 	ListingDigest string `json:"listingDigest,omitempty"`
 }
 
-// ReadFailure says that an on-demand item of a claim's pod could not be read, so that the pod gets an event.
+// ReadFailure says that an OnDemand or Streaming item of a claim's pod could not be read, so that the pod gets an event.
 type ReadFailure struct {
 	Claim   Claim        `json:"claim"`
 	Key     content.Key  `json:"key"`

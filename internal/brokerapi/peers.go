@@ -40,7 +40,12 @@ const (
 	Unpacked Want = 1 << iota
 	// NoPeers says that the caller will download from the origin.
 	NoPeers
+	// Pages asks for the other nodes that read an on-demand entry. The request must be for Reading.
+	Pages
 )
+
+// MaxReaders is the most nodes in Peers.Readers.
+const MaxReaders = 16
 
 // PeersRequest asks from which nodes to download one entry of a claim's revision.
 type PeersRequest struct {
@@ -57,6 +62,8 @@ type PeersRequest struct {
 type Peers struct {
 	Identity
 	pipeline.Choice
+	// Readers is the answer to Pages.
+	Readers []pipeline.Peer `json:"readers,omitempty"`
 	// Ticket is the node's place in the order in which nodes began to fetch the entry.
 	Ticket uint64 `json:"ticket"`
 	// Behind means that this controller replica has not yet seen all earlier tickets, so Choice is empty. The agent

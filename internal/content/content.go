@@ -100,6 +100,21 @@ func (e Entry) EagerSize() int64 {
 type Item struct {
 	Entry
 	Name string `json:"name"`
+	// Streaming lets pods start before the entry is whole.
+	Streaming bool `json:"streaming,omitempty"`
+	// Hub is set if the item is in the volume's Hugging Face cache.
+	Hub HubPlace `json:"hub,omitzero"`
+}
+
+// HubPlace is where Hugging Face's libraries look for an item.
+type HubPlace struct {
+	// Repository is its directory in their cache, such as "models--owner--name".
+	Repository string `json:"repository"`
+	// Ref is the branch, tag or commit in the item's URI, and Commit is what that is pinned to.
+	Ref    string `json:"ref"`
+	Commit string `json:"commit"`
+	// Path is the item's in the repository, and empty for all of it.
+	Path string `json:"path,omitempty"`
 }
 
 // Revision is a JobCache's items, each pinned to a version.

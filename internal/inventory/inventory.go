@@ -3,6 +3,7 @@ package inventory
 
 import (
 	"context"
+	"fmt"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -33,6 +34,8 @@ const (
 type Inventory struct {
 	// Nodes maps a node's name to its states, in the order of the items. Nodes with no entry are left out.
 	Nodes map[string][]State
+	// Warning is what a node has found in the files of the first item that has something to warn of.
+	Warning string
 	// OnDemandBytes is how much of the OnDemand items each node has on disk. Such an item is Ready as soon as it can be
 	// mounted, so its state does not tell.
 	OnDemandBytes map[string]int64
@@ -105,6 +108,9 @@ func Collect(ctx context.Context, cache client.Reader, items []content.Item) (In
 			inventory.Nodes[node][i] = max(inventory.Nodes[node][i], state)
 			if item.OnDemand && state == Ready {
 				inventory.OnDemandBytes[node] += min(entry.Status.DiskBytes, max(item.Size, 0))
+			}
+			if warning := readyCondition(entry).Message; state == Ready && warning != "" && inventory.Warning == "" {
+				inventory.Warning = fmt.Sprintf("item %q: %s", item.Name, warning)
 			}
 			readySomewhere = readySomewhere || state == Ready
 			// Report the first entry by name, so that the same entries always give the same message.

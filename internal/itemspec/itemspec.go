@@ -6,11 +6,13 @@ import (
 	"cmp"
 	"fmt"
 	"net/url"
+	"slices"
 	"strings"
 	"unicode"
 	"unicode/utf8"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/pathfilter"
 	"github.com/jobcache/jobcache/internal/source"
@@ -40,6 +42,11 @@ type Item struct {
 	StripComponents  int
 	OnClasspath      bool
 	OnDemand         bool
+	Streaming        bool
+	// MountPath is clean, or "".
+	MountPath string
+	// Hub has no commit. It is zero unless the item goes in the Hugging Face cache.
+	Hub content.HubPlace
 }
 
 // Parse parses a spec's items, files first. On fault.InvalidSpec it still returns the valid ones.
@@ -54,6 +61,9 @@ func Parse(spec *v1alpha1.JobCacheSpec, defaultBaseURI string) ([]Item, error) {
 			err = fault.New(fault.InvalidSpec, "its name %q is also that of %s, ignoring case; "+
 				"give one of them another name", item.Name, other)
 		}
+		if err == nil {
+			err = item.parsePlaces(spec, given, items)
+		}
 		if err != nil {
 			failures = append(failures, fmt.Errorf("%s: %w", item.Field, err))
 			return
@@ -64,13 +74,17 @@ func Parse(spec *v1alpha1.JobCacheSpec, defaultBaseURI string) ([]Item, error) {
 	for i, file := range spec.Files {
 		add(Item{
 			Field:    fmt.Sprintf("files[%d]", i),
-			OnDemand: file.FetchPolicy == v1alpha1.OnDemand, Include: file.Include, Exclude: file.Exclude,
+			OnDemand: file.FetchPolicy == v1alpha1.OnDemand, Streaming: file.FetchPolicy == v1alpha1.Streaming,
+			Include: file.Include, Exclude: file.Exclude,
 		}, file.Item)
 	}
 	for i, archive := range spec.Archives {
 		add(Item{
 			Field: fmt.Sprintf("archives[%d]", i), Archive: true, StripComponents: int(archive.StripComponents),
 		}, archive.Item)
+	}
+	if spec.HubCache && len(failures) == 0 && !slices.ContainsFunc(items, func(i Item) bool { return i.Hub.Repository != "" }) {
+		return items, errNoHubItem
 	}
 	return items, WorstFailure(failures)
 }

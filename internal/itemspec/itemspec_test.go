@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
@@ -82,4 +83,26 @@ func FuzzName(f *testing.F) {
 		require.True(t, fs.ValidPath(got) && got != "." && len(got) <= maxName && !strings.ContainsAny(got, "/,\x00\n"), "%q", got)
 		require.NotEqual(t, v1alpha1.ManifestName, got)
 	})
+}
+
+func TestPlacesThatClashAreRefused(t *testing.T) {
+	file := func(uri, mountPath string) v1alpha1.File {
+		return v1alpha1.File{Item: v1alpha1.Item{URI: uri, MountPath: mountPath}}
+	}
+	for want, spec := range map[string]v1alpha1.JobCacheSpec{
+		"overlaps /jobcache":            {Files: []v1alpha1.File{file("s3://b/a", "/jobcache/a")}},
+		"which is that of files[0]":     {Files: []v1alpha1.File{file("s3://b/a", "/mnt//a/"), file("s3://b/b", "/mnt/a/b")}},
+		"files has no hf:// URI":        {HubCache: true, Files: []v1alpha1.File{file("s3://b/a", "")}},
+		"the same part of a repository": {HubCache: true, Files: []v1alpha1.File{file("hf://o/r", ""), file("hf://o/r@main/onnx/", "")}},
+		"is taken by hubCache":          {HubCache: true, Files: []v1alpha1.File{file("hf://o/r#.huggingface", "")}},
+	} {
+		_, err := Parse(&spec, "")
+		require.ErrorContains(t, err, want)
+	}
+	items, err := Parse(&v1alpha1.JobCacheSpec{HubCache: true, Files: []v1alpha1.File{
+		file("hf://datasets/o/r/a", "/mnt/a"), file("hf://datasets/o/r/ab", "/mnt/ab/"), file("hf://datasets/o/r@v1", ""),
+	}}, "")
+	require.NoError(t, err)
+	assert.Equal(t, "/mnt/ab", items[1].MountPath)
+	assert.Equal(t, content.HubPlace{Repository: "datasets--o--r", Ref: "main", Path: "ab"}, items[1].Hub)
 }

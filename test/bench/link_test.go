@@ -122,21 +122,22 @@ func BenchmarkSlowConnectionsToS3(b *testing.B) {
 		_, err := server.Admin.PutObject(b.Context(), "bench", key, io.NewSectionReader(model, offset, size), size, minio.PutObjectOptions{DisableContentSha256: true})
 		require.NoError(b, err)
 	}
-	put("half.bin", 0, gib)
-	for i := range int64(shards) {
-		put(fmt.Sprintf("model/shard-%02d", i), i*shardSize, shardSize)
-	}
-	r.putSmall(server, 10_000, 16<<10)
-
-	row := func(name, title, prefix string, size float64, beside way) {
+	row := func(name, title, prefix string, size float64, beside way, upload func()) {
 		b.Run(name, func(*testing.B) {
+			upload()
 			compareCosts("S3 at 2 MiB/s a connection, 256 MiB/s in all, and 30 ms a request: "+title, size/gib,
 				r.fromOrigin("jobcache", file("s3://bench/"+prefix, secret)), crt(prefix), beside)
 		})
 	}
-	row("object", "one object of 1 GiB", "half.bin", gib, s5cmd("s3://bench/half.bin", 1, 128, 1))
-	row("shards", "30 shards of 35 MiB", "model/", shards*shardSize, s5cmd("s3://bench/model/*", shards, 5, 1))
-	row("small", "10,000 objects of 16 KiB", "small/", 10_000*16<<10, s5cmd("s3://bench/small/*", 128, 1, 1))
+	row("object", "one object of 1 GiB", "half.bin", gib, s5cmd("s3://bench/half.bin", 1, 128, 1), func() { put("half.bin", 0, gib) })
+	row("shards", "30 shards of 35 MiB", "model/", shards*shardSize, s5cmd("s3://bench/model/*", shards, 5, 1), func() {
+		for i := range int64(shards) {
+			put(fmt.Sprintf("model/shard-%02d", i), i*shardSize, shardSize)
+		}
+	})
+	row("small", "10,000 objects of 16 KiB", "small/", 10_000*16<<10, s5cmd("s3://bench/small/*", 128, 1, 1), func() {
+		r.putSmall(server, 10_000, 16<<10)
+	})
 	r.reportMemory()
 }
 

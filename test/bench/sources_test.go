@@ -58,13 +58,18 @@ func BenchmarkS3(b *testing.B) {
 		return peer("KServe's storage initializer", `"$1" -c 'import sys, kserve_storage; kserve_storage.Storage.download(sys.argv[1], ".")' "$2"`,
 			input(b, "kserve/bin/python"), from)
 	}
-	_, err := server.Admin.FPutObject(b.Context(), "bench", "model.bin", input(b, "model.bin"), minio.PutObjectOptions{DisableContentSha256: true})
-	require.NoError(b, err)
-	r.putSmall(server, 10_000, 16<<10)
-
-	compare("S3: one object of 2 GiB", rounds, r.ours(file("s3://bench/model.bin", secret)), s5cmd("s3://bench/model.bin"), kserve("s3://bench/model.bin"), r.diskLimit())
-	// The peers list for themselves, so here our time includes the check of the source.
-	compare("S3: 10,000 objects of 16 KiB", rounds, r.oursWithCheck(file("s3://bench/small/", secret)), s5cmd("s3://bench/small/*"), kserve("s3://bench/small/"))
+	b.Run("object", func(*testing.B) {
+		_, err := server.Admin.FPutObject(b.Context(), "bench", "model.bin", input(b, "model.bin"), minio.PutObjectOptions{DisableContentSha256: true})
+		require.NoError(b, err)
+		compare("S3: one object of 2 GiB", rounds,
+			r.ours(file("s3://bench/model.bin", secret)), s5cmd("s3://bench/model.bin"), kserve("s3://bench/model.bin"), r.diskLimit())
+	})
+	b.Run("small", func(*testing.B) {
+		r.putSmall(server, 10_000, 16<<10)
+		// The peers list for themselves, so here our time includes the check of the source.
+		compare("S3: 10,000 objects of 16 KiB", rounds,
+			r.oursWithCheck(file("s3://bench/small/", secret)), s5cmd("s3://bench/small/*"), kserve("s3://bench/small/"))
+	})
 	r.reportMemory()
 }
 
@@ -106,7 +111,11 @@ func BenchmarkHDFS(b *testing.B) {
 		}}
 	}
 	fsDownload("/model.bin").run()
-	compare("HDFS: one file of 2 GiB", rounds, r.ours(file(hdfs.URI("hdfs", "/model.bin"), nil)), fsDownload("/model.bin"), r.diskLimit())
-	compare("HDFS: the conda environment, as .tar.gz", rounds, r.ours(archive(hdfs.URI("hdfs", "/env.tar.gz"))), fsDownload("/env.tar.gz"))
+	b.Run("file", func(*testing.B) {
+		compare("HDFS: one file of 2 GiB", rounds, r.ours(file(hdfs.URI("hdfs", "/model.bin"), nil)), fsDownload("/model.bin"), r.diskLimit())
+	})
+	b.Run("archive", func(*testing.B) {
+		compare("HDFS: the conda environment, as .tar.gz", rounds, r.ours(archive(hdfs.URI("hdfs", "/env.tar.gz"))), fsDownload("/env.tar.gz"))
+	})
 	r.reportMemory()
 }

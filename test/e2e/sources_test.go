@@ -9,6 +9,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"testing"
 	"testing/fstest"
@@ -99,7 +100,30 @@ func (c *comparison) check() {
 	c.waitReason(jc, v1alpha1.ConditionResolved, v1alpha1.ReasonResolved)
 	want := runProgram(c.t, "sh", "-ec", `cd "$0"; `+sumFiles, c.want)
 	require.Greater(c.t, strings.Count(want, "\n"), len(c.spec.Files)+len(c.spec.Archives))
-	assert.Equal(c.t, want, c.run("reader", "all", "cd /jobcache; "+sumFiles))
+	assert.Equal(c.t, want, c.run("reader", "all", "cd /jobcache; "+sumFiles, sandbox.At("n1")))
+	c.checkThroughFUSE()
+}
+
+// checkThroughFUSE reads each file and directory again, as Streaming on a node that lacks them and as OnDemand.
+func (c *comparison) checkThroughFUSE() {
+	c.t.Helper()
+	for _, policy := range []v1alpha1.FetchPolicy{v1alpha1.Streaming, v1alpha1.OnDemand} {
+		var spec v1alpha1.JobCacheSpec
+		var names string
+		for _, file := range c.spec.Files {
+			// This artifact has a packed layer.
+			if file.FetchPolicy = policy; file.Name != "artifact" || policy != v1alpha1.OnDemand {
+				spec.Files, names = append(spec.Files, file), names+" "+file.Name
+			}
+		}
+		name, script := strings.ToLower(string(policy)), strings.Replace(sumFiles, " *", names, 1)
+		c.jobCache(name, spec)
+		mounts, got, _ := strings.Cut(c.run(name, name, countFUSE+"; cd /jobcache; "+script, sandbox.At("n2")), "\n")
+		assert.Equal(c.t, runProgram(c.t, "sh", "-ec", `cd "$0"; `+script, c.want), got, policy)
+		if policy == v1alpha1.OnDemand { // A Streaming item may be whole before it is mounted.
+			assert.Equal(c.t, strconv.Itoa(len(spec.Files)), mounts)
+		}
+	}
 }
 
 // unstartedServer listens where the nodes can reach it.

@@ -29,7 +29,7 @@ func (unclosed) Close() error { return nil }
 // Download gets a blob into a file as a fill does, with no peers, and returns its bytes.
 func Download(ctx context.Context, config origin.Config, request download.Request) ([]byte, error) {
 	request.Grow = func(int64) error { return nil }
-	if _, err := (&download.Downloader{Origin: origin.New(config)}).Start(ctx, request).Wait(); err != nil {
+	if _, err := (&download.Downloader{Origin: origin.New(config)}).Start(ctx, request).Pieces.Wait(); err != nil {
 		return nil, err
 	}
 	return os.ReadFile(request.File.Name())

@@ -24,6 +24,8 @@ type cache struct {
 	metav1.ObjectMeta
 	items  []*item
 	maxAge time.Duration
+	// streams gives its files that policy, unless they are on demand.
+	streams bool
 	// options is its spec, but for the items and maxAge.
 	options v1alpha1.JobCacheSpec
 }
@@ -39,6 +41,7 @@ func (s *soak) createCaches(random *rand.Rand) {
 		random.Shuffle(len(items), func(a, b int) { items[a], items[b] = items[b], items[a] })
 		for some := range slices.Chunk(items, itemsPerCache) {
 			c := &cache{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: fmt.Sprint("cache-", len(s.caches))}, items: some}
+			c.streams = len(s.caches)%4 == 1 || len(s.caches)%4 == 2
 			switch len(s.caches) % 6 {
 			case 0:
 				c.options.Prefetch = &v1alpha1.Prefetch{}
@@ -70,6 +73,8 @@ func (s *soak) apply(c *cache) {
 			spec.Archives = append(spec.Archives, v1alpha1.Archive{Item: it.Item})
 		case it.onDemand:
 			spec.Files = append(spec.Files, v1alpha1.File{Item: it.Item, FetchPolicy: v1alpha1.OnDemand})
+		case c.streams:
+			spec.Files = append(spec.Files, v1alpha1.File{Item: it.Item, FetchPolicy: v1alpha1.Streaming})
 		default:
 			spec.Files = append(spec.Files, v1alpha1.File{Item: it.Item})
 		}

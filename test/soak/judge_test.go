@@ -28,7 +28,7 @@ const unreadable = "unreadable"
 type excuse int
 
 const (
-	// mayFailReads: an on-demand page needs its source, credentials from the controller, and the agent or its keeper.
+	// mayFailReads: a read through FUSE needs its source, credentials from the controller, and the agent or its keeper.
 	mayFailReads excuse = 1 << iota
 	// mayKillPods: pods do not outlive their node.
 	mayKillPods
@@ -169,7 +169,7 @@ func (j *judge) checkItem(r *run, pod, revision string, it *item, digest string)
 	defer j.mu.Unlock()
 	differs := func(earlier string) bool { return earlier != "" && earlier != digest }
 	switch {
-	case digest == unreadable && it.onDemand && (len(allowed) > 1 || failing):
+	case digest == unreadable && (it.onDemand || r.cache.streams && !it.archive) && (len(allowed) > 1 || failing):
 		j.excusable++
 		return ""
 	case digest == unreadable || digest == "":
@@ -206,6 +206,6 @@ func (j *judge) podsHeardOf(r *run) int {
 func (j *judge) summary() string {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	return fmt.Sprintf("%d reads of an item and %d labels were right; %d on-demand reads failed with an excuse; %d reads met damage",
+	return fmt.Sprintf("%d reads of an item and %d labels were right; %d reads through FUSE failed with an excuse; %d reads met damage",
 		j.right, j.labels, j.excusable, j.damaged)
 }

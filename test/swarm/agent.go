@@ -37,10 +37,10 @@ type Options struct {
 // Agent is a node's cache, and what fills it.
 type Agent struct {
 	Store   *store.Store
+	Filler  *fill.Filler
 	Metrics *prometheus.Registry
 
 	controller Controller
-	filler     *fill.Filler
 	stop       context.CancelFunc
 	running    errgroup.Group
 }
@@ -58,19 +58,19 @@ func Start(options Options) (*Agent, error) {
 		return nil, err
 	}
 	counts := metrics.New(a.Metrics, a.Store.Stats)
-	a.filler = &fill.Filler{Broker: a.controller, Open: schemes.Opener(network), Budget: budget.New(budget.Machine{}, 0), Metrics: counts}
+	a.Filler = &fill.Filler{Broker: a.controller, Open: schemes.Opener(network), Budget: budget.New(budget.Machine{}, 0), Metrics: counts}
 	var ctx context.Context
 	ctx, a.stop = context.WithCancel(context.Background())
 	if options.Listener != nil {
-		a.filler.Peers = peer.New(a.controller, a.Store, a.filler.Budget, counts.SentToPeer)
+		a.Filler.Peers = peer.New(a.controller, a.Store, a.Filler.Budget, counts.SentToPeer)
 		if options.Timeouts != nil {
-			a.filler.Peers.Timeouts = *options.Timeouts
+			a.Filler.Peers.Timeouts = *options.Timeouts
 		}
-		a.running.Go(func() error { return a.filler.Peers.Serve(ctx, options.Listener) })
+		a.running.Go(func() error { return a.Filler.Peers.Serve(ctx, options.Listener) })
 	}
 	if options.ScrubInterval > 0 {
 		scrubber := &scrub.Scrubber{
-			Interval: options.ScrubInterval, Store: a.Store, Filler: a.filler, Broker: a.controller, Metrics: counts,
+			Interval: options.ScrubInterval, Store: a.Store, Filler: a.Filler, Broker: a.controller, Metrics: counts,
 		}
 		a.running.Go(func() error { return scrubber.Run(ctx) })
 	}
@@ -81,7 +81,7 @@ func Start(options Options) (*Agent, error) {
 func (a *Agent) Get(ctx context.Context, entry content.Entry) (string, error) {
 	revision := content.Revision{Items: []content.Item{{Entry: entry, Name: "item"}}, Retention: time.Hour}
 	hold := store.Hold{ID: string(entry.Key), Revision: revision}
-	lease, err := a.Store.Acquire(ctx, hold, a.filler.For(brokerapi.Claim{}))
+	lease, err := a.Store.Acquire(ctx, hold, a.Filler.For(brokerapi.Claim{}))
 	if errors.Is(err, store.ErrClosed) || errors.Is(err, store.ErrReleased) { // It has died, or is still fetching.
 		return "", err
 	}

@@ -125,6 +125,22 @@ func (h Handle) Open(number int64) *File {
 	return file
 }
 
+// Read returns a cached page that matches its checksum, or nil. It is for peers, so that damage does not spread.
+func (h Handle) Read(number int64) []byte {
+	file := h.Open(number)
+	if file == nil {
+		return nil
+	}
+	data, err := file.Data, error(nil)
+	if data == nil {
+		data, err = file.page.readChecked(file.FD)
+	}
+	if file.Close(err); err != nil {
+		return nil
+	}
+	return data
+}
+
 // Put caches a page, and reports whether it is cached afterwards. It may wait briefly for room, and takes the
 // store's lock, so a reader should not wait for it.
 func (h Handle) Put(number int64, data []byte) bool {

@@ -100,6 +100,7 @@ spec:
                   that were read.
                 enum:
                 - Eager
+                - Streaming
                 - OnDemand
                 type: string
                 x-kubernetes-validations:

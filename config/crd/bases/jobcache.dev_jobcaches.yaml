@@ -86,13 +86,24 @@ spec:
                         be unpacked.
                       enum:
                       - Eager
+                      - Streaming
                       - OnDemand
-                      maxLength: 8
+                      maxLength: 16
                       type: string
                       x-kubernetes-validations:
                       - message: an archive must be fetched whole to be unpacked;
                           remove fetchPolicy, or list it under files to read it packed
-                        rule: self != 'OnDemand'
+                        rule: self != 'OnDemand' && self != 'Streaming'
+                    mountPath:
+                      description: |-
+                        mountPath is another path at which labelled pods see this item, such as /mnt/models.
+                        Its parent directory keeps the image's files.
+                      maxLength: 256
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an absolute path below /, with no colon,
+                          comma, . or .. in it
+                        rule: self.matches('^(/+[^/:,[:cntrl:]]+)+/*$') && !self.matches('/[.][.]?(/|$)')
                     name:
                       description: |-
                         name is the item's name in the volume. The default is the URI's #fragment, or else its
@@ -168,10 +179,12 @@ spec:
                     fetchPolicy:
                       description: |-
                         fetchPolicy says when the item is downloaded. With Eager, the default, a pod starts once the node has all of it.
+                        With Streaming, the pod starts at once while all of it is downloaded, and a read waits for its bytes.
                         With OnDemand, the pod starts at once, and only the pages that it reads are downloaded and cached.
                         OnDemand cannot be used with sha256.
                       enum:
                       - Eager
+                      - Streaming
                       - OnDemand
                       type: string
                     include:
@@ -184,6 +197,16 @@ spec:
                       maxItems: 64
                       type: array
                       x-kubernetes-list-type: atomic
+                    mountPath:
+                      description: |-
+                        mountPath is another path at which labelled pods see this item, such as /mnt/models.
+                        Its parent directory keeps the image's files.
+                      maxLength: 256
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an absolute path below /, with no colon,
+                          comma, . or .. in it
+                        rule: self.matches('^(/+[^/:,[:cntrl:]]+)+/*$') && !self.matches('/[.][.]?(/|$)')
                     name:
                       description: |-
                         name is the item's name in the volume. The default is the URI's #fragment, or else its
@@ -223,6 +246,11 @@ spec:
                 maxItems: 128
                 type: array
                 x-kubernetes-list-type: atomic
+              hubCache:
+                description: |-
+                  hubCache lets Hugging Face's libraries find the hf:// files by their repository's id, with no network.
+                  It sets HF_HUB_CACHE in a labelled pod, and HF_HUB_OFFLINE=1 unless the pod sets that itself.
+                type: boolean
               maxAge:
                 description: |-
                   maxAge is how old a check of the sources may be when a new job starts.

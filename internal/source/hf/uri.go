@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
 )
@@ -72,6 +73,12 @@ func Name(uri *url.URL) string {
 		return source.DefaultName(uri)
 	}
 	return source.DefaultName(&url.URL{Path: at.repo + "/" + at.path})
+}
+
+// CachePlace returns where Hugging Face's libraries look for what a URI names, without the commit.
+func CachePlace(uri *url.URL) (content.HubPlace, error) {
+	at, err := parse(uri)
+	return content.HubPlace{Repository: at.kind + "--" + strings.ReplaceAll(at.repo, "/", "--"), Ref: at.revision, Path: at.path}, err
 }
 
 func escapePath(path string) string {

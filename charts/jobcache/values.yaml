@@ -53,7 +53,7 @@ launchers: []
 
 onDemand:
   # Whether to allow fetchPolicy: OnDemand, which needs FUSE on the nodes, and to run the keeper.
-  # Turning it off breaks the on-demand mounts of running pods.
+  # Turning it off makes Streaming act as Eager, and breaks the FUSE mounts of running pods.
   enabled: true
 
 peers:
@@ -100,7 +100,7 @@ agent:
   podLabels: {}
   podAnnotations: {}
 
-# The keeper holds on-demand mounts open while the agent restarts.
+# The keeper holds the FUSE mounts of Streaming and OnDemand items open while the agent restarts.
 # It uses the agent's tolerations, nodeSelector and priorityClassName.
 keeper:
   resources:

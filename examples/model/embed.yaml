@@ -1,22 +1,16 @@
-apiVersion: v1
-kind: Secret
-metadata:
-  name: hf
-stringData:
-  HF_ENDPOINT: https://huggingface.co   # or your mirror. A gated model also needs HF_TOKEN.
----
 apiVersion: jobcache.dev/v1alpha1
 kind: JobCache
 metadata:
   name: embed
 spec:
+  hubCache: true
   files:
     - uri: hf://sentence-transformers/all-MiniLM-L6-v2
       name: model
-      secretRef: {name: hf}
+      fetchPolicy: Streaming   # a pod on a cold node imports PyTorch while the weights come
       include: ["*.json", "*.txt", model.safetensors]   # the repository has the weights in other formats too
   archives:
-    - uri: https://files.example.org/embed-env.tar.gz#env
+    - uri: https://files.example.org/embed-env.tar.zst#env
   prefetch: {}   # every node, new ones too; narrow it with nodeSelector or nodeCount
 ---
 apiVersion: apps/v1
@@ -37,11 +31,9 @@ spec:
         - name: server
           image: debian:stable-slim
           command: [/jobcache/env/bin/python, /app/serve.py]
-          env:
-            - {name: HF_HUB_OFFLINE, value: "1"}
           volumeMounts:
             - {name: app, mountPath: /app}
-          readinessProbe:
+          readinessProbe:   # the server listens once the model is loaded
             tcpSocket: {port: 8000}
             periodSeconds: 1
           securityContext:

@@ -5,11 +5,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 from sentence_transformers import SentenceTransformer
 
-model = SentenceTransformer("/jobcache/model")
+model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
 
 
 class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
+    def do_POST(self) -> None:
         sentences = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         body = json.dumps(model.encode(sentences).tolist()).encode()
         self.send_response(200)

@@ -25,18 +25,19 @@ def drop(*roots):
             os.close(fd)
 
 
-def sequential(path):
-    buffer, check = bytearray(1 << 20), 0
-    with open(path, "rb", buffering=0) as file:
-        while file.readinto(buffer):
-            check = zlib.crc32(buffer[:64], check)
+def sequential(path, times=1):
+    for _ in range(int(times)):
+        buffer, check = bytearray(1 << 20), 0
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                check = zlib.crc32(buffer[:64], check)
     return check
 
 
-def scattered(path):
+def scattered(path, count=10_000):
     fd, choose, check = os.open(path, os.O_RDONLY), random.Random(7), 0
     blocks = os.fstat(fd).st_size // 4096
-    for _ in range(10_000):
+    for _ in range(int(count)):
         check = zlib.crc32(os.pread(fd, 4096, choose.randrange(blocks) * 4096), check)
     os.close(fd)
     return check

@@ -65,8 +65,14 @@ func (p *pager) front(handler http.Handler) string {
 
 // time runs setUp, drops the kernel's cache of every copy, and times a reader of ondemand.py.
 func (p *pager) time(setUp, reader string, args ...string) time.Duration {
-	printed := p.OnNode(p.b, node, `export AWS_EC2_METADATA_DISABLED=true; `+setUp+`
-		sync -f /var/lib; "$1" -c "$3" drop `+pages+` `+inputs+` >/dev/null; "$@"`, append([]string{need.Program(p.b, "python3"), "-c", readers, reader}, args...)...)
+	return p.timeWarm(setUp+`
+		sync -f /var/lib; "$1" -c "$3" drop `+pages+` `+inputs+` >/dev/null`, reader, args...)
+}
+
+// timeWarm is time with the kernel's cache left as it is.
+func (p *pager) timeWarm(setUp, reader string, args ...string) time.Duration {
+	printed := p.OnNode(p.b, node, "export AWS_EC2_METADATA_DISABLED=true\n"+setUp+"\n"+`"$@"`,
+		append([]string{need.Program(p.b, "python3"), "-c", readers, reader}, args...)...)
 	seconds, answer, _ := strings.Cut(printed, " ")
 	if p.answers[reader] == "" {
 		p.answers[reader] = answer
@@ -108,8 +114,7 @@ func (p *pager) direct(name, reader string, args ...string) side {
 }
 
 func onDemand(spec v1alpha1.JobCacheSpec) v1alpha1.JobCacheSpec {
-	spec.Files[0].FetchPolicy = v1alpha1.OnDemand
-	return spec
+	return withPolicy(spec, v1alpha1.OnDemand)
 }
 
 func BenchmarkOnDemandFile(b *testing.B) {

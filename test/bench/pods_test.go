@@ -36,10 +36,7 @@ func fetchesForItself(uri string) sandbox.Option {
 		fetcher := *pod.Spec.Containers[0].DeepCopy()
 		fetcher.Name = "fetch"
 		fetcher.Command = []string{"/usr/bin/bash", "-ec", `PATH=/usr/bin; set -o pipefail; mkdir /jobcache/data; curl -fsS "$0" | tar xz -C /jobcache/data; sync -f /jobcache`, uri}
-		for _, dir := range []string{"usr", "lib", "lib64"} {
-			pod.Spec.Volumes = append(pod.Spec.Volumes, corev1.Volume{Name: dir, VolumeSource: corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: "/" + dir}}})
-			fetcher.VolumeMounts = append(fetcher.VolumeMounts, corev1.VolumeMount{Name: dir, MountPath: "/" + dir, ReadOnly: true})
-		}
+		fromMachine(pod, &fetcher, "/usr", "/lib", "/lib64")
 		pod.Spec.InitContainers = []corev1.Container{fetcher}
 	}
 }

@@ -28,6 +28,8 @@ type Options struct {
 	Host string
 	// PageSize is the number of entries in a page of a listing. The default is 1,000.
 	PageSize int
+	// BeforeCDN, if set, is given the CDN's URL, and returns that of a proxy which clients are to use.
+	BeforeCDN func(url string) string
 }
 
 // Access says who may read a repository. The zero value lets anyone.
@@ -87,6 +89,9 @@ func Start(t testing.TB, options Options) *Hub {
 		repos:    map[string]*repository{}, tokens: map[string]bool{}, lfs: map[string][]byte{},
 	}
 	h.cdnURL = listen(t, options.Host, h.serveCDN)
+	if options.BeforeCDN != nil {
+		h.cdnURL = options.BeforeCDN(h.cdnURL)
+	}
 	h.URL = listen(t, options.Host, h.serveHub)
 	return h
 }

@@ -60,10 +60,42 @@ func TestAPodReadsOnDemandUntilItEnds(t *testing.T) {
 	assert.Equal(t, brokerapi.Superseded, fault.ReasonOf(a.call(brokerapi.PathAccess, request, &access)))
 }
 
-func TestAFailedReadIsAnEventAndKeepsAServicesNewPodsWaiting(t *testing.T) {
+func streaming(spec v1alpha1.JobCacheSpec) v1alpha1.JobCacheSpec {
+	spec.Files[0].FetchPolicy = v1alpha1.Streaming
+	return spec
+}
+
+func TestAPodStreamsUntilItEnds(t *testing.T) {
 	tn := newTenant(t)
 	a := tn.agent()
-	tn.resolved("data", onDemand(files(tn.serve("table", "old rows"))))
+	tn.resolved("data", streaming(files(tn.serve("model", "weights"), tn.serve("code", "eager"))))
+	pod, assignment := a.start("reader", using("data"), func(pod *corev1.Pod) { pod.Spec.TerminationGracePeriodSeconds = new(int64(600)) })
+	require.NoError(t, cluster.api.Delete(t.Context(), pod))
+	access := func(item int) error {
+		return a.call(brokerapi.PathAccess, brokerapi.AccessRequest{Claim: claimOf(pod), Key: assignment.Revision.Items[item].Key}, &brokerapi.Access{})
+	}
+	eventually(t, func(c *assert.CollectT) { assert.Equal(c, brokerapi.ClaimEnded, fault.ReasonOf(access(1))) })
+	require.NoError(t, access(0))
+}
+
+func TestAnItemThatCannotBeStreamedGetsAWarning(t *testing.T) {
+	tn := newTenant(t)
+	tn.origin.SetValidators(false)
+	jc := tn.jobCache("data", streaming(files(tn.serve("model", "weights"))))
+	assert.Contains(t, tn.awaitEvent(jc, v1alpha1.ReasonNotStreamed).Note, `item "model" acts as Eager`)
+	_, assignment := tn.agent().start("reader", using("data"))
+	assert.False(t, assignment.Revision.Items[0].Streaming)
+}
+
+func TestAFailedReadIsAnEventAndKeepsAServicesNewPodsWaiting(t *testing.T) {
+	t.Run("on demand", func(t *testing.T) { testFailedRead(t, onDemand) })
+	t.Run("streaming", func(t *testing.T) { testFailedRead(t, streaming) })
+}
+
+func testFailedRead(t *testing.T, policy func(v1alpha1.JobCacheSpec) v1alpha1.JobCacheSpec) {
+	tn := newTenant(t)
+	a := tn.agent()
+	tn.resolved("data", policy(files(tn.serve("table", "old rows"))))
 	batch, service := inJob("batch"), ownedBy("ReplicaSet", "service")
 	task, old := a.start("task", using("data"), batch)
 	server, _ := a.start("server", using("data"), service)

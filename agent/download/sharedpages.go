@@ -43,8 +43,8 @@ func (p *Pages) find(key content.Key, number int64) *Page {
 	return p.byID[pageID{key, number}]
 }
 
-// HasPage implements peer.PageSource. A node that is not first offers only what it gets from the origin, and says so
-// once that is decided. Nodes so never wait for each other in a circle.
+// HasPage implements peer.PageSource. Of two nodes, the one with the lower public key is first. The other offers a page
+// that is on its way only if that comes from the origin, so that nodes never wait for each other in a circle.
 func (p *Pages) HasPage(ctx context.Context, key content.Key, number int64, first bool) bool {
 	page := p.find(key, number)
 	if page == nil {

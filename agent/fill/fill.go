@@ -38,8 +38,10 @@ type Filler struct {
 	Metrics *metrics.Metrics
 	// Peers is nil if they are turned off.
 	Peers *peer.Node
+	// Rejected, if set, is told of an entry whose bytes from peers have turned out to be bad. Pods may have read them.
+	Rejected func(key content.Key, cause error)
 
-	// progress has the *Progress of each entry that is being filled, by key.
+	// progress has the *Progress of each entry that is being filled, or was streamed a short while ago, by key.
 	progress sync.Map
 }
 
@@ -127,6 +129,10 @@ func (a *attempt) run(ctx context.Context) (store.Result, error) {
 	if a.usedPeers() && (fault.Is(err, fault.BadContent) || errors.Is(err, download.ErrPeersDisagree)) {
 		// Only the origin's own bytes can show that an item is bad.
 		log.FromContext(ctx).Info("Bytes from peers are bad, so the origin is asked", "error", err)
+		a.replaceProgress(nil)
+		if a.Rejected != nil {
+			a.Rejected(a.entry.Key, err)
+		}
 		if err := a.discard(); err != nil {
 			return result, err
 		}

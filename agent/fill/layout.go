@@ -118,7 +118,8 @@ func (l *layout) single(ctx context.Context, listed listing.Blobs) (hashes blob.
 	if l.entry.Kind == content.Archive {
 		return l.archive(ctx, data, pinned)
 	}
-	if !download.Resumable(pinned.Size) { // A pod may have the file of an earlier try open.
+	// A pod may have the file of an earlier try open, so only a journal lets this try write to it.
+	if _, err := os.Stat(l.journalPath(pinned)); err != nil || !download.Resumable(pinned.Size) {
 		if err := os.RemoveAll(data); err != nil {
 			return hashes, err
 		}

@@ -45,12 +45,13 @@ type Progress struct {
 	running map[string]*download.Transfer
 	// fetchEarly, if set, begins a file's download before its turn.
 	fetchEarly func(File)
-	ended      bool
+	// Once the try has ended, only its whole files can be read. Once it is outdated, none can.
+	ended, outdated bool
 	// changed is closed at the next change. It is nil while nobody waits.
 	changed chan struct{}
 }
 
-// Progress returns that of an entry's current try, or nil.
+// Progress returns that of an entry's latest try, or nil.
 func (f *Filler) Progress(key content.Key) *Progress {
 	value, _ := f.progress.Load(key)
 	progress, _ := value.(*Progress)
@@ -86,11 +87,11 @@ func (p *Progress) Open(ctx context.Context, file File, offset, length int64) (*
 	defer p.waiting.Add(-1)
 	for {
 		isWhole, running, changed := p.want(file)
-		if changed == nil {
-			return nil, ErrTryEnded
-		}
 		if isWhole || running != nil && running.Await(ctx, offset, length) {
 			return p.open(file)
+		}
+		if changed == nil {
+			return nil, ErrTryEnded
 		}
 		select {
 		case <-changed:
@@ -111,7 +112,8 @@ func (p *Progress) open(file File) (*os.File, error) {
 	opened, err := OpenData(p.dataPath, file.Path)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.ended { // The path may lead to a file of the next try.
+	// The path may lead to a file of the next try, or the staging may have been committed or discarded.
+	if p.outdated || p.ended && (err != nil || *p.stateLocked(file.Index) != whole) {
 		_ = opened.Close()
 		return nil, ErrTryEnded
 	}
@@ -130,10 +132,10 @@ func OpenData(dataPath, path string) (*os.File, error) {
 func (p *Progress) want(file File) (isWhole bool, running *download.Transfer, changed <-chan struct{}) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.ended {
-		return false, nil, nil
-	}
 	state := p.stateLocked(file.Index)
+	if p.ended {
+		return *state == whole, nil, nil
+	}
 	if *state == missing && p.fetchEarly != nil {
 		*state = begun
 		p.fetchEarly(file)
@@ -213,6 +215,8 @@ func (p *Progress) claim(index int) (claimed bool) {
 	})
 	return claimed
 }
+
+func (p *Progress) outdate() { p.locked(func() { p.outdated = true }) }
 
 func (p *Progress) setWhole(index int) { p.change(func() { *p.stateLocked(index) = whole }) }
 

@@ -8,15 +8,19 @@ import (
 	"github.com/jobcache/jobcache/internal/listing"
 )
 
-// firstByteWait is how long a Streaming pod waits for the download's first byte. A source that refuses at once
-// so holds the pod back with a reason, and does not fail its reads.
-const firstByteWait = time.Second
+const (
+	// firstByteWait is how long a Streaming pod waits for the download's first byte. If the source refuses within
+	// that time, the pod does not start, and gets the reason as an event.
+	firstByteWait = time.Second
+	// keepProgress is how long a try's whole files stay readable after it. That covers a flush, or a back-off.
+	keepProgress = 10 * time.Minute
+)
 
 // allowReaders lets Streaming pods start once the layout has reserved its room, and read until end is called.
 func (a *attempt) allowReaders(l *layout, files *listing.Listing) (end func()) {
 	p := l.progress
 	p.tenant, p.files = a.user.Tenant, files
-	a.progress.Store(a.entry.Key, p)
+	a.replaceProgress(p)
 	allow := sync.OnceFunc(func() {
 		p.locked(func() { a.staging.SetReadable(!p.ended) })
 	})
@@ -31,7 +35,26 @@ func (a *attempt) allowReaders(l *layout, files *listing.Listing) (end func()) {
 			allow() // This uses it up, so that its timer cannot touch a later try.
 		}
 		a.staging.SetReadable(false)
-		a.progress.CompareAndDelete(a.entry.Key, p)
+		filler, key := a.Filler, a.entry.Key
+		forget := func() {
+			p.outdate()
+			filler.progress.CompareAndDelete(key, p)
+		}
+		if a.staging.Streamed() {
+			time.AfterFunc(keepProgress, forget)
+		} else {
+			forget()
+		}
+	}
+}
+
+// replaceProgress must be called before the files of an earlier try are touched. next may be nil.
+func (a *attempt) replaceProgress(next *Progress) {
+	if earlier := a.Progress(a.entry.Key); earlier != nil {
+		earlier.outdate()
+	}
+	if next != nil {
+		a.progress.Store(a.entry.Key, next)
 	}
 }
 
@@ -42,7 +65,7 @@ func (a *attempt) received() {
 	}
 }
 
-// wantForPeer is the offer's want.
+// wantForPeer has a piece downloaded first, because a reader on another node waits for it.
 func (a *attempt) wantForPeer(ctx context.Context, name string, index int) {
 	if progress := a.Progress(a.entry.Key); progress != nil {
 		progress.wantForPeer(ctx, name, index)

@@ -41,9 +41,10 @@ func writeHubCache(viewDir string, items []content.Item) error {
 			at := path.Join(repository, "refs", ref)
 			err = errors.Join(err, view.MkdirAll(path.Dir(at), content.DirectoryMode), view.WriteFile(at, []byte(snapshot), 0o644))
 		}
-		for _, commit := range []string{snapshot, item.Hub.Commit} {
-			err = errors.Join(err, linkItem(view, path.Join(repository, "snapshots", commit, item.Hub.Path), item.Name))
-		}
+		err = errors.Join(err, linkItem(view, item, snapshot))
+	}
+	for _, item := range items { // Code may also name the commit.
+		err = errors.Join(err, linkItem(view, item, item.Hub.Commit))
 	}
 	return err
 }
@@ -58,23 +59,32 @@ func defaultRefOf(repository string, items []content.Item) (ref string) {
 	return ref
 }
 
-// snapshotOf names the snapshot that has all items of one ref. That is their commit, unless they differ in it, since
-// an item stays on its commit while its files do not change. Then it is a made-up one.
+// snapshotOf names the snapshot that has all items of one ref. That is their commit, or else a made-up one in two cases.
+// The items may differ in it, since each stays on its commit while its files do not change. Or another ref may be at
+// that commit, with other files.
 func snapshotOf(place content.HubPlace, items []content.Item) string {
-	var commits []string
+	if place.Ref == place.Commit {
+		return place.Commit
+	}
+	named, clashes := place.Ref, false
 	for _, item := range items {
-		if item.Hub.Repository == place.Repository && item.Hub.Ref == place.Ref && !slices.Contains(commits, item.Hub.Commit) {
-			commits = append(commits, item.Hub.Commit)
+		if item.Hub.Repository != place.Repository {
+			continue
 		}
+		if item.Hub.Ref == place.Ref {
+			named += " " + item.Hub.Commit
+		}
+		clashes = clashes || (item.Hub.Ref == place.Ref) != (item.Hub.Commit == place.Commit)
 	}
-	if len(commits) == 1 {
-		return commits[0]
+	if !clashes {
+		return place.Commit
 	}
-	return fmt.Sprintf("%x", sha1.Sum([]byte(strings.Join(commits, " "))))
+	return fmt.Sprintf("%x", sha1.Sum([]byte(named)))
 }
 
 // linkItem does nothing if the place is taken, as when a branch and a tag are at the same commit.
-func linkItem(view *os.Root, at, name string) error {
+func linkItem(view *os.Root, item content.Item, snapshot string) error {
+	at := path.Join(v1alpha1.HubCacheName, item.Hub.Repository, "snapshots", snapshot, item.Hub.Path)
 	for dir := path.Dir(at); dir != "."; dir = path.Dir(dir) {
 		if _, err := view.Readlink(dir); err == nil {
 			return nil
@@ -83,7 +93,7 @@ func linkItem(view *os.Root, at, name string) error {
 	if err := view.MkdirAll(path.Dir(at), content.DirectoryMode); err != nil {
 		return err
 	}
-	if err := view.Symlink(strings.Repeat("../", strings.Count(at, "/"))+name, at); !errors.Is(err, fs.ErrExist) {
+	if err := view.Symlink(strings.Repeat("../", strings.Count(at, "/"))+item.Name, at); !errors.Is(err, fs.ErrExist) {
 		return err
 	}
 	return nil

@@ -17,7 +17,7 @@ func TestTheHubCacheLeadsToEachItem(t *testing.T) {
 	view := t.TempDir()
 	require.NoError(t, os.CopyFS(view, fstest.MapFS{
 		"whole/config.json": {Data: []byte("whole")}, "config": {Data: []byte("config")}, "weights/a": {Data: []byte("weights")},
-		"tagged/config.json": {Data: []byte("tagged")}, "again": {Data: []byte("whole")},
+		"tagged/config.json": {Data: []byte("tagged")}, "again": {Data: []byte("whole")}, "whole/model": {Data: []byte("model")},
 	}))
 	one, two := strings.Repeat("1", 40), strings.Repeat("2", 40)
 	item := func(name, repository, ref, commit, path string) content.Item {
@@ -25,8 +25,8 @@ func TestTheHubCacheLeadsToEachItem(t *testing.T) {
 	}
 	items := []content.Item{
 		{Name: "not from the Hub"},
-		item("tagged", "models--a--whole", "v1", two, ""), item("whole", "models--a--whole", "main", one, ""),
-		item("again", "models--a--whole", "v2", one, "config.json"),
+		item("tagged", "models--a--whole", "v1", two, ""), item("again", "models--a--whole", "v2", one, "config.json"),
+		item("whole", "models--a--whole", "main", one, ""),
 		item("config", "models--a--parts", "refs/pr/1", one, "config.json"), item("weights", "models--a--parts", "refs/pr/1", two, "onnx/fp16"),
 	}
 	for range 2 {
@@ -43,6 +43,7 @@ func TestTheHubCacheLeadsToEachItem(t *testing.T) {
 	}
 	assert.Equal(t, "whole", find("models--a--whole", "main", "config.json"))
 	assert.Equal(t, "whole", find("models--a--whole", one, "config.json"))
+	assert.Equal(t, "model", find("models--a--whole", "main", "model"), "a part at the same commit does not hide it")
 	assert.Equal(t, "tagged", find("models--a--whole", "v1", "config.json"))
 	for _, revision := range []string{"main", "refs/pr/1"} {
 		assert.Equal(t, "config", find("models--a--parts", revision, "config.json"))

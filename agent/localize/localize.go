@@ -51,7 +51,8 @@ type Localizer struct {
 	waits map[string]*wait
 }
 
-// Publish mounts a volume once all of its items are whole. A failure that kubelet has not heard of yet
+// Publish mounts a volume once each of its items is whole or can be read as it comes.
+// A failure that kubelet has not heard of yet
 // is returned at once, to become an event. After that Publish keeps trying until ctx ends,
 // because kubelet doubles its pause after each error, and the pod should start as soon as it can.
 func (l *Localizer) Publish(ctx context.Context, volume Volume) (err error) {

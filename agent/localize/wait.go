@@ -149,7 +149,9 @@ func (w *wait) askBroker(ctx context.Context) (err error) {
 		err = w.Broker.Wanted(ctx, w.Claim)
 	} else {
 		var assignment brokerapi.Assignment
-		assignment, err = w.Broker.Assign(ctx, brokerapi.AssignmentRequest{Claim: w.Claim, Failure: w.failure, Waited: time.Since(w.began)})
+		assignment, err = w.Broker.Assign(ctx, brokerapi.AssignmentRequest{
+			Claim: w.Claim, Failure: w.failure, Waited: time.Since(w.began), HubCache: true,
+		})
 		if err == nil {
 			if w.assignment == nil || w.assignment.Serial != assignment.Serial {
 				w.failure = nil

@@ -3,6 +3,7 @@ package ondemand_test
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -25,6 +26,7 @@ import (
 	"github.com/jobcache/jobcache/agent/metrics"
 	"github.com/jobcache/jobcache/agent/ondemand"
 	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/internal/source/schemes"
 )
@@ -36,11 +38,14 @@ type agentConfig struct {
 	CA                []byte
 	Capacity, MinFree int64
 	Patience          time.Duration
+	NoFUSE            bool
 }
 
 // command is a line of the agent's input, and answer a line of its output.
 type command struct {
 	Publish, Unpublish *localize.Volume
+	// Reject says that the bytes of an entry from peers were bad, and Withhold that it is damaged.
+	Reject, Withhold content.Key
 	// Function, if set, asks how often the agent's stacks name it.
 	Function string
 }
@@ -108,6 +113,9 @@ func playAgent(ctx context.Context, config agentConfig) error {
 	service := &ondemand.Service{Dir: config.Dir + "/keeper", Store: cache, Broker: broker, Open: schemes.Opener(network), Budget: budget.New(budget.Machine{}, 0), Metrics: counts, Patience: config.Patience}
 	fetcher := &fill.Filler{Broker: broker, Open: service.Open, Budget: service.Budget, Metrics: counts}
 	service.Filler = fetcher
+	if config.NoFUSE {
+		service.Dir = ""
+	}
 	if err := service.Start(ctx); err != nil {
 		return err
 	}
@@ -120,6 +128,11 @@ func playAgent(ctx context.Context, config agentConfig) error {
 			return err
 		case c.Publish != nil:
 			err = localizer.Publish(ctx, *c.Publish)
+		case c.Reject != "":
+			fetcher.Rejected(c.Reject, errors.New("the digest differs"))
+		case c.Withhold != "":
+			files, _ := cache.Files(c.Withhold)
+			cache.Withhold(files, errors.New("it is damaged"))
 		case c.Unpublish != nil:
 			err = localizer.Unpublish(c.Unpublish.ID, c.Unpublish.Target)
 		}

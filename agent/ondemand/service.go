@@ -65,6 +65,8 @@ type Service struct {
 
 	fds   keeper.FDStore
 	pages download.Pages
+	// streamed has each *view of a Streaming item as a key, those of earlier agents too.
+	streamed sync.Map
 	// holds is the store's, as of the last Mount or Prune. With this copy, a read never takes the store's lock.
 	holds atomic.Pointer[[]store.Hold]
 
@@ -91,7 +93,7 @@ func (s *Service) Start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	s.mounts = map[viewID]*view{}
+	s.mounts, s.Filler.Rejected = map[viewID]*view{}, s.Rejected
 	s.pages.Cache = func(key content.Key) download.PageCache { return s.Store.Pages(key) }
 	if s.Peers != nil {
 		s.Peers.Pages = &s.pages
@@ -130,6 +132,7 @@ func (s *Service) resume(c *keeper.Connection) error {
 		files.unusable = unusable
 		if state.Streaming && len(c.Files) > 2 {
 			files.filling.listing = c.Files[2]
+			files.filling.served.Store(true)
 			files.keepFilling()
 		}
 		err := session.Resume(files, s.Log)

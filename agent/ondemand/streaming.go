@@ -1,6 +1,7 @@
 package ondemand
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -35,6 +36,11 @@ type filling struct {
 	// running is set while a goroutine sees to the download. completed is set once the entry has been whole.
 	running, completed atomic.Bool
 	lastFailure        atomic.Pointer[failure]
+	// served is set once a reader may have got bytes that a peer vouched for. rejections counts the times that such
+	// bytes turned out to be bad, and spoiled is set if that came after served.
+	served     atomic.Bool
+	rejections atomic.Int64
+	spoiled    atomic.Pointer[error]
 }
 
 type failure struct {
@@ -77,15 +83,16 @@ func (v *view) keepFilling() {
 				pod := pods[turn%len(pods)]
 				err = v.Store.Await(v.lifetime, pod.Hold, v.Key, v.Filler.For(pod.Claim))
 			}
+			whole := v.isStored(v.Key) // One pod's success is not enough, since it may have got a mirror's entry.
 			switch {
 			case errors.Is(err, store.ErrClosed):
 				return // Reads stay unanswered, for the next agent.
-			case err == nil:
+			case whole:
 				v.filling.completed.Store(true)
-			case !errors.Is(err, store.ErrReleased):
+			case err != nil && !errors.Is(err, store.ErrReleased):
 				v.filling.lastFailure.Store(&failure{err, time.Now()})
 			}
-			if clock.Sleep(v.lifetime, refillPause) != nil || err == nil || len(pods) == 0 {
+			if clock.Sleep(v.lifetime, refillPause) != nil || whole || len(pods) == 0 {
 				v.filling.running.Store(false)
 				return
 			}
@@ -97,23 +104,66 @@ func (v *view) keepFilling() {
 // It fails when the download does, or after Patience if another try may still succeed.
 func (v *view) openArrived(ctx context.Context, file *node, offset, length int64) (_ *os.File, whole bool, _ error) {
 	for began := time.Now(); ; {
+		rejections := v.filling.rejections.Load()
+		if spoiled := v.filling.spoiled.Load(); spoiled != nil {
+			return nil, false, *spoiled
+		}
 		if stored, ok := v.Store.Files(v.Key); ok {
 			opened, err := fill.OpenData(stored.DataPath, file.blob.Path)
 			return opened, true, err
 		}
 		if progress := v.Filler.Progress(v.Key); progress != nil {
 			opened, err := progress.Open(ctx, file.filled(), offset, length)
-			if !errors.Is(err, fill.ErrTryEnded) {
-				return opened, progress.IsWhole(file.filled()), err
+			whole := progress.IsWhole(file.filled())
+			if err == nil && (!whole || !v.hasDigest(file)) {
+				v.filling.served.Store(true)
+			}
+			if err == nil && v.filling.rejections.Load() != rejections {
+				_ = opened.Close()
+			} else if !errors.Is(err, fill.ErrTryEnded) {
+				return opened, whole, err
 			}
 		}
 		v.keepFilling()
-		if last := v.filling.lastFailure.Load(); last != nil && last.at.After(began) &&
-			(!fault.Is(last.err, fault.NodeOnly) || last.at.Sub(began) >= v.Patience) {
-			return nil, false, last.err
-		}
-		if err := clock.Sleep(ctx, betweenTries); err != nil {
+		if err := cmp.Or(v.hopeless(began), clock.Sleep(ctx, betweenTries)); err != nil {
 			return nil, false, err
+		}
+	}
+}
+
+// hopeless returns why a read that began at some time should wait no longer, or nil.
+func (v *view) hopeless(began time.Time) error {
+	if last := v.filling.lastFailure.Load(); last != nil && last.at.After(began) {
+		if !fault.Is(last.err, fault.NodeOnly) || last.at.Sub(began) >= v.Patience {
+			return last.err
+		}
+	} else if time.Since(began) >= v.Patience {
+		// No fill has failed, so none may be running either, as while a damaged entry waits for its repair.
+		if snapshot, _ := v.Store.Snapshot(v.Key); snapshot.State == store.Failed {
+			return snapshot.Err
+		}
+	}
+	return nil
+}
+
+func (v *view) hasDigest(file *node) bool {
+	return file.blob.Digest != "" || slices.ContainsFunc(v.pods(), func(pod origin.Pod) bool { return pod.Item.SHA256 != "" })
+}
+
+// Rejected is the Filler's. A view that has served any of the bad bytes serves no more, because the kernel would mix
+// them with the good ones. Its pods get an event, and new pods get a new view.
+func (s *Service) Rejected(key content.Key, cause error) {
+	var err error = fault.New(v1alpha1.ReasonCacheDamaged,
+		"the pod may have read wrong bytes that came from another node, so its reads now fail; replace the pod: %v", cause)
+	for value := range s.streamed.Range {
+		v := value.(*view)
+		if v.Key != key {
+			continue
+		}
+		if v.filling.rejections.Add(1); v.filling.served.Load() {
+			v.filling.spoiled.Store(&err)
+			v.report(nil, err)
+			s.forget(v)
 		}
 	}
 }
@@ -141,8 +191,7 @@ func (f files) OpenWhole(interrupted context.Context, id uint64) *os.File {
 	}
 	_, stored := f.Store.Files(f.Key)
 	progress := f.Filler.Progress(f.Key)
-	hasDigest := file.blob.Digest != "" || slices.ContainsFunc(f.pods(), func(pod origin.Pod) bool { return pod.Item.SHA256 != "" })
-	if !stored && (progress == nil || !hasDigest && !progress.IsWhole(file.filled())) {
+	if !stored && (progress == nil || !f.hasDigest(file) && !progress.IsWhole(file.filled())) {
 		return nil
 	}
 	ctx, cancel := context.WithCancel(interrupted)

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
@@ -76,8 +77,7 @@ func hasPassthrough(t *testing.T) bool {
 func TestAStreamedFileIsReadAsItComesAndEndsAsAPlainOne(t *testing.T) {
 	n := newNode(t)
 	data := n.stream(40*mib+7, nil)
-	n.origin.SetRate(20 * mib)
-	gate := n.origin.Hold("table", 30*mib)
+	gate := n.origin.HoldFrom("table", 36*mib)
 	path := n.publish("first", "table")
 	assert.True(t, isFUSE(t, path))
 	n.requireRead(path, data, mib, 100)
@@ -192,4 +192,42 @@ func TestAStreamOutlivesItsPod(t *testing.T) {
 	n.waitWhole()
 	n.origin.Down()
 	n.requireOutput(n.startReader(n.publish("next", "table")), data)
+}
+
+func TestOnlyAPodThatHasReadRejectedBytesLosesItsMount(t *testing.T) {
+	n := newNode(t)
+	data := n.stream(40*mib, nil)
+	gate := n.origin.HoldFrom("table", 36*mib)
+	reader, idle := n.publish("team.reader", "table"), n.publish("other.idle", "table")
+	n.requireRead(reader, data, 0, 100)
+	n.call(command{Reject: n.items["table"].Key})
+	assert.Contains(t, n.waitTold("team.reader", v1alpha1.ReasonCacheDamaged), "replace the pod")
+	next := n.publish("team.next", "table")
+	gate.Release()
+	n.waitWhole()
+	_, err := readAt(reader, mib, 100)
+	require.ErrorIs(t, err, unix.EIO)
+	n.requireOutput(n.startReader(idle), data)
+	n.requireOutput(n.startReader(next), data)
+}
+
+func TestAStreamedReadDoesNotWaitForEverForARepair(t *testing.T) {
+	n := newNode(t, func(c *agentConfig) { c.Patience = 100 * time.Millisecond })
+	n.stream(20*mib, nil)
+	gate := n.origin.Hold("table", mib)
+	path := n.publish("pod", "table")
+	gate.Release()
+	n.waitWhole()
+	n.call(command{Withhold: n.items["table"].Key})
+	_, err := readAt(path, 0, 100)
+	require.ErrorIs(t, err, unix.EIO)
+}
+
+func TestWithNoFUSEAStreamedItemActsAsEager(t *testing.T) {
+	n := newNode(t, func(c *agentConfig) { c.NoFUSE = true })
+	data := n.stream(20*mib, nil)
+	n.origin.SetRate(20 * mib)
+	path := n.publish("pod", "table")
+	assert.False(t, isFUSE(t, path))
+	n.requireOutput(n.startReader(path), data)
 }

@@ -78,7 +78,10 @@ type view struct {
 func (s *Service) newView(state viewState) files {
 	v := &view{Service: s, viewState: state, reported: map[fault.Reason]time.Time{}}
 	v.lifetime, v.stop = context.WithCancel(logr.NewContext(context.Background(), s.Log))
-	if !v.Streaming {
+	if v.Streaming {
+		s.streamed.Store(v, nil)
+		context.AfterFunc(v.lifetime, func() { s.streamed.Delete(v) })
+	} else {
 		v.preparePages()
 	}
 	return files{fuse.NewDefaultRawFileSystem(), v}

@@ -25,7 +25,7 @@ type PageSource interface {
 }
 
 func (u *upload) hasPages() error {
-	count, err := strconv.Atoi(u.name)
+	count, err := strconv.Atoi(u.name) // Pages have no name, so that parameter carries their number.
 	if err != nil || count > maxPagesAsked || u.node.Pages == nil {
 		return errGone
 	}

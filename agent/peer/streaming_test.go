@@ -34,8 +34,7 @@ func (n *node) readEarly(ctx context.Context, entry content.Entry, want []byte, 
 func TestAFollowerReadsAPieceBeforeTheFirstNodeHasAll(t *testing.T) {
 	w, data := newWorld(t, calm), noise(1, 6*piece)
 	entry, first, follower := w.file(data), w.node(), w.node()
-	w.origin.SetRate(8 * mib)
-	gate := w.origin.Hold("item", 5*piece+piece/2)
+	gate := w.origin.HoldFrom("item", 5*piece)
 	fetches := []*fetching{first.join(entry), follower.join(entry)}
 	require.NoError(t, follower.readEarly(t.Context(), entry, data, 0, mib))
 	gate.Release()
@@ -65,4 +64,17 @@ func TestAFileWithADigestIsReadEarlyOnlyWithAManifest(t *testing.T) {
 	first.pause.Store(int64(time.Millisecond))
 	late.begin(entry)
 	require.NoError(t, late.readEarly(t.Context(), entry, data, len(data)-10, 10), "the last piece comes before the others")
+}
+
+func TestReadersAreToldOfBadBytesFromPeers(t *testing.T) {
+	w, right := newWorld(t, calm), noise(2, 3*piece)
+	entry, misled := w.twoFaced(right, noise(3, 3*piece), sha256Of(right))
+	unchecked := entry
+	unchecked.SHA256 = ""
+	w.node(misled).get(unchecked)
+
+	victim, rejected := w.node(), make(chan error, 1)
+	victim.Filler.Rejected = func(_ content.Key, cause error) { rejected <- cause }
+	w.requireFile(victim.get(entry), right)
+	require.Len(t, rejected, 1)
 }

@@ -97,7 +97,9 @@ func (s *Scrubber) withHolder(ctx context.Context, files store.Files, work func(
 // replace fetches a new copy of an entry for new pods, and mends the files that running pods have from it.
 func (s *Scrubber) replace(ctx context.Context, holder store.Hold, old store.Files, damaged []manifest.Damage) error {
 	holder.ID = "repair of " + string(old.Entry.Key)
-	holder.Revision.Items = []content.Item{itemOf(holder, old.Entry)}
+	item := itemOf(holder, old.Entry)
+	item.Streaming = false // The files are copied from the whole entry.
+	holder.Revision.Items = []content.Item{item}
 	lease, err := s.Store.Acquire(ctx, holder, s.Filler.For(holder.Claim))
 	for _, file := range damaged {
 		if err == nil {
@@ -120,9 +122,12 @@ func itemOf(holder store.Hold, entry content.Entry) content.Item {
 // tell has the controller put an event on each holder's pod.
 func (s *Scrubber) tell(ctx context.Context, files store.Files, holders []store.Hold, repaired bool, message string) {
 	for _, holder := range holders {
-		claim, item := holder.Claim, itemOf(holder, files.Entry).Name
-		damage := brokerapi.Damage{Claim: claim, Repaired: repaired, Message: fmt.Sprintf("item %q: %s", item, message)}
-		logger := log.FromContext(ctx).WithValues("pod", claim.Namespace+"/"+claim.Pod, "jobCache", claim.JobCache, "item", item)
+		claim, item := holder.Claim, itemOf(holder, files.Entry)
+		damage := brokerapi.Damage{Claim: claim, Repaired: repaired, Message: fmt.Sprintf("item %q: %s", item.Name, message)}
+		if repaired && item.Streaming {
+			damage.Message += ", but if the pod started during the download, the kernel may keep wrong ones for it: replace such a pod"
+		}
+		logger := log.FromContext(ctx).WithValues("pod", claim.Namespace+"/"+claim.Pod, "jobCache", claim.JobCache, "item", item.Name)
 		logger.Info("Telling a pod of damage", "repaired", repaired)
 		s.repairs.Go(func() {
 			for fault.Is(s.Broker.Damaged(ctx, damage), fault.Transient) && clock.Sleep(ctx, retryInterval) == nil {

@@ -85,6 +85,8 @@ const (
 	ReasonNewRevision = "NewRevision"
 	// ReasonUnversioned warns that a source cannot tell one version from the next, so each job fetches it anew.
 	ReasonUnversioned = "Unversioned"
+	// ReasonNotStreamed warns that a Streaming item acts as Eager, because of its source.
+	ReasonNotStreamed = "NotStreamed"
 	// ReasonNoBytecode warns that an item is a Python environment that must be compiled at each start.
 	ReasonNoBytecode = "NoBytecode"
 	// ReasonDiskUnavailable warns, on a Node, that a cache disk is full, read-only, failing or missing.

@@ -59,6 +59,10 @@ func (b *Broker) assign(
 	if err != nil {
 		return brokerapi.Assignment{}, err
 	}
+	inHubCache := func(item revision.Item) bool { return item.Hub.Repository != "" }
+	if !request.HubCache && slices.ContainsFunc(pinned.Record.Items, inHubCache) {
+		return brokerapi.Assignment{}, errNoHubCache
+	}
 	assignment := brokerapi.Assignment{
 		Serial: pinned.Serial, Job: pinned.Job, Revision: pinned.Record.Revision(pinned.Serial),
 		Committed: pinned.Committed, Remedy: b.Pinner.Remedy(use),
@@ -174,6 +178,20 @@ func (b *Broker) requestedItem(
 	if request.Claim.Pod == "" {
 		return b.prefetchItem(ctx, node, request)
 	}
+	record, item, err := b.awaitedItem(ctx, node, request)
+	if brokerapi.Withdrawn(err) || fault.ReasonOf(err) == fault.SourceChanged {
+		// A running pod reads on while it terminates, and after its pin was deleted.
+		if record, item := b.streamedItem(ctx, node, request); item != nil {
+			return record, item, nil
+		}
+	}
+	return record, item, err
+}
+
+// awaitedItem returns the item that a request names, if it is of the revision of a pod that is not being deleted.
+func (b *Broker) awaitedItem(
+	ctx context.Context, node string, request brokerapi.AccessRequest,
+) (*revision.Record, *revision.Item, error) {
 	_, podJob, err := b.waitingPod(ctx, node, request.Claim)
 	if err != nil {
 		return nil, nil, err
@@ -197,6 +215,7 @@ var (
 	errNotAssigned = fault.New(brokerapi.Superseded, "the job's revision has no such entry")
 	errAgentTooOld = fault.New(fault.SourceUnavailable,
 		"this node's agent is too old for so large a directory: wait for its upgrade")
+	errNoHubCache = fault.New(fault.SourceUnavailable, "this node's agent is too old for hubCache: wait for its upgrade")
 )
 
 // waitingPod returns the pod that a claim names, and its job, if the pod is on node and still needs the JobCache.

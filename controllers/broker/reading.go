@@ -30,15 +30,43 @@ func (b *Broker) mountedPod(
 	if err != nil {
 		return nil, pin.Pinned{}, err
 	}
-	podJob, hasJob := job.FromPod(pod)
-	if !hasJob {
+	if _, hasJob := job.FromPod(pod); !hasJob {
 		return nil, pin.Pinned{}, errClaimEnded
 	}
-	pinned, err := b.Pinner.Live(ctx, podJob, claim.JobCache)
-	if apierrors.IsNotFound(err) || fault.ReasonOf(err) == fault.SourceChanged { // The pin or its revision was deleted.
-		pinned, err = b.Pinner.Pin(ctx, pin.Use{Pod: pod, Job: podJob, JobCache: claim.JobCache})
-	}
+	pinned, err := b.pinOfMounted(ctx, pod, claim.JobCache)
 	return pod, pinned, err
+}
+
+func (b *Broker) pinOfMounted(ctx context.Context, pod *corev1.Pod, jobCache string) (pin.Pinned, error) {
+	podJob, _ := job.FromPod(pod)
+	pinned, err := b.Pinner.Live(ctx, podJob, jobCache)
+	if apierrors.IsNotFound(err) || fault.ReasonOf(err) == fault.SourceChanged { // The pin or its revision was deleted.
+		return b.Pinner.Pin(ctx, pin.Use{Pod: pod, Job: podJob, JobCache: jobCache})
+	}
+	return pinned, err
+}
+
+// streamedItem returns the Streaming item that a request names if a pod on node has it mounted, and otherwise nil.
+func (b *Broker) streamedItem(
+	ctx context.Context, node string, request brokerapi.AccessRequest,
+) (*revision.Record, *revision.Item) {
+	pod, err := b.livePod(ctx, node, request.Claim, uses)
+	if err != nil || job.PinCopyOf(pod, request.Claim.JobCache) == nil {
+		return nil, nil
+	}
+	pinned, err := b.pinOfMounted(ctx, pod, request.Claim.JobCache)
+	if err != nil {
+		return nil, nil
+	}
+	return pinned.Record, streamingItem(pinned.Record.Items, request.Key)
+}
+
+func streamingItem(items []revision.Item, key content.Key) *revision.Item {
+	i := slices.IndexFunc(items, func(item revision.Item) bool { return item.Streaming && item.Key == key })
+	if i < 0 {
+		return nil
+	}
+	return &items[i]
 }
 
 func onDemandItem(items []revision.Item, key content.Key) *revision.Item {
@@ -85,10 +113,12 @@ func (b *Broker) readFailed(ctx context.Context, node string, failure brokerapi.
 	b.Events.Eventf(pod, nil, corev1.EventTypeWarning, reason, "Read",
 		"%s: a read on this node failed with EIO: JobCache %q: %s",
 		reason, failure.Claim.JobCache, text.Clip(failure.Message, maxNote))
-	if err != nil || failure.Reason != fault.SourceChanged {
+	if err != nil {
 		return nothing{}, err
 	}
-	if onDemandItem(pinned.Record.Items, failure.Key) != nil && b.Pinner.Launchers.IsService(pinned.Job) {
+	gone := onDemandItem(pinned.Record.Items, failure.Key) != nil && failure.Reason == fault.SourceChanged ||
+		streamingItem(pinned.Record.Items, failure.Key) != nil && failure.Reason.Is(fault.MovesJob)
+	if gone && b.Pinner.Launchers.IsService(pinned.Job) {
 		use := pin.Use{Pod: pod, Job: pinned.Job, JobCache: failure.Claim.JobCache}
 		err = b.Pinner.MarkUnreadable(ctx, use, pinned.Serial, failure.Key)
 	}

@@ -46,12 +46,12 @@ func mount(pod *corev1.Pod, chosen []*corev1.Container, layouts []layout) error 
 		}
 	}
 	for i, l := range layouts {
-		if err := l.addItemMounts(chosen, volumeName(i)); err != nil {
+		if err := l.addItemMounts(pod, chosen, volumeName(i)); err != nil {
 			return err
 		}
 	}
 	for i, l := range layouts {
-		if err := l.addLinks(chosen, volumeName(i)); err != nil {
+		if err := l.addLinks(pod, chosen, volumeName(i)); err != nil {
 			return err
 		}
 	}
@@ -129,13 +129,13 @@ func addMount(container *corev1.Container, volume, mountPath string) error {
 }
 
 // addItemMounts mounts the items that have a mountPath.
-func (l *layout) addItemMounts(chosen []*corev1.Container, volume string) error {
+func (l *layout) addItemMounts(pod *corev1.Pod, chosen []*corev1.Container, volume string) error {
 	for _, listed := range l.mounts {
 		colon := strings.LastIndex(listed, ":")
 		name, at := listed[:max(colon, 0)], listed[colon+1:]
 		for _, container := range chosen {
 			taken := innermostMount(container, at)
-			if taken != nil && !taken.ReadOnly { // The mount point can be made there.
+			if taken != nil && !isReadOnly(pod, taken) { // The mount point can be made there.
 				taken = nil
 			}
 			if i := slices.IndexFunc(container.VolumeMounts, func(mount corev1.VolumeMount) bool { return within(mount.MountPath, at) }); i >= 0 {
@@ -152,7 +152,7 @@ func (l *layout) addItemMounts(chosen []*corev1.Container, volume string) error 
 }
 
 // addLinks mounts each item by itself, which leaves the working directory as it was: writable, and with the image's files.
-func (l *layout) addLinks(chosen []*corev1.Container, volume string) error {
+func (l *layout) addLinks(pod *corev1.Pod, chosen []*corev1.Container, volume string) error {
 	if !l.linked {
 		return nil
 	}
@@ -165,7 +165,7 @@ func (l *layout) addLinks(chosen []*corev1.Container, volume string) error {
 		if container.WorkingDir == "" || dir == l.mountPath {
 			continue
 		}
-		if holder := innermostMount(container, dir); holder != nil && holder.ReadOnly {
+		if holder := innermostMount(container, dir); holder != nil && isReadOnly(pod, holder) {
 			return fmt.Errorf("JobCache %q has workingDirLinks, but the workingDir of container %q is in the read-only mount %s; choose another workingDir",
 				l.jobCache, container.Name, holder.MountPath)
 		}
@@ -189,6 +189,13 @@ func innermostMount(container *corev1.Container, dir string) (found *corev1.Volu
 		}
 	}
 	return found
+}
+
+// isReadOnly also knows the kinds of volume that kubelet never mounts writable.
+func isReadOnly(pod *corev1.Pod, mount *corev1.VolumeMount) bool {
+	return mount.ReadOnly || slices.ContainsFunc(pod.Spec.Volumes, func(v corev1.Volume) bool {
+		return v.Name == mount.Name && (v.ConfigMap != nil || v.Secret != nil || v.Projected != nil || v.DownwardAPI != nil || v.Image != nil)
+	})
 }
 
 // within reports whether name is dir, or below it.

@@ -156,7 +156,7 @@ func (p *Pinner) move(
 	})
 }
 
-// MarkUnreadable records that the source no longer has one of a service's on-demand items. The service's next pod then
+// MarkUnreadable records that the source no longer has one of a service's OnDemand or Streaming items. The service's next pod then
 // waits or moves the service, instead of starting and failing on its first read.
 func (p *Pinner) MarkUnreadable(ctx context.Context, u Use, serial string, key content.Key) error {
 	_, err := retryOnWriteRace(func() (Pinned, error) {
@@ -171,13 +171,16 @@ func (p *Pinner) MarkUnreadable(ctx context.Context, u Use, serial string, key c
 }
 
 // RecheckUnreadable is called for a new pod of a service whose pin has an unreadable item. It returns an error until
-// the source has the item again or the service has moved.
+// the source has the item again, some node has all of it, or the service has moved.
 func (p *Pinner) RecheckUnreadable(ctx context.Context, u Use, pinned Pinned) (Pinned, error) {
 	current := p.Checker.Recent(ctx, u.owner(), u.Waited)
 	if current.Record == nil {
 		return pinned, nil // The check failed, and the node may have the pages cached.
 	}
-	if hasKey(current.Record, pinned.Unreadable) {
+	streamed := pinned.Record != nil && slices.ContainsFunc(pinned.Record.Items, func(item revision.Item) bool {
+		return item.Streaming && item.Key == pinned.Unreadable
+	})
+	if hasKey(current.Record, pinned.Unreadable) || streamed && p.PeerHas(ctx, pinned.Unreadable) {
 		return pinned, p.MarkUnreadable(ctx, u, pinned.Serial, "")
 	}
 	latest, err := p.moveService(ctx, u, pinned)

@@ -206,6 +206,13 @@ func (w *Writer) emitEvents(jc *v1alpha1.JobCache, before *v1alpha1.JobCacheStat
 					"so each job fetches it again; set sha256 to share one copy",
 				record.Items[i].Name))
 		}
+		for i, file := range jc.Spec.Files[:min(len(jc.Spec.Files), len(record.Items))] {
+			if file.FetchPolicy == v1alpha1.Streaming && !record.Items[i].Streaming {
+				w.event(jc, corev1.EventTypeWarning, v1alpha1.ReasonNotStreamed, fmt.Sprintf(
+					"item %q acts as Eager, because it has packed layers, or a file with no size or no version",
+					record.Items[i].Name))
+			}
+		}
 	}
 	ready := meta.FindStatusCondition(jc.Status.Conditions, v1alpha1.ConditionReady)
 	was := meta.FindStatusCondition(before.Conditions, v1alpha1.ConditionReady)

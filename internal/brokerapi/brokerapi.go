@@ -74,6 +74,8 @@ type AssignmentRequest struct {
 	Failure *Failure `json:"failure,omitempty"`
 	// Waited is how long the node has been asking for the volume.
 	Waited time.Duration `json:"waited,omitempty"`
+	// HubCache says that the agent can lay out a Hugging Face cache. Agents of earlier releases would leave it out.
+	HubCache bool `json:"hubCache,omitempty"`
 }
 
 // Failure says why a node could not get an assignment's items.

@@ -44,8 +44,7 @@ func TestStreaming(t *testing.T) {
 		spec := streaming(files(uri + "#data"))
 		spec.Files[0].MountPath = "/etc/model"
 		w.jobCache("model", spec)
-		w.origin.SetRate(8 * mib)
-		gate := w.origin.Hold("model", 22*mib)
+		gate := w.origin.HoldFrom("model", 20*mib)
 		first, follower := w.start("first", "model", there, user), w.start("follower", "model", sandbox.At("n1"), user)
 		for _, pod := range []*corev1.Pod{first, follower} {
 			assert.Equal(t, "2\n"+sum(data[:mib]), w.Exec(t, pod, countFUSE+"; head -c 1048576 /etc/model | sha256sum"))
@@ -104,7 +103,7 @@ func TestOnDemandPagesComeFromPeers(t *testing.T) {
 	w.origin.ResetCounts()
 	assert.Equal(t, sum(data), w.run("second", "table", "sha256sum </jobcache/table", inJob("both"), sandbox.At("n2")))
 	assert.Less(t, w.origin.Sent("table").Bytes, int64(len(data)))
-	assert.Positive(t, w.Metrics(t, w.Agent(t, "n2")).Sum("jobcache_read_external_bytes_total", `fetch="ondemand",from="peer"`))
+	assert.Positive(t, w.Metrics(t, w.Agent(t, "n2")).Sum("jobcache_read_external_bytes_total", `fetch="ondemand"`, `from="peer"`))
 }
 
 func TestHubCacheAndMountPaths(t *testing.T) {

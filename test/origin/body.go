@@ -75,7 +75,7 @@ func (b *body) await(want int64) (int64, error) {
 	}
 	var gate *Gate
 	b.server.locked(func() { gate = b.server.gates[b.route.path] })
-	if gate != nil && b.Header().Get("Content-Length") != "1" {
+	if gate != nil && gate.stalls(b.Header()) {
 		var err error
 		if want, err = gate.admit(b.ctx, want, b.flush); err != nil {
 			return 0, err

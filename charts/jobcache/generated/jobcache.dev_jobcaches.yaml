@@ -249,7 +249,7 @@ spec:
               hubCache:
                 description: |-
                   hubCache lets Hugging Face's libraries find the hf:// files by their repository's id, with no network.
-                  It sets HF_HUB_CACHE in a labelled pod, and HF_HUB_OFFLINE=1 unless the pod sets that itself.
+                  It sets HF_HUB_CACHE in a labelled pod, and HF_HUB_OFFLINE=1 unless the container's env sets that.
                 type: boolean
               maxAge:
                 description: |-

@@ -52,7 +52,8 @@ func (o *opens) interrupt(id uint64) {
 }
 
 func (s *server) open(in *fuse.InHeader) {
-	out := fuse.OpenOut{OpenFlags: fuse.FOPEN_KEEP_CACHE}
+	// With NOFLUSH, closing a file does not wait for this process, which may be down.
+	out := fuse.OpenOut{OpenFlags: fuse.FOPEN_NOFLUSH | fuse.FOPEN_KEEP_CACHE}
 	if in.NodeId < maxNodes {
 		state := &s.reached.nodes[in.NodeId]
 		if state.Load() == 0 && !s.noMoreBackings.Load() {
@@ -60,7 +61,7 @@ func (s *server) open(in *fuse.InHeader) {
 			s.interrupts.Delete(in.Unique &^ resent)
 		}
 		if backing := countOpen(state); backing > 0 {
-			out = fuse.OpenOut{OpenFlags: fuse.FOPEN_PASSTHROUGH, BackingID: backing}
+			out = fuse.OpenOut{OpenFlags: fuse.FOPEN_NOFLUSH | fuse.FOPEN_PASSTHROUGH, BackingID: backing}
 		}
 	}
 	_ = answer(s.fd, in.Unique, 0, unsafe.Slice((*byte)(unsafe.Pointer(&out)), unsafe.Sizeof(out)))

@@ -181,9 +181,9 @@ func BenchmarkStreamingWholeFile(b *testing.B) {
 	compare("A streamed file of 1 GiB that is whole, in order from the disk", more,
 		p.direct("through the pod's FUSE mount", "sequential", streamed), p.direct("as a local file", "sequential", local))
 	fromMemory := func(name, path string) side {
-		return side{name, func() time.Duration { return p.timeWarm("", "sequential", path, "8") }}
+		return side{name, func() time.Duration { return p.timeWarm("", "sequential", path, "24") }}
 	}
-	compare("The same, 8 times from memory", more, fromMemory("through the pod's FUSE mount", streamed), fromMemory("as a local file", local))
+	compare("The same, 24 times from memory", more, fromMemory("through the pod's FUSE mount", streamed), fromMemory("as a local file", local))
 }
 
 func BenchmarkFourNodes(b *testing.B) {

@@ -2,6 +2,7 @@ package hub
 
 import (
 	"bytes"
+	"crypto/sha256"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -168,6 +169,6 @@ func (h *Hub) serveCDN(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("X-Repo-Commit", r.URL.Query().Get("Commit"))
 	}
 	// Like a Xet hash, this looks like a SHA-256 and is not the file's.
-	w.Header().Set("ETag", strconv.Quote(strings.Repeat("c", 64)))
+	w.Header().Set("ETag", fmt.Sprintf(`"%x"`, sha256.Sum256([]byte(r.URL.Path))))
 	http.ServeContent(w, r, "", time.Time{}, bytes.NewReader(data))
 }

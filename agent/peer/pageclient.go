@@ -238,6 +238,7 @@ func (c *PageClient) call(p *pagePeer, path string, number int64, name string, r
 	response, err := get(ctx, p.transport, p.Peer, path, query)
 	if err == nil {
 		defer response.Body.Close()
+		defer io.CopyN(io.Discard, response.Body, 1) //nolint:errcheck // Only a body that was read to its end frees the connection.
 		switch response.StatusCode {
 		case http.StatusOK:
 			err = read(response)

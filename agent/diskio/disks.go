@@ -40,8 +40,9 @@ func (d *disk) enqueue(bytes int64) (done func()) {
 }
 
 const (
-	// A sample is of sampleBytes, and counts only if those come within maxSample.
-	sampleBytes, maxSample = 32 << 20, time.Second
+	// A sample is of sampleBytes, and counts only if those come within maxSample. It is long enough to outlast
+	// a burst, such as many connections delivering at once.
+	sampleBytes, maxSample = 128 << 20, time.Second
 	// maxBusy is the share of the time above which the page cache is the limit.
 	maxBusy = 0.9
 )

@@ -24,6 +24,7 @@ import (
 	"github.com/jobcache/jobcache/controllers/broker"
 	"github.com/jobcache/jobcache/controllers/certificate"
 	"github.com/jobcache/jobcache/controllers/collect"
+	"github.com/jobcache/jobcache/controllers/identity"
 	"github.com/jobcache/jobcache/controllers/inject"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/peers"
@@ -37,6 +38,7 @@ import (
 	"github.com/jobcache/jobcache/internal/inventory"
 	"github.com/jobcache/jobcache/internal/job"
 	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/source/schemes"
 )
 
 // Lease is the name of the leader's lease.
@@ -57,6 +59,10 @@ type Options struct {
 	Network *source.Network
 	// SourceNamespaces are those whose pods and Services every tenant may reach.
 	SourceNamespaces []string
+	// Endpoints are the default servers of some schemes.
+	Endpoints schemes.Endpoints
+	// Identity says which clouds items may reach with a serviceAccountName.
+	Identity identity.Config
 	// BaseURI, Retention and StaleIfError apply to a JobCache that sets none.
 	BaseURI      string
 	Retention    time.Duration
@@ -145,9 +151,15 @@ func addControllers(
 		return fmt.Errorf("listing the cluster's addresses: %w", err)
 	}
 
+	exchanger, err := identity.New(options.Identity, c, options.Network)
+	if err != nil {
+		return err
+	}
+
 	events := mgr.GetEventRecorder("jobcache")
 	resolver := &revision.Resolver{
 		Client: c, Network: options.Network, Addresses: addressIndex, NoOnDemand: options.NoOnDemand,
+		Identity: exchanger, Endpoints: options.Endpoints,
 		BaseURI: options.BaseURI, Retention: options.Retention, StaleIfError: options.StaleIfError,
 	}
 	access := revision.NewAccess(resolver)

@@ -3,8 +3,10 @@ package fill
 import (
 	"crypto/sha1"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"hash"
+	"hash/crc32"
 	"io"
 	"strings"
 
@@ -18,13 +20,19 @@ import (
 const (
 	algorithmSHA256  = "sha256"
 	algorithmGitSHA1 = "git-sha1"
+	algorithmCRC32C  = "crc32c"
 )
 
 // checksum is what the user or the source says that a blob hashes to.
 type checksum struct {
 	algorithm, hex string
 	fromUser       bool
+	// stored is true for a blob's Checksum. Readers do not wait for that, since the blob's version ties its pieces together.
+	stored bool
 }
+
+// errStoredChecksum marks a mismatch that was found after readers may have had some of the bytes.
+var errStoredChecksum = errors.New("the bytes do not match the checksum that the source has stored with them")
 
 // checksums has at most one of each algorithm.
 type checksums []checksum
@@ -33,6 +41,11 @@ func checksumsOf(userSHA256 string, pinned content.Blob) (checksums, error) {
 	var wanted checksums
 	if userSHA256 != "" {
 		wanted = append(wanted, checksum{algorithm: algorithmSHA256, hex: strings.ToLower(userSHA256), fromUser: true})
+	}
+	if algorithm, digits, ok := strings.Cut(pinned.Checksum, ":"); ok && userSHA256 == "" && pinned.Digest == "" {
+		if algorithm == algorithmCRC32C || source.IsDigest(algorithm, digits) {
+			return checksums{{algorithm: algorithm, hex: digits, stored: true}}, nil
+		}
 	}
 	if pinned.Digest == "" {
 		return wanted, nil
@@ -48,10 +61,16 @@ func checksumsOf(userSHA256 string, pinned content.Blob) (checksums, error) {
 	return append(wanted, checksum{algorithm: algorithm, hex: digits}), nil
 }
 
+// identifies reports whether a digest of the whole decides which bytes are right, so that no version is needed.
+func (wanted checksums) identifies() bool { return len(wanted) > 0 && !wanted[0].stored }
+
 func (c checksum) compare(got string) error {
 	switch {
 	case got == c.hex:
 		return nil
+	case c.stored:
+		return fault.New(fault.ChecksumMismatch, "%w (%s %s, not %s): upload the file again, or check any proxy on the way",
+			errStoredChecksum, c.algorithm, got, c.hex)
 	case c.fromUser:
 		return fault.New(fault.ChecksumMismatch, "the source's bytes have sha256 %s, but the spec demands %s: "+
 			"correct the item's sha256, or restore the file", got, c.hex)
@@ -91,6 +110,9 @@ func (wanted checksums) verify(running *blob.Blob, meter *stage.Meter) error {
 }
 
 func (c checksum) start(running *blob.Reader) (hash.Hash, error) {
+	if c.algorithm == algorithmCRC32C {
+		return crc32.New(crc32.MakeTable(crc32.Castagnoli)), nil
+	}
 	if c.algorithm != algorithmGitSHA1 {
 		return source.NewHash(c.algorithm), nil
 	}

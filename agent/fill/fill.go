@@ -5,6 +5,7 @@ package fill
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"sync"
@@ -38,7 +39,7 @@ type Filler struct {
 	Metrics *metrics.Metrics
 	// Peers is nil if they are turned off.
 	Peers *peer.Node
-	// Rejected, if set, is told of an entry whose bytes from peers have turned out to be bad. Pods may have read them.
+	// Rejected, if set, is told of an entry whose bytes have turned out to be bad. Pods may have read them.
 	Rejected func(key content.Key, cause error)
 
 	// progress has the *Progress of each entry that is being filled, or was streamed a short while ago, by key.
@@ -123,16 +124,18 @@ func (a *attempt) usedPeers() bool {
 
 func (a *attempt) run(ctx context.Context) (store.Result, error) {
 	result, err := a.fromBlobs(ctx, brokerapi.Published)
+	defer func() {
+		if errors.Is(err, errStoredChecksum) {
+			a.reject(err)
+		}
+	}()
 	if ctx.Err() != nil || a.Peers == nil {
 		return result, err
 	}
 	if a.usedPeers() && (fault.Is(err, fault.BadContent) || errors.Is(err, download.ErrPeersDisagree)) {
 		// Only the origin's own bytes can show that an item is bad.
 		log.FromContext(ctx).Info("Bytes from peers are bad, so the origin is asked", "error", err)
-		a.replaceProgress(nil)
-		if a.Rejected != nil {
-			a.Rejected(a.entry.Key, err)
-		}
+		a.reject(fmt.Errorf("they came from another node: %w", err))
 		if err := a.discard(); err != nil {
 			return result, err
 		}
@@ -148,6 +151,14 @@ func (a *attempt) run(ctx context.Context) (store.Result, error) {
 		return a.fromUnpacked(ctx, source.Changed("another node has other files"), &result)
 	}
 	return result, err
+}
+
+// reject takes this try's bytes away from the pods that stream them.
+func (a *attempt) reject(cause error) {
+	a.replaceProgress(nil)
+	if a.Rejected != nil {
+		a.Rejected(a.entry.Key, cause)
+	}
 }
 
 // fromBlobs makes the entry out of its blobs as they were published, and lets other nodes follow.

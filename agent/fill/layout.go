@@ -159,7 +159,7 @@ func (l *layout) download(
 		return blob.Hashes{}, err
 	}
 	request := download.Request{
-		Blob: pinned, Name: blob.Name(l.entry.Kind, pinned), File: file, Checksummed: len(wanted) > 0, Grow: l.room.grow,
+		Blob: pinned, Name: blob.Name(l.entry.Kind, pinned), File: file, Checksummed: wanted.identifies(), Grow: l.room.grow,
 		Durable: unpack == nil || l.offered != nil, Caching: diskio.CacheWhileItKeepsUp,
 	}
 	if download.Resumable(pinned.Size) { // A smaller one always goes through the page cache.

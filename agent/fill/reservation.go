@@ -73,6 +73,6 @@ func (r *reservation) growUnpacked(count int64) error {
 // bookkeeping estimates a blob's share of the records, the manifest, the journal and the temporary indexes.
 func bookkeeping(pinned content.Blob) int64 {
 	const perBlob, perPiece = 768, 512
-	text := int64(len(pinned.Path) + len(pinned.Version) + len(pinned.Digest))
+	text := int64(len(pinned.Path) + len(pinned.Version) + len(pinned.Digest) + len(pinned.Checksum))
 	return perBlob + 4*text + perPiece*(max(pinned.Size, 0)/blob.PieceSize)
 }

@@ -154,7 +154,7 @@ func (v *view) hasDigest(file *node) bool {
 // them with the good ones. Its pods get an event, and new pods get a new view.
 func (s *Service) Rejected(key content.Key, cause error) {
 	var err error = fault.New(v1alpha1.ReasonCacheDamaged,
-		"the pod may have read wrong bytes that came from another node, so its reads now fail; replace the pod: %v", cause)
+		"the pod may have read wrong bytes, so its reads now fail; replace the pod: %v", cause)
 	for value := range s.streamed.Range {
 		v := value.(*view)
 		if v.Key != key {

@@ -211,6 +211,19 @@ func TestOnlyAPodThatHasReadRejectedBytesLosesItsMount(t *testing.T) {
 	n.requireOutput(n.startReader(next), data)
 }
 
+func TestAReaderDoesNotWaitForAStoredChecksumButIsToldOfAMismatch(t *testing.T) {
+	n := newNode(t)
+	data := n.stream(40*mib, nil)
+	n.locked(func() { n.items["table"].blobs[0].Checksum = "crc32c:00000000" })
+	gate := n.origin.HoldFrom("table", 36*mib)
+	path := n.publish("reader", "table")
+	n.requireRead(path, data, 0, 100)
+	gate.Release()
+	assert.Contains(t, n.waitTold("reader", v1alpha1.ReasonCacheDamaged), "crc32c")
+	_, err := readAt(path, 8*mib, 100)
+	require.ErrorIs(t, err, unix.EIO)
+}
+
 func TestAStreamedReadDoesNotWaitForEverForARepair(t *testing.T) {
 	n := newNode(t, func(c *agentConfig) { c.Patience = 100 * time.Millisecond })
 	n.stream(20*mib, nil)

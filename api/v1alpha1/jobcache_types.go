@@ -113,7 +113,8 @@ type JobCacheSpec struct {
 
 // Item is what files and archives have in common.
 type Item struct {
-	// uri says where the item is. Its scheme is http, https, hdfs, webhdfs, swebhdfs, s3, s3a, hf or oci.
+	// uri says where the item is. Its scheme is http, https, hdfs, webhdfs, swebhdfs, s3, s3a, gs, az, abfs, abfss,
+	// wasb, wasbs, hf or oci.
 	// A #fragment sets the item's name, or gives a digest to verify, as in #sha256=HEX.
 	// +kubebuilder:validation:MinLength=1
 	// +kubebuilder:validation:MaxLength=4096
@@ -144,6 +145,13 @@ type Item struct {
 	// The Secret is read again for each attempt, and when the source rejects credentials during a download.
 	// +optional
 	SecretRef *SecretReference `json:"secretRef,omitempty"`
+
+	// serviceAccountName names a ServiceAccount in this namespace, whose AWS, Google or Azure identity reaches the source.
+	// The chart's workloadIdentity must enable that cloud. The item is private.
+	// +kubebuilder:validation:MaxLength=253
+	// +kubebuilder:validation:Pattern=`^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$`
+	// +optional
+	ServiceAccountName string `json:"serviceAccountName,omitempty"`
 
 	// classpath puts the file, or the archive's directory, on a labelled pod's Java class path.
 	// A directory of jars is added as dir/*.

@@ -26,11 +26,17 @@ cache:
 sources:
   # The base for URIs that have no scheme, such as hdfs://namenode:8020/. A JobCache can override this.
   baseURI: ""
+  # The servers for items whose Secret names none. An item there that needs no Secret is shared by all namespaces.
+  endpoints:
+    # The S3 server, such as https://minio.example.org:9000. If it is empty, that is AWS.
+    s3: ""
+    # A mirror of the Hugging Face Hub. If it is empty, the Hub itself is used.
+    hf: ""
   # The host patterns (*.example.org) and CIDRs that tenants may download from. They are checked for every connection
   # and redirect. If the list is empty, everything that is not denied is allowed.
   allow: []
   # The namespaces whose pods and Services every tenant may download from, besides its own. ["*"] means all.
-  # Hosts that allow, baseURI or proxy name can be reached in any namespace.
+  # Hosts that allow, baseURI, endpoints or proxy name can be reached in any namespace.
   namespaces: []
   # The host patterns and CIDRs to refuse, even if they are allowed.
   deny: []
@@ -45,6 +51,54 @@ sources:
   proxy: ""
   # The hosts to reach without the proxy, in the form of NO_PROXY.
   noProxy: ""
+
+# The clouds that an item may reach with its serviceAccountName. docs/identity.md has a recipe for each.
+workloadIdentity:
+  aws:
+    # Whether IAM roles for service accounts (IRSA) can read S3 and ECR.
+    enabled: false
+    # The audience of the ServiceAccounts' tokens. Never name one that the API server accepts.
+    audience: sts.amazonaws.com
+    # The region of STS, which is also the first that is tried for a bucket. If it is empty, that is us-east-1.
+    region: ""
+    # Where the tokens are sent. If it is empty, that is STS in the region.
+    stsEndpoint: ""
+    # The S3 server that gets the credentials. If it is empty, that is AWS. sources.endpoints does not apply.
+    storageEndpoint: ""
+    # ECR's API. If it is empty, that is the one in each registry's region.
+    ecrEndpoint: ""
+    # Further registry hosts that count as ECR.
+    registries: []
+  gcp:
+    # Whether Workload Identity Federation can read Cloud Storage and Artifact Registry.
+    enabled: false
+    # The audience of the ServiceAccounts' tokens. On GKE it is PROJECT.svc.id.goog. Elsewhere it is the workload
+    # identity provider's full name, which starts with //iam.googleapis.com/.
+    audience: ""
+    # On GKE only, the cluster, as projects/PROJECT/locations/LOCATION/clusters/NAME.
+    cluster: ""
+    # Where the tokens are sent. If it is empty, that is Google's STS.
+    stsEndpoint: ""
+    # The IAM Service Account Credentials API. If it is empty, that is Google's.
+    iamEndpoint: ""
+    # The server that gets the credentials. If it is empty, that is Cloud Storage.
+    storageEndpoint: ""
+    # Further registry hosts that count as Artifact Registry.
+    registries: []
+  azure:
+    # Whether Azure Workload Identity can read Blob Storage and ACR.
+    enabled: false
+    # The audience of the ServiceAccounts' tokens. Never name one that the API server accepts.
+    audience: api://AzureADTokenExchange
+    # The Entra tenant of the ServiceAccounts that have no annotation for it.
+    tenantID: ""
+    # Where the tokens are sent. If it is empty, that is Entra in the public cloud.
+    authority: ""
+    # The server that gets the credentials, with {account} for a storage account's name. If it is empty, that is
+    # https://{account}.blob.core.windows.net.
+    storageEndpoint: ""
+    # Further registry hosts that count as ACR.
+    registries: []
 
 # Further systems that mark the pods of one run with labels, so that those pods count as one job.
 # Spark, JobSet and LeaderWorkerSet are built in. An example is

@@ -12,11 +12,13 @@ import (
 
 	"github.com/jobcache/jobcache/controllers"
 	"github.com/jobcache/jobcache/internal/job"
+	"github.com/jobcache/jobcache/internal/source/schemes"
 )
 
 func controllerCommand() *cobra.Command {
 	options := controllers.Options{
 		Port: 9443, MetricsAddress: metricsAddress, ProbeAddress: probeAddress, RevisionGrace: time.Minute,
+		Endpoints: schemes.Endpoints{},
 	}
 	command := &cobra.Command{
 		Use: "controller", Short: "Check sources, pin jobs, and serve the webhook and the agents", Args: cobra.NoArgs,
@@ -36,6 +38,10 @@ func controllerCommand() *cobra.Command {
 	})
 	flags.StringArrayVar(&options.SourceNamespaces, "source-namespace", nil,
 		"a namespace whose pods and Services every tenant may reach, or * for all; repeatable")
+	flags.Func("endpoint", "the default server of a scheme, as s3=URL or hf=URL; repeatable", options.Endpoints.Set)
+	flags.Func("workload-identity", "the chart's workloadIdentity, as JSON", func(text string) error {
+		return json.Unmarshal([]byte(text), &options.Identity)
+	})
 	network := networkFlags(flags)
 	command.RunE = func(command *cobra.Command, _ []string) error {
 		restConfig, err := config.GetConfig()

@@ -32,24 +32,30 @@ func NewAccess(resolver *Resolver) *Access {
 	return &Access{resolver: resolver, verified: lru.New(maxVerifiedSecrets)}
 }
 
-// Credentials returns an item's full URI and the current contents of its Secret.
+// Credentials returns an item's full URI, and the current contents of its Secret or its cloud identity's credentials.
 func (a *Access) Credentials(ctx context.Context, record *Record, item *Item) (brokerapi.Access, error) {
+	item, with, err := a.currentCredentials(ctx, record, item)
+	if err != nil {
+		return brokerapi.Access{}, err
+	}
+	c, err := a.resolver.connect(ctx, record.Namespace, item.Namespace == "", item.Location, with)
+	return brokerapi.Access{URI: item.Location.URI, Secret: c.secret, Tenant: c.tenant}, err
+}
+
+// currentCredentials returns an item with its full URI, and the credentials with which it may now be fetched.
+func (a *Access) currentCredentials(ctx context.Context, record *Record, item *Item) (*Item, credentials, error) {
 	item, err := a.resolver.withURI(ctx, record, item)
 	if err != nil {
-		return brokerapi.Access{}, err
+		return nil, credentials{}, err
 	}
-	secret, version, err := a.resolver.secret(ctx, record.Namespace, item.Location.Secret)
-	if err == nil && secret != nil && item.Namespace == "" {
-		err = a.verifyOrigin(ctx, record, item, secret, version)
+	with, err := a.resolver.credentials(ctx, record.Namespace, item.Location)
+	if err == nil && with.secret != nil && item.Namespace == "" {
+		err = a.verifyOrigin(ctx, record, item, with)
 	}
 	if err == nil {
-		err = a.recordReader(ctx, item, secret)
+		err = a.recordReader(ctx, item, with)
 	}
-	if err != nil {
-		return brokerapi.Access{}, err
-	}
-	tenant := a.resolver.tenant(record.Namespace, item.Namespace == "")
-	return brokerapi.Access{URI: item.Location.URI, Secret: secret, Tenant: tenant}, nil
+	return item, with, err
 }
 
 // ForFetch returns all that an agent needs to fetch an item: its credentials, and its listing. For a listing that is
@@ -73,13 +79,13 @@ func (a *Access) ForFetch(ctx context.Context, record *Record, item *Item) (brok
 
 // verifyOrigin checks that a Secret still leads to the server that the item was resolved on. A Secret can name the
 // endpoint, so its owner could otherwise fill an entry that other namespaces share from a server of their own.
-func (a *Access) verifyOrigin(ctx context.Context, record *Record, item *Item, secret source.Secret, version string) error {
-	key := string(content.KeyOf(string(item.Origin), item.Location.URI, version))
+func (a *Access) verifyOrigin(ctx context.Context, record *Record, item *Item, with credentials) error {
+	key := string(content.KeyOf(string(item.Origin), item.Location.URI, with.version))
 	if _, ok := a.verified.Get(key); ok {
 		return nil
 	}
 	_, err := kube.SingleFlight(ctx, &a.flights, key, func(ctx context.Context) (source.Resolution, error) {
-		found, err := a.resolveAgain(ctx, record, item, secret)
+		found, err := a.resolveAgain(ctx, record, item, with)
 		found.Listing.Close()
 		if err == nil {
 			a.verified.Add(key, nil)
@@ -91,24 +97,26 @@ func (a *Access) verifyOrigin(ctx context.Context, record *Record, item *Item, s
 
 // resolveAgain resolves an item at its recorded version. It fails if the Secret now leads to another server.
 func (a *Access) resolveAgain(
-	ctx context.Context, record *Record, item *Item, secret source.Secret,
+	ctx context.Context, record *Record, item *Item, with credentials,
 ) (source.Resolution, error) {
 	item, err := a.resolver.withURI(ctx, record, item)
 	if err != nil {
 		return source.Resolution{}, err
 	}
-	uri, _, err := source.ParseURI(item.Location.URI, "")
+	c, err := a.resolver.connect(ctx, record.Namespace, item.Namespace == "", item.Location, with)
 	if err != nil {
 		return source.Resolution{}, err
 	}
-	found, err := a.resolver.resolveSource(ctx, item.Location, source.Config{
-		URI: uri, Secret: secret, Pinned: item.Version,
-		Network: a.resolver.network(record.Namespace, item.Namespace == ""),
-	})
+	config := a.resolver.config(c)
+	config.Pinned = item.Version
+	found, err := a.resolver.resolveSource(ctx, item.Location, config)
 	if err == nil && content.KeyOf(found.Origin) != item.Origin {
 		found.Listing.Close()
 		found.Listing = nil
 		err = source.Changed("the Secret %q now leads to another server", item.Location.Secret)
+		if with.account != nil {
+			err = source.Changed("the chart's workloadIdentity, or the item's Secret, now leads to another server")
+		}
 	}
 	return found, source.GoneIsChanged(err)
 }

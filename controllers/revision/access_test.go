@@ -22,11 +22,11 @@ func TestASecretMustStillLeadToThePinnedServer(t *testing.T) {
 	}
 	access, pinned := NewAccess(loopbackResolver(t)), secretFor()
 	item := &Item{Location: Location{URI: "s3://bucket/a", Secret: "login"}}
-	found, _ := access.resolveAgain(t.Context(), &Record{}, item, pinned) // it has no origin to agree with yet
+	found, _ := access.resolveAgain(t.Context(), &Record{}, item, credentials{secret: pinned}) // it has no origin to agree with yet
 	item.Origin = content.KeyOf(found.Origin)
 
-	require.NoError(t, access.verifyOrigin(t.Context(), &Record{}, item, pinned, "1"))
-	err := access.verifyOrigin(t.Context(), &Record{}, item, secretFor(), "2")
+	require.NoError(t, access.verifyOrigin(t.Context(), &Record{}, item, credentials{secret: pinned, version: "1"}))
+	err := access.verifyOrigin(t.Context(), &Record{}, item, credentials{secret: secretFor(), version: "2"})
 	assert.Equal(t, fault.SourceChanged, fault.ReasonOf(err))
 	assert.ErrorContains(t, err, `"login" now leads to another server`)
 }

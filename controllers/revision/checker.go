@@ -95,8 +95,8 @@ func (c *Checker) Recent(ctx context.Context, key client.ObjectKey, waited time.
 		return item.LastSeenTime != nil
 	})
 	switch {
-	case resolved == nil || resolved.Reason == string(fault.SecretNotFound):
-		// Check again. A check that finds no Secret does not contact any source.
+	case resolved == nil || fault.Reason(resolved.Reason).Is(fault.MissingObject):
+		// Check again, which contacts no source while the object is missing.
 	case !Resolved(&jc):
 		return Outcome{Err: fault.New(fault.Reason(resolved.Reason), "%s", resolved.Message)}
 	case !unchecked: // If an item was unchecked, a new pin needs the reason, which the status does not have.
@@ -228,7 +228,7 @@ func (c *Checker) hook(jc *v1alpha1.JobCache, started time.Time) askHook {
 	watch := &silenceWatch{checker: c, jobCache: jc, started: started}
 	return func(ctx context.Context, request *Request, secrets string, ask func(context.Context) error) error {
 		// Other credentials may have another rate limit.
-		key := content.KeyOf(jc.Namespace, request.location.URI, request.location.Secret, secrets)
+		key := content.KeyOf(jc.Namespace, request.location.URI, request.location.credentialsName(), secrets)
 		return c.retryAfters.run(key, func() error { return watch.run(ctx, request, secrets, ask) })
 	}
 }

@@ -21,7 +21,7 @@ func checkAfter(t *testing.T, file v1alpha1.File, secret source.Secret, previous
 	requests[0].findSameURI(previous)
 	resolver := loopbackResolver(t)
 	NewAccess(resolver)
-	item, _, err := resolver.resolveItem(t.Context(), "team", requests[0], secret)
+	item, _, err := resolver.resolveItem(t.Context(), "team", requests[0], credentials{secret: secret})
 	require.NoError(t, err)
 	return item
 }

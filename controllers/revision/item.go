@@ -2,6 +2,7 @@ package revision
 
 import (
 	"context"
+	"fmt"
 	"net/url"
 	"runtime/debug"
 	"strconv"
@@ -27,31 +28,42 @@ const (
 // resolveItem resolves one item at its source. For a directory it also returns the packed listing, if that is small
 // enough to store in the API server.
 func (r *Resolver) resolveItem(
-	ctx context.Context, namespace string, request Request, secret source.Secret,
-) (Item, []byte, error) {
-	network := r.network(namespace, false)
-	resolution, err := r.resolveSource(ctx, request.location, source.Config{
-		URI: request.URI, Secret: secret, Network: network, Expected: request.expected(),
-		Previous: request.previousBlob(), PreviousVersion: request.sameURI.Version, ConfirmSize: true,
-	})
+	ctx context.Context, namespace string, request Request, with credentials,
+) (_ Item, _ []byte, err error) {
+	c, err := r.connect(ctx, namespace, false, request.location, with)
+	if err != nil {
+		return Item{}, nil, err
+	}
+	defer func() {
+		if with.account != nil && fault.ReasonOf(err) == fault.AccessDenied {
+			err = fmt.Errorf("with the credentials of %s: %w", r.Identity.Describe(with.account, c.uri), err)
+		}
+	}()
+	base := r.config(c)
+	config := base
+	config.Expected, config.ConfirmSize = request.expected(), true
+	config.Previous, config.PreviousVersion = request.previousBlob(), request.sameURI.Version
+	resolution, err := r.resolveSource(ctx, request.location, config)
 	if err != nil {
 		return Item{}, nil, err
 	}
 	defer resolution.Listing.Close()
 	if request.OnDemand {
-		if err := r.checkOnDemand(ctx, network, request, secret, blobsOf(resolution)); err != nil {
+		if err := r.checkOnDemand(ctx, base, blobsOf(resolution)); err != nil {
 			return Item{}, nil, err
 		}
 	}
 	if err := r.ignoreReupload(ctx, &request, &resolution); err != nil {
 		return Item{}, nil, err
 	}
-	resolution.Private = resolution.Private || network.Local()
+	// This is the one place that decides whether other namespaces may share the item.
+	usedCredential := with.secret != nil || with.account != nil || source.MayHoldCredential(c.uri)
+	resolution.Private = resolution.Private || config.Network.Local() || usedCredential && !resolution.WorldReadable
 	item, packed, err := request.newItem(namespace, resolution)
 	if err == nil && item.Directory != nil {
 		// Cache the listing even if its proof fails, because the next proof resumes from it.
 		r.listings.add(resolution.Listing)
-		err = r.authorizeNewJob(ctx, &item, secret, resolution.Listing)
+		err = r.authorizeNewJob(ctx, &item, with, resolution.Listing)
 	}
 	if err != nil {
 		return Item{}, nil, err

@@ -21,9 +21,7 @@ var errNoOnDemand = fault.New(fault.InvalidSpec,
 
 // checkOnDemand refuses an item that cannot be read page by page. Each file needs a size, a version that guarantees
 // that all pages belong together, and a server that serves ranges.
-func (r *Resolver) checkOnDemand(
-	ctx context.Context, network *source.Network, request Request, secret source.Secret, blobs listing.Blobs,
-) error {
+func (r *Resolver) checkOnDemand(ctx context.Context, config source.Config, blobs listing.Blobs) error {
 	if r.NoOnDemand {
 		return errNoOnDemand
 	}
@@ -47,7 +45,7 @@ func (r *Resolver) checkOnDemand(
 	if largest.Size < 2 {
 		return nil
 	}
-	err := readSecondByte(ctx, network, request, secret, largest)
+	err := readSecondByte(ctx, config, largest)
 	switch reason := fault.ReasonOf(err); {
 	case errors.Is(err, source.ErrNoRanges):
 		return notOnDemand(source.ErrNoRanges.Error())
@@ -71,15 +69,13 @@ func notOnDemand(cause string) error {
 }
 
 // readSecondByte tests whether a source serves ranges. A server that ignores ranges would get the first byte right.
-func readSecondByte(
-	ctx context.Context, network *source.Network, request Request, secret source.Secret, blob content.Blob,
-) (err error) {
-	defer recoverPanic(ctx, request.URI, &err)
+func readSecondByte(ctx context.Context, config source.Config, blob content.Blob) (err error) {
+	defer recoverPanic(ctx, config.URI, &err)
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	watchdog := time.AfterFunc(rangeTimeout, func() { cancel(context.DeadlineExceeded) })
 	defer watchdog.Stop()
-	from, err := schemes.New(source.Config{URI: request.URI, Secret: secret, Network: network})
+	from, err := schemes.New(config)
 	if err != nil {
 		return err
 	}

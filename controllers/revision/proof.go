@@ -47,11 +47,11 @@ type proofs struct {
 
 // authorizeNewJob makes sure that a new job gets no cached file that its credentials cannot read. It may change the
 // item's key.
-func (r *Resolver) authorizeNewJob(ctx context.Context, item *Item, secret source.Secret, files *listing.Listing) error {
+func (r *Resolver) authorizeNewJob(ctx context.Context, item *Item, with credentials, files *listing.Listing) error {
 	if ReadersName(item) == "" {
 		return nil
 	}
-	from, err := r.open(ctx, item, secret)
+	from, err := r.open(ctx, item, with)
 	if err != nil {
 		return err
 	}
@@ -60,7 +60,7 @@ func (r *Resolver) authorizeNewJob(ctx context.Context, item *Item, secret sourc
 	if !perFile {
 		return nil
 	}
-	credential, name := credentialOf(secret), item.Location.Secret
+	credential, name := with.key(), item.Location.credentialsName()
 	known, err := updateReaders(ctx, r.Client, item, credential, func(known *readers) {
 		if item.ManyFiles && known.SoleCredential == credential && len(known.Unproved) < maxUnproved &&
 			!slices.Contains(known.Unproved, name) {
@@ -108,8 +108,8 @@ func (a *Access) Authorize(ctx context.Context, record *Record) error {
 }
 
 func (a *Access) proveDeferred(ctx context.Context, record *Record, item *Item, known *readers) error {
-	secret, version, err := a.resolver.secret(ctx, record.Namespace, item.Location.Secret)
-	credential := credentialOf(secret)
+	with, err := a.resolver.credentials(ctx, record.Namespace, item.Location)
+	credential := with.key()
 	if err != nil || known.SoleCredential == credential || slices.Contains(known.Proofs, proofKey(credential, item)) {
 		return err
 	}
@@ -120,7 +120,7 @@ func (a *Access) proveDeferred(ctx context.Context, record *Record, item *Item, 
 			return nil, err
 		}
 		// The Secret may have been changed to name a server that allows anything.
-		if err := a.verifyOrigin(ctx, record, item, secret, version); err != nil {
+		if err := a.verifyOrigin(ctx, record, item, with); err != nil {
 			return nil, err
 		}
 		files, err := a.Listing(ctx, record, item)
@@ -128,7 +128,7 @@ func (a *Access) proveDeferred(ctx context.Context, record *Record, item *Item, 
 			return nil, err
 		}
 		defer files.Close()
-		from, err := a.resolver.open(ctx, item, secret)
+		from, err := a.resolver.open(ctx, item, with)
 		if err != nil {
 			return nil, err
 		}
@@ -139,21 +139,21 @@ func (a *Access) proveDeferred(ctx context.Context, record *Record, item *Item, 
 }
 
 // open returns a private item's source, which the caller closes.
-func (r *Resolver) open(ctx context.Context, item *Item, secret source.Secret) (_ source.Source, err error) {
+func (r *Resolver) open(ctx context.Context, item *Item, with credentials) (_ source.Source, err error) {
 	defer recoverPanic(ctx, &url.URL{}, &err)
-	uri, _, err := source.ParseURI(item.Location.URI, "")
+	c, err := r.connect(ctx, item.Namespace, false, item.Location, with)
 	if err != nil {
 		return nil, err
 	}
-	return schemes.New(source.Config{URI: uri, Secret: secret, Network: r.network(item.Namespace, false)})
+	return schemes.New(r.config(c))
 }
 
 // recordReader records a credential that an agent is about to get, since the Secret may have changed after the check.
-func (a *Access) recordReader(ctx context.Context, item *Item, secret source.Secret) error {
+func (a *Access) recordReader(ctx context.Context, item *Item, with credentials) error {
 	if ReadersName(item) == "" {
 		return nil
 	}
-	credential := credentialOf(secret)
+	credential := with.key()
 	known, err := loadReaders(ctx, a.resolver.Client, item, &corev1.Secret{})
 	if err == nil && known != nil && known.SoleCredential != "" && known.SoleCredential != credential {
 		_, err = updateReaders(ctx, a.resolver.Client, item, credential, func(known *readers) {

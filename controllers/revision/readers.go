@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -18,7 +17,6 @@ import (
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/internal/content"
-	"github.com/jobcache/jobcache/internal/source"
 )
 
 const (
@@ -36,19 +34,10 @@ type readers struct {
 	Format int `json:"format"`
 	// SoleCredential is the only credential that has fetched any of the cached files. It is empty if others may have.
 	SoleCredential content.Key `json:"sole,omitempty"`
-	// Unproved names the Secrets whose proof was deferred, because they held the sole credential.
+	// Unproved has the credentialsName of the Secrets and identities whose proof was deferred, because they held the sole credential.
 	Unproved []string `json:"unproved,omitempty"`
 	// Proofs has a proofKey for each credential that has read all files of a listing, the newest last.
 	Proofs []content.Key `json:"proofs,omitempty"`
-}
-
-// credentialOf is the same for Secrets with the same data, whatever their names and versions.
-func credentialOf(secret source.Secret) content.Key {
-	var parts []string
-	for _, key := range slices.Sorted(maps.Keys(secret)) {
-		parts = append(parts, key, string(secret[key]))
-	}
-	return content.KeyOf(parts...)
 }
 
 func proofKey(credential content.Key, item *Item) content.Key {

@@ -50,7 +50,11 @@ type Location struct {
 	// Redacted is set if URI was stored without its user info and query. It is a digest of the query.
 	Redacted content.Key `json:"redacted,omitempty"`
 
-	Secret  string   `json:"secret,omitempty"`
+	Secret         string `json:"secret,omitempty"`
+	ServiceAccount string `json:"serviceAccount,omitempty"`
+	// Endpoint is the chart's default server for the URI, as it was at the check. A Secret may name another.
+	Endpoint string `json:"endpoint,omitempty"`
+
 	Include []string `json:"include,omitempty"`
 	Exclude []string `json:"exclude,omitempty"`
 }

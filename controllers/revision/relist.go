@@ -26,11 +26,11 @@ func (a *Access) Listing(ctx context.Context, record *Record, item *Item) (*list
 	if err == nil && packed == nil {
 		name := listingName(ObjectName(record.Owner(), record.ID), digest)
 		packed, err = kube.SingleFlight(ctx, &a.flights, name, func(ctx context.Context) ([]byte, error) {
-			access, err := a.Credentials(ctx, record, item)
+			item, with, err := a.currentCredentials(ctx, record, item)
 			if err != nil {
 				return nil, err
 			}
-			return a.relist(ctx, record, item, access.Secret)
+			return a.relist(ctx, record, item, with)
 		})
 	}
 	if err != nil {
@@ -48,8 +48,8 @@ func (a *Access) Listing(ctx context.Context, record *Record, item *Item) (*list
 
 // relist lists a directory again, for a listing that this replica never had or has evicted. It returns a small listing
 // packed. It puts a large one in the cache, and returns nil.
-func (a *Access) relist(ctx context.Context, record *Record, item *Item, secret source.Secret) ([]byte, error) {
-	found, err := a.resolveAgain(ctx, record, item, secret)
+func (a *Access) relist(ctx context.Context, record *Record, item *Item, with credentials) ([]byte, error) {
+	found, err := a.resolveAgain(ctx, record, item, with)
 	if err != nil {
 		return nil, err
 	}

@@ -35,18 +35,18 @@ func TestAnS3ListingThatWasPinnedByETagsAloneIsRecovered(t *testing.T) {
 	}))
 	defer gateway.Close()
 	secret := source.Secret{"AWS_ENDPOINT_URL": []byte(gateway.URL)}
-	item, _, err := resolveURI(t, "s3://bucket/dir/", false, secret)
+	item, _, err := resolveURI(t, "s3://bucket/dir/", false, credentials{secret: secret})
 	require.NoError(t, err)
 	pinned, err := listing.Write(nil, listing.Of(content.Blob{Path: "a", Version: "etag", Size: 4, ModTime: pinnedAt}))
 	require.NoError(t, err)
 	item.Directory.Digest = pinned.Digest
 
-	packed, err := NewAccess(loopbackResolver(t)).relist(t.Context(), &Record{}, &item, secret)
+	packed, err := NewAccess(loopbackResolver(t)).relist(t.Context(), &Record{}, &item, credentials{secret: secret})
 	require.NoError(t, err)
 	want, _ := pinned.Bytes()
 	assert.Equal(t, want, packed)
 
 	modified.Add(-1)
-	_, err = NewAccess(loopbackResolver(t)).relist(t.Context(), &Record{}, &item, secret)
+	_, err = NewAccess(loopbackResolver(t)).relist(t.Context(), &Record{}, &item, credentials{secret: secret})
 	assert.Equal(t, fault.SourceChanged, fault.ReasonOf(err), "a file of another time may have other bytes")
 }

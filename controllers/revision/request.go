@@ -23,7 +23,10 @@ func Parse(spec *v1alpha1.JobCacheSpec, defaultBaseURI string) ([]Request, error
 	items, err := itemspec.Parse(spec, defaultBaseURI)
 	requests := make([]Request, len(items))
 	for i, item := range items {
-		location := Location{URI: item.URI.String(), Secret: item.Secret, Include: item.Include, Exclude: item.Exclude}
+		location := Location{
+			URI: item.URI.String(), Secret: item.Secret, ServiceAccount: item.ServiceAccount,
+			Include: item.Include, Exclude: item.Exclude,
+		}
 		requests[i] = Request{Item: item, location: location}
 	}
 	return requests, err

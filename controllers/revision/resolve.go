@@ -6,17 +6,14 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/identity"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/internal/addresses"
-	"github.com/jobcache/jobcache/internal/content"
-	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/itemspec"
 	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/source/schemes"
 )
 
 const concurrentItems = 32
@@ -24,10 +21,12 @@ const concurrentItems = 32
 // Resolver resolves a JobCache's items to their current versions.
 type Resolver struct {
 	Client kube.Client
-	// Network must be used only through the method network, which confines it to the addresses that a tenant may reach.
+	// Network must be used only through the method config, which confines it to the addresses that a tenant may reach.
 	Network   *source.Network
 	Addresses *addresses.Index
-	// BaseURI, Retention and StaleIfError are the chart's defaults.
+	Identity  *identity.Exchanger
+	// BaseURI, Endpoints, Retention and StaleIfError are the chart's defaults.
+	Endpoints    schemes.Endpoints
 	BaseURI      string
 	Retention    time.Duration
 	StaleIfError time.Duration
@@ -47,7 +46,7 @@ type checkResult struct {
 	failures []error
 	// listings are the packed listings of the record's directories, by digest.
 	listings map[string][]byte
-	// secrets is a fingerprint that changes whenever one of the items' Secrets does.
+	// secrets is a fingerprint that changes whenever one of the items' Secrets or ServiceAccounts does.
 	secrets string
 }
 
@@ -63,7 +62,12 @@ func (r *Resolver) resolve(
 	if err != nil {
 		return checkResult{}, err
 	}
-	secrets, fingerprint, err := r.secrets(ctx, jc.Namespace, requests)
+	for i, request := range requests {
+		if request.ServiceAccount == "" {
+			requests[i].location.Endpoint = r.Endpoints.For(request.URI)
+		}
+	}
+	all, fingerprint, err := r.allCredentials(ctx, jc.Namespace, requests)
 	if err != nil {
 		return checkResult{}, err
 	}
@@ -86,8 +90,8 @@ func (r *Resolver) resolve(
 		request.lastRevision = ObjectName(record.Owner(), jc.Status.Revision)
 		group.Go(func() error {
 			ask := func(ctx context.Context) (err error) {
-				secret := secrets[request.location.Secret]
-				record.Items[i], packed[i], err = r.resolveItem(ctx, jc.Namespace, request, secret)
+				with := all[request.location.credentialsName()]
+				record.Items[i], packed[i], err = r.resolveItem(ctx, jc.Namespace, request, with)
 				return err
 			}
 			if hook == nil {
@@ -117,41 +121,4 @@ func (r *Request) failure(err error) error {
 		return nil
 	}
 	return fmt.Errorf("item %q (%s): %w", r.Name, source.Redact(r.URI), err)
-}
-
-// secrets reads each Secret that requests name, and gives a fingerprint of their versions.
-func (r *Resolver) secrets(
-	ctx context.Context, namespace string, requests []Request,
-) (map[string]source.Secret, string, error) {
-	secrets := map[string]source.Secret{}
-	var versions []string
-	for _, request := range requests {
-		name := request.location.Secret
-		if _, read := secrets[name]; read || name == "" {
-			continue
-		}
-		secret, version, err := r.secret(ctx, namespace, name)
-		if err != nil {
-			return nil, "", fmt.Errorf("item %q: %w", request.Name, err)
-		}
-		secrets[name] = secret
-		versions = append(versions, version)
-	}
-	return secrets, string(content.KeyOf(versions...)), nil
-}
-
-// secret reads a Secret. It returns nil for the empty name, and otherwise a non-nil map even if the Secret is empty.
-func (r *Resolver) secret(ctx context.Context, namespace, name string) (data source.Secret, version string, err error) {
-	if name == "" {
-		return nil, "", nil
-	}
-	var secret corev1.Secret
-	err = r.Client.Live.Get(ctx, client.ObjectKey{Namespace: namespace, Name: name}, &secret)
-	if apierrors.IsNotFound(err) {
-		return nil, "", fault.New(fault.SecretNotFound,
-			"there is no Secret %q in namespace %q; create it, or correct secretRef.name", name, namespace)
-	} else if err != nil {
-		return nil, "", err
-	}
-	return source.NewSecret(secret.Data, secret.Annotations), string(secret.UID) + "/" + secret.ResourceVersion, nil
 }

@@ -87,7 +87,7 @@ func kserveAnnotations(t *testing.T, server *s3server.Server) {
 
 	secret.Annotations["serving.kserve.io/s3-useanoncredential"] = "true"
 	require.NoError(t, check.api.Update(t.Context(), secret))
-	assert.NotEqual(t, credentialOf(signed), credentialOf(forAgent()))
+	assert.NotEqual(t, credentials{secret: signed}.key(), credentials{secret: forAgent()}.key())
 }
 
 func uploadedAgain(t *testing.T, server *s3server.Server) {

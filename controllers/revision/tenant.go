@@ -11,13 +11,9 @@ import (
 // tenant describes a namespace to the address guard. public is true when reading an item that all namespaces share.
 func (r *Resolver) tenant(namespace string, public bool) *source.Tenant {
 	return &source.Tenant{
-		Namespace: namespace, Public: public, Hosts: schemes.Hosts(r.BaseURI, "", nil), Ranges: r.Addresses.Ranges(),
+		Namespace: namespace, Public: public, Ranges: r.Addresses.Ranges(),
+		Hosts: append(schemes.Hosts(r.BaseURI, "", nil), r.Endpoints.Hosts()...),
 	}
-}
-
-// network returns a Network that reaches only the addresses that a namespace may use.
-func (r *Resolver) network(namespace string, public bool) *source.Network {
-	return r.Network.WithLocator(r.Addresses).For(r.tenant(namespace, public))
 }
 
 // Locate tells an agent whether an address that it is about to dial belongs to the namespace, to another or to none.

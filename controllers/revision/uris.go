@@ -29,7 +29,7 @@ const urisKind = "uris"
 // redacted returns the form in which a location is stored.
 func (l Location) redacted() Location {
 	uri, _, err := source.ParseURI(l.URI, "")
-	if err != nil || uri.User == nil && uri.RawQuery == "" {
+	if err != nil || !source.MayHoldCredential(uri) {
 		return l
 	}
 	// The digest leaves out the user info, because a password could be guessed from it.

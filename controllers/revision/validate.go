@@ -9,6 +9,7 @@ import (
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/itemspec"
 	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/source/azure"
 	"github.com/jobcache/jobcache/internal/source/schemes"
 )
 
@@ -33,8 +34,17 @@ func (r *Resolver) validateItem(request Request) error {
 		slices.Contains([]string{"hdfs", "webhdfs", "swebhdfs"}, uri.Scheme) {
 		uri.Host = "namenode.invalid" // The Secret's core-site.xml may name it.
 	}
+	config := source.Config{URI: &uri, Network: r.Network, Expected: request.expected()}
+	if slices.Contains(source.AzureSchemes, uri.Scheme) && request.location.Secret != "" {
+		config.Secret = source.Secret{azure.EndpointKey: []byte("storage.invalid")} // The Secret may name the account.
+	}
+	if request.ServiceAccount != "" {
+		if err := r.Identity.Check(&uri); err != nil {
+			return err
+		}
+	}
 	// Creating a source parses its URI, and does not connect.
-	from, err := schemes.New(source.Config{URI: &uri, Network: r.Network, Expected: request.expected()})
+	from, err := schemes.New(config)
 	if err != nil {
 		return err
 	}

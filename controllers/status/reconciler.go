@@ -184,7 +184,7 @@ func (r *Reconciler) retryInterval(jc *v1alpha1.JobCache, ready *metav1.Conditio
 		since = edited
 	}
 	limit := maxRetry
-	if ready.Reason == string(fault.SecretNotFound) {
+	if fault.Reason(ready.Reason).Is(fault.MissingObject) {
 		limit = maxLocalRetry
 	}
 	return min(max(ptr.Deref(jc.Status.LastCheckTime, metav1.Time{}).Sub(since), minRetry), limit)

@@ -49,6 +49,9 @@ type Blob struct {
 	// Digest is what the source says the bytes hash to, if it does: "sha256:HEX", or "git-sha1:HEX" for a git blob id.
 	// It may also be the digest in the item's URI, such as "sha512:HEX".
 	Digest string `json:"digest,omitempty"`
+	// Checksum is what the source has stored beside the bytes to detect damage: "crc32c:HEX" or "md5:HEX". Unlike Digest,
+	// it does not show that two blobs are the same.
+	Checksum string `json:"checksum,omitempty"`
 	// Target is a digest of where an HTTP redirect led, if Version alone would not tell that file from another.
 	Target Key `json:"target,omitempty"`
 	// Unpack marks a directory's blob that is a tar archive, whose members are served instead of it. Their names are

@@ -12,17 +12,18 @@ type Reason string
 
 // The reasons. Their text is part of the API.
 const (
-	InvalidSpec       Reason = "InvalidSpec"
-	SecretNotFound    Reason = "SecretNotFound"
-	NotFound          Reason = "NotFound"
-	AccessDenied      Reason = "AccessDenied"
-	AddressDenied     Reason = "AddressDenied"
-	SourceUnavailable Reason = "SourceUnavailable"
-	SourceChanged     Reason = "SourceChanged"
-	ChecksumMismatch  Reason = "ChecksumMismatch"
-	BadArchive        Reason = "BadArchive"
-	TooLarge          Reason = "TooLarge"
-	NoSpace           Reason = "NoSpace"
+	InvalidSpec            Reason = "InvalidSpec"
+	SecretNotFound         Reason = "SecretNotFound"
+	ServiceAccountNotFound Reason = "ServiceAccountNotFound"
+	NotFound               Reason = "NotFound"
+	AccessDenied           Reason = "AccessDenied"
+	AddressDenied          Reason = "AddressDenied"
+	SourceUnavailable      Reason = "SourceUnavailable"
+	SourceChanged          Reason = "SourceChanged"
+	ChecksumMismatch       Reason = "ChecksumMismatch"
+	BadArchive             Reason = "BadArchive"
+	TooLarge               Reason = "TooLarge"
+	NoSpace                Reason = "NoSpace"
 	// Internal is the reason of an error that carries none.
 	Internal Reason = "Internal"
 )

@@ -21,21 +21,24 @@ const (
 	Unauthorized
 	// NeedsUser means that waiting does not help: somebody must change the spec, a Secret or the source.
 	NeedsUser
+	// MissingObject means that an object in the cluster is missing, so checking again costs the source nothing.
+	MissingObject
 )
 
 var traits = map[Reason]Trait{
-	InvalidSpec:       NeedsUser,
-	SecretNotFound:    KeepsStaging | MovesJob | AsksPeers | Unauthorized | NeedsUser,
-	NotFound:          MovesJob | AsksPeers | NeedsUser,
-	AccessDenied:      KeepsStaging | MovesJob | AsksPeers | Unauthorized | NeedsUser,
-	AddressDenied:     AsksPeers | NeedsUser,
-	SourceUnavailable: Transient | KeepsStaging | NodeOnly | AsksPeers,
-	SourceChanged:     MovesJob | AsksPeers,
-	ChecksumMismatch:  MovesJob | BadContent | NeedsUser,
-	BadArchive:        BadContent | NeedsUser,
-	TooLarge:          BadContent | NeedsUser,
-	NoSpace:           NodeOnly,
-	Internal:          NodeOnly,
+	InvalidSpec:            NeedsUser,
+	SecretNotFound:         KeepsStaging | MovesJob | AsksPeers | Unauthorized | NeedsUser | MissingObject,
+	ServiceAccountNotFound: KeepsStaging | MovesJob | AsksPeers | Unauthorized | NeedsUser | MissingObject,
+	NotFound:               MovesJob | AsksPeers | NeedsUser,
+	AccessDenied:           KeepsStaging | MovesJob | AsksPeers | Unauthorized | NeedsUser,
+	AddressDenied:          AsksPeers | NeedsUser,
+	SourceUnavailable:      Transient | KeepsStaging | NodeOnly | AsksPeers,
+	SourceChanged:          MovesJob | AsksPeers,
+	ChecksumMismatch:       MovesJob | BadContent | NeedsUser,
+	BadArchive:             BadContent | NeedsUser,
+	TooLarge:               BadContent | NeedsUser,
+	NoSpace:                NodeOnly,
+	Internal:               NodeOnly,
 
 	ControllerUnavailable: Transient | KeepsStaging | NodeOnly,
 	Abandoned:             KeepsStaging | NodeOnly | Unauthorized,

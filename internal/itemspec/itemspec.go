@@ -32,6 +32,8 @@ type Item struct {
 	URI *url.URL
 	// Secret is the name of the item's Secret, or "".
 	Secret string
+	// ServiceAccount is the name of the ServiceAccount whose cloud identity reaches the source, or "".
+	ServiceAccount string
 	// SHA256 is in lower-case hex, or "".
 	SHA256 string
 	// Digest is a digest of another algorithm from the URI's fragment, such as "sha512:HEX", or "".
@@ -94,7 +96,7 @@ func (i *Item) parse(given v1alpha1.Item, baseURI string) error {
 	if err != nil {
 		return err
 	}
-	fragment, err := source.ParseFragment(afterHash)
+	fragment, err := source.ParseFragment(schemes.TakeVersion(uri, afterHash))
 	if err != nil {
 		return err
 	}
@@ -109,6 +111,7 @@ func (i *Item) parse(given v1alpha1.Item, baseURI string) error {
 		return fault.New(fault.InvalidSpec, "the URI looks like a directory, and HTTP cannot list one; "+
 			"list each file, or an archive of them; if the URI does give one file, set the item's name")
 	}
+	i.ServiceAccount = given.ServiceAccountName
 	if given.SecretRef != nil {
 		i.Secret = given.SecretRef.Name
 	}

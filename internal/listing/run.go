@@ -76,7 +76,7 @@ func AppendBlob(data []byte, blob content.Blob) []byte {
 	for _, number := range [...]int64{blob.Size, blob.ModTime, unpack} {
 		data = binary.AppendVarint(data, number)
 	}
-	for _, text := range [...]string{blob.Path, blob.Version, blob.Digest} {
+	for _, text := range [...]string{blob.Path, blob.Version, blob.Digest, blob.Checksum} {
 		data = append(binary.AppendVarint(data, int64(len(text))), text...)
 	}
 	return data
@@ -96,6 +96,6 @@ func CutBlob(data []byte) (blob content.Blob, rest []byte) {
 		return value
 	}
 	blob.Size, blob.ModTime, blob.Unpack = number(), number(), number() == 1
-	blob.Path, blob.Version, blob.Digest = text(), text(), text()
+	blob.Path, blob.Version, blob.Digest, blob.Checksum = text(), text(), text(), text()
 	return blob, data
 }

@@ -64,7 +64,7 @@ func (s *Sorter) Add(blob content.Blob) error {
 	}
 	s.count++
 	s.batch = append(s.batch, blob)
-	s.bytes += blobBytes + len(blob.Path) + len(blob.Version) + len(blob.Digest)
+	s.bytes += blobBytes + len(blob.Path) + len(blob.Version) + len(blob.Digest) + len(blob.Checksum)
 	if s.bytes < batchBytes {
 		return nil
 	}

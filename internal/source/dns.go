@@ -76,7 +76,7 @@ func (n *Network) searchNames(host string) []dnsName {
 		return []dnsName{asWritten}
 	}
 	var names []dnsName
-	if !n.tenant.Public {
+	if !n.tenant.Public && !n.tenant.FromChart {
 		inNamespace := host + "." + n.tenant.Namespace + "." + n.dns.serviceZone + "."
 		names = append(names, dnsName{host: host, full: inNamespace, relative: true})
 	}

@@ -80,6 +80,13 @@ func NewNetwork(policy Policy) (*Network, error) {
 	}, nil
 }
 
+// AllowingAll returns a copy of n that ignores sources.allow, for servers that only the chart can name.
+func (n *Network) AllowingAll() *Network {
+	open := *n
+	open.guard.allow = rules{}
+	return &open
+}
+
 // DialContext connects directly, if the guard admits both the name and the address that it resolves to.
 func (n *Network) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
 	host, port, err := net.SplitHostPort(address)

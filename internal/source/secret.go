@@ -8,6 +8,7 @@ import (
 
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/text"
+	"golang.org/x/net/http/httpguts"
 )
 
 // Secret is the data of a Kubernetes Secret. Read it with its methods, which allow for how users spell and save things.
@@ -55,6 +56,30 @@ func (s Secret) Flag(key string, unset bool) (bool, error) {
 		return false, nil
 	}
 	return false, fault.New(fault.InvalidSpec, "the Secret's %s is neither true nor false: correct it", key)
+}
+
+// HeaderValue is Text for a value that is sent in a header.
+func (s Secret) HeaderValue(keys ...string) (string, error) {
+	value := s.Text(keys...)
+	if !httpguts.ValidHeaderFieldValue(value) {
+		return "", fault.New(fault.InvalidSpec,
+			"the Secret's %s holds a line break or another control character: write it on one line", keys[0])
+	}
+	return value, nil
+}
+
+// KeyList names the keys, for a message.
+func (s Secret) KeyList() string {
+	if len(s) == 0 {
+		return "no keys"
+	}
+	keys := slices.Sorted(maps.Keys(s))
+	for i, key := range keys {
+		if s.Text(key) == "" {
+			keys[i] += " (empty)"
+		}
+	}
+	return text.Clip(strings.Join(keys, ", "), 300)
 }
 
 var keyPunctuation = strings.NewReplacer("_", "", "-", "", ".", "")

@@ -54,8 +54,9 @@ type Resolution struct {
 	// Version is short and safe to show to users. It is empty if the source gives the file or directory no version.
 	Version   string
 	Directory bool
-	// Private is true if the bytes may not be shared with other namespaces.
-	Private bool
+	// Private and WorldReadable are set by a source that knows who may read the bytes. Private keeps them from other
+	// namespaces even if no credential was used, and WorldReadable lets them be shared even if one was.
+	Private, WorldReadable bool
 	// WebPage is true if the server sent a web page, which is accepted only if it matches the item's sha256.
 	WebPage bool
 	// Blobs has one element for a file, and none for a Directory.

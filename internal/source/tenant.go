@@ -15,6 +15,9 @@ type Tenant struct {
 	Namespace string `json:"namespace"`
 	// Public is set when filling an entry that all namespaces share. Then only what all of them may reach is dialled.
 	Public bool `json:"public,omitempty"`
+	// FromChart is set if the chart, and not the tenant, chose the server. Its name is then not completed with the
+	// tenant's namespace, where the tenant could give it to a Service of its own.
+	FromChart bool `json:"fromChart,omitempty"`
 	// Hosts are named by the chart, beside those in Policy, and so are open to every namespace.
 	Hosts []string `json:"hosts,omitempty"`
 	// Ranges cover the addresses of all pods and Services, and may cover others.

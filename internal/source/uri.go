@@ -154,7 +154,22 @@ func DefaultName(uri *url.URL) string {
 	return trimmed[strings.LastIndex(trimmed, "/")+1:]
 }
 
-// Redact returns uri without its user info and query, so that it is safe to show.
+// AzureSchemes have a container where other URIs have a user's name.
+var AzureSchemes = []string{"az", "abfs", "abfss", "wasb", "wasbs"}
+
+// Redact returns uri without its query, and without any user info that may be a credential, so that it is safe to show.
 func Redact(uri *url.URL) string {
-	return (&url.URL{Scheme: uri.Scheme, Host: uri.Host, Path: uri.Path, RawPath: uri.RawPath}).String()
+	shown := url.URL{Scheme: uri.Scheme, Host: uri.Host, Path: uri.Path, RawPath: uri.RawPath}
+	if !hasLogin(uri) {
+		shown.User = uri.User
+	}
+	return shown.String()
+}
+
+// MayHoldCredential reports whether Redact leaves anything out.
+func MayHoldCredential(uri *url.URL) bool { return hasLogin(uri) || uri.RawQuery != "" }
+
+func hasLogin(uri *url.URL) bool {
+	_, hasPassword := uri.User.Password()
+	return hasPassword || uri.User != nil && !slices.Contains(AzureSchemes, uri.Scheme)
 }

@@ -102,7 +102,11 @@ func (d *doctor) readGuard(ctx context.Context) (*namespaceGuard, error) {
 	if given := flags["--base-uri"]; len(given) > 0 {
 		guard.baseURI = given[0]
 	}
-	guard.network = network.For(&source.Tenant{Hosts: schemes.Hosts(guard.baseURI, "", nil)})
+	endpoints := schemes.Endpoints{}
+	for _, endpoint := range flags["--endpoint"] {
+		_ = endpoints.Set(endpoint) // The controller does not start with one that is malformed.
+	}
+	guard.network = network.For(&source.Tenant{Hosts: append(schemes.Hosts(guard.baseURI, "", nil), endpoints.Hosts()...)})
 	return guard, nil
 }
 
@@ -122,6 +126,9 @@ func (g *namespaceGuard) refusedHosts(ctx context.Context, jc *v1alpha1.JobCache
 	var hosts []string
 	secrets := map[string]source.Secret{}
 	for _, item := range items {
+		if item.ServiceAccountName != "" { // The chart names its server.
+			continue
+		}
 		var name string
 		if item.SecretRef != nil {
 			name = item.SecretRef.Name

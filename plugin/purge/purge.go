@@ -117,7 +117,7 @@ func belongingTo(jc *v1alpha1.JobCache) func(*v1alpha1.CacheEntry) bool {
 	origins := map[origin]bool{}
 	add := func(item v1alpha1.Item, kind content.Kind, policy v1alpha1.FetchPolicy) {
 		uri, _, err := source.ParseURI(item.URI, jc.Spec.BaseURI)
-		if err == nil && item.SecretRef == nil && uri.User == nil && uri.RawQuery == "" && uri.Host != "" {
+		if err == nil && item.SecretRef == nil && item.ServiceAccountName == "" && !source.MayHoldCredential(uri) && uri.Host != "" {
 			origins[origin{source.Redact(uri), kind, policy == v1alpha1.OnDemand}] = true
 		}
 	}

@@ -25,6 +25,7 @@ type secrets map[string]string
 var family = map[string]string{
 	"": "", "hdfs": "hdfs", "webhdfs": "hdfs", "swebhdfs": "hdfs", "s3": "s3", "s3a": "s3",
 	"http": "http", "https": "https", "hf": "hf", "oci": "oci",
+	"gs": "gs", "az": "az", "abfs": "az", "abfss": "az", "wasb": "az", "wasbs": "az",
 }
 
 func parseSecrets(flags []string) (secrets, error) {
@@ -37,7 +38,7 @@ func parseSecrets(flags []string) (secrets, error) {
 		kind, known := family[strings.ToLower(scheme)]
 		if !known || name == "" || all[kind] != "" {
 			return nil, errors.New("--secret takes a Secret's NAME once, " +
-				"and SCHEME=NAME once for each of hdfs, s3, http, https, hf and oci")
+				"and SCHEME=NAME once for each of hdfs, s3, gs, az, http, https, hf and oci")
 		}
 		all[kind] = name
 	}

@@ -60,8 +60,27 @@ def crt(bucket: str, prefix: str, connections: str, part_mib: str) -> None:
         request.result()
 
 
-if __name__ == "__main__":
-    if sys.argv[1] == "plain":
-        plain(*sys.argv[2:])
+def gcs(endpoint: str, workers: str) -> None:
+    """Gets gs://bench/model.bin with Google's client, which verifies its CRC32C."""
+    os.environ["STORAGE_EMULATOR_HOST"] = endpoint
+    from google.cloud import storage
+    from google.cloud.storage import transfer_manager
+
+    blob = storage.Client.create_anonymous_client().bucket("bench").blob("model.bin")
+    if workers == "1":
+        blob.download_to_filename("data")
     else:
-        crt(*sys.argv[2:])
+        transfer_manager.download_chunks_concurrently(blob, "data", max_workers=int(workers), worker_type=transfer_manager.THREAD)
+
+
+def azure(connection_string: str, ca_file: str, threads: str) -> None:
+    """Gets az://bench/model.bin with Microsoft's client, which verifies no checksum."""
+    from azure.storage.blob import BlobClient
+
+    blob = BlobClient.from_connection_string(connection_string, "bench", "model.bin", connection_verify=ca_file)
+    with open("data", "wb") as out:
+        blob.download_blob(max_concurrency=int(threads)).readinto(out)
+
+
+if __name__ == "__main__":
+    {"plain": plain, "crt": crt, "gcs": gcs, "azure": azure}[sys.argv[1]](*sys.argv[2:])

@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"crypto/tls"
+	"io/fs"
 	"net"
 	"net/http"
 	"net/http/httptest"
@@ -21,6 +22,7 @@ import (
 	"k8s.io/client-go/util/cert"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/test/cloud"
 	"github.com/jobcache/jobcache/test/hadoop"
 	"github.com/jobcache/jobcache/test/hub"
 	"github.com/jobcache/jobcache/test/need"
@@ -161,6 +163,7 @@ func TestSourcesGiveWhatTheirOwnClientsGive(t *testing.T) {
 	c, dir := newWorld(t).compare(), published(t)
 	c.addHTTPS(dir)
 	c.addS3(dir)
+	c.addClouds(dir)
 	c.addHub(dir)
 	c.addRegistry(dir)
 	c.check()
@@ -187,6 +190,25 @@ func (c *comparison) addS3(dir string) {
 	secret := c.secret("s3", server.Secret())
 	c.add("s3://data/", got, secret)
 	c.add("s3a://data/", got, secret)
+}
+
+// addClouds compares with what was uploaded.
+func (c *comparison) addClouds(dir string) {
+	site := cloud.NewSite(c.t, sandbox.Address)
+	gcs, azurite := site.StartGCS(), site.StartAzurite()
+	gcs.MakeBucket(c.t, "data", false)
+	azurite.MakeContainer(c.t, "data")
+	require.NoError(c.t, fs.WalkDir(os.DirFS(dir), ".", func(path string, entry fs.DirEntry, err error) error {
+		if err != nil || entry.IsDir() {
+			return err
+		}
+		data, err := os.ReadFile(filepath.Join(dir, path))
+		gcs.Put(c.t, "data", path, data)
+		azurite.Put(c.t, "data", path, data)
+		return err
+	}))
+	c.add("gs://data/", dir, c.secret("gcs", gcs.Secret()))
+	c.add("abfss://data@team.dfs.core.windows.net/", dir, c.secret("azure", azurite.Secret()))
 }
 
 func (c *comparison) addHub(dir string) {

@@ -27,6 +27,8 @@ type Options struct {
 	Host string
 	// Region, if set, is the only one whose signatures are accepted.
 	Region string
+	// Env has more of MinIO's settings.
+	Env []string
 }
 
 // Server is a running MinIO.
@@ -65,6 +67,7 @@ func Start(t testing.TB, options Options) *Server {
 		// Turn off the update check, the telemetry and the web console.
 		"MINIO_UPDATE=off", "MINIO_CALLHOME_ENABLE=off", "MINIO_BROWSER=off",
 	}
+	cmd.Env = append(cmd.Env, options.Env...)
 	daemon.Run(t, cmd, func() bool {
 		resp, err := (&http.Client{Transport: s.transport, Timeout: time.Second}).Get(s.URL + "/minio/health/cluster")
 		return err == nil && resp.Body.Close() == nil && resp.StatusCode == http.StatusOK

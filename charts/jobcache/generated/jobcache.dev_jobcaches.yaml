@@ -123,6 +123,13 @@ spec:
                       required:
                       - name
                       type: object
+                    serviceAccountName:
+                      description: |-
+                        serviceAccountName names a ServiceAccount in this namespace, whose AWS, Google or Azure identity reaches the source.
+                        The chart's workloadIdentity must enable that cloud. The item is private.
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                      type: string
                     sha256:
                       description: |-
                         sha256 is the digest of the bytes as published, in hex. Bytes that do not match are never mounted.
@@ -139,7 +146,8 @@ spec:
                       type: integer
                     uri:
                       description: |-
-                        uri says where the item is. Its scheme is http, https, hdfs, webhdfs, swebhdfs, s3, s3a, hf or oci.
+                        uri says where the item is. Its scheme is http, https, hdfs, webhdfs, swebhdfs, s3, s3a, gs, az, abfs, abfss,
+                        wasb, wasbs, hf or oci.
                         A #fragment sets the item's name, or gives a digest to verify, as in #sha256=HEX.
                       maxLength: 4096
                       minLength: 1
@@ -226,6 +234,13 @@ spec:
                       required:
                       - name
                       type: object
+                    serviceAccountName:
+                      description: |-
+                        serviceAccountName names a ServiceAccount in this namespace, whose AWS, Google or Azure identity reaches the source.
+                        The chart's workloadIdentity must enable that cloud. The item is private.
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                      type: string
                     sha256:
                       description: |-
                         sha256 is the digest of the bytes as published, in hex. Bytes that do not match are never mounted.
@@ -235,7 +250,8 @@ spec:
                       type: string
                     uri:
                       description: |-
-                        uri says where the item is. Its scheme is http, https, hdfs, webhdfs, swebhdfs, s3, s3a, hf or oci.
+                        uri says where the item is. Its scheme is http, https, hdfs, webhdfs, swebhdfs, s3, s3a, gs, az, abfs, abfss,
+                        wasb, wasbs, hf or oci.
                         A #fragment sets the item's name, or gives a digest to verify, as in #sha256=HEX.
                       maxLength: 4096
                       minLength: 1

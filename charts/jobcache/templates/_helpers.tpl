@@ -134,3 +134,19 @@ securityContext:
   capabilities: {drop: [ALL]}
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
+
+{{/* The enabled clouds of workloadIdentity, as JSON. The defaults are repeated here for helm upgrade --reuse-values. */}}
+{{- define "jobcache.clouds" -}}
+{{- $enabled := dict }}
+{{- $audiences := dict "aws" "sts.amazonaws.com" "azure" "api://AzureADTokenExchange" }}
+{{- range $name, $cloud := .Values.workloadIdentity }}
+{{- if $cloud.enabled }}
+{{- $audience := $cloud.audience | default (get $audiences $name) | required (printf "set workloadIdentity.%s.audience" $name) }}
+{{- if regexMatch "^(https://)?kubernetes([.]|$)|^jobcache[.]dev/" $audience }}
+{{- fail (printf "workloadIdentity.%s.audience is one that this cluster accepts; set the cloud's own" $name) }}
+{{- end }}
+{{- $_ := set $enabled $name (merge (dict "audience" $audience) $cloud) }}
+{{- end }}
+{{- end }}
+{{- toJson $enabled }}
+{{- end }}

@@ -39,6 +39,14 @@ spec:
             {{- with .Values.sources.staleIfError }}
             - --stale-if-error={{ include "jobcache.text" . }}{{ if not (kindIs "string" .) }}s{{ end }}
             {{- end }}
+            {{- range $scheme, $endpoint := .Values.sources.endpoints }}
+            {{- if $endpoint }}
+            {{- include "jobcache.arg" (printf "--endpoint=%s=%s" $scheme $endpoint) | nindent 12 }}
+            {{- end }}
+            {{- end }}
+            {{- with include "jobcache.clouds" . | fromJson }}
+            {{- include "jobcache.arg" (print "--workload-identity=" (toJson .)) | nindent 12 }}
+            {{- end }}
             {{- range .Values.launchers }}
             {{- include "jobcache.arg" (print "--launcher=" (toJson .)) | nindent 12 }}
             {{- end }}

@@ -3,6 +3,7 @@ package hadoop
 import (
 	"encoding/xml"
 	"io"
+	"maps"
 	"regexp"
 	"strings"
 
@@ -43,6 +44,18 @@ func parseSite(secret source.Secret) (Site, error) {
 		}
 	}
 	return site, nil
+}
+
+// WithProperties returns a copy of a Secret in which the properties of its core-site.xml are keys too, for the sources
+// that Hadoop has a connector for. A key that the Secret has itself wins.
+func WithProperties(secret source.Secret) (source.Secret, error) {
+	site, err := parseSite(secret)
+	all := source.Secret{}
+	for name := range site {
+		all[name] = []byte(site.Get(name))
+	}
+	maps.Copy(all, secret)
+	return all, err
 }
 
 // Read adds the properties of an XML file, which may be empty. final holds the names that no later file may set.

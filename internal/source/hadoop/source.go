@@ -80,6 +80,7 @@ func (f *fileSystem) Resolve(ctx context.Context, keep func(path string) bool) (
 		resolved.Listing.Close()
 		return source.Resolution{}, err
 	}
+	resolved.WorldReadable = !resolved.Private
 	return resolved, nil
 }
 

@@ -7,13 +7,10 @@ import (
 	"net/http"
 	"net/url"
 	"path"
-	"strings"
 	"time"
 
-	"golang.org/x/net/http/httpguts"
 	"k8s.io/utils/lru"
 
-	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/pathfilter"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/internal/spill"
@@ -25,10 +22,9 @@ const requestTimeout = 15 * time.Second
 // repository is the source of one URI.
 type repository struct {
 	location
-	client    *http.Client
-	endpoint  *url.URL
-	token     string
-	hasSecret bool
+	client   *http.Client
+	endpoint *url.URL
+	token    string
 
 	filter         pathfilter.Filter
 	previousCommit string
@@ -45,9 +41,9 @@ func New(config source.Config) (source.Source, error) {
 		return nil, err
 	}
 	at.revision = cmp.Or(config.Pinned, at.revision)
-	token := config.Secret.Text("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "token")
-	if !httpguts.ValidHeaderFieldValue(token) {
-		return nil, fault.New(fault.InvalidSpec, "the Secret's HF_TOKEN holds a line break or another control character: write it on one line")
+	token, err := config.Secret.HeaderValue("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "token")
+	if err != nil {
+		return nil, err
 	}
 	endpoint, err := Endpoint(config.Secret)
 	if err != nil {
@@ -70,7 +66,6 @@ func New(config source.Config) (source.Source, error) {
 		client:         client,
 		endpoint:       endpoint,
 		token:          token,
-		hasSecret:      config.Secret != nil,
 		filter:         config.Filter,
 		previousCommit: config.PreviousVersion,
 		spill:          config.Spill,
@@ -80,18 +75,12 @@ func New(config source.Config) (source.Source, error) {
 	return repo, nil
 }
 
+// EndpointKey is the Secret's key that names a mirror.
+const EndpointKey = "HF_ENDPOINT"
+
 // Endpoint returns the Hub or mirror that a Secret leads to.
 func Endpoint(secret source.Secret) (*url.URL, error) {
-	raw := cmp.Or(secret.Text("HF_ENDPOINT"), "huggingface.co")
-	if !strings.Contains(raw, "://") {
-		raw = "https://" + raw
-	}
-	endpoint, err := url.Parse(strings.TrimRight(raw, "/"))
-	if err != nil || endpoint.Hostname() == "" || endpoint.User != nil || endpoint.RawQuery != "" ||
-		endpoint.Scheme != "http" && endpoint.Scheme != "https" {
-		return nil, fault.New(fault.InvalidSpec, "the Secret's HF_ENDPOINT is not a server's address: write it like https://hub.example.org")
-	}
-	return &url.URL{Scheme: endpoint.Scheme, Host: strings.ToLower(endpoint.Host), Path: endpoint.Path, RawPath: endpoint.RawPath}, nil
+	return source.ParseEndpoint("the Secret's "+EndpointKey, cmp.Or(secret.Text(EndpointKey), "huggingface.co"), "https")
 }
 
 func (r *repository) apiURL(call string) string {

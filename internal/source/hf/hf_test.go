@@ -104,7 +104,6 @@ func TestKindsRevisionsAndPaths(t *testing.T) {
 		assert.Equal(t, c.lastPath, resolved.Blobs[len(resolved.Blobs)-1].Path, c.uri)
 		assert.NotContains(t, resolved.Origin, c.commit)
 		assert.Contains(t, resolved.Origin, h.URL)
-		assert.True(t, resolved.Private)
 		for _, blob := range resolved.Blobs {
 			requireDigest(t, open(t, c.uri, h.Secret("")), blob)
 		}

@@ -27,7 +27,6 @@ func TestHuggingFace(t *testing.T) {
 		need.Missing(t, "huggingface.co: "+err.Error())
 	}
 	require.NoError(t, err)
-	assert.False(t, small.Private)
 	require.NotEmpty(t, small.Blobs)
 	for _, blob := range small.Blobs {
 		requireDigest(t, open(repo), blob)

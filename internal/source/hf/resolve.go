@@ -27,7 +27,7 @@ var (
 // Resolve gives the commit as the version of the item and of each blob. A blob's Digest tells whether it differs
 // between commits. A check that finds no new commit costs one HEAD of a file, and no call of the Hub's API.
 func (r *repository) Resolve(ctx context.Context, keep func(string) bool) (source.Resolution, error) {
-	resolved := source.Resolution{Origin: r.origin(), Private: r.hasSecret}
+	resolved := source.Resolution{Origin: r.origin()}
 	head, err := r.statLastProbe(ctx)
 	if err != nil {
 		return source.Resolution{}, err

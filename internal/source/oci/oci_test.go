@@ -125,7 +125,7 @@ func (r realRegistry) references(t *testing.T) {
 		resolved := resolve(t, r.uri("team/model"+rest), r.Secret())
 		assert.Equal(t, want[0], resolved.Version, rest)
 		assert.Equal(t, "https://"+r.Address+"/v2/team/model:/", resolved.Origin)
-		assert.True(t, resolved.Directory && resolved.Private)
+		assert.True(t, resolved.Directory)
 		require.Len(t, resolved.Blobs, 1)
 		assert.Equal(t, "a", resolved.Blobs[0].Path)
 		assert.EqualValues(t, digest.FromString(want[1]), resolved.Blobs[0].Digest)

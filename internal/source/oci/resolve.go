@@ -34,7 +34,7 @@ func (r *repository) Resolve(ctx context.Context, keep func(string) bool) (sourc
 			version = r.previousVersion
 		}
 	}
-	resolved := source.Resolution{Origin: r.baseURL + ":/" + r.path, Version: version, Private: r.hasSecret, Directory: current.directory}
+	resolved := source.Resolution{Origin: r.baseURL + ":/" + r.path, Version: version, Directory: current.directory}
 	if !current.directory {
 		resolved.Blobs = current.blobs
 		return resolved, nil

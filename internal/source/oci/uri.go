@@ -59,6 +59,12 @@ func parse(uri *url.URL) (location, error) {
 	return at, nil
 }
 
+// Repository returns the registry and the repository that a URI names.
+func Repository(uri *url.URL) (registry, repository string, err error) {
+	at, err := parse(uri)
+	return at.ref.Registry, at.ref.Repository, err
+}
+
 func canonicalRegistry(host string) string {
 	if host = strings.ToLower(host); slices.Contains(dockerHubNames, host) {
 		return dockerHub

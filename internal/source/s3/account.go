@@ -20,7 +20,7 @@ var (
 	secretKeyKeys = []string{"AWS_SECRET_ACCESS_KEY", "awsSecretAccessKey", "fs.s3a.secret.key"}
 	tokenKeys     = []string{"AWS_SESSION_TOKEN", "fs.s3a.session.token"}
 	regionKeys    = []string{"AWS_REGION", "AWS_DEFAULT_REGION", "fs.s3a.endpoint.region"}
-	endpointKeys  = []string{
+	EndpointKeys  = []string{
 		"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_S3_ENDPOINT", "S3_ENDPOINT", "fs.s3a.endpoint",
 	}
 )
@@ -109,7 +109,7 @@ func isSetTo(secret source.Secret, key string, want bool) bool {
 }
 
 func (a *Account) readEndpoint(secret source.Secret, bucket string) error {
-	raw := secret.Text(endpointKeys...)
+	raw := secret.Text(EndpointKeys...)
 	if raw == "" {
 		return nil
 	}

@@ -126,7 +126,7 @@ func (s *bucketSource) diagnoseDoubledSlash(ctx context.Context, failure error) 
 		return nil
 	}
 	rejected := hasCode(failure, "SignatureDoesNotMatch") || hasStatus(failure, http.StatusBadRequest)
-	single := withoutEmptyElements(s.key)
+	single := source.WithoutEmptyElements(s.key)
 	if s.directory && single != "" {
 		single += "/"
 	}

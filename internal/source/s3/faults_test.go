@@ -142,7 +142,6 @@ func TestAWSRegionDiscovery(t *testing.T) {
 	resolved, err := sourcetest.Resolve(t.Context(), src, sourcetest.KeepAll)
 	require.NoError(t, err)
 	requireBytes(t, "", src, resolved.Blobs[0])
-	assert.False(t, resolved.Private)
 	assert.Equal(t, "https://bucket.s3.ap-south-1.amazonaws.com/a%20b", resolved.Origin)
 	assert.Equal(t, []string{"bucket.s3.us-east-1.amazonaws.com", "bucket.s3.ap-south-1.amazonaws.com", "bucket.s3.ap-south-1.amazonaws.com"}, hosts)
 }

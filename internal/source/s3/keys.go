@@ -11,7 +11,7 @@ import (
 	"github.com/jobcache/jobcache/internal/text"
 )
 
-var knownKeys = slices.Concat(accessKeyKeys, secretKeyKeys, tokenKeys, regionKeys, endpointKeys, []string{
+var knownKeys = slices.Concat(accessKeyKeys, secretKeyKeys, tokenKeys, regionKeys, EndpointKeys, []string{
 	caKey, caBundleKey, httpsKey, verifyKey, virtualBucketKey, anonymousKey, payerKey, hadoopPayerKey,
 })
 
@@ -21,14 +21,14 @@ var otherEndpointKey = regexp.MustCompile(`(?i)^((aws|s3|minio|mlflow)[-_.]?)*en
 // checkMeantForAWS refuses a Secret that names no server, and whose requests would go to AWS only because its keys
 // were not understood. hasIdentity is true if it has credentials, or asks for none.
 func checkMeantForAWS(secret source.Secret, hasIdentity bool) error {
-	if secret == nil || secret.Text(endpointKeys...) != "" {
+	if secret == nil || secret.Text(EndpointKeys...) != "" {
 		return nil
 	}
 	unknownKeys := unknownKeysOf(secret)
 	if !hasIdentity && (len(unknownKeys) > 0 || secret.Text(knownKeys...) == "") {
 		return fault.New(fault.InvalidSpec, "the Secret has neither S3 credentials nor an endpoint (it has %s): "+
 			"give it AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and AWS_ENDPOINT_URL if the server is not AWS; "+
-			"a public AWS bucket needs no secretRef", keyList(secret))
+			"a public AWS bucket needs no secretRef", secret.KeyList())
 	}
 	for _, key := range unknownKeys {
 		value := secret.Text(key)
@@ -45,19 +45,6 @@ func unknownKeysOf(secret source.Secret) []string {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(secret)), func(key string) bool {
 		return slices.ContainsFunc(knownKeys, func(known string) bool { return source.SameKey(key, known) })
 	})
-}
-
-func keyList(secret source.Secret) string {
-	if len(secret) == 0 {
-		return "no keys"
-	}
-	keys := slices.Sorted(maps.Keys(secret))
-	for i, key := range keys {
-		if secret.Text(key) == "" {
-			keys[i] += " (empty)"
-		}
-	}
-	return joinKeys(keys)
 }
 
 func joinKeys(keys []string) string { return text.Clip(strings.Join(keys, ", "), 300) }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/xml"
 	"net/url"
-	"slices"
 	"strings"
 	"time"
 
@@ -52,7 +51,7 @@ func (s *bucketSource) list(ctx context.Context, keep func(string) bool) (*listi
 	err := s.walk(ctx, func(listedAs string, object listedObject) error {
 		found++
 		etags.add(object)
-		path := withoutEmptyElements(listedAs)
+		path := source.WithoutEmptyElements(listedAs)
 		if !keep(path) {
 			return nil
 		}
@@ -84,7 +83,7 @@ func (s *bucketSource) list(ctx context.Context, keep func(string) bool) (*listi
 	}
 	sorted := s.withFinalVersions(blobs.Sorted(ctx), &etags)
 	if anyEmpty {
-		sorted = withoutFolderMarkers(sorted)
+		sorted = source.WithoutFolderMarkers(sorted)
 	}
 	files, err := listing.Write(s.spill, source.CheckListing(sorted))
 	if err != nil || files.Files == 0 {
@@ -98,12 +97,6 @@ func (s *bucketSource) list(ctx context.Context, keep func(string) bool) (*listi
 	}
 	waitForNextSecond(ctx, etags.newestByTime, first.header)
 	return files, nil
-}
-
-// withoutEmptyElements turns a//b and a/./b into a/b. Such keys come of joining paths carelessly.
-func withoutEmptyElements(key string) string {
-	names := slices.DeleteFunc(strings.Split(key, "/"), func(name string) bool { return name == "" || name == "." })
-	return strings.Join(names, "/")
 }
 
 // etagCheck learns from a listing which ETags cannot be trusted to change with the bytes.
@@ -177,7 +170,7 @@ func (s *bucketSource) walk(ctx context.Context, visit func(path string, object 
 				return err
 			}
 			path, below := strings.CutPrefix(key, s.key)
-			if !below || strings.HasSuffix(key, "/") || object.Size == 0 && strings.HasSuffix(key, "_$folder$") {
+			if !below || source.IsFolderKey(key, object.Size) {
 				continue
 			}
 			if err := visit(path, object); err != nil {
@@ -195,47 +188,4 @@ func (s *bucketSource) walk(ctx context.Context, visit func(path string, object 
 	}
 	return fault.New(fault.TooLarge,
 		"the listing has more than %d pages, which is the limit: name a longer prefix", maxPages)
-}
-
-// withoutFolderMarkers drops each empty blob that has others below it, which is how some tools mark a folder.
-// Any number of blobs can lie between "a" and "a/b", so it reads them twice.
-func withoutFolderMarkers(sorted listing.Blobs) listing.Blobs {
-	return func(yield func(content.Blob, error) bool) {
-		isFolder, err := findFolderMarkers(sorted)
-		if err != nil {
-			yield(content.Blob{}, err)
-			return
-		}
-		index := 0
-		for blob, err := range sorted {
-			if (err != nil || !isFolder[index]) && !yield(blob, err) {
-				return
-			}
-			index++
-		}
-	}
-}
-
-func findFolderMarkers(sorted listing.Blobs) (isFolder []bool, err error) {
-	type emptyBlob struct {
-		path  string
-		index int
-	}
-	var prefixes []emptyBlob // those whose paths the current one begins with, shortest first
-	for blob, err := range sorted {
-		if err != nil {
-			return nil, err
-		}
-		for len(prefixes) > 0 && !strings.HasPrefix(blob.Path, prefixes[len(prefixes)-1].path) {
-			prefixes = prefixes[:len(prefixes)-1]
-		}
-		for _, empty := range prefixes {
-			isFolder[empty.index] = isFolder[empty.index] || strings.HasPrefix(blob.Path[len(empty.path):], "/")
-		}
-		if blob.Size == 0 && (len(prefixes) == 0 || prefixes[len(prefixes)-1].path != blob.Path) {
-			prefixes = append(prefixes, emptyBlob{blob.Path, len(isFolder)})
-		}
-		isFolder = append(isFolder, false)
-	}
-	return isFolder, nil
 }

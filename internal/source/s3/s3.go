@@ -22,7 +22,6 @@ type bucketSource struct {
 	directory bool
 	// versionID is the version that the URI asks for, if any.
 	versionID string
-	private   bool
 	spill     *spill.Dir
 	// replaced is the pinned version last seen to be no longer its object's newest.
 	replaced atomic.Pointer[oldVersion]
@@ -39,8 +38,7 @@ func New(config source.Config) (source.Source, error) {
 		return nil, fault.New(fault.InvalidSpec, "%q is not a bucket's name: "+
 			"write the URI like s3://bucket/key, and put the server's address in the Secret's AWS_ENDPOINT_URL", uri.Host)
 	}
-	src := &bucketSource{key: strings.TrimPrefix(uri.Path, "/"), private: config.Secret != nil || uri.RawQuery != ""}
-	src.spill = config.Spill
+	src := &bucketSource{key: strings.TrimPrefix(uri.Path, "/"), spill: config.Spill}
 	src.directory = src.key == "" || strings.HasSuffix(src.key, "/")
 	if uri.RawQuery != "" {
 		query, err := url.ParseQuery(strings.ReplaceAll(uri.RawQuery, "+", "%2B")) // AWS's version ids may hold a plus.
@@ -58,7 +56,7 @@ func New(config source.Config) (source.Source, error) {
 }
 
 func (s *bucketSource) Resolve(ctx context.Context, keep func(string) bool) (source.Resolution, error) {
-	resolved := source.Resolution{Directory: s.directory, Private: s.private}
+	resolved := source.Resolution{Directory: s.directory}
 	var err error
 	if s.directory {
 		resolved.Listing, err = s.list(ctx, keep)

@@ -116,7 +116,6 @@ func (s realServer) leastRights(t *testing.T) {
 	s.Put(t, "least", "dir/key", []byte("old"))
 	reader := s.User(t, "least", "s3:GetObject")
 	resolved := resolve(t, "s3a://least/dir/key", reader)
-	assert.True(t, resolved.Private)
 	assert.Equal(t, s.URL+"/least/dir/key", resolved.Origin)
 	requireBytes(t, "old", open(t, "s3a://least/dir/key", reader), resolved.Blobs[0])
 

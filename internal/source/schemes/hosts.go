@@ -5,6 +5,8 @@ import (
 	"net/url"
 
 	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/source/azure"
+	"github.com/jobcache/jobcache/internal/source/gcs"
 	"github.com/jobcache/jobcache/internal/source/hadoop"
 	"github.com/jobcache/jobcache/internal/source/hf"
 	"github.com/jobcache/jobcache/internal/source/s3"
@@ -32,8 +34,19 @@ func s3Hosts(uri *url.URL, secret source.Secret) []string {
 	return []string{account.Endpoint.Hostname()}
 }
 
-func hubHosts(_ *url.URL, secret source.Secret) []string {
-	endpoint, err := hf.Endpoint(secret)
+func hubHosts(_ *url.URL, secret source.Secret) []string { return hostOf(hf.Endpoint(secret)) }
+
+func gcsHosts(_ *url.URL, secret source.Secret) []string { return hostOf(gcs.Endpoint(secret)) }
+
+func azureHosts(uri *url.URL, secret source.Secret) []string {
+	at, err := azure.Parse(uri)
+	if err != nil {
+		return nil
+	}
+	return hostOf(azure.Endpoint(at, secret))
+}
+
+func hostOf(endpoint *url.URL, err error) []string {
 	if err != nil {
 		return nil
 	}

@@ -10,6 +10,8 @@ import (
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
+	"github.com/jobcache/jobcache/internal/source/azure"
+	"github.com/jobcache/jobcache/internal/source/gcs"
 	"github.com/jobcache/jobcache/internal/source/hdfs"
 	"github.com/jobcache/jobcache/internal/source/hf"
 	"github.com/jobcache/jobcache/internal/source/oci"
@@ -27,7 +29,16 @@ type scheme struct {
 	immutable func(*url.URL) bool
 	// hosts returns the servers that a URI and its Secret name. Without it, that is the URI's host.
 	hosts func(*url.URL, source.Secret) []string
+	// takeVersion moves a version from a URI's fragment into the URI, and returns the rest of the fragment.
+	takeVersion func(uri *url.URL, fragment string) string
+	// endpointKeys are the Secret's keys that name a server, if the chart can give this scheme a default one.
+	endpointKeys []string
 }
+
+var (
+	s3Scheme    = scheme{open: s3.New, immutable: s3.Immutable, hosts: s3Hosts, endpointKeys: s3.EndpointKeys}
+	azureScheme = scheme{open: azure.New, name: azure.Name, immutable: azure.Immutable, hosts: azureHosts}
+)
 
 // known has a row for each scheme. A new source is a package beside this one, and a row here.
 var known = map[string]scheme{
@@ -36,9 +47,15 @@ var known = map[string]scheme{
 	"hdfs":     {open: hdfs.New, hosts: nameNodeHosts},
 	"webhdfs":  {open: webhdfs.New, hosts: nameNodeHosts},
 	"swebhdfs": {open: webhdfs.New, hosts: nameNodeHosts},
-	"s3":       {open: s3.New, immutable: s3.Immutable, hosts: s3Hosts},
-	"s3a":      {open: s3.New, immutable: s3.Immutable, hosts: s3Hosts},
-	"hf":       {open: hf.New, name: hf.Name, immutable: hf.Immutable, hosts: hubHosts},
+	"s3":       s3Scheme,
+	"s3a":      s3Scheme,
+	"gs":       {open: gcs.New, immutable: gcs.Immutable, hosts: gcsHosts, takeVersion: gcs.TakeGeneration},
+	"az":       azureScheme,
+	"abfs":     azureScheme,
+	"abfss":    azureScheme,
+	"wasb":     azureScheme,
+	"wasbs":    azureScheme,
+	"hf":       {open: hf.New, name: hf.Name, immutable: hf.Immutable, hosts: hubHosts, endpointKeys: []string{hf.EndpointKey}},
 	"oci":      {open: oci.New, name: oci.Name, immutable: oci.Immutable},
 }
 
@@ -75,4 +92,12 @@ func DefaultName(uri *url.URL) string {
 		return name(uri)
 	}
 	return source.DefaultName(uri)
+}
+
+// TakeVersion moves a version that follows a URI's # into the URI, and returns the rest of the fragment.
+func TakeVersion(uri *url.URL, fragment string) string {
+	if take := known[uri.Scheme].takeVersion; take != nil {
+		return take(uri, fragment)
+	}
+	return fragment
 }

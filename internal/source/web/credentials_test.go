@@ -38,7 +38,6 @@ func TestHeadersAndQueryAsEditorsSaveThem(t *testing.T) {
 	} {
 		resolved, err := fetch(t, url, secretOf("headers", save(headers), "query", save(query), "token", "other"), source.Policy{})
 		require.NoError(t, err, name)
-		assert.True(t, resolved.Private)
 		assert.NotContains(t, fmt.Sprint(resolved), "hush")
 	}
 }

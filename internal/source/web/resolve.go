@@ -79,7 +79,6 @@ func (f *httpSource) pin(ctx context.Context, found probe) (source.Resolution, e
 	resolution := source.Resolution{
 		Origin:  f.origin.url.String() + " " + originPath,
 		Version: found.displayVersion(),
-		Private: f.private,
 		WebPage: found.page != nil,
 		Blobs: []content.Blob{{
 			Version: found.version(found.size), Size: found.size, ModTime: found.modified, Target: pinned,

@@ -19,7 +19,6 @@ type httpSource struct {
 	transport   *http.Transport
 	origin      target
 	credentials credentials
-	private     bool
 
 	expected    source.Expected
 	previous    *content.Blob
@@ -54,13 +53,11 @@ func New(config source.Config) (source.Source, error) {
 		return nil, err
 	}
 	transport.ResponseHeaderTimeout = 0 // A server may build the file first. The caller's context bounds the wait.
-	private := config.Secret != nil || uri.User != nil || uri.RawQuery != ""
 	uri.User = nil
 	return &httpSource{
 		transport:   transport,
 		origin:      target{url: &uri, trusted: true},
 		credentials: credentials,
-		private:     private,
 		expected:    config.Expected,
 		previous:    config.Previous,
 		confirmSize: config.ConfirmSize,

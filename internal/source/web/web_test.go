@@ -124,25 +124,20 @@ func TestLogins(t *testing.T) {
 		"token on two lines": {url, secretOf("token", "hush\nhush"), fault.InvalidSpec, "line break"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			resolved, err := fetch(t, c.url, c.secret, source.Policy{})
+			_, err := fetch(t, c.url, c.secret, source.Policy{})
 			if c.reason != "" {
 				requireFault(t, err, c.reason, c.cause)
 				return
 			}
 			require.NoError(t, err)
-			assert.True(t, resolved.Private)
 		})
 	}
 }
 
-func TestAQueryMakesAFilePrivate(t *testing.T) {
-	url := serve(t, serveText)
-	for path, private := range map[string]bool{"/f": false, "/f#name": false, "/f?sig=hush": true, "/?id=7": true} {
-		resolved, err := fetch(t, url+path, nil, source.Policy{})
-		require.NoError(t, err)
-		assert.Equal(t, private, resolved.Private, path)
-		assert.NotContains(t, fmt.Sprint(resolved.Version, resolved.Blobs), "hush")
-	}
+func TestAQueryIsNoPartOfAVersion(t *testing.T) {
+	resolved, err := fetch(t, serve(t, serveText)+"/f?sig=hush", nil, source.Policy{})
+	require.NoError(t, err)
+	assert.NotContains(t, fmt.Sprint(resolved.Version, resolved.Blobs), "hush")
 }
 
 func TestAPrivateCA(t *testing.T) {

@@ -19,6 +19,8 @@ import (
 
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/util/retry"
 )
 
 const (
@@ -95,10 +97,14 @@ func (a *AWS) assumeRole(ctx context.Context, r *request, policy string) (awsKey
 	var answer struct {
 		Keys awsKeys `xml:"AssumeRoleWithWebIdentityResult>Credentials"`
 	}
-	err = r.post(ctx, call{
-		url: a.STSEndpoint + "/", contentType: "application/x-www-form-urlencoded", body: form.Encode(),
-		unmarshal: xml.Unmarshal, credentials: []string{token},
-	}, &answer)
+	// STS also gives this code while it cannot fetch the cluster's keys, so AWS's own clients try again too.
+	mayPass := func(err error) bool { return strings.Contains(err.Error(), "InvalidIdentityToken") }
+	err = retry.OnError(wait.Backoff{Steps: 3, Duration: 200 * time.Millisecond, Factor: 3}, mayPass, func() error {
+		return r.post(ctx, call{
+			url: a.STSEndpoint + "/", contentType: "application/x-www-form-urlencoded", body: form.Encode(),
+			unmarshal: xml.Unmarshal, credentials: []string{token},
+		}, &answer)
+	})
 	if err == nil && answer.Keys.SessionToken == "" {
 		err = noCredential(a.STSEndpoint)
 	}

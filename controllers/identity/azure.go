@@ -3,23 +3,18 @@ package identity
 import (
 	"cmp"
 	"context"
-	"encoding/base64"
 	"encoding/json"
-	"encoding/xml"
 	"errors"
 	"fmt"
-	"net/http"
 	"net/url"
 	"regexp"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/internal/source/azure"
 	"github.com/jobcache/jobcache/internal/source/oauth"
-	"github.com/jobcache/jobcache/internal/source/objects"
 )
 
 const (
@@ -28,8 +23,6 @@ const (
 
 	accountPlaceholder = "{account}"
 	registryScope      = "https://containerregistry.azure.net/.default"
-	// clockSkew is how far Azure's clock may be behind ours.
-	clockSkew = 15 * time.Minute
 )
 
 var acrHost = regexp.MustCompile(`^[-a-z0-9]+\.azurecr\.(io|cn|us)$`)
@@ -121,65 +114,14 @@ func (a *Azure) storage(ctx context.Context, r *request) (secret lease[source.Se
 	key, err := cached(ctx, r, []string{"delegation", at.Account}, func(ctx context.Context) (lease[delegationKey], error) {
 		return r.delegationKey(ctx, endpoint, token)
 	})
-	if key.value.Value == "" {
-		return secretOf(token.expires, azure.AccountKey, at.Account, azure.EndpointKey, endpoint.String(), azure.TokenKey, token.value), err
+	if err != nil {
+		return secret, err
 	}
-	return secretOf(key.expires, azure.AccountKey, at.Account, azure.EndpointKey, endpoint.String(), azure.SASKey, key.value.sign(at)), nil
-}
-
-// delegationKey signs for an identity, with no more rights than that identity has.
-type delegationKey struct {
-	SignedOid, SignedTid, SignedStart, SignedExpiry, SignedService, SignedVersion string
-	// Value is in base64.
-	Value string
-}
-
-// delegationKey returns an empty key, and no error, if the identity has its role on a container and not on the account.
-func (r *request) delegationKey(ctx context.Context, endpoint *url.URL, token lease[string]) (key lease[delegationKey], err error) {
-	key.expires = time.Now().Add(min(lifetime, time.Until(token.expires))).Truncate(time.Second)
-	err = r.post(ctx, call{
-		url: endpoint.String() + "/?restype=service&comp=userdelegationkey", contentType: "application/xml",
-		body: fmt.Sprintf(`<?xml version="1.0" encoding="utf-8"?><KeyInfo><Start>%s</Start><Expiry>%s</Expiry></KeyInfo>`,
-			time.Now().Add(-clockSkew).UTC().Format(time.RFC3339), key.expires.UTC().Format(time.RFC3339)),
-		bearer: token.value, unmarshal: xml.Unmarshal,
-		sign: func(req *http.Request) *http.Request {
-			req.Header.Set("X-Ms-Version", azure.APIVersion)
-			req.Header.Set("X-Ms-Date", time.Now().UTC().Format(http.TimeFormat))
-			return req
-		},
-	}, &key.value)
-	if fault.ReasonOf(err) == fault.AccessDenied { // If the token is of no use either, the source will say why.
-		err = nil
+	sas, err := r.narrowestSAS(ctx, endpoint, at, key.value)
+	if sas == "" && err == nil {
+		return secretOf(token.expires, azure.AccountKey, at.Account, azure.EndpointKey, endpoint.String(), azure.TokenKey, token.value), nil
 	}
-	return key, err
-}
-
-// sign returns a shared access signature that reads one blob. For a directory it reads and lists the container, since
-// Azure narrows one to a prefix only in a hierarchical namespace.
-func (k delegationKey) sign(at azure.Location) string {
-	resource, permissions, path := "b", "r", "/blob/"+at.Account+"/"+at.Container
-	if objects.IsDirectory(at.Key) {
-		resource, permissions = "c", "rl"
-	} else {
-		path += "/" + at.Key
-	}
-	if at.VersionID != "" {
-		resource = "bv"
-	}
-	secret, _ := base64.StdEncoding.DecodeString(k.Value) // A malformed key makes a signature that Azure refuses.
-	const unset = ""
-	return url.Values{
-		"sv": {azure.APIVersion}, "sr": {resource}, "sp": {permissions}, "se": {k.SignedExpiry},
-		"skoid": {k.SignedOid}, "sktid": {k.SignedTid}, "skt": {k.SignedStart}, "ske": {k.SignedExpiry},
-		"sks": {k.SignedService}, "skv": {k.SignedVersion},
-		"sig": {azure.Sign(secret,
-			permissions, unset, k.SignedExpiry, path, // The second is the start.
-			k.SignedOid, k.SignedTid, k.SignedStart, k.SignedExpiry, k.SignedService, k.SignedVersion,
-			unset, unset, unset, unset, unset, // two users, a correlation id, addresses and protocols
-			azure.APIVersion, resource, at.VersionID,
-			unset, unset, unset, unset, unset, unset, // an encryption scope, and five headers for the response
-		)},
-	}.Encode()
+	return secretOf(key.expires, azure.AccountKey, at.Account, azure.EndpointKey, endpoint.String(), azure.SASKey, sas), err
 }
 
 // registry trades Entra's token for ACR's refresh token, and that for a token that only pulls from one repository.

@@ -26,7 +26,7 @@ const (
 	emailKey  = "iam.gke.io/gcp-service-account"
 	clientKey = "azure.workload.identity/client-id"
 	// oddName has characters with a meaning in a policy, a condition or a signature.
-	oddName = `模型 "a*") || true${x}`
+	oddName = `模型 "a*") || true+${x}`
 )
 
 func TestAWS(t *testing.T) {
@@ -118,7 +118,7 @@ func TestGoogle(t *testing.T) {
 	whole := w.requireReads("acting", "gs://"+cloud.FineGrainedBucket+"/file", "data")
 	assert.Equal(t, gcs.ReadScope, google.ScopeOf(whole.Text(gcs.TokenKey)))
 	login := w.secret("acting", "oci://europe-docker.pkg.dev/project/models/chat:v1")
-	assert.Equal(t, "oauth2accesstoken "+gcs.ReadScope, login.Text("username")+" "+google.ScopeOf(login.Text("password")))
+	assert.Equal(t, "oauth2accesstoken https://www.googleapis.com/auth/cloud-platform.read-only", login.Text("username")+" "+google.ScopeOf(login.Text("password")))
 
 	_, err := w.trySecret("stranger", "gs://team/file", nil)
 	assert.Equal(t, fault.AccessDenied, fault.ReasonOf(err))

@@ -157,18 +157,9 @@ func (g *GCP) narrowToken(ctx context.Context, r *request, at gcs.Location) (lea
 
 	// A bucket without uniform bucket-level access answers every narrowed token with 412.
 	query := objects.EncodeQuery(url.Values{"prefix": {at.Key}, "maxResults": {"1"}, "fields": {"kind"}})
-	req, err := http.NewRequestWithContext(ctx, http.MethodGet, g.StorageEndpoint+"/storage/v1/b/"+at.Bucket+"/o?"+query, nil)
-	if err != nil {
-		return lease[string]{}, source.TransportFault(err)
-	}
-	req.Header.Set("Authorization", "Bearer "+narrow.value)
-	resp, err := r.http.Do(req)
-	if err != nil {
-		return lease[string]{}, source.TransportFault(err)
-	}
-	defer resp.Body.Close()
-	if resp.StatusCode == http.StatusPreconditionFailed {
-		return lease[string]{}, nil
+	status, err := r.probe(ctx, g.StorageEndpoint+"/storage/v1/b/"+at.Bucket+"/o?"+query, narrow.value)
+	if err != nil || status == http.StatusPreconditionFailed {
+		return lease[string]{}, err
 	}
 	return narrow, nil
 }
@@ -192,11 +183,12 @@ func accessBoundary(at gcs.Location) string {
 		}
 	}
 	boundary, _ := json.Marshal(map[string]any{"accessBoundary": map[string]any{"accessBoundaryRules": []any{rule}}}) // Only strings.
-	return string(boundary)
+	// Google's own clients differ in how often they escape this for the form, so it has nothing that a second decoding changes.
+	return strings.NewReplacer("%", `\u0025`, "+", `\u002b`).Replace(string(boundary))
 }
 
 // registry gives a token that can only read. Google cannot narrow one to a repository.
 func (g *GCP) registry(ctx context.Context, r *request, _, _ string) (lease[source.Secret], error) {
-	token, err := g.accessToken(ctx, r, gcs.ReadScope)
+	token, err := g.accessToken(ctx, r, platformScope+".read-only")
 	return secretOf(token.expires, "username", "oauth2accesstoken", "password", token.value), err
 }

@@ -94,7 +94,8 @@ func TestWhatSTSAnswersDecidesTheReason(t *testing.T) {
 	for given, reason := range map[answer]fault.Reason{
 		{403, "AccessDenied"}: fault.AccessDenied, {400, "InvalidIdentityToken"}: fault.AccessDenied,
 		{400, "Throttling"}: fault.SourceUnavailable, {400, "IDPCommunicationError"}: fault.SourceUnavailable,
-		{503, "ServiceUnavailable"}: fault.SourceUnavailable, {307, "Moved"}: fault.SourceUnavailable,
+		{400, "InvalidIdentityToken: cannot retrieve verification key"}: fault.SourceUnavailable,
+		{503, "ServiceUnavailable"}:                                     fault.SourceUnavailable, {307, "Moved"}: fault.SourceUnavailable,
 	} {
 		next.Store(given)
 		_, err := w.trySecret("reader", "s3://team/file", nil)

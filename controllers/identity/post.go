@@ -48,8 +48,8 @@ func (e serviceError) String() string {
 	return strings.Join(parts, " ")
 }
 
-// passingErrors are AWS's codes for trouble that ends by itself, which it sends with the status 400.
-var passingErrors = []string{"Throttling", "RequestLimitExceeded", "IDPCommunicationError"}
+// passingErrors are AWS's words for trouble that ends by itself, which it sends with the status 400.
+var passingErrors = []string{"Throttling", "RequestLimitExceeded", "IDPCommunicationError", "retrieve verification key"}
 
 // post makes a call, and decodes its response.
 func (e *Exchanger) post(ctx context.Context, c call, into any) error {
@@ -89,6 +89,26 @@ func (e *Exchanger) post(ctx context.Context, c call, into any) error {
 		}
 	}
 	return failure
+}
+
+// probe returns the status of a GET, which shows whether a store accepts a narrowed credential. bearer may be empty.
+func (e *Exchanger) probe(ctx context.Context, url, bearer string) (status int, err error) {
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
+	if err != nil {
+		return 0, source.TransportFault(err)
+	}
+	if bearer != "" {
+		req.Header.Set("Authorization", "Bearer "+bearer)
+	}
+	resp, err := e.http.Do(req)
+	if err != nil {
+		return 0, source.TransportFault(err)
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode == http.StatusTooManyRequests || resp.StatusCode >= http.StatusInternalServerError {
+		return 0, source.StatusFault(resp)
+	}
+	return resp.StatusCode, nil
 }
 
 func noCredential(endpoint string) error {

@@ -15,7 +15,9 @@ import (
 const (
 	// tokenSeconds is the least that the API server gives, and the most that the chart's admission policy allows.
 	tokenSeconds = 600
-	apiTimeout   = 10 * time.Second
+	// tokenUse keeps tokens nearly new, since some of Google's access tokens end with the token that was traded for them.
+	tokenUse   = 2 * time.Minute
+	apiTimeout = 10 * time.Second
 )
 
 // token returns the account's Kubernetes token, for the cloud's audience.
@@ -32,7 +34,7 @@ func (r *request) token(ctx context.Context) (string, error) {
 			return lease[string]{}, fault.New(fault.SourceUnavailable,
 				"the API server gave no token (%w): check it, and the controller's rights", err)
 		}
-		return lease[string]{asked.Status.Token, asked.Status.ExpirationTimestamp.Time}, r.checkAudience(ctx, audience, asked.Status.Token)
+		return lease[string]{asked.Status.Token, time.Now().Add(tokenUse)}, r.checkAudience(ctx, audience, asked.Status.Token)
 	})
 	if err != nil {
 		return "", err

@@ -101,6 +101,8 @@ type connection struct {
 	uri    *url.URL
 	secret source.Secret
 	tenant *source.Tenant
+	// renew is set for a cloud identity.
+	renew func(context.Context) (source.Secret, error)
 }
 
 // connect turns credentials into what a source takes. public is true when reading an item that all namespaces share.
@@ -113,18 +115,20 @@ func (r *Resolver) connect(
 	c.tenant = r.tenant(namespace, public)
 	if with.account == nil {
 		c.secret, c.tenant.FromChart = schemes.WithEndpoint(c.uri, with.secret, location.Endpoint)
-	} else if c.secret, err = r.Identity.Secret(ctx, with.account, c.uri, with.secret); err != nil {
-		return c, err
 	} else {
 		c.tenant.FromChart = true
+		c.renew = func(ctx context.Context) (source.Secret, error) {
+			return r.Identity.Secret(ctx, with.account, c.uri, with.secret)
+		}
+		c.secret, err = c.renew(ctx)
 	}
 	if c.tenant.FromChart {
 		c.tenant.Hosts = append(c.tenant.Hosts, schemes.Hosts(location.URI, "", c.secret)...)
 	}
-	return c, nil
+	return c, err
 }
 
 // config returns the start of a source's Config. Its Network reaches only the addresses that the tenant may use.
 func (r *Resolver) config(c connection) source.Config {
-	return source.Config{URI: c.uri, Secret: c.secret, Network: r.Network.WithLocator(r.Addresses).For(c.tenant)}
+	return source.Config{URI: c.uri, Secret: c.secret, Renew: c.renew, Network: r.Network.WithLocator(r.Addresses).For(c.tenant)}
 }

@@ -70,7 +70,9 @@ type Config struct {
 	// URI is absolute, with a lower-case scheme and no fragment.
 	URI *url.URL
 	// Secret is nil if the item has no secretRef.
-	Secret  Secret
+	Secret Secret
+	// Renew, if set, returns the Secret as it is now. GCS calls it, since its access tokens may not last for a long check.
+	Renew   func(context.Context) (Secret, error)
 	Network *Network
 	// Spill is where a long listing goes. If it is nil, the listing stays in memory.
 	Spill *spill.Dir

@@ -11,6 +11,7 @@ import (
 	"net/url"
 	"slices"
 	"strings"
+	"time"
 
 	"golang.org/x/oauth2"
 	"golang.org/x/oauth2/jwt"
@@ -86,6 +87,14 @@ func accountOf(saved source.Secret, transport http.RoundTripper) (found account,
 			"store a service account's whole JSON key in it; a public bucket needs no secretRef", saved.KeyList())
 	}
 	return found, err
+}
+
+// renewing gives the access token of a Secret that is renewed elsewhere, and that is cheap to get.
+func renewing(current func(context.Context) (source.Secret, error)) *oauth.Tokens {
+	return &oauth.Tokens{Fetch: func(ctx context.Context) (*oauth2.Token, error) {
+		secret, err := current(ctx)
+		return &oauth2.Token{AccessToken: secret.Text(TokenKey), Expiry: time.Now()}, err
+	}}
 }
 
 // jsonKey is a credentials file, as Google's console and gcloud write it.

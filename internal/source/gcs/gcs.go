@@ -90,6 +90,9 @@ func New(config source.Config) (source.Source, error) {
 	if b.account, err = accountOf(config.Secret, b.http.Transport); err != nil {
 		return nil, err
 	}
+	if config.Renew != nil {
+		b.tokens = renewing(config.Renew)
+	}
 	return objects.NewSource(b, at.Key, config), nil
 }
 

@@ -3,6 +3,7 @@ package gcs_test
 import (
 	"bytes"
 	"compress/gzip"
+	"context"
 	"encoding/json"
 	"fmt"
 	"hash/crc32"
@@ -11,6 +12,7 @@ import (
 	"net/http/httptest"
 	"net/url"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -149,6 +151,33 @@ func TestWhatCannotWorkIsRefusedWithNoRequest(t *testing.T) {
 	}
 	_, err := sourcetest.Open(t, gcs.New, "gs://bucket/file", source.Secret{"key.json": []byte(`{"type": "service_acc`)})
 	assert.ErrorContains(t, err, "no Google credentials (it has key.json)")
+}
+
+func TestALongListingOutlastsItsTokenAndAThrottledPage(t *testing.T) {
+	var requests atomic.Int32
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		count := requests.Add(1)
+		assert.Equal(t, fmt.Sprint("Bearer ", count), r.Header.Get("Authorization"))
+		switch count {
+		case 1:
+			fmt.Fprint(w, `{"kind":"storage#objects","nextPageToken":"next"}`)
+		case 2:
+			w.WriteHeader(http.StatusServiceUnavailable)
+		default:
+			fmt.Fprint(w, `{"kind":"storage#objects","items":[{"name":"file","generation":"7","size":"1"}]}`)
+		}
+	}))
+	defer server.Close()
+	renewed := func(config source.Config) (source.Source, error) {
+		config.Renew = func(context.Context) (source.Secret, error) {
+			return source.Secret{gcs.TokenKey: fmt.Append(nil, requests.Load()+1)}, nil
+		}
+		return gcs.New(config)
+	}
+	src := sourcetest.MustOpen(t, renewed, "gs://bucket/", source.Secret{gcs.EndpointKey: []byte(server.URL)})
+	resolved, err := sourcetest.Resolve(t.Context(), src, sourcetest.KeepAll)
+	require.NoError(t, err)
+	assert.Len(t, resolved.Blobs, 1)
 }
 
 func TestEachAnswerOfTheServerHasItsReason(t *testing.T) {

@@ -83,8 +83,12 @@ func (s *objectSource) walk(ctx context.Context, visit func(blob content.Blob, u
 	return fault.New(fault.TooLarge, "the listing has more than %d pages, which is the limit: name a longer prefix", maxPages)
 }
 
-func (s *objectSource) listPage(ctx context.Context, token string) ([]Object, string, error) {
-	ctx, cancel := context.WithTimeout(ctx, 4*requestTimeout) // Azure allows itself 30 s for a page.
-	defer cancel()
-	return s.List(ctx, s.key, token, 0)
+func (s *objectSource) listPage(ctx context.Context, token string) (page []Object, next string, err error) {
+	err = source.GetPage(ctx, token == "", func() (err error) {
+		ctx, cancel := context.WithTimeout(ctx, 4*requestTimeout) // Azure allows itself 30 s for a page.
+		defer cancel()
+		page, next, err = s.List(ctx, s.key, token, 0)
+		return err
+	})
+	return page, next, err
 }

@@ -161,7 +161,8 @@ func (s *bucketSource) walk(ctx context.Context, visit func(path string, object 
 	query := url.Values{"list-type": {"2"}, "prefix": {s.key}}
 	for range maxPages {
 		var page listPage
-		if err := s.page(ctx, query, &page); err != nil {
+		get := func() error { return s.page(ctx, query, &page) }
+		if err := source.GetPage(ctx, !query.Has("continuation-token"), get); err != nil {
 			return err
 		}
 		for _, object := range page.Contents {

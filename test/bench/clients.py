@@ -73,11 +73,13 @@ def gcs(endpoint: str, workers: str) -> None:
         transfer_manager.download_chunks_concurrently(blob, "data", max_workers=int(workers), worker_type=transfer_manager.THREAD)
 
 
-def azure(connection_string: str, ca_file: str, threads: str) -> None:
+def azure(connection_string: str, ca: str, threads: str) -> None:
     """Gets az://bench/model.bin with Microsoft's client, which verifies no checksum."""
     from azure.storage.blob import BlobClient
 
-    blob = BlobClient.from_connection_string(connection_string, "bench", "model.bin", connection_verify=ca_file)
+    with open("ca.crt", "w") as pem:
+        pem.write(ca)
+    blob = BlobClient.from_connection_string(connection_string, "bench", "model.bin", connection_verify="ca.crt")
     with open("data", "wb") as out:
         blob.download_blob(max_concurrency=int(threads)).readinto(out)
 

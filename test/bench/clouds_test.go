@@ -4,7 +4,6 @@ package bench
 
 import (
 	"os"
-	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -29,12 +28,11 @@ func BenchmarkClouds(b *testing.B) {
 			client("google-cloud-storage, 8 workers", "gcs", server.URL, "8"), client("google-cloud-storage, 1 stream", "gcs", server.URL, "1"))
 	})
 	b.Run("azure", func(*testing.B) {
-		server, ca := site.StartAzurite(), filepath.Join(b.TempDir(), "ca.crt")
-		require.NoError(b, os.WriteFile(ca, site.CA, 0o600))
+		server := site.StartAzurite()
 		server.MakeContainer(b, "bench")
 		server.Put(b, "bench", "model.bin", data)
 		compare("Azure: one blob of 1 GiB", rounds, r.ours(file("az://bench/model.bin", r.secret(server.Secret()))),
-			client("azure-storage-blob, 8 threads", "azure", server.ConnectionString(), ca, "8"))
+			client("azure-storage-blob, 8 threads", "azure", server.ConnectionString(), string(site.CA), "8"))
 	})
 	r.reportMemory()
 }

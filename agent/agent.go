@@ -30,6 +30,7 @@ import (
 	"github.com/jobcache/jobcache/agent/stage"
 	"github.com/jobcache/jobcache/agent/store"
 	"github.com/jobcache/jobcache/agent/taint"
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/internal/source/schemes"
 )
@@ -43,9 +44,9 @@ type Options struct {
 	// KeeperDir is empty if FUSE is off.
 	KeeperDir string
 
-	Disks     []store.Disk
-	MinFree   store.Amount
-	Retention time.Duration
+	Disks                   []store.Disk
+	MinFree                 amount.Amount
+	Retention, MaxRetention time.Duration
 	// ScrubInterval is how often each entry's bytes are checked. If it is 0, they never are.
 	ScrubInterval time.Duration
 	Network       *source.Network
@@ -56,6 +57,7 @@ type Options struct {
 	PeerAddress string
 	// MetricsAddress and ProbeAddress are "0" for none.
 	MetricsAddress, ProbeAddress string
+	MetricsByNamespace           bool
 }
 
 // Run runs the agent until ctx ends. Mounts stay as they are.
@@ -71,7 +73,7 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 	entries := &report.Entries{NodeName: options.NodeName}
 	var counts *metrics.Metrics // They are made from the store, before it has any fill.
 	cache, err := store.Open(store.Config{
-		Disks: options.Disks, MinFree: options.MinFree, Retention: options.Retention,
+		Disks: options.Disks, MinFree: options.MinFree, Retention: options.Retention, MaxRetention: options.MaxRetention,
 		Log: log.FromContext(ctx).WithName("store"), Changed: entries.Changed,
 		Scale: options.Budget.Scale, Flushed: func(took time.Duration) { counts.Spent(stage.Flushing, took) },
 	})
@@ -96,14 +98,20 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 	// The keeper must get the mounts that are made while the CSI server stops.
 	untilReturn, leaveKeeper := context.WithCancel(context.WithoutCancel(ctx))
 	defer leaveKeeper()
+	localizer := &localize.Localizer{Store: cache, Broker: broker, Fill: filler.For, OnDemand: onDemand, Metrics: counts}
+	whole := &report.Node{NodeName: options.NodeName, Store: cache, Waiting: localizer.Waiting, Client: mgr.GetClient()}
 	registered := make(chan struct{})
 	server := &csi.Server{
 		NodeName: options.NodeName, KubeletDir: options.KubeletDir, Registered: func() { close(registered) },
-		Localizer: &localize.Localizer{Store: cache, Broker: broker, Fill: filler.For, OnDemand: onDemand, Metrics: counts},
+		Localizer: localizer,
 	}
 	err = errors.Join(
 		onDemand.Start(untilReturn),
 		entries.Setup(mgr),
+		mgr.Add(whole),
+		ctrlmetrics.Registry.Register(metrics.Usage{
+			Status: whole.Status, LongestWait: localizer.LongestWait, ByNamespace: options.MetricsByNamespace,
+		}),
 		taint.Setup(mgr, registered),
 		mgr.Add(&report.Disks{
 			NodeName: options.NodeName, Stats: cache.Stats, Client: mgr.GetClient(),
@@ -125,6 +133,7 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 		group.Go(func() error { return filler.Peers.Serve(ctx, listener) })
 	}
 	group.Go(func() error { return cache.Run(ctx) })
+	group.Go(func() error { refreshQuotas(ctx, cache, broker); return nil })
 	scrubber := &scrub.Scrubber{
 		Interval: options.ScrubInterval, Store: cache, Filler: filler, Broker: broker, Metrics: counts,
 		PagesDamaged: onDemand.Retire,

@@ -22,7 +22,7 @@ import (
 	"github.com/jobcache/jobcache/internal/brokerapi"
 )
 
-// newManager returns a manager that sees only this node and its CacheEntries. It starts and waits without
+// newManager returns a manager that sees only this node and the reports on it. It starts and waits without
 // an API server, so that an agent that restarts during an outage still mounts and unmounts.
 func newManager(restConfig *rest.Config, options Options) (manager.Manager, error) {
 	scheme := runtime.NewScheme()
@@ -33,6 +33,7 @@ func newManager(restConfig *rest.Config, options Options) (manager.Manager, erro
 	mapper.Add(corev1.SchemeGroupVersion.WithKind("Node"), meta.RESTScopeRoot)
 	mapper.Add(admissionv1.SchemeGroupVersion.WithKind("MutatingWebhookConfiguration"), meta.RESTScopeRoot)
 	mapper.Add(v1alpha1.GroupVersion.WithKind("CacheEntry"), meta.RESTScopeRoot)
+	mapper.Add(v1alpha1.GroupVersion.WithKind("NodeCache"), meta.RESTScopeRoot)
 	return manager.New(restConfig, manager.Options{
 		Scheme:         scheme,
 		MapperProvider: func(*rest.Config, *http.Client) (meta.RESTMapper, error) { return mapper, nil },
@@ -41,6 +42,7 @@ func newManager(restConfig *rest.Config, options Options) (manager.Manager, erro
 			DefaultTransform: cache.TransformStripManagedFields(),
 			ByObject: map[client.Object]cache.ByObject{
 				&corev1.Node{}:         {Field: fields.OneTermEqualSelector("metadata.name", options.NodeName)},
+				&v1alpha1.NodeCache{}:  {Field: fields.OneTermEqualSelector("metadata.name", options.NodeName)},
 				&v1alpha1.CacheEntry{}: {Field: fields.OneTermEqualSelector("spec.nodeName", options.NodeName)},
 			},
 		},

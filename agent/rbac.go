@@ -4,6 +4,7 @@ package agent
 
 // +kubebuilder:rbac:groups=jobcache.dev,resources=cacheentries,verbs=list;watch;create;delete
 // +kubebuilder:rbac:groups=jobcache.dev,resources=cacheentries/status,verbs=update
+// +kubebuilder:rbac:groups=jobcache.dev,resources=nodecaches,verbs=list;watch;create;update
 // +kubebuilder:rbac:groups="",resources=nodes,verbs=list;watch;patch
 // +kubebuilder:rbac:groups=admissionregistration.k8s.io,resources=mutatingwebhookconfigurations,resourceNames=jobcache,verbs=get
 

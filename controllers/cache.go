@@ -39,6 +39,7 @@ func cacheOptions(namespace string) (cache.Options, error) {
 		ByObject: map[client.Object]cache.ByObject{
 			&corev1.ConfigMap{}:          own(kube.LabelKind, pin.Kind),
 			&appsv1.ControllerRevision{}: own(kube.LabelKind, revision.Kind),
+			&corev1.Namespace{}:          {Transform: trimmed(trimNamespace)},
 			&corev1.Node{}:               {Transform: trimmed(trimNode)},
 			&discoveryv1.EndpointSlice{}: own(discoveryv1.LabelServiceName, peers.Service),
 			&corev1.Pod{}:                {Label: hasJob, Transform: trimmed(trimPod)},
@@ -55,6 +56,10 @@ func trimmed[T client.Object](trim func(T)) func(any) (any, error) {
 		}
 		return in, nil
 	}
+}
+
+func trimNamespace(namespace *corev1.Namespace) {
+	maps.DeleteFunc(namespace.Annotations, func(key, _ string) bool { return key != v1alpha1.AnnotationQuota })
 }
 
 func trimNode(node *corev1.Node) {

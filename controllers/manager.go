@@ -20,6 +20,8 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/webhook"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/broker"
 	"github.com/jobcache/jobcache/controllers/certificate"
@@ -31,10 +33,13 @@ import (
 	"github.com/jobcache/jobcache/controllers/pin"
 	"github.com/jobcache/jobcache/controllers/placement"
 	"github.com/jobcache/jobcache/controllers/prefetch"
+	"github.com/jobcache/jobcache/controllers/quota"
 	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/controllers/share"
 	"github.com/jobcache/jobcache/controllers/status"
 	"github.com/jobcache/jobcache/controllers/validate"
 	"github.com/jobcache/jobcache/internal/addresses"
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/inventory"
 	"github.com/jobcache/jobcache/internal/job"
 	"github.com/jobcache/jobcache/internal/source"
@@ -67,6 +72,10 @@ type Options struct {
 	BaseURI      string
 	Retention    time.Duration
 	StaleIfError time.Duration
+	// MaxRetention, if set, caps a JobCache's retention.
+	MaxRetention time.Duration
+	// NamespaceQuota applies to a namespace that has no quota of its own.
+	NamespaceQuota amount.Quota
 	// Launchers come before the built-in ones.
 	Launchers []job.Launcher
 	// NoOnDemand refuses items with that policy.
@@ -135,8 +144,9 @@ func addControllers(
 	// Every replica reads these, so start their informers here rather than in the controllers that only the leader
 	// runs.
 	_, informerErr := mgr.GetCache().GetInformer(ctx, &v1alpha1.JobCache{})
+	_, namespacesErr := mgr.GetCache().GetInformer(ctx, &corev1.Namespace{})
 	tracker, trackerErr := peers.Watch(ctx, mgr.GetCache(), c)
-	err = errors.Join(err, informerErr, trackerErr,
+	err = errors.Join(err, informerErr, namespacesErr, trackerErr,
 		launchers.Index(ctx, indexer), pin.Index(ctx, indexer), inventory.Index(ctx, indexer), prefetch.Index(ctx, indexer))
 	if err != nil {
 		return err
@@ -175,11 +185,12 @@ func addControllers(
 	injector := &inject.Webhook{Client: c, Pinner: pinner, BaseURI: options.BaseURI}
 	server.Register(inject.Path, injector.Handler(mgr.GetScheme()))
 	server.Register(validate.PathJobCache,
-		admission.WithValidator[*v1alpha1.JobCache](mgr.GetScheme(), validate.JobCaches{Resolver: resolver}))
+		admission.WithValidator[*v1alpha1.JobCache](mgr.GetScheme(), validate.JobCaches{Resolver: resolver, MaxRetention: options.MaxRetention}))
 	server.Register(validate.PathMetadata, validate.Metadata())
 	agentUser := fmt.Sprintf("system:serviceaccount:%s:jobcache-agent", options.Namespace)
+	quotas := quota.Quotas{Cache: c, Default: options.NamespaceQuota}
 	agentBroker := &broker.Broker{
-		Client: c, Pinner: pinner, Access: access, Events: events, Tracker: tracker, Authority: rotator.Peers,
+		Client: c, Pinner: pinner, Access: access, Events: events, Tracker: tracker, Authority: rotator.Peers, Quotas: quotas,
 	}
 	for path, handler := range agentBroker.Handlers(agentUser) {
 		server.Register(path, handler)
@@ -191,9 +202,10 @@ func addControllers(
 		mgr.Add(manager.RunnableFunc(tracker.RecordManifests)),
 		(&pin.Restorer{Pinner: pinner}).Setup(mgr),
 		(&status.Reconciler{Writer: writer, Checker: checker}).Setup(mgr),
-		(&placement.Placer{Client: c, Pinner: pinner, Revisions: revisions, Access: access, Events: events}).Setup(mgr),
+		(&placement.Placer{Client: c, Pinner: pinner, Revisions: revisions, Access: access, Quotas: quotas, Events: events}).Setup(mgr),
 		(&prefetch.Reconciler{Client: c, Revisions: revisions}).Setup(mgr),
-		(&collect.Pins{Client: c, Revisions: revisions}).Setup(mgr),
+		(&share.Publisher{Client: c}).Setup(ctx, mgr),
+		(&collect.Pins{Client: c, Revisions: revisions, MaxRetention: options.MaxRetention}).Setup(mgr),
 		(&collect.Readers{Client: c, Revisions: revisions}).Setup(ctx, mgr),
 		(&collect.Revisions{Client: c, Revisions: revisions, Grace: options.RevisionGrace}).Setup(mgr),
 	)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -84,11 +85,24 @@ func (a *app) submit() *cobra.Command {
 
 func (a *app) status() *cobra.Command {
 	cmd := &cobra.Command{
-		Use: "status NAME", Short: "Show a JobCache's items, jobs and nodes, and why its pods wait",
-		Args: oneName, ValidArgsFunction: a.completeJobCacheName,
+		Use: "status [NAME | OWNER/NAME | -A]", Short: "Show a JobCache's items, jobs and nodes, and why its pods wait; or list JobCaches",
+		ValidArgsFunction: a.completeJobCacheName,
 	}
 	watch := cmd.Flags().BoolP("watch", "w", false, "keep it up to date, until interrupted")
+	all := cmd.Flags().BoolP("all-namespaces", "A", false, "list the JobCaches of all namespaces")
+	cmd.Args = func(cmd *cobra.Command, args []string) error {
+		switch {
+		case *all && (len(args) > 0 || *watch):
+			return errors.New("-A lists all JobCaches once; give it no name and no --watch")
+		case len(args) > 0 || *watch:
+			return oneName(cmd, args)
+		}
+		return nil
+	}
 	cmd.RunE = a.withSession(func(ctx context.Context, s *session.Session, name string) error {
+		if name == "" {
+			return status.RunList(ctx, s, *all)
+		}
 		if !*watch {
 			return status.Run(ctx, s, name)
 		}
@@ -102,13 +116,19 @@ func (a *app) status() *cobra.Command {
 
 func (a *app) top() *cobra.Command {
 	cmd := &cobra.Command{
-		Use: "top", Short: "Show each node's and disk's space, entries, hit ratio and bytes saved",
-		Args: cobra.NoArgs, ValidArgsFunction: cobra.NoFileCompletions,
+		Use: "top [nodes | namespaces]", Short: "Show each node's space, hit ratio and bytes saved, or each namespace's part of the caches",
+		Args: cobra.MaximumNArgs(1), ValidArgs: []string{"nodes", "namespaces"},
 	}
 	node := cmd.Flags().String("node", "", "only this node")
 	registerCompletion(cmd, "node", a.completeNames(nodeKind))
-	cmd.RunE = a.withSession(func(ctx context.Context, s *session.Session, _ string) error {
-		return top.Run(ctx, s, a.Scrape, *node)
+	cmd.RunE = a.withSession(func(ctx context.Context, s *session.Session, by string) error {
+		switch strings.ToLower(by) {
+		case "", "nodes", "node", "no":
+			return top.Run(ctx, s, a.Scrape, *node)
+		case "namespaces", "namespace", "ns":
+			return top.RunNamespaces(ctx, s, *node)
+		}
+		return fmt.Errorf("top cannot show %q; ask for nodes or namespaces", by)
 	})
 	return cmd
 }

@@ -16,6 +16,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/fault"
 )
@@ -78,6 +79,12 @@ func (c *Client) Listing(ctx context.Context, request brokerapi.AccessRequest) (
 func (c *Client) Prefetch(ctx context.Context, request brokerapi.AccessRequest) (wanted brokerapi.Prefetch, err error) {
 	err = c.call(ctx, brokerapi.PathPrefetch, request, &wanted)
 	return wanted, err
+}
+
+// Quotas returns the quota of each namespace.
+func (c *Client) Quotas(ctx context.Context, namespaces []string) (quotas map[string]amount.Quota, err error) {
+	err = c.call(ctx, brokerapi.PathQuotas, namespaces, &quotas)
+	return quotas, err
 }
 
 // ReadFailed has a pod told why its read failed.

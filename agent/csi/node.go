@@ -14,12 +14,12 @@ import (
 	spec "github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/jobcache/jobcache/agent/localize"
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/job"
 )
 
 const (
@@ -78,7 +78,7 @@ func codeOf(err error) codes.Code {
 	switch {
 	case errors.Is(err, localize.ErrBusy):
 		return codes.Aborted
-	case fault.ReasonOf(err) == fault.NoSpace:
+	case fault.Is(err, fault.LacksRoom):
 		return codes.ResourceExhausted
 	}
 	return codes.Unavailable
@@ -125,9 +125,9 @@ func parseClaim(attributes map[string]string) (brokerapi.Claim, error) {
 	if claim.JobCache == "" {
 		problems = append(problems,
 			fmt.Sprintf("set the volume attribute %q to the name of a JobCache", v1alpha1.AttributeJobCache))
-	} else if len(validation.IsDNS1123Subdomain(claim.JobCache)) > 0 {
+	} else if !job.IsReference(claim.JobCache) {
 		problems = append(problems,
-			fmt.Sprintf("%q cannot be a JobCache's name: give one in the pod's namespace, in lower case", claim.JobCache))
+			fmt.Sprintf("%q cannot be a JobCache's name: give NAME, or OWNER/NAME for a shared one, in lower case", claim.JobCache))
 	}
 	if claim.Namespace == "" || claim.Pod == "" || claim.PodUID == "" {
 		problems = append(problems, "kubelet did not name the pod: the CSIDriver needs podInfoOnMount")
@@ -135,5 +135,6 @@ func parseClaim(attributes map[string]string) (brokerapi.Claim, error) {
 	if len(problems) > 0 {
 		return claim, errors.New(strings.Join(problems, "; "))
 	}
+	claim.JobCache = job.Normalize(claim.Namespace, claim.JobCache)
 	return claim, nil
 }

@@ -20,8 +20,11 @@ import (
 // ErrBusy is the answer to a call for a volume that another call is still working on.
 var ErrBusy = errors.New("another call for this volume is under way")
 
-// forgetAfter is far longer than kubelet rests between two calls for a volume that it still wants.
-const forgetAfter = 10 * time.Minute
+const (
+	// longestRest is a little more than kubelet rests between two calls for a volume that it still wants.
+	longestRest = 150 * time.Second
+	forgetAfter = 4 * longestRest
+)
 
 // Broker is the controller.
 type Broker interface {
@@ -79,6 +82,34 @@ func (l *Localizer) Unpublish(id, target string) error {
 	}
 	defer l.OnDemand.Prune()
 	return l.Store.Release(id)
+}
+
+// Waiting is a volume that is not mounted yet.
+type Waiting struct {
+	Namespace string
+	// Reason is why its last try did not mount it.
+	Reason fault.Reason
+	Since  time.Time
+}
+
+// Waiting returns the volumes that kubelet still asks for.
+func (l *Localizer) Waiting() (all []Waiting) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, w := range l.waits {
+		if reason := w.shown.Reason; reason != "" && reason != brokerapi.ClaimEnded && (w.busy || time.Since(w.lastCall) < longestRest) {
+			all = append(all, w.shown)
+		}
+	}
+	return all
+}
+
+// LongestWait returns how many seconds the volume that has waited longest has done so.
+func (l *Localizer) LongestWait() (seconds float64) {
+	for _, waiting := range l.Waiting() {
+		seconds = max(seconds, time.Since(waiting.Since).Seconds())
+	}
+	return seconds
 }
 
 func (l *Localizer) begin(id string) (*wait, error) {

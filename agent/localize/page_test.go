@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
@@ -17,7 +18,7 @@ import (
 
 func TestACachedWebPageIsRefusedAndFetchedAgain(t *testing.T) {
 	const page, file = "<html>Sign in</html>", "twenty bytes of data"
-	cache, err := store.Open(store.Config{Disks: []store.Disk{{Path: t.TempDir(), Capacity: store.Bytes(1 << 20)}}})
+	cache, err := store.Open(store.Config{Disks: []store.Disk{{Path: t.TempDir(), Capacity: amount.Bytes(1 << 20)}}})
 	require.NoError(t, err)
 	defer cache.Close()
 	entry := content.Entry{Key: content.KeyOf("key"), Kind: content.File, URI: "https://host/weights.bin", Size: int64(len(page))}

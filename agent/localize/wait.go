@@ -35,8 +35,9 @@ const (
 
 // quietFor is how long a failure that often passes is kept out of the pod's events.
 var quietFor = map[fault.Reason]time.Duration{
-	fault.Internal: 10 * time.Second, // The controller may be restarting.
-	fault.NoSpace:  5 * time.Second,  // A pod that has just ended keeps its entries until kubelet unmounts them.
+	fault.Internal:      10 * time.Second, // The controller may be restarting.
+	fault.NoSpace:       5 * time.Second,  // A pod that has just ended keeps its entries until kubelet unmounts them.
+	fault.QuotaExceeded: 5 * time.Second,
 }
 
 // wait is one volume on its way to being mounted. It outlasts kubelet's calls.
@@ -44,8 +45,9 @@ type wait struct {
 	*Localizer
 	Volume
 
-	// Localizer.mu guards busy and lastCall. The rest belongs to the call that has set busy.
+	// Localizer.mu guards the first group. The rest belongs to the call that has set busy.
 	busy     bool
+	shown    Waiting
 	lastCall time.Time
 
 	began      time.Time
@@ -65,6 +67,9 @@ func (w *wait) run(ctx context.Context) error {
 		if err != nil && ctx.Err() != nil {
 			return cmp.Or(last, err)
 		}
+		w.mu.Lock()
+		w.shown = Waiting{Namespace: w.Claim.Namespace, Reason: fault.ReasonOf(err).Public(), Since: w.began}
+		w.mu.Unlock()
 		pause, report := w.afterTry(err)
 		if report || clock.Sleep(ctx, pause) != nil {
 			return err
@@ -157,6 +162,7 @@ func (w *wait) askBroker(ctx context.Context) (err error) {
 				w.failure = nil
 			}
 			w.assignment, w.notBefore = &assignment, time.Now().Add(assignment.Delay)
+			w.Store.SetQuota(w.Claim.Namespace, assignment.Quota)
 		}
 	}
 	switch reason := fault.ReasonOf(err); {

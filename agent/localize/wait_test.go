@@ -19,6 +19,7 @@ import (
 	"github.com/jobcache/jobcache/agent/mount"
 	"github.com/jobcache/jobcache/agent/ondemand"
 	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
@@ -45,7 +46,7 @@ type node struct {
 func inBubble(t *testing.T, test func(t *testing.T, n *node)) {
 	need.Root(t)
 	synctest.Test(t, func(t *testing.T) {
-		cache, err := store.Open(store.Config{Disks: []store.Disk{{Path: t.TempDir(), Capacity: store.Bytes(1 << 20)}}})
+		cache, err := store.Open(store.Config{Disks: []store.Disk{{Path: t.TempDir(), Capacity: amount.Bytes(1 << 20)}}})
 		require.NoError(t, err)
 		n := &node{t: t, version: "1", fetched: func(string) error { return nil }}
 		n.volume = Volume{ID: "volume", Target: t.TempDir() + "/mount", Claim: brokerapi.Claim{Namespace: "team", JobCache: "data"}}

@@ -26,6 +26,7 @@ import (
 	"github.com/jobcache/jobcache/agent/metrics"
 	"github.com/jobcache/jobcache/agent/ondemand"
 	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/source"
 	"github.com/jobcache/jobcache/internal/source/schemes"
@@ -95,7 +96,7 @@ func play(role string) error {
 func playAgent(ctx context.Context, config agentConfig) error {
 	log.SetLogger(logr.Discard())
 	cache, err := store.Open(store.Config{
-		Disks: []store.Disk{{Path: config.Dir + "/disk", Capacity: store.Bytes(config.Capacity)}}, MinFree: store.Bytes(config.MinFree),
+		Disks: []store.Disk{{Path: config.Dir + "/disk", Capacity: amount.Bytes(config.Capacity)}}, MinFree: amount.Bytes(config.MinFree),
 	})
 	if err != nil {
 		return err

@@ -15,6 +15,7 @@ import (
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/clock"
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
 )
 
 const (
@@ -83,18 +84,27 @@ func (t *task) ended() bool {
 
 func (p *Prefetcher) whole(key content.Key) bool {
 	snapshot, cached := p.Store.Snapshot(key)
-	return cached && snapshot.Prefetched && snapshot.State == store.Ready
+	return cached && snapshot.Prefetched && !snapshot.OverQuota && snapshot.State == store.Ready
 }
 
 // retry goes on until the entry is whole. It tries each requester's credentials, since some may have been revoked.
 // Each try also gives the entry that requester's retention.
 func (p *Prefetcher) retry(ctx context.Context, key content.Key, requesters []v1alpha1.JobCacheReference) {
 	for pause := minBackoff; ; pause = min(2*pause, maxBackoff) {
+		var namespaces []string
+		answered := true
 		for _, requester := range requesters {
-			if err := p.try(ctx, key, requester); err != nil && ctx.Err() == nil {
+			err := p.try(ctx, key, requester)
+			if err != nil && ctx.Err() == nil {
 				log.FromContext(ctx).V(2).Info("Prefetch failed",
 					"namespace", requester.Namespace, "jobCache", requester.Name, "key", key, "error", err)
 			}
+			namespaces = append(namespaces, requester.Namespace)
+			answered = answered && fault.ReasonOf(err) != fault.ControllerUnavailable
+		}
+		// After a restart the store may count the entry for the wrong namespace, which is better than for none.
+		if answered && ctx.Err() == nil {
+			p.Store.KeepPrefetchFor(key, namespaces)
 		}
 		if p.whole(key) || clock.Sleep(ctx, wait.Jitter(pause, 0.5)) != nil {
 			return
@@ -116,5 +126,6 @@ func (p *Prefetcher) try(ctx context.Context, key content.Key, requester v1alpha
 	if err != nil {
 		return err
 	}
+	p.Store.SetQuota(requester.Namespace, wanted.Quota)
 	return p.Store.Prefetch(ctx, wanted.Entry, requester.Namespace, wanted.Retention, p.Fill(claim))
 }

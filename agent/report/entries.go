@@ -1,5 +1,5 @@
-// Package report writes what the store holds to CacheEntries, and reads requests to purge or prefetch from them.
-// Nothing that a pod waits for depends on it.
+// Package report writes what the store holds to CacheEntries and the NodeCache, and reads requests to purge or
+// prefetch. Nothing that a pod waits for depends on it.
 package report
 
 import (

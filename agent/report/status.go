@@ -1,21 +1,28 @@
 package report
 
 import (
+	"cmp"
+	"fmt"
+	"path"
 	"slices"
+	"strings"
 	"time"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/agent/store/room"
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/text"
 )
 
 const (
-	shownJobs  = 32
-	maxMessage = 4 << 10
+	shownJobs    = 32
+	maxMessage   = 4 << 10
+	shownHolders = 3
+	maxItemName  = 255
 )
 
 // statusOf describes a snapshot. Times are rounded as the API stores them, so that an unchanged entry compares equal.
@@ -25,7 +32,8 @@ func statusOf(
 	status := v1alpha1.CacheEntryStatus{
 		RefCount: int32(len(snapshot.Jobs)), DiskBytes: snapshot.DiskBytes, FetchedBytes: snapshot.FetchedBytes,
 		Disk: snapshot.Disk, ReadyTime: optional(snapshot.ReadyTime), EvictionTime: optional(snapshot.EvictionTime),
-		Conditions: slices.Clone(conditions),
+		Conditions: slices.Clone(conditions), HeldBy: heldBy(snapshot.Holders), Size: room.BytesText(snapshot.DiskBytes),
+		Item: cmp.Or(snapshot.ItemName, text.Clip(path.Base(snapshot.Entry.URI), maxItemName)),
 	}
 	for _, job := range snapshot.Jobs[:min(len(snapshot.Jobs), shownJobs)] {
 		status.Jobs = append(status.Jobs, v1alpha1.JobReference{
@@ -43,12 +51,22 @@ func statusOf(
 		}
 		status.FetchDuration = &metav1.Duration{Duration: max(0, snapshot.FetchDuration.Round(time.Millisecond))}
 	case store.Fetching:
-		ready.Reason = v1alpha1.ReasonFetching
+		ready.Reason, status.Size = v1alpha1.ReasonFetching, room.BytesText(snapshot.FetchedBytes)
+		if size := snapshot.Entry.EagerSize(); size > 0 {
+			status.Size += " of " + room.BytesText(size)
+		}
 	case store.Failed:
 		ready.Reason, ready.Message = string(fault.ReasonOf(snapshot.Err).Public()), text.Clip(snapshot.Err.Error(), maxMessage)
 	}
 	meta.SetStatusCondition(&status.Conditions, ready)
 	return status
+}
+
+func heldBy(namespaces []string) string {
+	if more := len(namespaces) - shownHolders; more > 0 {
+		return fmt.Sprintf("%s,+%d", strings.Join(namespaces[:shownHolders], ","), more)
+	}
+	return strings.Join(namespaces, ",")
 }
 
 // revisionsOf returns the revisions through which holds have an entry: by job id, and then by JobCache name.

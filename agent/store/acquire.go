@@ -27,7 +27,7 @@ func (e *EntryError) Unwrap() error { return e.Err }
 //
 // When ctx ends, the hold stays pending and its fills go on, and a repeat joins them. If it was waiting for a withheld
 // entry, the error is an *EntryError with the cause. After a fill's *EntryError the hold stays too, and repeats get the
-// same error until a back-off has passed. After fault.NoSpace a pending hold is gone.
+// same error until a back-off has passed. After an error with the trait fault.LacksRoom a pending hold is gone.
 // A repeat with another revision replaces the hold, and deletes its views.
 func (s *Store) Acquire(ctx context.Context, asked Hold, fill FillFunc) (*Lease, error) {
 	if err := checkHold(asked); err != nil {
@@ -35,11 +35,12 @@ func (s *Store) Acquire(ctx context.Context, asked Hold, fill FillFunc) (*Lease,
 	}
 	a := acquisition{fill: fill}
 	err := s.holds.withFiles(asked.ID, func(old *hold) (err error) {
-		a.hold, err = s.holds.registerLocked(old, asked)
-		if err == nil {
-			a.refusal = a.hold.refusal
+		held := s.accounts.sums[asked.Job.Namespace].Pods
+		if a.hold, err = s.holds.registerLocked(old, asked); err != nil {
+			return err
 		}
-		return err
+		a.refusal = a.hold.refusal
+		return a.hold.admitLocked(held)
 	})
 	if err != nil {
 		return nil, err
@@ -78,7 +79,7 @@ func (s *Store) Await(ctx context.Context, id string, key content.Key, fill Fill
 }
 
 // Prefetch marks an entry as prefetched until CancelPrefetch, fills it or joins the fill that is running, and waits.
-// namespace is whose credentials fill uses, and retention counts from CancelPrefetch.
+// namespace is whose credentials fill uses and whose quota must have room, and retention counts from CancelPrefetch.
 //
 // A prefetched entry does not expire, and is always stored under its own key. It evicts only unused entries. If a pod
 // needs its room, it is evicted and shows as Failed with fault.NoSpace. The mark outlasts any error, and also a restart
@@ -92,10 +93,16 @@ func (s *Store) Prefetch(
 	}
 	return s.whileOpen(func() error {
 		a := acquisition{fill: fill}
+		var err error
 		s.locked(func() {
-			a.hold = s.entries.ensureLocked(wanted).addPrefetchLocked(wanted, retention)
+			e := s.entries.ensureLocked(wanted)
+			a.hold = e.addPrefetchLocked(wanted, retention)
 			a.hold.Job.Namespace, a.refusal = namespace, a.hold.refusal
+			err = e.admitPrefetchLocked(namespace)
 		})
+		if err != nil {
+			return err
+		}
 		return a.waitForOne(ctx)
 	})
 }
@@ -105,6 +112,7 @@ func (s *Store) CancelPrefetch(key content.Key) {
 	s.entries.with(key, func(e *entry) {
 		if h := e.prefetch; h != nil {
 			e.prefetch = nil
+			clear(e.prefetchers)
 			h.dropLocked(ErrReleased)
 		}
 	})
@@ -186,7 +194,9 @@ func (a *acquisition) advanceLocked(ctx context.Context) (failed error) {
 		ownKey := b.entry.spec.Key == b.item.Key
 		stays := ownKey && (b.entry.fill != nil || b.item.Streaming && h.granted())
 		if !h.isPrefetch() && b.entry.ready == nil && !stays {
-			h.rebindLocked(b)
+			if err := h.rebindLocked(b); err != nil {
+				return err
+			}
 		}
 		if b.entry.ready != nil {
 			continue
@@ -245,13 +255,14 @@ func (a *acquisition) startFillsLocked(ctx context.Context, missing []*binding) 
 	requests := make([]room.Request, len(missing))
 	for i, b := range missing {
 		requests[i] = b.requestLocked()
+		requests[i].Tenant = h.Job.Namespace
 	}
 	plan, final := s.allocator.planLocked(requests, purpose)
 	if !final {
 		return nil
 	}
 	if plan.Cost == room.NoRoom {
-		err := s.allocator.snapshotLocked().Shortage(requests, purpose)
+		err := s.allocator.snapshotLocked().Shortage(requests, purpose, s.accounts.allLocked())
 		h.refuseLocked(err)
 		return err
 	}
@@ -274,7 +285,7 @@ func (b *binding) requestLocked() room.Request {
 	if previous := e.store.entries.byLineage.newest(b.item.Lineage, b.item.Entry, nil); previous != nil {
 		r.Disk, r.Affinity = previous.disk.index, room.Prefers
 		// The fill will link to its files. That counts as a use, so other entries are evicted before it.
-		previous.disk.queue.touch(previous, e.store.config.now())
+		previous.disk.queues.touch(previous, e.store.config.now())
 	}
 	if e.staged != nil {
 		r.Disk, r.Affinity, r.Staged = e.staged.disk.index, room.Prefers, e.staged.size

@@ -13,32 +13,18 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
-
-func TestParseAmount(t *testing.T) {
-	for text, want := range map[string]int64{
-		"500Gi": 500 << 30, "500GiB": 500 << 30, "500G": 500e9, "500gb": 500e9, "1.5Ti": 3 << 39,
-		"4096": 4096, "0": 0, " 2 Mi\n": 2 << 20, "50%": 500, "12.5 %": 125, "0%": 0,
-	} {
-		amount, err := ParseAmount(text)
-		require.NoError(t, err, text)
-		assert.Equal(t, want, amount.Of(1000), text)
-	}
-	for _, text := range []string{"", "big", "-1", "-5%", "101%", "NaN%", "%", "1,5Ti", "5Xi", "9Ei"} {
-		_, err := ParseAmount(text)
-		assert.ErrorContains(t, err, fmt.Sprintf("%q", text))
-	}
-}
 
 func TestOpenRefusesWrongConfiguration(t *testing.T) {
 	dir := t.TempDir()
 	for want, disks := range map[string][]Disk{
 		"is empty":      nil,
-		"not absolute":  {{Path: "cache", Capacity: Bytes(mib)}},
+		"not absolute":  {{Path: "cache", Capacity: amount.Bytes(mib)}},
 		"capacity of 0": {{Path: dir}},
-		"twice":         {{Path: dir, Capacity: Bytes(mib)}, {Path: dir + "/", Capacity: Bytes(mib)}},
+		"twice":         {{Path: dir, Capacity: amount.Bytes(mib)}, {Path: dir + "/", Capacity: amount.Bytes(mib)}},
 	} {
 		_, err := Open(Config{Disks: disks})
 		assert.ErrorContains(t, err, want)
@@ -366,7 +352,7 @@ func TestChangedFollowsEverySnapshot(t *testing.T) {
 	var mu sync.Mutex
 	var n *node
 	seen := map[content.Key]Snapshot{}
-	n = openNode(t, Config{Disks: []Disk{{Path: t.TempDir(), Capacity: Bytes(mib)}}, Changed: func(key content.Key) {
+	n = openNode(t, Config{Disks: []Disk{{Path: t.TempDir(), Capacity: amount.Bytes(mib)}}, Changed: func(key content.Key) {
 		mu.Lock()
 		defer mu.Unlock()
 		seen[key], _ = n.Snapshot(key)

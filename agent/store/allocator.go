@@ -76,12 +76,12 @@ func (a *allocator) runLocked(d *disk, count *int, work func()) {
 
 // planLocked plans requests. If the plan is not final, a better one may soon be possible: wait, and plan again.
 func (a *allocator) planLocked(requests []room.Request, purpose room.Purpose) (plan room.Plan, final bool) {
-	snapshot := a.snapshotLocked()
-	plan = snapshot.Plan(requests, purpose)
+	snapshot, tenants := a.snapshotLocked(), a.store.accounts.allLocked()
+	plan = snapshot.Plan(requests, purpose, tenants)
 	switch {
 	case plan.Cost == room.Free || a.busyLocked():
 		return plan, plan.Cost == room.Free && a.measuring == 0
-	case a.store.fills.anyIn(writing) && a.lastWalk.worthRepeating(snapshot, plan, requests, purpose):
+	case a.store.fills.anyIn(writing) && a.lastWalk.worthRepeating(snapshot, tenants, plan, requests, purpose):
 		a.measureFillsLocked(func(*fill) {})
 		return plan, false
 	}
@@ -91,7 +91,9 @@ func (a *allocator) planLocked(requests []room.Request, purpose room.Purpose) (p
 // worthRepeating reports whether a new walk could improve a plan. What a fill has written since the last one counts
 // twice against minFree: as reserved, and as gone from the filesystem. That may cost an early eviction of something
 // unused, but must not refuse a pod.
-func (w fillWalk) worthRepeating(now room.Snapshot, plan room.Plan, requests []room.Request, p room.Purpose) bool {
+func (w fillWalk) worthRepeating(
+	now room.Snapshot, tenants room.Tenants, plan room.Plan, requests []room.Request, p room.Purpose,
+) bool {
 	age, pause := time.Since(w.ended), walkPause*w.ended.Sub(w.began)
 	recent := w.free != nil && age < max(pause, recentWalk)
 	if plan.Cost == room.EvictsUnused && age < pause {
@@ -108,7 +110,7 @@ func (w fillWalk) worthRepeating(now room.Snapshot, plan room.Plan, requests []r
 			best[i].Unwritten = d.Unwritten.Beyond(w.free[i].Free.Beyond(d.Free))
 		}
 	}
-	better := best.Plan(requests, p)
+	better := best.Plan(requests, p, tenants)
 	return better.Cost < plan.Cost || plan.Cost == room.EvictsUnused && len(better.Victims) < len(plan.Victims)
 }
 
@@ -201,7 +203,7 @@ func (a *allocator) restoreLimitsLocked() {
 		return headroom.Bytes < 0 && unwritten.Bytes > smallRemainder.Bytes ||
 			headroom.Inodes < 0 && unwritten.Inodes > smallRemainder.Inodes
 	}
-	if victims := a.snapshotLocked().Surplus(); len(victims) > 0 {
+	if victims := a.snapshotLocked().Surplus(a.store.accounts.allLocked()); len(victims) > 0 {
 		a.evictLocked(victims)
 	} else if slices.ContainsFunc(a.store.fills, overdrawn) {
 		a.measureFillsLocked(func(f *fill) {
@@ -213,7 +215,7 @@ func (a *allocator) restoreLimitsLocked() {
 }
 
 // admitPage is pages.Pool.Admit.
-func (d *disk) admitPage(size room.Space, add func() bool) (done func()) {
+func (d *disk) admitPage(set *pages.Set, size room.Space, add func() bool) (done func()) {
 	s, a := d.store, &d.store.allocator
 	ctx, cancel := context.WithTimeout(context.Background(), pageWait)
 	defer cancel()
@@ -222,9 +224,30 @@ func (d *disk) admitPage(size room.Space, add func() bool) (done func()) {
 	s.mu.Lock()
 	defer s.unlock()
 	a.lastPage = time.Now()
-	for replaced := false; !s.closed(); {
-		snapshot := a.snapshotLocked()
-		plan := snapshot.Plan([]room.Request{{Size: size, Disk: d.index, Affinity: room.Requires}}, room.ForOptional)
+	// Pages are deleted here. Reservations wait for background deletions, which a busy reader would keep going.
+	replace := func(victims []room.Candidate) (onlyPages bool) {
+		unlisted := a.takeLocked(victims)
+		onlyPages = !a.busyLocked()
+		a.replacing++
+		s.unlocked(func() {
+			s.config.beforeWrite("replace pages")
+			unlisted.Delete()
+		})
+		a.replacing--
+		s.wakeLocked()
+		return onlyPages
+	}
+	for replaced := false; !s.closed() && d.paged[set] != nil; {
+		beyondQuota, ok := s.accounts.admitPageLocked(d.paged[set], size)
+		if !ok {
+			return nil
+		} else if len(beyondQuota) > 0 {
+			replace(beyondQuota)
+			continue
+		}
+		snapshot, request := a.snapshotLocked(), room.Request{Size: size, Disk: d.index, Affinity: room.Requires}
+		request.Tenant, _ = d.paged[set].pageTenantLocked()
+		plan := snapshot.Plan([]room.Request{request}, room.ForOptional, s.accounts.allLocked())
 		switch {
 		// A filesystem may show freed blocks late, and more evictions would not hurry it.
 		case plan.Cost == room.Free || replaced && snapshot[d.index].Used+size.Bytes <= d.capacity:
@@ -239,16 +262,7 @@ func (d *disk) admitPage(size room.Space, add func() bool) (done func()) {
 		case plan.Cost == room.NoRoom:
 			return nil
 		default:
-			// Pages are deleted here. Reservations wait for background deletions, which a busy reader would keep going.
-			unlisted := a.takeLocked(plan.Victims)
-			replaced = !a.busyLocked() // No directory was among the victims.
-			a.replacing++
-			s.unlocked(func() {
-				s.config.beforeWrite("replace pages")
-				unlisted.Delete()
-			})
-			a.replacing--
-			s.wakeLocked()
+			replaced = replace(plan.Victims)
 		}
 	}
 	return nil

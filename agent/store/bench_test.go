@@ -13,13 +13,14 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/test/need"
 )
 
 // populate writes entries as commits would, without their flushes, and grants a node's worth of holds.
 func populate(b *testing.B, dir string, count int) (*node, []content.Item) {
-	n := openNode(b, Config{Disks: []Disk{{Path: dir, Capacity: Bytes(10 << 30)}}})
+	n := openNode(b, Config{Disks: []Disk{{Path: dir, Capacity: amount.Bytes(10 << 30)}}})
 	items := make([]content.Item, count)
 	for i := range items {
 		items[i] = file(fmt.Sprint(i), kib)
@@ -95,7 +96,7 @@ func BenchmarkMissInAFullCache(b *testing.B) {
 	for _, count := range []int{1000, 10_000} {
 		b.Run(fmt.Sprint(count, " entries"), func(b *testing.B) {
 			n, _ := populate(b, b.TempDir(), count)
-			n.config.Disks[0].Capacity = Bytes(n.Stats().Disks[0].UsedBytes)
+			n.config.Disks[0].Capacity = amount.Bytes(n.Stats().Disks[0].UsedBytes)
 			n.restart()
 			b.ReportAllocs()
 			for i := 0; b.Loop(); i++ {
@@ -111,7 +112,7 @@ func BenchmarkManyMissesAtOnce(b *testing.B) {
 	for _, pods := range []int{8, 80} {
 		b.Run(fmt.Sprint(pods, " pods"), func(b *testing.B) {
 			for b.Loop() {
-				n := openNode(b, Config{Disks: []Disk{{Path: b.TempDir(), Capacity: Bytes(10 << 30)}}})
+				n := openNode(b, Config{Disks: []Disk{{Path: b.TempDir(), Capacity: amount.Bytes(10 << 30)}}})
 				ctx, stop := context.WithCancel(context.Background())
 				go func() { _ = n.Run(ctx) }()
 				var acquiring errgroup.Group

@@ -1,15 +1,12 @@
 package store
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
-	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/go-logr/logr"
 
@@ -66,6 +63,9 @@ func (dir *directory) chargeLocked(size room.Space) {
 		}
 	}
 	dir.size = size
+	if dir.entry != nil {
+		dir.entry.rechargeLocked()
+	}
 }
 
 // current is false once the directory is deleted, or its disk has been offline.
@@ -153,6 +153,7 @@ func (dir *directory) deleteLocked() {
 	s.allocator.lastWalk.free = nil
 	if err == nil {
 		delete(d.directories, dir)
+		delete(d.paged, dir.pages)
 		return
 	}
 	if firstTry && !s.closed() {
@@ -180,45 +181,4 @@ func (dir *directory) remove(path, trash string) error {
 		return removeTree(s.ctx, path)
 	}
 	return err
-}
-
-// evictionQueue is the directories of one disk that no pod needs, in the order of room.Compare.
-type evictionQueue []*directory
-
-func (q *evictionQueue) search(dir *directory) int {
-	at, _ := slices.BinarySearchFunc(*q, dir, func(a, b *directory) int {
-		return cmp.Or(room.Compare(a.position, b.position), cmp.Compare(a.name, b.name))
-	})
-	return at
-}
-
-func (q *evictionQueue) insert(dir *directory, position room.Candidate) {
-	dir.position = position
-	*q = slices.Insert(*q, q.search(dir), dir)
-}
-
-func (q *evictionQueue) remove(dir *directory) {
-	if dir.position.ID != nil {
-		at := q.search(dir)
-		*q, dir.position = slices.Delete(*q, at, at+1), room.Candidate{}
-	}
-}
-
-// touch moves a directory to the end of its rank, if it is queued.
-func (q *evictionQueue) touch(dir *directory, now time.Time) {
-	if position := dir.position; position.ID != nil {
-		q.remove(dir)
-		position.LastUse = now
-		q.insert(dir, position)
-	}
-}
-
-func (q *evictionQueue) candidates(yield func(room.Candidate) bool) {
-	for _, dir := range *q {
-		candidate := dir.position
-		candidate.Size = dir.size
-		if !dir.pinnedLocked() && !yield(candidate) {
-			return
-		}
-	}
 }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/jobcache/jobcache/agent/store/pages"
 	"github.com/jobcache/jobcache/agent/store/room"
+	"github.com/jobcache/jobcache/internal/amount"
 )
 
 const (
@@ -32,7 +33,7 @@ type Disk struct {
 	Path string
 	// Name is the host's path, for reports and messages. It defaults to Path.
 	Name     string
-	Capacity Amount
+	Capacity amount.Amount
 }
 
 // disk is the state of a Disk.
@@ -58,8 +59,10 @@ type disk struct {
 	directories set[*directory]
 	charged     int64
 	listings    room.Space
-	queue       evictionQueue
+	queues      evictionQueues
 	pages       *pages.Pool
+	// paged has the directory of each set of pages that has been published and is not deleted yet.
+	paged map[*pages.Set]*directory
 	// damaged names the copies that were withheld when the disk went offline. The disk may not have recorded that.
 	damaged set[string]
 	// workers counts the goroutines that may write to the disk in the background.
@@ -80,13 +83,14 @@ func newDisks(s *Store) ([]*disk, error) {
 			return nil, fmt.Errorf("cache.disks: the path %q is not absolute", c.Path)
 		case seen[root] || seen[c.Name]:
 			return nil, fmt.Errorf("cache.disks names %s twice", c.Name)
-		case c.Capacity == Amount{}:
+		case c.Capacity == amount.Amount{}:
 			return nil, fmt.Errorf("cache.disks: %s has a capacity of 0: "+
 				"give a size such as 500Gi, or a share such as 50%%", c.Name)
 		}
 		seen[root], seen[c.Name] = true, true
 		disks = append(disks, &disk{
 			Disk: c, store: s, index: i, root: root, damaged: set[string]{},
+			queues: evictionQueues{}, paged: map[*pages.Set]*directory{},
 			capacity: c.Capacity.Of(room.Unlimited), deletions: make(chan struct{}, maxDeletions),
 		})
 	}
@@ -200,7 +204,13 @@ func (d *disk) stateLocked() room.Disk {
 		d.capacity = d.Capacity.Of(state.Size.Bytes)
 	}
 	state.Capacity, state.MinFree = d.capacity, d.store.config.MinFree.Of(state.Size.Bytes)
-	state.Queues = append(state.Queues, d.queue.candidates, d.pages.Candidates)
+	for _, queue := range d.queues {
+		state.Queues = append(state.Queues, queue.candidates)
+	}
+	for set, dir := range d.paged {
+		tenant, _ := dir.pageTenantLocked()
+		state.Queues = append(state.Queues, set.Candidates(tenant))
+	}
 	for _, f := range d.store.fills {
 		if f.dir.disk == d && f.current() {
 			state.Unwritten = state.Unwritten.Plus(f.dir.size.Beyond(f.written))
@@ -237,6 +247,7 @@ func (d *disk) markOfflineLocked(cause error) {
 	}
 	lost := d.directories
 	d.offline, d.directories, d.charged, d.listings = cause, nil, 0, room.Space{}
+	clear(d.paged)
 	for dir := range lost {
 		if dir.withholds > 0 {
 			d.damaged[dir.name] = true

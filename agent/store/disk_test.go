@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/test/need"
@@ -31,7 +32,7 @@ func tmpfs(t *testing.T, options string) string {
 func ampleDisks(paths ...string) []Disk {
 	var disks []Disk
 	for _, path := range paths {
-		disks = append(disks, Disk{Path: path, Capacity: Bytes(100 * mib)})
+		disks = append(disks, Disk{Path: path, Capacity: amount.Bytes(100 * mib)})
 	}
 	return disks
 }
@@ -44,7 +45,7 @@ func fillUp(t *testing.T, dir string) string {
 
 func TestMissingDiskIsLeftOutAndTakenBack(t *testing.T) {
 	dir := t.TempDir()
-	n := openNode(t, Config{Disks: []Disk{{Path: dir + "/disk", Name: "/mnt/ssd", Capacity: Bytes(mib)}}})
+	n := openNode(t, Config{Disks: []Disk{{Path: dir + "/disk", Name: "/mnt/ssd", Capacity: amount.Bytes(mib)}}})
 	h := holdOf("h", file("a", kib))
 	assert.ErrorContains(t, n.fails(h, n.write, fault.NoSpace), "/mnt/ssd is left out: the directory does not exist")
 	n.sweep()
@@ -173,7 +174,7 @@ func TestFilesystemWithoutInodes(t *testing.T) {
 func TestMinFreeCountsReservationsAcrossOneFilesystem(t *testing.T) {
 	dir := tmpfs(t, "size=4m")
 	require.NoError(t, os.Mkdir(dir+"/second", 0o755))
-	n := openNode(t, Config{Disks: ampleDisks(dir, dir+"/second"), MinFree: Amount{percent: 25}})
+	n := openNode(t, Config{Disks: ampleDisks(dir, dir+"/second"), MinFree: amount.Percent(25)})
 	written, idle := newGate(), newGate()
 	n.begin(holdOf("written", file("written", 1200*kib)), written.after(n.write))
 	<-written.arrived
@@ -197,7 +198,7 @@ func TestMinFreeCountsReservationsAcrossOneFilesystem(t *testing.T) {
 
 func TestOtherWritersPushOutUnusedEntries(t *testing.T) {
 	dir := tmpfs(t, "size=4m")
-	n := openNode(t, Config{Disks: ampleDisks(dir), MinFree: Bytes(mib)})
+	n := openNode(t, Config{Disks: ampleDisks(dir), MinFree: amount.Bytes(mib)})
 	held, older, newer := file("held", 500*kib), file("older", 500*kib), file("newer", 500*kib)
 	n.get(holdOf("h", held))
 	n.cache(older)

@@ -15,6 +15,13 @@ type entry struct {
 	// holds includes prefetch, if there is one.
 	holds    set[*hold]
 	prefetch *hold
+	// prefetchers has the namespaces whose quotas have room for the prefetch. With none, the entry ranks as unused.
+	prefetchers set[string]
+	// tenant is the namespace whose fair share the entry counts for. It is empty if that is not known.
+	tenant  string
+	charges charges
+	// itemName is what the latest pod calls the entry.
+	itemName string
 	// An entry has a ready directory, or a staged one, or neither. fill writes to the staged one.
 	ready, staged *directory
 	fill          *fill
@@ -81,35 +88,36 @@ func (e *entry) rankLocked(dir *directory) room.Rank {
 	switch {
 	case dir == e.packed:
 		return room.Packed
-	case e.prefetch != nil && dir == e.staged:
+	case len(e.prefetchers) > 0 && dir == e.staged:
 		return room.PrefetchedPartial
-	case e.prefetch != nil:
+	case len(e.prefetchers) > 0:
 		return room.Prefetched
 	case !e.retryUntil.IsZero():
 		return room.AwaitingRetry
 	case dir == e.staged:
 		return room.Partial
-	case e.inUseLocked():
+	case len(dir.usersLocked()) > 0:
 		return room.LinkedFrom
 	}
 	return room.Unused
 }
 
-// changedLocked must follow every change to an entry. It updates the eviction queues and the stored usage, and tells
-// those who wait and the owner.
+// changedLocked must follow every change to an entry. It updates the eviction queues, the accounts and the stored usage,
+// and tells those who wait and the owner.
 func (e *entry) changedLocked() {
 	for _, dir := range []*directory{e.ready, e.staged, e.packed} {
 		if dir == nil {
 			continue
 		}
-		dir.disk.queue.remove(dir)
+		dir.disk.queues.remove(dir)
 		if dir == e.packed || !e.wantedByPod() {
-			dir.disk.queue.insert(dir, room.Candidate{ID: dir, Rank: e.rankLocked(dir), LastUse: e.lastUse})
+			dir.disk.queues.insert(dir, room.Candidate{ID: dir, Rank: e.rankLocked(dir), LastUse: e.lastUse, Tenant: e.tenant})
 		}
 	}
 	if e.ready != nil {
 		e.recordUsageLocked()
 	}
+	e.rechargeLocked()
 	e.store.wakeLocked()
 	e.store.changed = append(e.store.changed, e.spec.Key)
 	e.forgetIfEmptyLocked()
@@ -129,6 +137,7 @@ func (e *entry) publishLocked(dir *directory) {
 	e.store.entries.byLineage.add(e.spec.Lineage, dir)
 	if dir.pages != nil {
 		e.store.pages.Publish(e.spec.Key, dir.pages)
+		dir.disk.paged[dir.pages] = dir
 	}
 	e.changedLocked()
 }
@@ -136,7 +145,7 @@ func (e *entry) publishLocked(dir *directory) {
 // detachLocked takes one of its directories away from the entry.
 func (e *entry) detachLocked(dir *directory) {
 	dir.entry = nil
-	dir.disk.queue.remove(dir)
+	dir.disk.queues.remove(dir)
 	switch dir {
 	case e.packed:
 		e.packed = nil
@@ -174,7 +183,7 @@ func (t *entryTable) with(key content.Key, work func(*entry)) {
 func (t *entryTable) ensureLocked(spec content.Entry) *entry {
 	e := t.byKey[spec.Key]
 	if e == nil {
-		e = &entry{store: t.store, holds: set[*hold]{}}
+		e = &entry{store: t.store, holds: set[*hold]{}, prefetchers: set[string]{}}
 		t.byKey[spec.Key] = e
 	}
 	if e.ready == nil && e.fill == nil {

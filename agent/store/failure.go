@@ -85,6 +85,7 @@ func (e *entry) expireFailuresLocked(now time.Time) {
 	maps.DeleteFunc(e.byScope, func(_ string, last failure) bool { return now.Sub(last.retryAt) > lastContentBackOff })
 	if now.After(e.demand.forgetAt) {
 		e.demand = demand{}
+		e.rechargeLocked()
 	}
 	if len(e.holds) == 0 && e.shown != nil && !now.Before(e.shownUntil) {
 		e.shown = nil

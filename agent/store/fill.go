@@ -186,6 +186,7 @@ func (f *fill) footprintOf(result Result, found tree, start time.Time) footprint
 		FetchedBytes: f.fetched.Load(), FetchDuration: now.Sub(start), ReadyTime: now.UTC(),
 		FromPeers: 2*f.fromPeers.Load() > f.fetched.Load(), Warning: result.Warning,
 	}
+	f.store.locked(func() { p.Tenant = f.entry.tenant })
 	p.setTree(found)
 	if result.Unverified {
 		p.Entry.DigestKey = ""

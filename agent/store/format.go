@@ -95,6 +95,8 @@ type footprint struct {
 	// ManifestDigest is empty for an entry with no manifest.
 	ManifestDigest string `json:"manifestDigest,omitempty"`
 	Warning        string `json:"warning,omitempty"`
+	// Tenant is the namespace that the entry counted for when it was committed.
+	Tenant string `json:"tenant,omitempty"`
 }
 
 // setTree records what a walk of the entry has found.

@@ -14,6 +14,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
@@ -50,7 +51,7 @@ type node struct {
 func newNode(t testing.TB, capacities ...int64) *node {
 	var config Config
 	for _, capacity := range capacities {
-		config.Disks = append(config.Disks, Disk{Path: t.TempDir(), Capacity: Bytes(capacity)})
+		config.Disks = append(config.Disks, Disk{Path: t.TempDir(), Capacity: amount.Bytes(capacity)})
 	}
 	return openNode(t, config)
 }

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"fmt"
 	"iter"
 	"maps"
@@ -109,20 +110,23 @@ func (h *hold) granted() bool { return h.record != nil || len(h.pinned) > 0 }
 
 func (h *hold) bindLocked(item content.Item, e *entry, hit bool) {
 	h.bindings = append(h.bindings, &binding{item, e, hit})
+	e.itemName = cmp.Or(item.Name, e.itemName)
 	e.addHoldLocked(h)
 }
 
 // rebindLocked looks again for the best entry for an item, because entries with its digest come and go.
-func (h *hold) rebindLocked(b *binding) {
-	before := b.entry
+// Another entry may have another size, so it can fail with QuotaExceeded.
+func (h *hold) rebindLocked(b *binding) error {
+	before, held := b.entry, h.store.accounts.sums[h.Job.Namespace].Pods
 	b.entry = h.store.entries.findLocked(b.item.Entry)
 	if b.entry == before {
-		return
+		return nil
 	}
 	b.entry.addHoldLocked(h)
 	if !slices.ContainsFunc(h.bindings, func(other *binding) bool { return other.entry == before }) {
 		before.removeHoldLocked(h)
 	}
+	return h.admitLocked(held)
 }
 
 // scope names the holds that share this one's credentials, and so its failures.

@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
@@ -118,7 +119,7 @@ func (f *faultyFills) unmount(t *testing.T) {
 func TestChargeEqualsWhatIsOnDiskAfterAnyFailure(t *testing.T) {
 	for seed := range *modelSeeds {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			n := openNode(t, Config{Disks: []Disk{{Path: tmpfs(t, "size=2m"), Capacity: Bytes(1500 * kib)}}})
+			n := openNode(t, Config{Disks: []Disk{{Path: tmpfs(t, "size=2m"), Capacity: amount.Bytes(1500 * kib)}}})
 			random := rand.New(rand.NewPCG(uint64(seed), 1))
 			fills := &faultyFills{random: random}
 			defer fills.unmount(t)

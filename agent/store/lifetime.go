@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"errors"
 	"os"
 	"time"
@@ -43,6 +44,8 @@ func (e *entry) addHoldLocked(h *hold) {
 		}
 	}
 	e.holds[h], e.lastUse, e.retention = true, e.store.config.now(), max(e.retention, h.Revision.Retention)
+	e.retention = min(e.retention, e.store.config.MaxRetention)
+	e.usedByLocked(h.Job.Namespace)
 	e.changedLocked()
 }
 
@@ -73,7 +76,7 @@ func (l *lifetime) remainingRetention() time.Duration {
 // expectRetryLocked keeps an entry that a deleted pod was waiting for. A launcher that gives up on a pod usually
 // creates another.
 func (e *entry) expectRetryLocked(retention time.Duration) {
-	if until := e.store.config.now().Add(retention); until.After(e.retryUntil) {
+	if until := e.store.config.now().Add(min(retention, e.store.config.MaxRetention)); until.After(e.retryUntil) {
 		e.retryUntil = until
 	}
 	if e.fill != nil {
@@ -130,7 +133,10 @@ func (e *entry) restoreUsageLocked(dir *directory) {
 		// A crash came between the two writes of a release, so the expiry is already a date.
 		retention = max(stored.expiry.Sub(now), 0)
 	}
+	retention = min(retention, e.store.config.MaxRetention)
+	e.tenant = cmp.Or(e.tenant, dir.footprint.Tenant, dir.footprint.Entry.Namespace)
 	if wasPrefetched {
+		e.prefetchers[e.tenant] = true // until its real requesters ask again
 		e.addPrefetchLocked(dir.footprint.Entry, retention)
 	}
 	switch {
@@ -144,7 +150,7 @@ func (e *entry) restoreUsageLocked(dir *directory) {
 	case wasHeld:
 		e.lastUse, e.expiry = now, now.Add(retention)
 	default:
-		e.usage = stored
+		e.usage = usage{stored.lastUse, stored.lastUse.Add(retention)}
 	}
 }
 

@@ -64,7 +64,7 @@ func scanDisk(d *disk) (*scan, error) {
 	}
 	for _, dir := range c.found[stagingDir] {
 		retention := readRetention(d.path(stagingDir, dir.name, retentionFile))
-		dir.usage.Store(&usage{expiry: d.store.config.now().Add(retention)})
+		dir.usage.Store(&usage{expiry: d.store.config.now().Add(min(retention, max(d.store.config.MaxRetention, resumeWindow)))})
 	}
 	var readers errgroup.Group
 	readers.SetLimit(scanReaders)

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
@@ -18,7 +19,7 @@ import (
 // smallNode has the default minFree, on a filesystem of 16 MiB with 1,000 inodes.
 func smallNode(t *testing.T) (n *node, dir string) {
 	dir = tmpfs(t, "size=16m,nr_inodes=1000")
-	return openNode(t, Config{Disks: ampleDisks(dir), MinFree: Amount{percent: 17}}), dir
+	return openNode(t, Config{Disks: ampleDisks(dir), MinFree: amount.Percent(17)}), dir
 }
 
 func statfs(t *testing.T, dir string) (stat unix.Statfs_t) {

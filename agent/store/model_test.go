@@ -16,6 +16,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
@@ -81,7 +82,7 @@ func newModel(t *testing.T, seed uint64) *model {
 		m.items = append(m.items, item)
 	}
 	m.node = openNode(t, Config{
-		Disks:       []Disk{{Path: t.TempDir(), Capacity: Bytes(450 * kib)}, {Path: t.TempDir(), Capacity: Bytes(300 * kib)}},
+		Disks:       []Disk{{Path: t.TempDir(), Capacity: amount.Bytes(450 * kib)}, {Path: t.TempDir(), Capacity: amount.Bytes(300 * kib)}},
 		beforeWrite: m.mayCrash,
 	})
 	return m
@@ -374,6 +375,6 @@ func (m *model) drain() {
 	require.Empty(m.t, m.entries.byKey, "no failure or demand is remembered either")
 	require.Empty(m.t, m.Store.holds.pins)
 	for _, d := range m.disks {
-		require.Empty(m.t, d.queue)
+		require.Empty(m.t, d.queues)
 	}
 }

@@ -19,6 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/jobcache/jobcache/agent/store/pages"
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/content"
 )
 
@@ -143,7 +144,7 @@ func TestALoweredCapacityEvictsPages(t *testing.T) {
 	n := newNode(t, pageRoom(4))
 	key := n.paged()
 	n.put(key, 1, 2, 3, 4)
-	n.config.Disks[0].Capacity = Bytes(pageRoom(2))
+	n.config.Disks[0].Capacity = amount.Bytes(pageRoom(2))
 	n.restart()
 	n.pass(time.Second)
 	assert.Equal(t, []int64{3, 4}, n.cachedPages(key))
@@ -247,7 +248,7 @@ func TestVerifyDropsPagesThatHaveRotted(t *testing.T) {
 func TestAPageWaitsOnlyBrieflyForASlowDeletion(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		resume := make(chan struct{})
-		disks := []Disk{{Path: t.TempDir(), Capacity: Bytes(pageRoom(1))}}
+		disks := []Disk{{Path: t.TempDir(), Capacity: amount.Bytes(pageRoom(1))}}
 		n := openNode(t, Config{Disks: disks, beforeWrite: func(step string) {
 			if step == "delete" {
 				<-resume

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
@@ -121,7 +122,7 @@ func TestGrowingPrefetchTakesNoPrefetchedRoom(t *testing.T) {
 // Its caller reacts to Changed, and would otherwise spin.
 func TestRepeatedPrefetchChangesNothing(t *testing.T) {
 	var changes atomic.Int64
-	n := openNode(t, Config{Disks: []Disk{{Path: t.TempDir(), Capacity: Bytes(mib)}}, Changed: func(content.Key) { changes.Add(1) }})
+	n := openNode(t, Config{Disks: []Disk{{Path: t.TempDir(), Capacity: amount.Bytes(mib)}}, Changed: func(content.Key) { changes.Add(1) }})
 	var counts []int64
 	for range 2 {
 		require.NoError(t, n.prefetch(file("a", 700*kib), n.write))

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/content"
 )
 
@@ -140,7 +141,7 @@ func TestCrashAtEveryStep(t *testing.T) {
 	} {
 		var revived atomic.Bool
 		ctx, crash := context.WithCancel(context.Background())
-		n := openNode(t, Config{Disks: []Disk{{Path: t.TempDir(), Capacity: Bytes(mib)}}, beforeWrite: func(step string) {
+		n := openNode(t, Config{Disks: []Disk{{Path: t.TempDir(), Capacity: amount.Bytes(mib)}}, beforeWrite: func(step string) {
 			if !revived.Load() && (step == fatal || ctx.Err() != nil) {
 				crash()
 				runtime.Goexit()

@@ -12,6 +12,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
@@ -30,8 +31,8 @@ func TestNoPodIsRefusedWhileThereIsRoom(t *testing.T) {
 	const pods, size = 3, 2 * mib
 	const room = pods*(size+overhead) + 100*kib
 	for name, config := range map[string]Config{
-		"by capacity": {Disks: []Disk{{Capacity: Bytes(room)}}},
-		"by minFree":  {Disks: []Disk{{Capacity: Bytes(16 * mib)}}, MinFree: Bytes(16*mib - room)},
+		"by capacity": {Disks: []Disk{{Capacity: amount.Bytes(room)}}},
+		"by minFree":  {Disks: []Disk{{Capacity: amount.Bytes(16 * mib)}}, MinFree: amount.Bytes(16*mib - room)},
 	} {
 		t.Run(name, func(t *testing.T) {
 			config.Disks[0].Path = tmpfs(t, "size=16m")
@@ -58,7 +59,7 @@ func TestNoPodIsRefusedWhileThereIsRoom(t *testing.T) {
 func stallAt(t *testing.T, step string, capacity int64) (n *node, reached chan struct{}, resume func()) {
 	var stalled atomic.Bool
 	reached, resumed := make(chan struct{}), make(chan struct{})
-	n = openNode(t, Config{Disks: []Disk{{Path: t.TempDir(), Capacity: Bytes(capacity)}}, beforeWrite: func(at string) {
+	n = openNode(t, Config{Disks: []Disk{{Path: t.TempDir(), Capacity: amount.Bytes(capacity)}}, beforeWrite: func(at string) {
 		if at == step && !stalled.Swap(true) {
 			close(reached)
 			<-resumed
@@ -95,7 +96,7 @@ func TestPodWaitsForAPageThatIsBeingReplaced(t *testing.T) {
 }
 
 func TestNoSpaceStatesWhatCouldBeHad(t *testing.T) {
-	n := openNode(t, Config{Disks: []Disk{{Path: tmpfs(t, "size=8m"), Capacity: Bytes(7 * mib)}}, MinFree: Bytes(2 * mib)})
+	n := openNode(t, Config{Disks: []Disk{{Path: tmpfs(t, "size=8m"), Capacity: amount.Bytes(7 * mib)}}, MinFree: amount.Bytes(2 * mib)})
 	n.cache(file("unused", mib))
 	g := newGate()
 	n.begin(holdOf("running", file("running", 3*mib)), g.after(failWith(nil)))

@@ -5,6 +5,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+
+	"github.com/jobcache/jobcache/internal/amount"
 )
 
 func TestAPodDoesNotQueueBehindPrefetches(t *testing.T) {
@@ -43,7 +45,7 @@ func TestAFreeSlotGoesToTheTenantThatHasFewest(t *testing.T) {
 }
 
 func TestALargeNodeRunsMoreFills(t *testing.T) {
-	n := openNode(t, Config{Disks: []Disk{{Path: t.TempDir(), Capacity: Bytes(100 * mib)}}, Scale: 3})
+	n := openNode(t, Config{Disks: []Disk{{Path: t.TempDir(), Capacity: amount.Bytes(100 * mib)}}, Scale: 3})
 	g := newGate()
 	for i := range 4 * maxFills {
 		n.begin(holdOf(fmt.Sprint(i), file(fmt.Sprint(i), kib)), g.after(n.write))

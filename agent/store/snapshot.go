@@ -32,6 +32,12 @@ type Snapshot struct {
 	Held bool
 	// Prefetched is true from Prefetch to CancelPrefetch, whatever the State.
 	Prefetched bool
+	// OverQuota is true for a prefetched entry that no namespace's quota has room for.
+	OverQuota bool
+	// Holders are the namespaces whose pods or prefetches hold it, sorted.
+	Holders []string
+	// ItemName is what its latest pod since Open calls it, if it has had one.
+	ItemName string
 	// DiskBytes is the real blocks, or while Fetching the reservation.
 	DiskBytes, FetchedBytes int64
 	// PackedBytes is the blocks of its archives as published, while they stay for peers.
@@ -90,6 +96,8 @@ func (s *Store) Snapshot(key content.Key) (Snapshot, bool) {
 		return Snapshot{}, false
 	}
 	shot := Snapshot{Entry: e.spec, Jobs: e.jobs(), Held: len(e.holds) > 0, Prefetched: e.prefetch != nil}
+	shot.OverQuota, shot.ItemName = shot.Prefetched && len(e.prefetchers) == 0, e.itemName
+	shot.Holders = slices.Sorted(slices.Values(slices.Concat(e.charges.pods, e.charges.prefetches)))
 	if !shot.Held {
 		shot.EvictionTime = e.expiry
 	}

@@ -48,7 +48,8 @@ func (st *Staging) FetchedFromPeer(bytes int64) {
 }
 
 // Reserve says that the fill will take this many bytes in all, and evicts as needed. Only growth counts.
-// Any error ends the fill. It is fault.NoSpace, fault.TooLarge past the disk's capacity, or that of the fill's context.
+// Any error ends the fill. It is fault.NoSpace, fault.QuotaExceeded,
+// fault.TooLarge past the disk's capacity, or that of the fill's context.
 func (st *Staging) Reserve(bytes int64) error { return st.raise(&st.bytes, bytes) }
 
 // ReserveInodes is Reserve for the number of files, directories and links that the fill will make in all.
@@ -70,14 +71,14 @@ func (st *Staging) total(bytes int64) room.Space {
 	return entryOverhead.Plus(room.Space{Bytes: bytes + st.listingBytes, Inodes: st.inodes})
 }
 
-// Fits reports whether Reserve would find that many bytes now by evicting only unused entries.
+// Fits reports whether Reserve would find that many bytes now by evicting only unused entries, within every quota.
 func (st *Staging) Fits(bytes int64) bool {
 	f := st.fill
 	f.store.mu.Lock()
 	defer f.store.unlock()
 	total := st.total(bounded(bytes))
-	return f.dir.size.Covers(total) ||
-		f.store.allocator.snapshotLocked().Plan(f.request(total), room.ForOptional).Cost != room.NoRoom
+	return f.dir.size.Covers(total) || f.entry.fitsQuotasLocked(total.Bytes) &&
+		f.store.allocator.snapshotLocked().Plan(f.request(total), room.ForOptional, f.store.accounts.allLocked()).Cost != room.NoRoom
 }
 
 // Predecessor returns the newest verified entry of the same lineage on this disk. It stays until the fill ends.
@@ -151,6 +152,7 @@ func (st *Staging) MustPause() bool {
 func (f *fill) request(size room.Space) []room.Request {
 	return []room.Request{{
 		Size: size, Staged: f.dir.size, Disk: f.dir.disk.index, Affinity: room.Requires, Listing: f.spec.OnDemand,
+		Tenant: f.entry.tenant,
 	}}
 }
 
@@ -159,6 +161,9 @@ func (f *fill) reserveLocked(total room.Space) error {
 	s := f.store
 	for f.ctx.Err() == nil && (f.unconfirmed || !f.dir.size.Covers(total)) {
 		size := total.AtLeast(f.dir.size)
+		if f.admitGrowthLocked(size); f.ctx.Err() != nil {
+			break
+		}
 		plan, final := s.allocator.planLocked(f.request(size), f.entry.purpose())
 		switch {
 		case size.Bytes > f.dir.disk.capacity:
@@ -188,10 +193,10 @@ func (f *fill) stopForRoomLocked(size room.Space) {
 		f.giveUpDiskLocked(size, nil)
 		return
 	}
-	snapshot := a.snapshotLocked()
-	err := snapshot.Shortage(f.request(size), purpose)
+	snapshot, tenants := a.snapshotLocked(), f.store.accounts.allLocked()
+	err := snapshot.Shortage(f.request(size), purpose, tenants)
 	f.cancel(err)
-	if snapshot.Plan([]room.Request{{Size: size}}, purpose).Cost != room.NoRoom {
+	if snapshot.Plan([]room.Request{{Size: size, Tenant: f.entry.tenant}}, purpose, tenants).Cost != room.NoRoom {
 		err = nil
 	}
 	f.giveUpDiskLocked(size, err)
@@ -209,3 +214,6 @@ func (f *fill) giveUpDiskLocked(size room.Space, refusal error) {
 		}
 	}
 }
+
+// bounded limits a size from outside, so that sums of sizes cannot overflow.
+func bounded(size int64) int64 { return min(max(size, 0), room.Unlimited) }

@@ -7,6 +7,7 @@
 //   - A hold keeps entries for a volume or a prefetch. Once they are whole it is granted, and gets a record.
 //   - A fill is one try at making an entry. It runs when it has one of the slots.
 //   - The allocator asks package room for a plan, and carries it out by deleting directories and pages.
+//   - The accounts say what each namespace holds, and keep that within its quota.
 //   - A scan reads a disk at the start, and Run does the periodic work.
 //
 // One mutex guards all of them, and is never held across disk I/O. Methods whose names end in Locked need it.
@@ -14,15 +15,19 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"sync"
 	"time"
 
 	"github.com/go-logr/logr"
 
 	"github.com/jobcache/jobcache/agent/store/pages"
+	"github.com/jobcache/jobcache/agent/store/room"
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/content"
 )
 
@@ -37,10 +42,12 @@ var (
 type Config struct {
 	Disks []Disk
 	// MinFree is what the store leaves free on each filesystem. Unless it is zero, a tenth of the inodes stay free too.
-	MinFree Amount
+	MinFree amount.Amount
 	// Retention applies to an entry whose own retention is lost.
 	Retention time.Duration
-	Log       logr.Logger
+	// MaxRetention, if set, caps every retention.
+	MaxRetention time.Duration
+	Log          logr.Logger
 	// Changed is called when an entry's snapshot has changed or gone. It is called from any goroutine, also during
 	// Open, and must not block.
 	Changed func(content.Key)
@@ -70,6 +77,7 @@ type Store struct {
 	holds     holdTable
 	fills     fillQueue
 	allocator allocator
+	accounts  accounts
 	// unverified has the copies that a scan has found, and that Run has yet to check.
 	unverified []*directory
 	// wakeUp is closed at the next change that anybody may be waiting for. It is nil while nobody waits.
@@ -93,7 +101,9 @@ func Open(config Config) (_ *Store, err error) {
 	if config.beforeWrite == nil {
 		config.beforeWrite = func(string) {}
 	}
+	config.MaxRetention = cmp.Or(config.MaxRetention, math.MaxInt64)
 	s := &Store{config: config}
+	s.accounts = accounts{store: s, sums: room.Tenants{}, quotas: map[string]amount.Quota{}}
 	s.entries = entryTable{store: s, byKey: map[content.Key]*entry{}, byDigest: index{}, byLineage: index{}}
 	s.holds = holdTable{store: s, byID: map[string]*hold{}, pins: map[string]int{}}
 	s.allocator = allocator{store: s, postponed: set[*directory]{}}

@@ -47,6 +47,7 @@ func (s *Store) sweep() error {
 	defer s.unlock()
 	s.allocator.restoreLimitsLocked()
 	s.allocator.retryDeletionsLocked()
+	s.accounts.enforceLocked()
 	now := s.config.now()
 	for key, e := range s.entries.byKey {
 		if !now.Before(e.expiry) && (e.visible() || e.staged != nil) && !e.inUseLocked() {

@@ -14,10 +14,12 @@ import (
 // +kubebuilder:printcolumn:name="Node",type=string,JSONPath=`.spec.nodeName`
 // +kubebuilder:printcolumn:name="State",type=string,JSONPath=`.status.conditions[?(@.type=="Ready")].reason`
 // +kubebuilder:printcolumn:name="Refs",type=integer,JSONPath=`.status.refCount`
-// +kubebuilder:printcolumn:name="Fetched",type=integer,JSONPath=`.status.fetchedBytes`
-// +kubebuilder:printcolumn:name="On-Disk",type=integer,JSONPath=`.status.diskBytes`
-// +kubebuilder:printcolumn:name="URI",type=string,JSONPath=`.spec.uri`
+// +kubebuilder:printcolumn:name="Size",type=string,JSONPath=`.status.size`
+// +kubebuilder:printcolumn:name="Item",type=string,JSONPath=`.status.item`
+// +kubebuilder:printcolumn:name="Version",type=string,JSONPath=`.spec.version`
+// +kubebuilder:printcolumn:name="Held-By",type=string,JSONPath=`.status.heldBy`
 // +kubebuilder:printcolumn:name="Age",type=date,JSONPath=`.metadata.creationTimestamp`
+// +kubebuilder:printcolumn:name="URI",type=string,priority=1,JSONPath=`.spec.uri`
 // +kubebuilder:printcolumn:name="Visibility",type=string,priority=1,JSONPath=`.spec.visibility`
 // +kubebuilder:printcolumn:name="Disk",type=string,priority=1,JSONPath=`.status.disk`
 // +kubebuilder:printcolumn:name="Eviction",type=string,priority=1,JSONPath=`.status.evictionTime`
@@ -91,7 +93,7 @@ type CacheEntrySpec struct {
 	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
 	Visibility Visibility `json:"visibility"`
 
-	// tenantNamespace is the only namespace that may use a private entry.
+	// tenantNamespace is the namespace whose JobCaches alone may use a private entry.
 	// +kubebuilder:validation:MaxLength=63
 	// +optional
 	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="what an entry is cannot change"
@@ -121,6 +123,18 @@ type CacheEntryStatus struct {
 	// +listType=atomic
 	// +optional
 	Jobs []JobReference `json:"jobs,omitempty"`
+
+	// heldBy names the namespaces whose pods or prefetches hold the entry: the first three, and how many more there are.
+	// +optional
+	HeldBy string `json:"heldBy,omitempty"`
+
+	// item is the name that the entry's latest pod has for it. If that is not known, it is the end of the URI.
+	// +optional
+	Item string `json:"item,omitempty"`
+
+	// size is diskBytes, for people to read. During a download it is how much has come, as in "12 MiB of 2.0 GiB".
+	// +optional
+	Size string `json:"size,omitempty"`
 
 	// diskBytes is the space that the entry takes.
 	// +optional

@@ -15,7 +15,8 @@ var GroupVersion = schema.GroupVersion{Group: "jobcache.dev", Version: "v1alpha1
 
 // AddToScheme registers these types.
 func AddToScheme(scheme *runtime.Scheme) error {
-	scheme.AddKnownTypes(GroupVersion, &JobCache{}, &JobCacheList{}, &CacheEntry{}, &CacheEntryList{})
+	scheme.AddKnownTypes(GroupVersion, &JobCache{}, &JobCacheList{}, &CacheEntry{}, &CacheEntryList{},
+		&SharedJobCache{}, &SharedJobCacheList{}, &NodeCache{}, &NodeCacheList{})
 	metav1.AddToGroupVersion(scheme, GroupVersion)
 	return nil
 }

@@ -14,6 +14,7 @@ import (
 // +kubebuilder:printcolumn:name="Ready",type=string,JSONPath=`.status.conditions[?(@.type=="Ready")].status`
 // +kubebuilder:printcolumn:name="Reason",type=string,JSONPath=`.status.conditions[?(@.type=="Ready")].reason`
 // +kubebuilder:printcolumn:name="Revision",type=string,JSONPath=`.status.revision`
+// +kubebuilder:printcolumn:name="Size",type=string,JSONPath=`.status.size`
 // +kubebuilder:printcolumn:name="Jobs",type=integer,JSONPath=`.status.jobCount`
 // +kubebuilder:printcolumn:name="Nodes",type=integer,JSONPath=`.status.nodeCounts.ready`
 // +kubebuilder:printcolumn:name="Fetching",type=integer,JSONPath=`.status.nodeCounts.fetching`
@@ -92,7 +93,7 @@ type JobCacheSpec struct {
 
 	// retention is how long entries stay on a node after the last job there has used them. If several JobCaches share
 	// an entry, the longest retention counts. An entry can be evicted earlier if the node needs space.
-	// The default is the chart's cache.retention.
+	// The default is the chart's cache.retention. A longer time than its cache.maxRetention counts as that.
 	// +kubebuilder:validation:Type=string
 	// +kubebuilder:validation:MaxLength=32
 	// +kubebuilder:validation:XValidation:rule="self.matches('^(0|([0-9]{1,5}([.][0-9]{1,3})?(ms|s|m|h)){1,4})$')",message="must be a duration such as 90s, 10m or 168h"
@@ -109,6 +110,10 @@ type JobCacheSpec struct {
 	// The sources are then checked every 5 minutes, or every maxAge if that is longer.
 	// +optional
 	Prefetch *Prefetch `json:"prefetch,omitempty"`
+
+	// shareWith lets the pods of other namespaces use this JobCache, with its credentials, which they never see.
+	// +optional
+	ShareWith *ShareWith `json:"shareWith,omitempty"`
 }
 
 // Item is what files and archives have in common.
@@ -245,6 +250,10 @@ type JobCacheStatus struct {
 	// +optional
 	Items []ItemStatus `json:"items,omitempty"`
 
+	// size is that of the items together, as published, for people to read. A + means that some item's is unknown.
+	// +optional
+	Size string `json:"size,omitempty"`
+
 	// jobCount is the number of jobs that were pinned to some revision and still have a pod.
 	// +optional
 	JobCount int32 `json:"jobCount"`
@@ -254,6 +263,12 @@ type JobCacheStatus struct {
 	// +listType=atomic
 	// +optional
 	Jobs []JobStatus `json:"jobs,omitempty"`
+
+	// usedBy lists the other namespaces that have some of those jobs, by name. It has at most 256.
+	// +kubebuilder:validation:MaxItems=256
+	// +listType=atomic
+	// +optional
+	UsedBy []NamespaceJobs `json:"usedBy,omitempty"`
 
 	// revisions lists the revisions that those jobs are pinned to, newest first. It has at most 64.
 	// +kubebuilder:validation:MaxItems=64
@@ -288,7 +303,7 @@ type ItemStatus struct {
 	// sizeBytes is the size as published, before any unpacking. It is absent if the source does not state it.
 	// +optional
 	SizeBytes *int64 `json:"sizeBytes,omitempty"`
-	// visibility is Public if all namespaces share a node's copy, and Private if only this one uses it.
+	// visibility is Public if all namespaces share a node's copy, and Private if only this one and those that it is shared with use it.
 	Visibility Visibility `json:"visibility"`
 	// keys identifies the item's CacheEntries: each has one of these as its key or its digestKey.
 	// +kubebuilder:validation:MaxItems=2
@@ -301,6 +316,9 @@ type ItemStatus struct {
 type JobStatus struct {
 	// id is the value of the label jobcache.dev/job-id on the job's pods.
 	ID string `json:"id"`
+	// namespace is that of the job's pods, if it is not the JobCache's.
+	// +optional
+	Namespace string `json:"namespace,omitempty"`
 	// kind is the kind of the pods' launcher or owner. It is Pod for a pod with no owner,
 	// and Label for pods that share a jobcache.dev/job label.
 	Kind string `json:"kind"`

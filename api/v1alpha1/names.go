@@ -4,7 +4,7 @@ package v1alpha1
 const (
 	// DriverName is the name of the CSI driver.
 	DriverName = "jobcache.dev"
-	// AttributeJobCache is the volume attribute that names the JobCache.
+	// AttributeJobCache is the volume attribute that names the JobCache: NAME, or OWNER/NAME for a shared one.
 	AttributeJobCache = "jobCache"
 	// ManifestName is the file in each volume that describes it.
 	ManifestName = ".jobcache.json"
@@ -22,13 +22,18 @@ const (
 	LabelJob = "jobcache.dev/job"
 )
 
-// Annotations that users put on labelled pods. Each is a list with commas.
+// Annotations that users put on labelled pods.
 const (
-	// AnnotationAlsoUse names more JobCaches, each of which is mounted at its own mountPath.
+	// AnnotationNamespace names the namespace of the JobCache in LabelUse, if that is a shared one.
+	AnnotationNamespace = "jobcache.dev/namespace"
+	// AnnotationAlsoUse lists more JobCaches with commas, as NAME or OWNER/NAME. Each is mounted at its own mountPath.
 	AnnotationAlsoUse = "jobcache.dev/also-use"
-	// AnnotationContainers names the only containers that get the items.
+	// AnnotationContainers lists with commas the only containers that get the items.
 	AnnotationContainers = "jobcache.dev/containers"
 )
+
+// AnnotationQuota is the most of one node's cache that the annotated Namespace may hold, such as 200Gi or 25%.
+const AnnotationQuota = "jobcache.dev/quota"
 
 // What jobcache itself writes on pods.
 const (
@@ -37,6 +42,7 @@ const (
 	// LabelRevision holds the revision that the pod has of the JobCache that LabelUse names. It is set before the pod starts.
 	LabelRevision = "jobcache.dev/revision"
 	// AnnotationPinPrefix, followed by a JobCache's name, holds a copy of the pin through which the pod has that JobCache.
+	// For a shared JobCache, a hash stands for the name.
 	AnnotationPinPrefix = "pin.jobcache.dev/"
 	// AnnotationJobName holds the job's "Kind/name".
 	AnnotationJobName = "jobcache.dev/job-name"

@@ -20,12 +20,17 @@ const (
 // AnnotationPreferredNodes holds the nodes that jobcache steered a pod towards, best first, with commas between.
 const AnnotationPreferredNodes = "jobcache.dev/preferred-nodes"
 
-// Reasons of the event that a pod gets when its gate is lifted.
+// AnnotationRoomTerms holds how many of a pod's last preferred node affinity terms jobcache added to avoid full caches.
+const AnnotationRoomTerms = "jobcache.dev/room-terms"
+
+// Reasons of the events that a pod gets when its gate is lifted.
 const (
 	// ReasonPreferredNodes says which nodes were preferred, and why.
 	ReasonPreferredNodes = "PreferredNodes"
 	// ReasonNoPreferredNodes says why none was.
 	ReasonNoPreferredNodes = "NoPreferredNodes"
+	// ReasonNoRoom warns that no node can make room for the pod's items now.
+	ReasonNoRoom = "NoRoom"
 )
 
 // PlacementStrategy says whether pods are steered.

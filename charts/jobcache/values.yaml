@@ -20,6 +20,11 @@ cache:
   minFree: 17%
   # How long an entry stays on a node after the last job has used it. A JobCache can override this.
   retention: 600s
+  # The longest retention that a JobCache can have. A longer one counts as this, or as retention if that is longer.
+  maxRetention: 168h
+  # The most of one node's cache that a namespace's pods, prefetches and pages may hold: a size, or a share of the
+  # disks' capacity. The annotation jobcache.dev/quota on a Namespace overrides it.
+  namespaceQuota: 100%
   # How often each entry's bytes are checked for damage, at idle priority. 0s turns the checks off.
   scrubInterval: 24h
 
@@ -146,6 +151,8 @@ agent:
   # describes. It is a soft limit: near it, the agent spends more CPU on collecting garbage.
   # For on-demand items, raise it and the memory request by about 190MiB for each TiB of cached pages.
   goMemoryLimit: ""
+  # Whether to add metrics for each namespace. Any pod can read the metrics, and so would see the namespaces' names.
+  metricsByNamespace: false
   tolerations:
     - operator: Exists
   nodeSelector: {}

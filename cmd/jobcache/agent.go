@@ -18,6 +18,7 @@ import (
 	"github.com/jobcache/jobcache/agent"
 	"github.com/jobcache/jobcache/agent/budget"
 	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/internal/amount"
 )
 
 // These limits keep an agent from flooding the API server when it reports thousands of entries after a restart.
@@ -38,6 +39,8 @@ func agentCommand() *cobra.Command {
 		"where to serve other agents, such as :7443; without it, every entry comes from its origin")
 	flags.DurationVar(&options.Retention, "retention", 10*time.Minute,
 		"how long an unused entry stays if its own retention was lost")
+	maxRetention := maxRetentionFlag(flags, &options.Retention)
+	flags.BoolVar(&options.MetricsByNamespace, "metrics-by-namespace", false, "add the metrics that name namespaces")
 	flags.DurationVar(&options.ScrubInterval, "scrub-interval", 24*time.Hour,
 		"how often each entry's bytes are checked; 0 for never")
 	flags.StringVar(&options.KeeperDir, "keeper-dir", "",
@@ -54,7 +57,7 @@ func agentCommand() *cobra.Command {
 		if options.Disks, err = parseDisks(*disks); err != nil {
 			return err
 		}
-		if options.MinFree, err = store.ParseAmount(*minFree); err != nil {
+		if options.MinFree, err = amount.Parse(*minFree); err != nil {
 			return fmt.Errorf("cache.minFree: %w", err)
 		}
 		if options.Budget, err = nodeBudget(*memoryLimit, *bandwidth); err != nil {
@@ -63,7 +66,7 @@ func agentCommand() *cobra.Command {
 		if options.Network, err = network(); err != nil {
 			return err
 		}
-		options.KubeletDir = filepath.Clean(options.KubeletDir)
+		options.KubeletDir, options.MaxRetention = filepath.Clean(options.KubeletDir), maxRetention()
 		options.BrokerURL = "https://" + controllerHost(*namespace)
 		restConfig, err := config.GetConfig()
 		if err != nil {
@@ -108,12 +111,12 @@ func parseBandwidth(text string) (int64, error) {
 		return 0, nil
 	}
 	size := strings.TrimSuffix(text, "/s")
-	amount, err := store.ParseAmount(size)
+	rate, err := amount.Parse(size)
 	// A lower-case b usually means bits, and would give eight times the bandwidth that was meant.
-	if err != nil || amount.Of(0) < least || strings.HasSuffix(size, "b") {
+	if err != nil || rate.Of(0) < least || strings.HasSuffix(size, "b") {
 		return 0, fmt.Errorf("agent.bandwidth: %q is not a rate of 1M or more: write bytes a second, such as 500Mi", text)
 	}
-	return amount.Of(0), nil
+	return rate.Of(0), nil
 }
 
 func parseDisks(values []string) ([]store.Disk, error) {
@@ -123,7 +126,7 @@ func parseDisks(values []string) ([]store.Disk, error) {
 		if err := json.Unmarshal([]byte(value), &disk); err != nil {
 			return nil, fmt.Errorf("--disk %s: %w", value, err)
 		}
-		capacity, err := store.ParseAmount(disk.Capacity)
+		capacity, err := amount.Parse(disk.Capacity)
 		if err != nil {
 			return nil, fmt.Errorf("cache.disks[%d].capacity: %w", i, err)
 		}

@@ -10,7 +10,10 @@ import (
 	"github.com/spf13/cobra"
 	"sigs.k8s.io/controller-runtime/pkg/client/config"
 
+	"github.com/spf13/pflag"
+
 	"github.com/jobcache/jobcache/controllers"
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/job"
 	"github.com/jobcache/jobcache/internal/source/schemes"
 )
@@ -29,6 +32,11 @@ func controllerCommand() *cobra.Command {
 		"completes a URI with no scheme, if its JobCache has no baseURI; the default is $JOBCACHE_BASE_URI")
 	flags.DurationVar(&options.Retention, "retention", 10*time.Minute,
 		"how long unused entries stay, if their JobCache does not say")
+	maxRetention := maxRetentionFlag(flags, &options.Retention)
+	flags.Func("namespace-quota", "the most of a node's cache that a namespace may hold, unless it has its own quota", func(text string) error {
+		options.NamespaceQuota = amount.Quota(text)
+		return options.NamespaceQuota.Check()
+	})
 	flags.BoolVar(&options.NoOnDemand, "no-on-demand", false, "refuse items with fetchPolicy OnDemand")
 	flags.DurationVar(&options.StaleIfError, "stale-if-error", 0,
 		"how long an unreachable item's last version serves, if its JobCache does not say")
@@ -53,7 +61,7 @@ func controllerCommand() *cobra.Command {
 		}
 		// The chart uses the variable, because the URI may hold a credential and many users can read a pod's arguments.
 		options.BaseURI = cmp.Or(options.BaseURI, os.Getenv("JOBCACHE_BASE_URI"))
-		options.Host = controllerHost(options.Namespace)
+		options.Host, options.MaxRetention = controllerHost(options.Namespace), maxRetention()
 		return controllers.Run(command.Context(), restConfig, options)
 	}
 	return command
@@ -62,4 +70,11 @@ func controllerCommand() *cobra.Command {
 // controllerHost returns the DNS name of the controller's Service.
 func controllerHost(namespace string) string {
 	return fmt.Sprintf("jobcache-controller.%s.svc", namespace)
+}
+
+// maxRetentionFlag adds the flag that the controller and the agent share. It caps what tenants ask for, and so never
+// the operator's own default.
+func maxRetentionFlag(flags *pflag.FlagSet, byDefault *time.Duration) func() time.Duration {
+	longest := flags.Duration("max-retention", 168*time.Hour, "the longest retention that a JobCache can have")
+	return func() time.Duration { return max(*longest, *byDefault, time.Nanosecond) } // Zero would mean no limit.
 }

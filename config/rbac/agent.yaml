@@ -35,6 +35,15 @@ rules:
   - cacheentries/status
   verbs:
   - update
+- apiGroups:
+  - jobcache.dev
+  resources:
+  - nodecaches
+  verbs:
+  - create
+  - list
+  - update
+  - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -19,7 +19,10 @@ import (
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/peers"
 	"github.com/jobcache/jobcache/controllers/pin"
+	"github.com/jobcache/jobcache/controllers/quota"
 	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/controllers/share"
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
@@ -34,6 +37,7 @@ type Broker struct {
 	Access  *revision.Access
 	Events  events.EventRecorder
 	Tracker *peers.Tracker
+	Quotas  quota.Quotas
 	// Authority returns the certificate authority for peers.
 	Authority func() (*peercert.Authority, error)
 }
@@ -45,6 +49,17 @@ func (b *Broker) wanted(ctx context.Context, node string, claim brokerapi.Claim)
 	return nothing{}, err
 }
 
+// quotas lets an agent learn of changes, and of the quotas of pods that it has mounted before a restart.
+func (b *Broker) quotas(ctx context.Context, _ string, namespaces []string) (found map[string]amount.Quota, err error) {
+	found = map[string]amount.Quota{}
+	for _, namespace := range namespaces {
+		if found[namespace], err = b.Quotas.Of(ctx, namespace); err != nil {
+			return nil, err
+		}
+	}
+	return found, nil
+}
+
 // assign returns the revision that a pod gets, and pins the pod's job if it has no pin yet.
 func (b *Broker) assign(
 	ctx context.Context, node string, request brokerapi.AssignmentRequest,
@@ -52,6 +67,9 @@ func (b *Broker) assign(
 	claim := request.Claim
 	pod, podJob, err := b.waitingPod(ctx, node, claim)
 	if err != nil {
+		return brokerapi.Assignment{}, err
+	}
+	if err := share.Check(ctx, b.Client.Live, claim.Namespace, claim.JobCache); err != nil {
 		return brokerapi.Assignment{}, err
 	}
 	use := pin.Use{Pod: pod, Job: podJob, JobCache: claim.JobCache, Waited: request.Waited}
@@ -66,8 +84,12 @@ func (b *Broker) assign(
 	assignment := brokerapi.Assignment{
 		Serial: pinned.Serial, Job: pinned.Job, Revision: pinned.Record.Revision(pinned.Serial),
 		Committed: pinned.Committed, Remedy: b.Pinner.Remedy(use),
-		// A service's pin can move until the moment that one of its pods is mounted.
-		MustCommit: !pinned.Committed || len(pinned.Digests) > 0 || b.Pinner.Launchers.IsService(podJob),
+		// A service's pin can move until the moment that one of its pods is mounted, and a share can end until then.
+		MustCommit: !pinned.Committed || len(pinned.Digests) > 0 || b.Pinner.Launchers.IsService(podJob) ||
+			job.IsShared(claim.JobCache),
+	}
+	if assignment.Quota, err = b.Quotas.Of(ctx, claim.Namespace); err != nil {
+		return brokerapi.Assignment{}, err
 	}
 	assignment.Delay, err = b.alignEnvironment(ctx, node, claim, pinned.Record)
 	if err == nil && !assignment.MustCommit {
@@ -122,6 +144,9 @@ func (b *Broker) commitPin(ctx context.Context, node string, request brokerapi.C
 		return nothing{}, err
 	}
 	jobCache := request.Claim.JobCache
+	if err := share.Check(ctx, b.Client.Live, pod.Namespace, jobCache); err != nil {
+		return nothing{}, err
+	}
 	pinned, err := b.Pinner.Cached(ctx, podJob, jobCache)
 	if err != nil || pinned.Serial != request.Serial {
 		pinned, err = b.Pinner.Live(ctx, podJob, jobCache)

@@ -22,7 +22,8 @@ func (b *Broker) prefetch(
 	if err != nil {
 		return brokerapi.Prefetch{}, err
 	}
-	return brokerapi.Prefetch{Entry: item.Entry, Retention: record.Retention}, nil
+	quota, err := b.Quotas.Of(ctx, record.Namespace)
+	return brokerapi.Prefetch{Entry: item.Entry, Retention: record.Retention, Quota: quota}, err
 }
 
 // prefetchItem returns the requested item of a JobCache's current revision, if the JobCache asks node to prefetch it.

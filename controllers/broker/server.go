@@ -25,6 +25,7 @@ func (b *Broker) Handlers(agentUser string) map[string]http.Handler {
 		brokerapi.PathCommitPin:  serve(auth, b.commitPin),
 		brokerapi.PathReadFailed: serve(auth, b.readFailed),
 		brokerapi.PathDamaged:    serve(auth, b.damaged),
+		brokerapi.PathQuotas:     serve(auth, b.quotas),
 		brokerapi.PathAccess:     serve(auth, b.access),
 		brokerapi.PathListing:    serve(auth, b.listing),
 		brokerapi.PathLocate:     serve(auth, b.locate),

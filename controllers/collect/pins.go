@@ -1,6 +1,7 @@
 package collect
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -36,6 +37,8 @@ const (
 type Pins struct {
 	Client    kube.Client
 	Revisions *revision.Store
+	// MaxRetention, if set, caps a revision's retention.
+	MaxRetention time.Duration
 }
 
 // Setup adds the collector to mgr. It runs on the leader.
@@ -128,7 +131,7 @@ func (p *Pins) expired(
 ) (bool, reconcile.Result, error) {
 	var grace time.Duration
 	if record, err := p.Revisions.Load(ctx, pinned.Owner(), pinned.Revision); err == nil {
-		grace = record.Retention
+		grace = min(record.Retention, cmp.Or(p.MaxRetention, record.Retention))
 	} else if client.IgnoreNotFound(err) != nil {
 		return false, reconcile.Result{}, err
 	}

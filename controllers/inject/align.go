@@ -15,6 +15,7 @@ import (
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/internal/fault"
+	"github.com/jobcache/jobcache/internal/job"
 )
 
 // LayoutChanged is the reason of a pod that would need other mounts or variables than it was created with.
@@ -29,13 +30,14 @@ const kubeletRereads = 2*time.Minute + 6*time.Second
 // wait, since kubelet starts containers from the copy of the pod with which it began to wait for volumes.
 // A pod that cannot be made to agree is ended, so that its owner replaces it.
 func Align(ctx context.Context, c client.Writer, pod *corev1.Pod, record *revision.Record) (time.Duration, error) {
-	layouts := injected(pod)
-	i := slices.IndexFunc(layouts, func(l layout) bool { return l.jobCache == record.JobCache })
+	layouts, reference := injected(pod), job.Reference(pod.Namespace, record.Owner())
+	i := slices.IndexFunc(layouts, func(l layout) bool { return l.jobCache == reference })
 	if i < 0 {
 		return 0, nil
 	}
 	wanted := layoutOf(record)
-	if !slices.Contains(awaited(pod), record.JobCache) {
+	wanted.jobCache = reference
+	if !slices.Contains(awaited(pod), reference) {
 		wanted.mountPath = layouts[i].mountPath // It was the spec's when the pod was created.
 	}
 	if misfit := wanted.checkFit(pod, layouts[i].mountPath); misfit != nil {
@@ -109,7 +111,7 @@ func injected(pod *corev1.Pod) (layouts []layout) {
 	for i := 0; ourVolume(pod, i) >= 0; i++ {
 		if at := mountPathOf(pod, volumeName(i)); at != "" {
 			layouts = append(layouts, layout{
-				jobCache: pod.Spec.Volumes[ourVolume(pod, i)].CSI.VolumeAttributes[v1alpha1.AttributeJobCache], mountPath: at,
+				jobCache: job.CacheOf(pod, pod.Spec.Volumes[ourVolume(pod, i)]), mountPath: at,
 				files: fileList.read(pod, at), archives: archiveList.read(pod, at), classpath: classpath.read(pod, at),
 				mounts: mountList.read(pod, at), hubCache: len(hubList.read(pod, at)) > 0,
 			})

@@ -20,14 +20,14 @@ import (
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/kube"
-	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/controllers/share"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/job"
 	"github.com/jobcache/jobcache/internal/text"
 )
 
 const (
-	// byAwaited indexes gated pods by the names of the JobCaches that they wait for.
+	// byAwaited indexes gated pods by "namespace/name" of the JobCaches that they wait for.
 	byAwaited = "awaited"
 	// repeatEvent is well within the hour that the API server keeps an event.
 	repeatEvent = 20 * time.Minute
@@ -44,24 +44,44 @@ type Gate struct {
 // Setup starts it on the leader.
 func (g *Gate) Setup(ctx context.Context, mgr manager.Manager) error {
 	gated := func(pod client.Object) bool { return hasGate(pod.(*corev1.Pod)) }
-	err := mgr.GetFieldIndexer().IndexField(ctx, &corev1.Pod{}, byAwaited, func(pod client.Object) []string {
+	err := mgr.GetFieldIndexer().IndexField(ctx, &corev1.Pod{}, byAwaited, func(pod client.Object) (keys []string) {
 		if !gated(pod) {
 			return nil
 		}
-		return awaited(pod.(*corev1.Pod))
+		for _, reference := range awaited(pod.(*corev1.Pod)) {
+			keys = append(keys, job.Resolve(pod.GetNamespace(), reference).String())
+		}
+		return keys
 	})
 	return errors.Join(err, builder.ControllerManagedBy(mgr).Named("jobcache-gate").
 		WithOptions(controller.Options{MaxConcurrentReconciles: gateWorkers}).
 		For(&corev1.Pod{}, builder.WithPredicates(predicate.NewPredicateFuncs(gated))).
 		Watches(&v1alpha1.JobCache{}, handler.EnqueueRequestsFromMapFunc(g.waitingFor), builder.WithPredicates(predicate.GenerationChangedPredicate{})).
+		Watches(&corev1.Namespace{}, handler.EnqueueRequestsFromMapFunc(g.waitingIn), builder.WithPredicates(predicate.LabelChangedPredicate{})).
 		Complete(g))
 }
 
 func (g *Gate) waitingFor(ctx context.Context, jc client.Object) (requests []reconcile.Request) {
 	var pods corev1.PodList // Reading the cache fails only while shutting down.
-	_ = g.Webhook.Client.List(ctx, &pods, client.InNamespace(jc.GetNamespace()), client.MatchingFields{byAwaited: jc.GetName()}, client.UnsafeDisableDeepCopy)
+	c, key := g.Webhook.Client, client.ObjectKeyFromObject(jc)
+	_ = c.List(ctx, &pods, client.MatchingFields{byAwaited: key.String()}, client.UnsafeDisableDeepCopy)
 	for i := range pods.Items {
-		requests = append(requests, reconcile.Request{NamespacedName: client.ObjectKeyFromObject(&pods.Items[i])})
+		// An outsider's pod would get an event at each edit, and so learn that the JobCache exists.
+		if pod := &pods.Items[i]; share.Check(ctx, c, pod.Namespace, key.String()) == nil {
+			requests = append(requests, reconcile.Request{NamespacedName: client.ObjectKeyFromObject(pod)})
+		}
+	}
+	return requests
+}
+
+// waitingIn returns the gated pods of a namespace, whose new labels may match a JobCache's shareWith.
+func (g *Gate) waitingIn(ctx context.Context, namespace client.Object) (requests []reconcile.Request) {
+	var pods corev1.PodList
+	_ = g.Webhook.Client.List(ctx, &pods, client.InNamespace(namespace.GetName()), client.UnsafeDisableDeepCopy)
+	for i := range pods.Items {
+		if pod := &pods.Items[i]; hasGate(pod) {
+			requests = append(requests, reconcile.Request{NamespacedName: client.ObjectKeyFromObject(pod)})
+		}
 	}
 	return requests
 }
@@ -92,7 +112,8 @@ func (g *Gate) Reconcile(ctx context.Context, request reconcile.Request) (reconc
 		}
 	}
 	// Events that differ only in their text are merged, so each names its JobCache as the related object.
-	related := &corev1.ObjectReference{APIVersion: v1alpha1.GroupVersion.String(), Kind: "JobCache", Namespace: pod.Namespace, Name: jobCache}
+	key := job.Resolve(pod.Namespace, jobCache)
+	related := &corev1.ObjectReference{APIVersion: v1alpha1.GroupVersion.String(), Kind: "JobCache", Namespace: key.Namespace, Name: key.Name}
 	note := text.Clip(fmt.Sprintf("%s: JobCache %q: %v", reason, jobCache, err), text.MaxEventNote)
 	g.Events.Eventf(pod, related, corev1.EventTypeWarning, string(reason), "WaitForJobCache", "%s", note)
 	return reconcile.Result{RequeueAfter: repeatEvent}, nil
@@ -108,7 +129,7 @@ func (g *Gate) checkGuesses(ctx context.Context, pod *corev1.Pod) (layouts []lay
 		}
 		wanted, err := g.Webhook.layout(ctx, podsJob, given.jobCache, waitUntil)
 		if wanted.guessed {
-			err = revision.Missing(client.ObjectKey{Namespace: pod.Namespace, Name: given.jobCache})
+			err = missing(pod.Namespace, given.jobCache)
 		}
 		if err := cmp.Or(err, wanted.invalid, wanted.checkFit(pod, given.mountPath)); err != nil {
 			return nil, given.jobCache, err

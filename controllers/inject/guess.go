@@ -2,6 +2,7 @@ package inject
 
 import (
 	"fmt"
+	"path"
 	"slices"
 	"strings"
 
@@ -10,6 +11,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/controllers/share"
 	"github.com/jobcache/jobcache/internal/job"
 )
 
@@ -30,6 +33,14 @@ func retriedIfRefused(pod *corev1.Pod) bool {
 	owner := metav1.GetControllerOfNoCopy(pod)
 	return owner != nil && ourVolume(pod, 0) < 0 &&
 		slices.Contains(retryingOwners, schema.FromAPIVersionAndKind(owner.APIVersion, owner.Kind).GroupKind())
+}
+
+// missing returns the error for a reference whose layout was guessed.
+func missing(namespace, reference string) error {
+	if job.IsShared(reference) {
+		return share.Refusal(namespace, reference)
+	}
+	return revision.Missing(job.Resolve(namespace, reference))
 }
 
 // awaited returns the JobCaches whose layouts were guessed for the pod.
@@ -59,8 +70,8 @@ func guessLayouts(pod *corev1.Pod, layouts []layout) {
 		switch {
 		case isFree(pod, layouts, v1alpha1.DefaultMountPath):
 			l.mountPath = v1alpha1.DefaultMountPath
-		case isFree(pod, layouts, "/"+l.jobCache):
-			l.mountPath = "/" + l.jobCache
+		case isFree(pod, layouts, "/"+path.Base(l.jobCache)):
+			l.mountPath = "/" + path.Base(l.jobCache)
 		default:
 			l.mountPath = fmt.Sprint("/.jobcache-", i)
 		}
@@ -99,7 +110,7 @@ func holdForJobCaches(pod *corev1.Pod, layouts []layout) {
 		if l.guessed {
 			names = append(names, l.jobCache)
 			// A restored pod's pin is of a revision that this cluster may never have.
-			delete(pod.Annotations, v1alpha1.AnnotationPinPrefix+l.jobCache)
+			delete(pod.Annotations, job.PinAnnotation(l.jobCache))
 			if l.jobCache == job.MainCache(pod) {
 				delete(pod.Labels, v1alpha1.LabelRevision)
 			}

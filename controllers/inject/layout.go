@@ -13,8 +13,11 @@ import (
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/controllers/share"
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/itemspec"
+	"github.com/jobcache/jobcache/internal/job"
 )
 
 // checkPatience is how long an admission may wait for the first check of an edited spec.
@@ -33,7 +36,7 @@ type layout struct {
 	needsClasspath bool
 	// invalid is why the spec's items are not all here, if they are not.
 	invalid error
-	// guessed is set if the JobCache does not exist.
+	// guessed is set if the JobCache does not exist, or is not shared with the pod.
 	guessed bool
 	// strategy is empty if the job has outlived the JobCache.
 	strategy v1alpha1.PlacementStrategy
@@ -81,7 +84,7 @@ func (l *layout) paths(names []string) (paths []string) {
 }
 
 func layoutOf(record *revision.Record) layout {
-	l := layout{jobCache: record.JobCache, mountPath: record.MountPath, linked: record.WorkingDirLinks}
+	l := layout{mountPath: record.MountPath, linked: record.WorkingDirLinks}
 	for _, item := range record.Items {
 		l.add(item.Name, item.Kind == content.Archive, item.Classpath)
 		l.addMountPath(item.Name, item.MountPath)
@@ -93,21 +96,26 @@ func layoutOf(record *revision.Record) layout {
 // layout is that of the job's pinned revision if it has one, and else that of the spec as it is now.
 // If there is neither, it is empty and marked as guessed.
 func (w *Webhook) layout(ctx context.Context, podsJob content.Job, name string, waitUntil time.Time) (l layout, err error) {
-	key := client.ObjectKey{Namespace: podsJob.Namespace, Name: name}
+	key := job.Resolve(podsJob.Namespace, name)
 	jc := &v1alpha1.JobCache{}
 	defer func() {
-		l.strategy = jc.Spec.Placement.Strategy
+		l.jobCache, l.strategy = name, jc.Spec.Placement.Strategy
 		if l.guessed { // A gate cannot be added later, and the placer reads the real strategy.
 			l.strategy = v1alpha1.SoftAffinity
 		}
 	}()
+	if err := share.Check(ctx, w.Client.Live, podsJob.Namespace, name); fault.ReasonOf(err) == fault.NotFound {
+		return layout{guessed: true}, nil
+	} else if err != nil {
+		return layout{}, err
+	}
 	pinned, unpinned := w.Pinner.Cached(ctx, podsJob, name)
 	if unpinned == nil && pinned.Committed {
 		return layoutOf(pinned.Record), client.IgnoreNotFound(w.Client.Get(ctx, key, jc))
 	}
-	missing := w.Client.Live.Get(ctx, key, jc) // live, as it is often applied a moment before its pods
-	if missing != nil && !apierrors.IsNotFound(missing) {
-		return layout{}, missing
+	unread := w.Client.Live.Get(ctx, key, jc) // live, as it is often applied a moment before its pods
+	if unread != nil && !apierrors.IsNotFound(unread) {
+		return layout{}, unread
 	}
 	// A pin that is too new for the cache has the spec's own layout, if the spec was never edited.
 	if unpinned == nil || jc.Generation != 1 {
@@ -115,8 +123,8 @@ func (w *Webhook) layout(ctx context.Context, podsJob content.Job, name string, 
 			return layoutOf(pinned.Record), nil
 		}
 	}
-	if missing != nil {
-		return layout{jobCache: name, guessed: true}, nil
+	if unread != nil {
+		return layout{guessed: true}, nil
 	}
 	return w.layoutOfSpec(ctx, jc, waitUntil)
 }
@@ -132,7 +140,7 @@ func (w *Webhook) layoutOfSpec(ctx context.Context, jc *v1alpha1.JobCache, waitU
 		return layout{}, fmt.Errorf("JobCache %q has an item with a mountPath, so its spec must be mended before its pods are created: %w", jc.Name, invalid)
 	}
 	l := layout{
-		jobCache: jc.Name, mountPath: itemspec.MountPath(&jc.Spec), invalid: invalid,
+		mountPath: itemspec.MountPath(&jc.Spec), invalid: invalid,
 		linked: jc.Spec.WorkingDirLinks, hubCache: jc.Spec.HubCache,
 		needsClasspath: slices.ContainsFunc(jc.Spec.Files, func(file v1alpha1.File) bool { return file.Classpath }) ||
 			slices.ContainsFunc(jc.Spec.Archives, func(archive v1alpha1.Archive) bool { return archive.Classpath }),

@@ -11,15 +11,12 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/util/validation"
-	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/pin"
 	"github.com/jobcache/jobcache/controllers/placement"
-	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/controllers/validate"
 	"github.com/jobcache/jobcache/internal/job"
 )
@@ -69,7 +66,7 @@ func (w *Webhook) Default(ctx context.Context, pod *corev1.Pod) error {
 	warn(ctx, validate.PodWarnings(&pod.ObjectMeta)...)
 	// Every refusal names the JobCache, which is how `kubectl jobcache status` finds it.
 	err := w.inject(ctx, pod)
-	if named := fmt.Sprintf("JobCache %q", name); err != nil && !strings.Contains(err.Error(), named) {
+	if named := fmt.Sprintf("JobCache %q", job.LabelledCache(pod)); err != nil && !strings.Contains(err.Error(), named) {
 		return fmt.Errorf("%s: %w", named, err)
 	}
 	return err
@@ -95,11 +92,11 @@ func (w *Webhook) inject(ctx context.Context, pod *corev1.Pod) error {
 			return fmt.Errorf("%s: %w", namedBy(i), err)
 		}
 		if layouts[i].guessed {
-			missing := fmt.Errorf("%s: %w", namedBy(i), revision.Missing(client.ObjectKey{Namespace: pod.Namespace, Name: name}))
+			err := fmt.Errorf("%s: %w", namedBy(i), missing(pod.Namespace, name))
 			if retriedIfRefused(pod) {
-				return missing
+				return err
 			}
-			warn(ctx, missing.Error()+". The pod waits until then")
+			warn(ctx, err.Error()+". The pod waits until then")
 		}
 	}
 	guessLayouts(pod, layouts)
@@ -124,12 +121,16 @@ func (w *Webhook) inject(ctx context.Context, pod *corev1.Pod) error {
 
 // jobCachesOf returns the label's JobCache, and then the annotation's, each once.
 func jobCachesOf(pod *corev1.Pod) ([]string, error) {
-	names := []string{pod.Labels[v1alpha1.LabelUse]}
-	for _, name := range userList(pod.Annotations[v1alpha1.AnnotationAlsoUse]) {
-		switch {
+	names := []string{job.LabelledCache(pod)}
+	if job.IsShared(names[0]) && !job.IsReference(names[0]) {
+		return nil, fmt.Errorf("annotation %s: %.160q cannot be a shared JobCache; give the name of its owner's namespace, in lower case",
+			v1alpha1.AnnotationNamespace, names[0])
+	}
+	for _, listed := range userList(pod.Annotations[v1alpha1.AnnotationAlsoUse]) {
+		switch name := job.Normalize(pod.Namespace, listed); {
+		case !job.IsReference(listed):
+			return nil, fmt.Errorf("%s: %.80q cannot be a JobCache's name; list NAME, or OWNER/NAME for a shared one, in lower case", namedBy(1), listed)
 		case slices.Contains(names, name):
-		case len(validation.IsDNS1123Subdomain(name)) > 0:
-			return nil, fmt.Errorf("%s: %.80q cannot be a JobCache's name; list names in the pod's namespace, in lower case", namedBy(1), name)
 		case len(names) == maxJobCaches:
 			return nil, fmt.Errorf("%s: a pod can use at most %d JobCaches; merge some", namedBy(1), maxJobCaches)
 		default:

@@ -47,10 +47,11 @@ const (
 
 // Pin records which revision of a JobCache a job uses. Its JSON form is stored, so the keys must not change.
 type Pin struct {
-	Format   int         `json:"format"`
-	Job      content.Job `json:"job"`
-	JobCache string      `json:"jobCache"`
-	Revision string      `json:"revision"`
+	Format int         `json:"format"`
+	Job    content.Job `json:"job"`
+	// JobCache is NAME, or OWNER/NAME for one that another namespace shares.
+	JobCache string `json:"jobCache"`
+	Revision string `json:"revision"`
 	// Serial is a random value that changes each time the pin is created or moved. It is part of the entry keys of
 	// unversioned items, so that each job fetches its own copy of those.
 	Serial string `json:"serial"`
@@ -76,7 +77,7 @@ type Pin struct {
 
 // Owner returns the JobCache that the pin is for.
 func (p *Pin) Owner() client.ObjectKey {
-	return client.ObjectKey{Namespace: p.Job.Namespace, Name: p.JobCache}
+	return job.Resolve(p.Job.Namespace, p.JobCache)
 }
 
 // AllOwners returns Owners. For a pin that was stored without them, it returns the owner that the job is named after.

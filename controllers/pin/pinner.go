@@ -19,6 +19,7 @@ import (
 
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/controllers/share"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
@@ -50,7 +51,7 @@ type Use struct {
 }
 
 func (u Use) owner() client.ObjectKey {
-	return client.ObjectKey{Namespace: u.Job.Namespace, Name: u.JobCache}
+	return job.Resolve(u.Job.Namespace, u.JobCache)
 }
 
 // Pinned is a pin together with its revision's record. It may be shared between callers, so it must not be changed.
@@ -144,6 +145,10 @@ func (p *Pinner) pin(ctx context.Context, u Use, owner *job.Owner) (Pinned, erro
 }
 
 func (p *Pinner) create(ctx context.Context, u Use, owner *job.Owner) (Pinned, error) {
+	// A pin gives its job's nodes the owner's credentials, and any pod can name any JobCache in a volume.
+	if err := share.Check(ctx, p.Client.Live, u.Job.Namespace, u.JobCache); err != nil {
+		return Pinned{}, err
+	}
 	pin := &Pin{Format: format, Job: u.Job, JobCache: u.JobCache}
 	pin.addOwner(owner)
 	found, err := p.recoverPin(ctx, u)

@@ -72,7 +72,7 @@ func (p *Pinner) writeCopy(ctx context.Context, u Use, pinCopy *job.PinCopy) err
 	// The UID makes the patch fail if the pod has been replaced by another with the same name.
 	metadata := map[string]any{
 		"uid":         u.Pod.UID,
-		"annotations": map[string]any{v1alpha1.AnnotationPinPrefix + u.JobCache: annotation},
+		"annotations": map[string]any{job.PinAnnotation(u.JobCache): annotation},
 	}
 	if u.JobCache == job.MainCache(u.Pod) {
 		metadata["labels"] = map[string]any{v1alpha1.LabelRevision: label}

@@ -71,7 +71,7 @@ func (r *Restorer) revisionDeleted(ctx context.Context, deletion event.DeleteEve
 	var pods corev1.PodList
 	_ = c.List(ctx, &pods, client.MatchingFields{job.ByGivenCache: record.Owner().String()}, client.UnsafeDisableDeepCopy)
 	if !slices.ContainsFunc(pods.Items, func(pod corev1.Pod) bool {
-		found := job.PinCopyOf(&pod, record.JobCache)
+		found := job.PinCopyOf(&pod, job.Reference(pod.Namespace, record.Owner()))
 		return found != nil && found.Revision == record.ID && !job.Finished(&pod)
 	}) {
 		return

@@ -10,11 +10,25 @@ import (
 	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
 )
 
-// feasibleNodes returns the nodes that a pod could run on if they were empty. Of those it keeps only the ones that the
-// pod's own preferred affinity scores highest, so that our preference never overrides the pod's, whatever its weights.
+// feasibleNodes returns the nodes that a pod could run on if they were empty.
 func feasibleNodes(pod *corev1.Pod, nodes map[string]*node) []*node {
 	required := nodeaffinity.GetRequiredNodeAffinity(pod)
 	requests := resourcehelper.PodRequests(pod, resourcehelper.PodResourcesOptions{})
+	found := make([]*node, 0, len(nodes))
+	for _, n := range nodes {
+		if n.object == nil || !tolerates(pod, n.object) || !fits(requests, n.object) {
+			continue
+		}
+		if matches, _ := required.Match(n.object); matches {
+			found = append(found, n)
+		}
+	}
+	return found
+}
+
+// ownFavourites returns the nodes that the pod's own preferred affinity scores highest, so that our preference for its
+// data never overrides the pod's, whatever its weights.
+func ownFavourites(pod *corev1.Pod, nodes []*node) []*node {
 	preferences, err := nodeaffinity.NewPreferredSchedulingTerms(preferredTerms(pod))
 	if err != nil {
 		return nil // The scheduler will report the invalid affinity.
@@ -22,12 +36,6 @@ func feasibleNodes(pod *corev1.Pod, nodes map[string]*node) []*node {
 	found := make([]*node, 0, len(nodes))
 	var top int64
 	for _, n := range nodes {
-		if n.object == nil || !tolerates(pod, n.object) || !fits(requests, n.object) {
-			continue
-		}
-		if matches, _ := required.Match(n.object); !matches {
-			continue
-		}
 		switch score := preferences.Score(n.object); {
 		case score > top:
 			top, found = score, append(found[:0], n)
@@ -60,7 +68,7 @@ func fits(requests corev1.ResourceList, object *corev1.Node) bool {
 
 // hasSoftPodConstraints reports whether a pod has preferred pod affinity, anti-affinity or a soft topology spread. The
 // scheduler normalizes scores, so even the lightest node preference would count as much as such a rule. These pods
-// therefore get no preferred nodes.
+// are therefore steered only by room, and not by their data.
 func hasSoftPodConstraints(pod *corev1.Pod) bool {
 	if affinity := pod.Spec.Affinity; affinity != nil {
 		if a := affinity.PodAffinity; a != nil && len(a.PreferredDuringSchedulingIgnoredDuringExecution) > 0 {

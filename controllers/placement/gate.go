@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"slices"
+	"strconv"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -35,8 +36,13 @@ func Admit(pod *corev1.Pod, strategy v1alpha1.PlacementStrategy) {
 // mistaken for the pod's own.
 func removePreference(pod *corev1.Pod) {
 	nodes := preferredNodes(pod)
+	roomTerms, _ := strconv.Atoi(pod.Annotations[v1alpha1.AnnotationRoomTerms])
 	delete(pod.Annotations, v1alpha1.AnnotationPreferredNodes)
+	delete(pod.Annotations, v1alpha1.AnnotationRoomTerms)
 	if terms := preferredTerms(pod); len(terms) > 0 {
+		for ; roomTerms > 0 && len(terms) > 0 && isRoomTerm(terms[len(terms)-1]); roomTerms-- {
+			terms = terms[:len(terms)-1]
+		}
 		ours := func(term corev1.PreferredSchedulingTerm) bool {
 			fields := term.Preference.MatchFields
 			return len(fields) == 1 && len(fields[0].Values) == 1 && slices.Contains(nodes, fields[0].Values[0])
@@ -83,12 +89,12 @@ func preferredTerms(pod *corev1.Pod) []corev1.PreferredSchedulingTerm {
 type object = map[string]any
 
 // ungate removes our gate and adds the preferred nodes, in one write that fails if the pod is no longer at version.
-func ungate(ctx context.Context, c client.Client, pod *corev1.Pod, version string, nodes []preferred) error {
+func ungate(ctx context.Context, c client.Client, pod *corev1.Pod, version string, chosen choice) error {
 	metadata := object{"resourceVersion": version}
 	spec := object{"schedulingGates": []object{{"name": gate.Name, "$patch": "delete"}}}
-	if len(nodes) > 0 {
-		terms := slices.Clone(preferredTerms(pod))
-		for _, node := range nodes {
+	if chosen.steers() {
+		terms, annotations := slices.Clone(preferredTerms(pod)), object{}
+		for _, node := range chosen.nodes {
 			// A field requirement takes one value only, so each node has a term.
 			terms = append(terms, corev1.PreferredSchedulingTerm{Weight: node.weight, Preference: corev1.NodeSelectorTerm{
 				MatchFields: []corev1.NodeSelectorRequirement{
@@ -96,7 +102,13 @@ func ungate(ctx context.Context, c client.Client, pod *corev1.Pod, version strin
 				},
 			}})
 		}
-		metadata["annotations"] = object{v1alpha1.AnnotationPreferredNodes: strings.Join(namesOf(nodes), ",")}
+		if len(chosen.nodes) > 0 {
+			annotations[v1alpha1.AnnotationPreferredNodes] = strings.Join(namesOf(chosen.nodes), ",")
+		}
+		if len(chosen.roomTerms) > 0 {
+			annotations[v1alpha1.AnnotationRoomTerms] = strconv.Itoa(len(chosen.roomTerms))
+		}
+		metadata["annotations"], terms = annotations, append(terms, chosen.roomTerms...)
 		spec["affinity"] = object{
 			"nodeAffinity": corev1.NodeAffinity{PreferredDuringSchedulingIgnoredDuringExecution: terms},
 		}

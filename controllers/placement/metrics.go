@@ -17,7 +17,7 @@ var (
 	})
 	decisions = promauto.With(metrics.Registry).NewCounterVec(prometheus.CounterOpts{
 		Name: "jobcache_placement_decisions_total",
-		Help: "Pods whose gate was lifted, by what their preference rests on: section, bytes or none.",
+		Help: "Pods whose gate was lifted, by what their preference rests on: section, bytes, room or none.",
 	}, []string{"basis"})
 	bindings = promauto.With(metrics.Registry).NewCounterVec(prometheus.CounterOpts{
 		Name: "jobcache_placement_landings_total",

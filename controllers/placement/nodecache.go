@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/internal/job"
 )
 
@@ -39,6 +40,8 @@ type node struct {
 	// object is nil if the node is known only from a pod or a CSINode.
 	object    *corev1.Node
 	hasDriver bool
+	// room is nil until the node's agent has reported.
+	room *room
 	// pods counts all of the node's jobcache pods, and pending those of them that are not running yet.
 	pods, pending int32
 	// replicas counts the pods of each service.
@@ -74,7 +77,7 @@ func (c *nodeCache) editNode(name string, edit func(*node)) {
 		c.nodes[name] = n
 	}
 	edit(n)
-	if n.object == nil && !n.hasDriver && n.pods == 0 {
+	if n.object == nil && !n.hasDriver && n.room == nil && n.pods == 0 {
 		delete(c.nodes, name)
 	}
 }
@@ -94,6 +97,16 @@ func (c *nodeCache) updateCSINode(object *storagev1.CSINode, exists bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.editNode(object.Name, func(n *node) { n.hasDriver = exists && job.HasDriver(object) })
+}
+
+func (c *nodeCache) updateRoom(report *v1alpha1.NodeCache, exists bool) {
+	var reported *room
+	if exists {
+		reported = roomOf(report)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.editNode(report.Name, func(n *node) { n.room = reported })
 }
 
 func (c *nodeCache) updatePod(pod *corev1.Pod, exists bool) {

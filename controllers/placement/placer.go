@@ -1,4 +1,4 @@
-// Package placement steers pods towards the nodes that have their data. While a pod has our scheduling gate, it adds a
+// Package placement steers pods towards the nodes that have their data, or room for it. While a pod has our scheduling gate, it adds a
 // preferred node affinity and then removes the gate. The scheduler still makes the decision.
 package placement
 
@@ -27,6 +27,7 @@ import (
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/pin"
+	"github.com/jobcache/jobcache/controllers/quota"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/internal/text"
 )
@@ -49,6 +50,7 @@ type Placer struct {
 	Pinner    *pin.Pinner
 	Revisions *revision.Store
 	Access    *revision.Access
+	Quotas    quota.Quotas
 	Events    events.EventRecorder
 
 	elected         <-chan struct{}
@@ -75,6 +77,7 @@ func (p *Placer) Setup(mgr manager.Manager) error {
 		}).
 		Watches(&corev1.Node{}, cacheHandler(p.nodeCache.updateNode, nil)).
 		Watches(&storagev1.CSINode{}, cacheHandler(p.nodeCache.updateCSINode, nil)).
+		Watches(&v1alpha1.NodeCache{}, cacheHandler(p.nodeCache.updateRoom, nil)).
 		Watches(&corev1.Pod{}, cacheHandler(p.nodeCache.updatePod, readyToPlace)).
 		Watches(&corev1.Pod{}, handler.Funcs{UpdateFunc: func(_ context.Context, e event.UpdateEvent, _ queue) {
 			if p.isLeader() {
@@ -146,7 +149,9 @@ func (p *Placer) Reconcile(ctx context.Context, request reconcile.Request) (reco
 	})
 	// Skip the nomination, which is a second write, when pods are backing up. Skip it too for a pod that stays gated,
 	// since a nomination reserves room on the node.
-	chosen.nominate = chosen.nominate && waited < maxWait && len(pod.Spec.SchedulingGates) == 1
+	if waited >= maxWait || len(pod.Spec.SchedulingGates) > 1 {
+		chosen.nominee = ""
+	}
 	chosen, err := p.applyChoice(ctx, pod, chosen)
 	if err != nil {
 		p.nodeCache.forget(pod.UID)
@@ -162,24 +167,24 @@ func (p *Placer) Reconcile(ctx context.Context, request reconcile.Request) (reco
 // gate. It returns the choice that took effect.
 func (p *Placer) applyChoice(ctx context.Context, pod *corev1.Pod, chosen choice) (choice, error) {
 	version := pod.ResourceVersion
-	if chosen.nominate {
-		switch nominated, err := nominate(ctx, p.Client, pod, version, chosen.nodes[0].name); {
+	if chosen.nominee != "" {
+		switch nominated, err := nominate(ctx, p.Client, pod, version, chosen.nominee); {
 		case err == nil:
 			version = nominated
 		case kube.IgnoreStale(err) == nil:
 			return chosen, err
 		default:
 			log.FromContext(ctx).Error(err, "Could not nominate a node for the pod",
-				"jobCache", pod.Labels[v1alpha1.LabelUse], "node", chosen.nodes[0].name)
+				"jobCache", pod.Labels[v1alpha1.LabelUse], "node", chosen.nominee)
 		}
 	}
-	err := ungate(ctx, p.Client, pod, version, chosen.nodes)
-	if len(chosen.nodes) > 0 && (apierrors.IsForbidden(err) || apierrors.IsInvalid(err) || apierrors.IsBadRequest(err)) {
+	err := ungate(ctx, p.Client, pod, version, chosen)
+	if chosen.steers() && (apierrors.IsForbidden(err) || apierrors.IsInvalid(err) || apierrors.IsBadRequest(err)) {
 		if withdrawn, err := nominate(ctx, p.Client, pod, version, ""); err == nil {
 			version = withdrawn
 		}
 		refused := noPreference(fmt.Sprintf("the API server refused the preference: %v", err))
-		return refused, ungate(ctx, p.Client, pod, version, nil)
+		return refused, ungate(ctx, p.Client, pod, version, refused)
 	}
 	return chosen, err
 }
@@ -188,7 +193,13 @@ func (p *Placer) applyChoice(ctx context.Context, pod *corev1.Pod, chosen choice
 const maxNodesInEvent = 4
 
 func (p *Placer) emitEvent(pod *corev1.Pod, chosen choice) {
+	if chosen.noRoom != "" {
+		p.Events.Eventf(pod, nil, corev1.EventTypeWarning, v1alpha1.ReasonNoRoom, "Place", "%s", text.Clip(chosen.noRoom, text.MaxEventNote))
+	}
 	reason, nodes := v1alpha1.ReasonNoPreferredNodes, "no node"
+	if len(chosen.roomTerms) > 0 {
+		reason, nodes = v1alpha1.ReasonPreferredNodes, "the nodes with room"
+	}
 	if names := namesOf(chosen.nodes); len(names) > 0 {
 		reason, nodes = v1alpha1.ReasonPreferredNodes, strings.Join(names[:min(len(names), maxNodesInEvent)], ", ")
 		if more := len(names) - maxNodesInEvent; more > 0 {

@@ -17,7 +17,10 @@ import (
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/controllers/share"
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/inventory"
 	"github.com/jobcache/jobcache/internal/job"
 )
@@ -25,18 +28,18 @@ import (
 // errNotCheckedYet means that the data is not known yet, but probably will be within moments.
 var errNotCheckedYet = errors.New("the sources have not answered yet")
 
-// podData describes the data that a pod will read. section is set if the pod declares a split, and cachedBytes
-// otherwise.
+// podData describes the data that a pod will read. section is set if the pod declares a split.
 type podData struct {
 	settings    v1alpha1.Placement
 	section     *section
 	cachedBytes *cachedBytes
+	quota       amount.Quota
 }
 
 // dataOf works out what a pod will read. It uses the informer cache, and never waits for a source. An error explains
 // why the pod gets no preferred nodes.
 func (p *Placer) dataOf(ctx context.Context, pod *corev1.Pod) (podData, error) {
-	name := pod.Labels[v1alpha1.LabelUse]
+	name := job.LabelledCache(pod)
 	if name == "" {
 		return podData{}, fmt.Errorf("the pod has no label %s", v1alpha1.LabelUse)
 	}
@@ -52,14 +55,18 @@ func (p *Placer) dataOf(ctx context.Context, pod *corev1.Pod) (podData, error) {
 	if err != nil {
 		return podData{}, err
 	}
+	if data.quota, err = p.Quotas.Of(ctx, pod.Namespace); err != nil {
+		return podData{}, err
+	}
 	split, err := SplitOf(pod, record.MountPath)
 	if err != nil {
 		return podData{}, err
 	}
 	if split != nil {
 		size := cmp.Or(split.SectionSize, data.settings.SectionSize.Value())
-		data.section, err = p.sectionOf(ctx, record, split, size)
-		return data, err
+		if data.section, err = p.sectionOf(ctx, record, split, size); err != nil {
+			return podData{}, err
+		}
 	}
 	for _, other := range job.Caches(pod) {
 		if other == name {
@@ -75,8 +82,11 @@ func (p *Placer) dataOf(ctx context.Context, pod *corev1.Pod) (podData, error) {
 
 func (p *Placer) jobCache(ctx context.Context, namespace, name string) (*v1alpha1.JobCache, error) {
 	jc := &v1alpha1.JobCache{}
-	err := p.Client.Get(ctx, client.ObjectKey{Namespace: namespace, Name: name}, jc, client.UnsafeDisableDeepCopy)
-	if apierrors.IsNotFound(err) {
+	err := share.Check(ctx, p.Client, namespace, name)
+	if err == nil {
+		err = p.Client.Get(ctx, job.Resolve(namespace, name), jc, client.UnsafeDisableDeepCopy)
+	}
+	if apierrors.IsNotFound(err) || fault.ReasonOf(err) == fault.NotFound {
 		// The webhook found the JobCache, so it may just be too new for the informer cache.
 		err = fmt.Errorf("JobCache %q is gone, or %w", name, errNotCheckedYet)
 	}
@@ -135,6 +145,32 @@ func (p *Placer) sectionOf(ctx context.Context, record *revision.Record, split *
 type cachedBytes struct {
 	total int64
 	nodes map[string]nodeBytes
+	// needs has the nodes that have an entry of some item. All others need fullNeed.
+	needs    map[string]need
+	fullNeed need
+}
+
+// need is the room that a node must have for a list of items. An item that it has, but that no pod holds, counts as
+// needed, since the node has counted it as room. largest is the largest item that it must fetch.
+type need struct{ total, largest int64 }
+
+func (c *cachedBytes) needOn(node string) need {
+	if found, ok := c.needs[node]; ok {
+		return found
+	}
+	return c.fullNeed
+}
+
+func needOf(sizes []int64, states []inventory.State, held []bool) (n need) {
+	for i, size := range sizes {
+		if !held[i] {
+			n.total += size
+		}
+		if states[i] < inventory.Fetching {
+			n.largest = max(n.largest, size)
+		}
+	}
+	return n
 }
 
 // nodeBytes is the size of the items that are ready on a node, and of those that it is fetching.
@@ -157,6 +193,12 @@ type cachedBytesMemo struct {
 
 func (w *cachedBytesMemo) of(ctx context.Context, c client.Reader, items []content.Item) (*cachedBytes, error) {
 	var key []byte
+	seen := map[content.Key]bool{}
+	items = slices.DeleteFunc(slices.Clone(items), func(item content.Item) bool { // Items with one key are one entry.
+		duplicate := seen[item.Key]
+		seen[item.Key] = true
+		return duplicate
+	})
 	for _, item := range items {
 		key = append(key, item.Key...)
 	}
@@ -169,7 +211,8 @@ func (w *cachedBytesMemo) of(ctx context.Context, c client.Reader, items []conte
 	if err != nil {
 		return nil, err
 	}
-	found := &cachedBytes{nodes: make(map[string]nodeBytes, len(states.Nodes))}
+	found := &cachedBytes{nodes: make(map[string]nodeBytes, len(states.Nodes)), needs: make(map[string]need, len(states.Nodes))}
+	found.fullNeed = needOf(states.Sizes, make([]inventory.State, len(items)), make([]bool, len(items)))
 	size := func(i int) int64 { return max(items[i].Size, 1) } // An item of unknown size still counts.
 	for i := range items {
 		found.total += size(i)
@@ -185,7 +228,7 @@ func (w *cachedBytesMemo) of(ctx context.Context, c client.Reader, items []conte
 				held.fetching += size(i)
 			}
 		}
-		found.nodes[name] = held
+		found.nodes[name], found.needs[name] = held, needOf(states.Sizes, itemStates, states.Held[name])
 	}
 	w.recent.Add(string(key), found, cachedBytesTTL)
 	return found, nil

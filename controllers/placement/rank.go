@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/cespare/xxhash/v2"
 	"github.com/dustin/go-humanize"
 	corev1 "k8s.io/api/core/v1"
 )
@@ -22,17 +21,24 @@ const (
 const (
 	basisSection = "section"
 	basisBytes   = "bytes"
+	basisRoom    = "room"
 	basisNone    = "none"
 )
 
 // choice is the nodes that a pod should prefer, and why.
 type choice struct {
 	// nodes has the best first.
-	nodes       []preferred
-	nominate    bool
+	nodes []preferred
+	// nominee, if set, is the node to nominate.
+	nominee string
+	// roomTerms prefer the nodes that can make room for the pod's items. noRoom is a warning that none can.
+	roomTerms   []corev1.PreferredSchedulingTerm
+	noRoom      string
 	basis       string
 	explanation string
 }
+
+func (c choice) steers() bool { return len(c.nodes)+len(c.roomTerms) > 0 }
 
 type preferred struct {
 	name   string
@@ -52,23 +58,51 @@ func noPreference(explanation string) choice {
 }
 
 // choose picks a pod's preferred nodes. Its time is linear in the number of nodes.
-func choose(pod *corev1.Pod, data podData, nodes map[string]*node) (chosen choice) {
+func choose(pod *corev1.Pod, data podData, nodes map[string]*node) choice {
+	feasible := feasibleNodes(pod, nodes)
+	rooms := filterByRoom(pod.Namespace, data, feasible)
+	avoids := len(rooms.without) > 0 && slices.ContainsFunc(rooms.with, func(n *node) bool { return n.hasDriver })
+	if avoids {
+		feasible = rooms.with
+	}
+	chosen := byData(pod, data, ownFavourites(pod, feasible))
+	if len(chosen.nodes) > 0 {
+		chosen.nominee = chosen.nodes[0].name
+	}
+	switch {
+	case avoids && len(chosen.nodes) > 0:
+		chosen.roomTerms = rooms.terms(pod, fallbackWeight)
+	case avoids:
+		chosen.roomTerms, chosen.basis = rooms.terms(pod, firstWeight), basisRoom
+		if len(rooms.with) <= maxPreferred && !hasSoftPodConstraints(pod) { // The scheduler's sample may miss so few.
+			withDriver := slices.DeleteFunc(slices.Clone(rooms.with), func(n *node) bool { return !n.hasDriver })
+			chosen.nominee = rendezvous(podHash(pod), withDriver, 1)[0].name
+		}
+	case len(rooms.without) > 0:
+		chosen.noRoom = rooms.warning(data)
+	}
+	if avoids {
+		chosen.explanation += fmt.Sprintf("; nodes avoided for lack of room or quota: %d", len(rooms.without))
+	}
+	if !needsNomination(pod, len(nodes)) {
+		chosen.nominee = ""
+	}
+	return chosen
+}
+
+func byData(pod *corev1.Pod, data podData, candidates []*node) choice {
 	if hasSoftPodConstraints(pod) {
 		return noPreference("the pod's own soft spread or pod affinity comes first")
 	}
-	candidates := feasibleNodes(pod, nodes)
 	feasible := len(candidates)
 	candidates = slices.DeleteFunc(candidates, func(n *node) bool { return !n.hasDriver })
 	switch {
 	case len(candidates) == 0:
 		return noPreference("no node that the pod can run on has a jobcache agent")
 	case data.section != nil:
-		chosen = bySection(pod, data, candidates)
-	default:
-		chosen = byBytes(pod, data, candidates, feasible)
+		return bySection(pod, data, candidates)
 	}
-	chosen.nominate = len(chosen.nodes) > 0 && needsNomination(pod, len(nodes))
-	return chosen
+	return byBytes(pod, data, candidates, feasible)
 }
 
 func (d podData) busy(n *node) bool {
@@ -141,13 +175,13 @@ func byBytes(pod *corev1.Pod, data podData, candidates []*node, feasible int) ch
 	}
 	// Break ties differently for each pod, so that a node that is full of other workloads is not every pod's first
 	// choice.
-	podHash := xxhash.Sum64String(string(pod.UID))
+	hash := podHash(pod)
 	var nodes []*node
 	order := func(a, b scoredNode) int {
 		return cmp.Or(
 			cmp.Compare(b.score, a.score),
 			cmp.Compare(a.pods, b.pods),
-			cmp.Compare(rendezvousScore(podHash, a.node), rendezvousScore(podHash, b.node)),
+			cmp.Compare(rendezvousScore(hash, a.node), rendezvousScore(hash, b.node)),
 		)
 	}
 	for _, w := range topN(available, count, order) {

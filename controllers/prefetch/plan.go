@@ -91,7 +91,7 @@ func (p *plan) addNode(
 		allReady = allReady && state == inventory.Ready
 		if state == inventory.Failed {
 			condition := meta.FindStatusCondition(object.Status.Conditions, v1alpha1.ConditionReady)
-			outOfSpace = outOfSpace || condition.Reason == string(fault.NoSpace)
+			outOfSpace = outOfSpace || fault.Reason(condition.Reason).Is(fault.LacksRoom)
 			if p.failure == nil || node.Name < p.failure.node {
 				p.failure = &failure{node.Name, item.Name, condition}
 			}

@@ -3,6 +3,7 @@ package status
 import (
 	"cmp"
 	"context"
+	"maps"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
@@ -12,15 +13,17 @@ import (
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/pin"
+	"github.com/jobcache/jobcache/controllers/share"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/job"
 )
 
 // These limits keep a status well below etcd's limit on the size of an object.
 const (
-	maxJobsShown      = 32
-	maxRevisionsShown = 64
-	maxItemBytesShown = 256 << 10
+	maxJobsShown       = 32
+	maxRevisionsShown  = 64
+	maxNamespacesShown = 256
+	maxItemBytesShown  = 256 << 10
 )
 
 // pinnedJob is a job that has a pod, together with its revision.
@@ -43,6 +46,7 @@ func (w *Writer) setJobs(ctx context.Context, jc *v1alpha1.JobCache) (serial str
 	status.JobCount = int32(len(jobs))
 	status.Jobs = nil
 	status.Revisions = nil
+	status.UsedBy = usedBy(jobs)
 	for i, found := range jobs {
 		if i < maxJobsShown {
 			status.Jobs = append(status.Jobs, found.JobStatus)
@@ -63,6 +67,19 @@ func (w *Writer) setJobs(ctx context.Context, jc *v1alpha1.JobCache) (serial str
 	return serial, w.setRevisionItems(ctx, jc)
 }
 
+func usedBy(jobs []pinnedJob) (users []v1alpha1.NamespaceJobs) {
+	counts := map[string]int32{}
+	for _, found := range jobs {
+		if found.Namespace != "" {
+			counts[found.Namespace]++
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(counts))[:min(len(counts), maxNamespacesShown)] {
+		users = append(users, v1alpha1.NamespaceJobs{Name: name, JobCount: counts[name]})
+	}
+	return users
+}
+
 // jobsOf returns a JobCache's jobs, newest first. It includes the jobs whose pins are in use, and finished jobs that
 // still have pods.
 func (w *Writer) jobsOf(ctx context.Context, jc *v1alpha1.JobCache) (jobs []pinnedJob, err error) {
@@ -80,6 +97,9 @@ func (w *Writer) jobsOf(ctx context.Context, jc *v1alpha1.JobCache) (jobs []pinn
 	add := func(j content.Job, revision, serial string, since metav1.Time, inUse bool) {
 		known[j.ID] = true
 		status := v1alpha1.JobStatus{ID: j.ID, Kind: j.Kind, Name: j.Name, Revision: revision}
+		if j.Namespace != jc.Namespace {
+			status.Namespace = j.Namespace
+		}
 		jobs = append(jobs, pinnedJob{status, serial, since, inUse})
 	}
 	for i := range objects {
@@ -97,7 +117,9 @@ func (w *Writer) jobsOf(ctx context.Context, jc *v1alpha1.JobCache) (jobs []pinn
 	for i := range pods.Items {
 		pod := &pods.Items[i]
 		if podJob, hasJob := job.FromPod(pod); hasJob && !known[podJob.ID] && job.Finished(pod) {
-			if pinCopy := job.PinCopyOf(pod, jc.Name); pinCopy != nil {
+			// Anybody can write such an annotation on their own pod, and an outsider must not get into the status.
+			reference := job.Reference(pod.Namespace, client.ObjectKeyFromObject(jc))
+			if pinCopy := job.PinCopyOf(pod, reference); pinCopy != nil && share.Check(ctx, w.Client, pod.Namespace, reference) == nil {
 				add(podJob, pinCopy.Revision, pinCopy.Serial, pod.CreationTimestamp, false)
 			}
 		}

@@ -84,7 +84,7 @@ var finishedPodGone = predicate.Funcs{
 
 func jobCachesOfPod(_ context.Context, pod client.Object) (requests []reconcile.Request) {
 	for _, name := range job.Caches(pod.(*corev1.Pod)) {
-		key := client.ObjectKey{Namespace: pod.GetNamespace(), Name: name}
+		key := job.Resolve(pod.GetNamespace(), name)
 		requests = append(requests, reconcile.Request{NamespacedName: key})
 	}
 	return requests

@@ -16,9 +16,12 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
+	"github.com/dustin/go-humanize"
+
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/entryobject"
 	"github.com/jobcache/jobcache/internal/fault"
@@ -143,7 +146,7 @@ func (w *Writer) write(
 		}
 		setKeys(jc.Status.Items, items)
 	}
-	jc.Status.NodeCounts = nodes.Counts()
+	jc.Status.NodeCounts, jc.Status.Size = nodes.Counts(), sizeOf(jc.Status.Items)
 	setReady(jc, before, nodes)
 	if equality.Semantic.DeepEqual(before, &jc.Status) {
 		return nil
@@ -153,6 +156,22 @@ func (w *Writer) write(
 	}
 	w.emitEvents(jc, before, record)
 	return nil
+}
+
+func sizeOf(items []v1alpha1.ItemStatus) string {
+	if len(items) == 0 {
+		return ""
+	}
+	var total int64
+	var more string
+	for _, item := range items {
+		if item.SizeBytes == nil {
+			more = "+"
+		} else {
+			total += min(*item.SizeBytes, amount.Unlimited)
+		}
+	}
+	return humanize.IBytes(uint64(total)) + more
 }
 
 func setKeys(shown []v1alpha1.ItemStatus, items []content.Item) {

@@ -22,7 +22,7 @@ const (
 // userKeys are the labels and annotations that users put on pods.
 var userKeys = map[string]field{
 	v1alpha1.LabelUse: label, v1alpha1.LabelJob: label,
-	v1alpha1.AnnotationAlsoUse: annotation, v1alpha1.AnnotationContainers: annotation,
+	v1alpha1.AnnotationNamespace: annotation, v1alpha1.AnnotationAlsoUse: annotation, v1alpha1.AnnotationContainers: annotation,
 	v1alpha1.AnnotationSplitOf: annotation, v1alpha1.AnnotationSplitStart: annotation,
 	v1alpha1.AnnotationSplitSize: annotation, v1alpha1.AnnotationSectionSize: annotation,
 }
@@ -32,6 +32,7 @@ var writtenKeys = []string{
 	v1alpha1.LabelJobID, v1alpha1.LabelRevision, v1alpha1.AnnotationJobName, v1alpha1.AnnotationFiles,
 	v1alpha1.AnnotationArchives, v1alpha1.AnnotationClasspath, v1alpha1.AnnotationLinks,
 	v1alpha1.AnnotationEnvironmentChanged, v1alpha1.AnnotationPreferredNodes, v1alpha1.AnnotationAwaited,
+	v1alpha1.AnnotationMounts, v1alpha1.AnnotationHubCache, v1alpha1.AnnotationRoomTerms,
 }
 
 const (

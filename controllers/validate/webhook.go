@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
+	"time"
 
 	admissionv1 "k8s.io/api/admission/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
@@ -16,6 +17,7 @@ import (
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/controllers/prefetch"
 	"github.com/jobcache/jobcache/controllers/revision"
+	"github.com/jobcache/jobcache/controllers/share"
 )
 
 // Where the webhooks are served.
@@ -25,7 +27,10 @@ const (
 )
 
 // JobCaches refuses a new or edited spec that the controller would call invalid, whatever its sources hold.
-type JobCaches struct{ Resolver *revision.Resolver }
+type JobCaches struct {
+	Resolver     *revision.Resolver
+	MaxRetention time.Duration
+}
 
 // ValidateCreate implements admission.Validator.
 func (v JobCaches) ValidateCreate(_ context.Context, jc *v1alpha1.JobCache) (admission.Warnings, error) {
@@ -36,6 +41,13 @@ func (v JobCaches) ValidateCreate(_ context.Context, jc *v1alpha1.JobCache) (adm
 		if _, err := prefetch.NodeSelector(jc.Spec.Prefetch); err != nil {
 			return nil, fmt.Errorf("JobCache %q: %w", jc.Name, err)
 		}
+	}
+	if _, err := share.Selector(jc); err != nil {
+		return nil, fmt.Errorf("JobCache %q: %w", jc.Name, err)
+	}
+	if retention := jc.Spec.Retention; retention != nil && v.MaxRetention > 0 && retention.Duration > v.MaxRetention {
+		return admission.Warnings{fmt.Sprintf("spec.retention counts as %s, which is this cluster's cache.maxRetention; "+
+			"to keep the items on nodes for longer, set spec.prefetch", v.MaxRetention)}, nil
 	}
 	return nil, nil
 }

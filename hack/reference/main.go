@@ -16,7 +16,7 @@ const preface = "# Reference\n\n" +
 
 func main() {
 	fmt.Print(preface)
-	for _, plural := range []string{"jobcaches", "cacheentries"} {
+	for _, plural := range []string{"jobcaches", "sharedjobcaches", "cacheentries", "nodecaches"} {
 		var definition crd
 		load("config/crd/bases/jobcache.dev_"+plural+".yaml", &definition)
 		definition.print()

@@ -6,6 +6,7 @@ package brokerapi
 import (
 	"time"
 
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/source"
@@ -39,6 +40,8 @@ const (
 	PathPrefetch = "/broker/v1/prefetch"
 	// PathReadFailed takes a ReadFailure.
 	PathReadFailed = "/broker/v1/read-failed"
+	// PathQuotas takes a list of namespaces and returns a map from each to its amount.Quota.
+	PathQuotas = "/broker/v1/quotas"
 	// PathDamaged takes a Damage.
 	PathDamaged = "/broker/v1/damaged"
 )
@@ -62,9 +65,10 @@ func Withdrawn(err error) bool {
 // Claim identifies one pod's use of one JobCache. A claim with no pod identifies that JobCache's prefetch.
 type Claim struct {
 	Namespace string `json:"namespace"`
-	JobCache  string `json:"jobCache"`
-	Pod       string `json:"pod"`
-	PodUID    string `json:"podUID"`
+	// JobCache is NAME, or OWNER/NAME for one that another namespace shares.
+	JobCache string `json:"jobCache"`
+	Pod      string `json:"pod"`
+	PodUID   string `json:"podUID"`
 }
 
 // AssignmentRequest asks which revision a claim gets.
@@ -98,6 +102,8 @@ type Assignment struct {
 	Remedy string `json:"remedy,omitempty"`
 	// Delay is how long the mount must wait for kubelet to pick up the pod's corrected environment.
 	Delay time.Duration `json:"delay,omitempty"`
+	// Quota is that of the pod's namespace.
+	Quota amount.Quota `json:"quota,omitempty"`
 }
 
 // CommitPinRequest says that the node has an assignment's items, and is about to mount them in a pod.
@@ -125,6 +131,8 @@ type Prefetch struct {
 	Entry content.Entry `json:"entry"`
 	// Retention is how long the entry stays cached once nothing asks for it.
 	Retention time.Duration `json:"retention"`
+	// Quota is that of the JobCache's namespace.
+	Quota amount.Quota `json:"quota,omitempty"`
 }
 
 // Access has what an agent needs to fetch an entry. It holds credentials, so never log or store it.

@@ -24,6 +24,7 @@ const (
 	BadArchive             Reason = "BadArchive"
 	TooLarge               Reason = "TooLarge"
 	NoSpace                Reason = "NoSpace"
+	QuotaExceeded          Reason = "QuotaExceeded"
 	// Internal is the reason of an error that carries none.
 	Internal Reason = "Internal"
 )

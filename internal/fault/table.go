@@ -23,6 +23,8 @@ const (
 	NeedsUser
 	// MissingObject means that an object in the cluster is missing, so checking again costs the source nothing.
 	MissingObject
+	// LacksRoom means that the node would take the entry once other entries have been released.
+	LacksRoom
 )
 
 var traits = map[Reason]Trait{
@@ -37,7 +39,8 @@ var traits = map[Reason]Trait{
 	ChecksumMismatch:       MovesJob | BadContent | NeedsUser,
 	BadArchive:             BadContent | NeedsUser,
 	TooLarge:               BadContent | NeedsUser,
-	NoSpace:                NodeOnly,
+	NoSpace:                NodeOnly | LacksRoom,
+	QuotaExceeded:          NodeOnly | LacksRoom,
 	Internal:               NodeOnly,
 
 	ControllerUnavailable: Transient | KeepsStaging | NodeOnly,

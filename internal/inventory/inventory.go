@@ -12,6 +12,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
 )
@@ -39,6 +40,10 @@ type Inventory struct {
 	// OnDemandBytes is how much of the OnDemand items each node has on disk. Such an item is Ready as soon as it can be
 	// mounted, so its state does not tell.
 	OnDemandBytes map[string]int64
+	// Sizes has the room that each item takes before a pod starts. Once a node has an item, that is known for an archive.
+	Sizes []int64
+	// Held maps a node's name to whether a pod there uses or waits for each item.
+	Held map[string][]bool
 	// BadContent is set if a node has found that an item's bytes are wrong, and no node has that item ready.
 	BadContent *BadContent
 }
@@ -91,8 +96,11 @@ var StateChanged = predicate.Funcs{UpdateFunc: func(e event.UpdateEvent) bool {
 
 // Collect builds the inventory of items from the informer cache.
 func Collect(ctx context.Context, cache client.Reader, items []content.Item) (Inventory, error) {
-	inventory := Inventory{Nodes: map[string][]State{}, OnDemandBytes: map[string]int64{}}
+	inventory := Inventory{
+		Nodes: map[string][]State{}, OnDemandBytes: map[string]int64{}, Sizes: make([]int64, len(items)), Held: map[string][]bool{},
+	}
 	for i, item := range items {
+		inventory.Sizes[i] = min(max(item.EagerSize(), 0), amount.Unlimited)
 		entries, err := entriesServing(ctx, cache, item.Entry)
 		if err != nil {
 			return Inventory{}, err
@@ -103,7 +111,11 @@ func Collect(ctx context.Context, cache client.Reader, items []content.Item) (In
 			entry := &entries[e]
 			node, state := entry.Spec.NodeName, StateOf(entry)
 			if inventory.Nodes[node] == nil {
-				inventory.Nodes[node] = make([]State, len(items))
+				inventory.Nodes[node], inventory.Held[node] = make([]State, len(items)), make([]bool, len(items))
+			}
+			inventory.Held[node][i] = inventory.Held[node][i] || entry.Status.RefCount > 0 && state >= Fetching
+			if !item.OnDemand && state == Ready {
+				inventory.Sizes[i] = max(inventory.Sizes[i], min(entry.Status.DiskBytes, amount.Unlimited))
 			}
 			inventory.Nodes[node][i] = max(inventory.Nodes[node][i], state)
 			if item.OnDemand && state == Ready {

@@ -6,7 +6,6 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/internal/content"
 )
 
@@ -23,7 +22,7 @@ type PinCopy struct {
 // PinCopyOf returns the pod's copy of its pin to a JobCache, or nil if it has none.
 func PinCopyOf(pod *corev1.Pod, jobCache string) *PinCopy {
 	var found PinCopy
-	err := json.Unmarshal([]byte(pod.Annotations[v1alpha1.AnnotationPinPrefix+jobCache]), &found)
+	err := json.Unmarshal([]byte(pod.Annotations[PinAnnotation(jobCache)]), &found)
 	if err != nil || !IsRevisionID(found.Revision) || found.Serial == "" {
 		// The pod's user can edit the annotation, so it may hold anything.
 		return nil

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
@@ -31,8 +32,8 @@ func (l Launchers) Index(ctx context.Context, indexer client.FieldIndexer) error
 		indexer.IndexField(ctx, &corev1.Pod{}, ByJob, labelledJob),
 		indexer.IndexField(ctx, &corev1.Pod{}, ByGivenCache, func(pod client.Object) (keys []string) {
 			for _, name := range Caches(pod.(*corev1.Pod)) {
-				if pod.GetAnnotations()[v1alpha1.AnnotationPinPrefix+name] != "" {
-					keys = append(keys, pod.GetNamespace()+"/"+name)
+				if pod.GetAnnotations()[PinAnnotation(name)] != "" {
+					keys = append(keys, Resolve(pod.GetNamespace(), name).String())
 				}
 			}
 			return keys
@@ -46,20 +47,34 @@ func (l Launchers) Index(ctx context.Context, indexer client.FieldIndexer) error
 	)
 }
 
-// Caches returns the JobCaches that a pod's volumes name.
+// Caches returns the references in a pod's volumes.
 func Caches(pod *corev1.Pod) []string {
 	var names []string
 	for _, volume := range pod.Spec.Volumes {
 		if IsOurs(volume) {
-			names = append(names, volume.CSI.VolumeAttributes[v1alpha1.AttributeJobCache])
+			names = append(names, CacheOf(pod, volume))
 		}
 	}
 	return names
 }
 
+// CacheOf returns the reference in a volume that IsOurs.
+func CacheOf(pod *corev1.Pod, volume corev1.Volume) string {
+	return Normalize(pod.Namespace, volume.CSI.VolumeAttributes[v1alpha1.AttributeJobCache])
+}
+
+// LabelledCache returns the reference that a pod's label and its namespace annotation make, or "" if it has no label.
+func LabelledCache(pod *corev1.Pod) string {
+	name, owner := pod.Labels[v1alpha1.LabelUse], strings.TrimSpace(pod.Annotations[v1alpha1.AnnotationNamespace])
+	if name == "" || owner == "" {
+		return name
+	}
+	return Normalize(pod.Namespace, owner+"/"+name)
+}
+
 // MainCache returns the JobCache that a pod's label names, or else that of its first volume.
 func MainCache(pod *corev1.Pod) string {
-	return cmp.Or(append([]string{pod.Labels[v1alpha1.LabelUse]}, Caches(pod)...)...)
+	return cmp.Or(append([]string{LabelledCache(pod)}, Caches(pod)...)...)
 }
 
 // Mounts reports whether one of the pod's containers mounts a JobCache. kubelet does not set up an unmounted volume.
@@ -70,7 +85,7 @@ func Mounts(pod *corev1.Pod, jobCache string) bool {
 				return mount.Name == volume.Name
 			})
 		}
-		return IsOurs(volume) && volume.CSI.VolumeAttributes[v1alpha1.AttributeJobCache] == jobCache &&
+		return IsOurs(volume) && CacheOf(pod, volume) == jobCache &&
 			(slices.ContainsFunc(pod.Spec.Containers, mounted) || slices.ContainsFunc(pod.Spec.InitContainers, mounted))
 	})
 }

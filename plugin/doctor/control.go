@@ -46,7 +46,7 @@ func (d *doctor) kubernetes(context.Context) (string, error) {
 }
 
 func (d *doctor) api(context.Context) (string, error) {
-	for _, kind := range []string{"JobCache", "CacheEntry"} {
+	for _, kind := range []string{"JobCache", "SharedJobCache", "CacheEntry", "NodeCache"} {
 		gvk := v1alpha1.GroupVersion.WithKind(kind)
 		if _, err := d.Client.RESTMapper().RESTMapping(gvk.GroupKind(), gvk.Version); meta.IsNoMatchError(err) {
 			d.note(Failed, "the cluster has no "+kind+" API", install)

@@ -78,6 +78,10 @@ func Run(ctx context.Context, s *session.Session, scrape agents.Scraper) error {
 		{"Disks", d.disks},
 		{"JobCaches", d.jobCaches},
 		{"Namespaces", d.namespaces},
+		{"Reports", d.reports},
+		{"Room", d.room},
+		{"Quotas", d.quotas},
+		{"Pods", d.pods},
 	} {
 		before := len(d.Findings)
 		d.check = check.name

@@ -11,6 +11,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/job"
 	"github.com/jobcache/jobcache/plugin/session"
 )
 
@@ -51,7 +52,7 @@ type observer struct {
 }
 
 func newObserver(ctx context.Context, s *session.Session, name string) (*observer, error) {
-	o := &observer{Session: s, name: name, entries: s.Client, rateMeter: rateMeter{}}
+	o := &observer{Session: s, name: job.Normalize(s.Namespace, name), entries: s.Client, rateMeter: rateMeter{}}
 	err := s.Client.List(ctx, &v1alpha1.CacheEntryList{}, client.Limit(1))
 	if apierrors.IsForbidden(err) {
 		o.entries, err = nil, nil
@@ -60,7 +61,7 @@ func newObserver(ctx context.Context, s *session.Session, name string) (*observe
 }
 
 func (o *observer) observe(ctx context.Context) (*Report, error) {
-	jc, err := o.JobCache(ctx, o.name)
+	jc, err := o.jobCache(ctx)
 	if err != nil {
 		return nil, err
 	}

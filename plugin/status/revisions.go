@@ -71,7 +71,10 @@ func (r *Report) writeRevisions(out io.Writer) {
 			heading += " (current)"
 		}
 		fmt.Fprintln(out)
-		session.Row(out, fmt.Sprintf("%s. Jobs: %d. Pods: %s", heading, revision.JobCount, podList(revision.Pods)))
+		if !job.IsShared(r.Name) {
+			heading += fmt.Sprint(". Jobs: ", revision.JobCount)
+		}
+		session.Row(out, heading+". Pods: "+podList(revision.Pods))
 		if revision.ID == r.Revision { // The table of items already shows its versions.
 			continue
 		}

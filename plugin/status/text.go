@@ -14,6 +14,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/job"
 	"github.com/jobcache/jobcache/internal/text"
 	"github.com/jobcache/jobcache/plugin/session"
 )
@@ -22,6 +23,8 @@ const (
 	barWidth = 20
 	// maxRows keeps a large job's report to a screen or two. With -o, every row is printed.
 	maxRows = 20
+	// askOwner stands for the message of a shared JobCache, which its users are not shown.
+	askOwner = "its owner can see why"
 )
 
 func (r *Report) write(out io.Writer) {
@@ -38,6 +41,9 @@ func (r *Report) write(out io.Writer) {
 		if r.Revision != "" && job.Revision != r.Revision {
 			job.Revision += " (an earlier one)"
 		}
+		if job.Namespace != "" {
+			job.Name += " in " + job.Namespace
+		}
 		return []any{job.Kind + "/" + job.Name, job.Revision}
 	})
 	// Sorting by the state's name puts Failed and Fetching nodes first.
@@ -47,7 +53,7 @@ func (r *Report) write(out io.Writer) {
 	table(out, nodes, []any{"NODE", "STATE", "PROGRESS", "DETAIL"}, func(n Node) []any {
 		return []any{n.Name, n.State, n.progress(), n.detail()}
 	})
-	if r.NodesHidden {
+	if r.NodesHidden && !job.IsShared(r.Name) {
 		fmt.Fprint(out, "\nEach node's progress is shown to those who may list CacheEntries.\n")
 	}
 	table(out, r.Waiting, []any{"WAITING", "NODE", "WHY"}, func(w Waiting) []any {
@@ -63,10 +69,16 @@ func (r *Report) writeHeading(out io.Writer) {
 	case ready.Status == metav1.ConditionTrue:
 		session.Row(out, fmt.Sprintf("JobCache %s is ready, at revision %s.", r.Name, r.Revision))
 	default:
-		session.Row(out, fmt.Sprintf("JobCache %s is not ready. %s: %s", r.Name, ready.Reason, ready.Message))
+		session.Row(out, fmt.Sprintf("JobCache %s is not ready. %s: %s", r.Name, ready.Reason, cmp.Or(ready.Message, askOwner)))
+	}
+	if job.IsShared(r.Name) {
+		return
 	}
 	session.Row(out, fmt.Sprintf("Jobs: %d. Nodes: %d ready, %d fetching, %d failed.",
 		r.JobCount, r.NodeCounts.Ready, r.NodeCounts.Fetching, r.NodeCounts.Failed))
+	if len(r.UsedBy) > 0 {
+		session.Row(out, "Jobs of other namespaces: "+userList(r.UsedBy))
+	}
 	if prefetched := r.Condition(v1alpha1.ConditionPrefetched); prefetched != nil {
 		session.Row(out, fmt.Sprintf("Prefetch: %s. %s", prefetched.Reason, prefetched.Message))
 	}

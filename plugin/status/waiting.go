@@ -1,6 +1,7 @@
 package status
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"regexp"
@@ -101,8 +102,8 @@ func (r *Report) why(pod *corev1.Pod, failedMount string) string {
 	}
 	ready := r.Condition(v1alpha1.ConditionReady)
 	switch {
-	case ready != nil && ready.Status != metav1.ConditionTrue && !r.hasOtherRevision(pod):
-		return ready.Reason + ": " + ready.Message
+	case ready != nil && ready.Status != metav1.ConditionTrue && !r.hasOtherRevision(pod) && (ready.Message != "" || failedMount == ""):
+		return ready.Reason + ": " + cmp.Or(ready.Message, askOwner)
 	case strings.Contains(failedMount, "driver name "+v1alpha1.DriverName+" not found"):
 		return "its node has no running jobcache agent; ask the cluster's operator to run `kubectl jobcache doctor`"
 	case failedMount != "":
@@ -123,7 +124,7 @@ func (r *Report) hasOtherRevision(pod *corev1.Pod) bool {
 func whyUnscheduled(pod *corev1.Pod) string {
 	for _, gate := range pod.Spec.SchedulingGates {
 		if gate.Name == v1alpha1.GateJobCache {
-			return "it waits for these JobCaches to exist and be valid: " + pod.Annotations[v1alpha1.AnnotationAwaited]
+			return "it waits for these JobCaches to exist, be valid and, if they are another namespace's, be shared: " + pod.Annotations[v1alpha1.AnnotationAwaited]
 		}
 		if gate.Name != v1alpha1.GatePlacement {
 			return fmt.Sprintf("the scheduling gate %s holds it, which is not jobcache's", gate.Name)

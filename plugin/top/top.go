@@ -1,4 +1,4 @@
-// Package top shows each node's cache: how full it is, and how many bytes it has saved.
+// Package top shows each node's cache: how full it is, and how many bytes it has saved, and which namespaces hold it.
 package top
 
 import (
@@ -18,6 +18,8 @@ import (
 	"github.com/jobcache/jobcache/plugin/agents"
 	"github.com/jobcache/jobcache/plugin/session"
 )
+
+var errNoAgent = errors.New("no agent runs there; `kubectl jobcache doctor` says why")
 
 // Report is what -o prints.
 type Report struct {
@@ -100,7 +102,7 @@ func Run(ctx context.Context, s *session.Session, scrape agents.Scraper, node st
 		return pod.Spec.NodeName == "" || node != "" && pod.Spec.NodeName != node
 	})
 	if len(pods) == 0 {
-		return errors.New("no agent runs there; `kubectl jobcache doctor` says why")
+		return errNoAgent
 	}
 
 	var report Report

@@ -15,6 +15,7 @@ import (
 	"github.com/jobcache/jobcache/agent/peer"
 	"github.com/jobcache/jobcache/agent/scrub"
 	"github.com/jobcache/jobcache/agent/store"
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/source"
@@ -52,7 +53,7 @@ func Start(options Options) (*Agent, error) {
 		return nil, err
 	}
 	a := &Agent{Metrics: prometheus.NewRegistry(), controller: options.Controller}
-	disks := []store.Disk{{Path: options.Dir, Capacity: store.Bytes(options.Capacity)}}
+	disks := []store.Disk{{Path: options.Dir, Capacity: amount.Bytes(options.Capacity)}}
 	a.Store, err = store.Open(store.Config{Disks: disks})
 	if err != nil {
 		return nil, err

@@ -152,7 +152,7 @@ func (h Handle) Put(number int64, data []byte) bool {
 		set: set, number: number, length: int64(len(data)),
 		written: set.pool.Now().UnixNano(), checksum: xxh3.HashSeed(data, uint64(number)),
 	}
-	done := set.pool.Admit(p.size(), func() bool { return h.set() == set && set.add(p) })
+	done := set.pool.Admit(set, p.size(), func() bool { return h.set() == set && set.add(p) })
 	if done == nil {
 		return h.Has(number)
 	}

@@ -7,6 +7,7 @@ package pages
 import (
 	"cmp"
 	"fmt"
+	"iter"
 	"os"
 	"slices"
 	"sync"
@@ -33,18 +34,14 @@ type Pool struct {
 	Now func() time.Time
 	// Admit makes room for a page, and calls add before anything else can take that room. It returns nil if there
 	// is no room or add returns false, and else a function to call once the page's file is closed.
-	Admit func(size room.Space, add func() bool) (done func())
+	Admit func(set *Set, size room.Space, add func() bool) (done func())
 	// Dropped is told why a page could not be written or read. It runs in a goroutine of its own.
 	Dropped func(cause error)
 	// Closed ends the write-back of pages when it is closed.
 	Closed <-chan struct{}
 
-	// sets has each *Set as a key.
-	sets sync.Map
 	// A page counts in bytes from when it is admitted until its file is deleted.
 	bytes, unwritten, flushing atomic.Int64
-	// sorted belongs to byLastUse.
-	sorted []*page
 }
 
 // Usage returns what the pages take, and the part of that which is still being written.
@@ -58,6 +55,8 @@ type Set struct {
 	byNumber       sync.Map
 	bytes, fetched atomic.Int64
 	writeBacks     chan struct{}
+	// sorted belongs to byLastUse.
+	sorted []*page
 }
 
 // page is one file of a Set.
@@ -69,7 +68,7 @@ type page struct {
 	checksum uint64
 
 	state, lastUse atomic.Int64
-	// sortedUse is what lastUse was when the page was put into Pool.sorted.
+	// sortedUse is what lastUse was when the page was put into Set.sorted.
 	sortedUse int64
 }
 
@@ -88,7 +87,6 @@ const (
 // Load adds the pages in dir to the pool. It returns a set even with an error.
 func (pool *Pool) Load(dir, listingPath string) (*Set, error) {
 	s := &Set{pool: pool, dir: dir, listingPath: listingPath, writeBacks: make(chan struct{}, maxWriteBacks)}
-	pool.sets.Store(s, nil)
 	files, err := os.ReadDir(dir)
 	for _, file := range files {
 		p := &page{set: s}
@@ -126,26 +124,27 @@ func (s *Set) Delete() {
 	for _, p := range s.byNumber.Range {
 		Batch{p.(*page)}.Unlist().Delete()
 	}
-	s.pool.sets.Delete(s)
 }
 
 // Candidates yields the pages for eviction, the least recently used first, with a Batch as each ID. Batches grow with
 // the number of pages before them, so a large plan has few candidates and evicts little too much.
 // Calls must not overlap.
-func (pool *Pool) Candidates(yield func(room.Candidate) bool) {
-	var batch Batch
-	var before int
-	for p := range pool.byLastUse {
-		batch = append(batch, p)
-		if len(batch) > before/batchShare {
-			if !yield(batch.candidate()) {
-				return
+func (s *Set) Candidates(tenant string) iter.Seq[room.Candidate] {
+	return func(yield func(room.Candidate) bool) {
+		var batch Batch
+		var before int
+		for p := range s.byLastUse {
+			batch = append(batch, p)
+			if len(batch) > before/batchShare {
+				if !yield(batch.candidate(tenant)) {
+					return
+				}
+				before, batch = before+len(batch), nil
 			}
-			before, batch = before+len(batch), nil
 		}
-	}
-	if len(batch) > 0 {
-		yield(batch.candidate())
+		if len(batch) > 0 {
+			yield(batch.candidate(tenant))
+		}
 	}
 }
 
@@ -153,36 +152,34 @@ func (pool *Pool) Candidates(yield func(room.Candidate) bool) {
 //
 // Readers only note the time, so the order is made here. A page that was used or added after the last sort is newer
 // than all that were not. The sorted list therefore stays right if it skips them, and is extended when it runs out.
-func (pool *Pool) byLastUse(yield func(*page) bool) {
+func (s *Set) byLastUse(yield func(*page) bool) {
 	outdated := func(p *page) bool { return p.lastUse.Load() != p.sortedUse || !p.listed() }
-	for len(pool.sorted) > 0 && outdated(pool.sorted[0]) {
-		pool.sorted = pool.sorted[1:]
+	for len(s.sorted) > 0 && outdated(s.sorted[0]) {
+		s.sorted = s.sorted[1:]
 	}
-	for _, p := range pool.sorted {
+	for _, p := range s.sorted {
 		if !outdated(p) && !yield(p) {
 			return
 		}
 	}
-	pool.sorted = slices.DeleteFunc(pool.sorted, outdated)
+	s.sorted = slices.DeleteFunc(s.sorted, outdated)
 	var newer []*page
-	for set := range pool.sets.Range {
-		for _, value := range set.(*Set).byNumber.Range {
-			if p := value.(*page); outdated(p) {
-				p.sortedUse = p.lastUse.Load()
-				newer = append(newer, p)
-			}
+	for _, value := range s.byNumber.Range {
+		if p := value.(*page); outdated(p) {
+			p.sortedUse = p.lastUse.Load()
+			newer = append(newer, p)
 		}
 	}
 	slices.SortFunc(newer, func(a, b *page) int { return cmp.Compare(a.sortedUse, b.sortedUse) })
-	pool.sorted = append(pool.sorted, newer...)
+	s.sorted = append(s.sorted, newer...)
 	slices.Values(newer)(yield)
 }
 
 // Batch is pages that are evicted together.
 type Batch []*page
 
-func (b Batch) candidate() room.Candidate {
-	c := room.Candidate{ID: b, Rank: room.Unused, LastUse: time.Unix(0, b[0].sortedUse)}
+func (b Batch) candidate(tenant string) room.Candidate {
+	c := room.Candidate{ID: b, Rank: room.Unused, LastUse: time.Unix(0, b[0].sortedUse), Tenant: tenant}
 	for _, p := range b {
 		c.Size = c.Size.Plus(p.size())
 	}

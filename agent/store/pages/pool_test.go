@@ -32,7 +32,7 @@ func load(t *testing.T, dir string) *fixture {
 			f.clock++
 			return time.Unix(0, f.clock)
 		},
-		Admit: func(_ room.Space, add func() bool) func() {
+		Admit: func(_ *Set, _ room.Space, add func() bool) func() {
 			require.True(t, add())
 			f.writers.Add(1)
 			return f.writers.Done
@@ -59,7 +59,7 @@ func TestCandidatesAreAlwaysInTheOrderOfLastUse(t *testing.T) {
 		order := slices.SortedFunc(maps.Keys(lastUse), func(a, b int64) int { return cmp.Compare(lastUse[a], lastUse[b]) })
 		order = order[:1+random.IntN(len(order))]
 		var got []int64
-		for c := range f.set.pool.Candidates {
+		for c := range f.set.Candidates("") {
 			for _, p := range c.ID.(Batch) {
 				got = append(got, p.number)
 			}

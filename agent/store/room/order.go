@@ -55,11 +55,15 @@ type Candidate struct {
 	Rank    Rank
 	LastUse time.Time
 	Size    Space
+	// Tenant is the namespace that it counts for.
+	Tenant string
 
 	disk int
+	// beyondShare marks something wanted that goes before other tenants' unused entries.
+	beyondShare bool
 }
 
-// Compare is negative if a is evicted before b.
+// Compare is negative if a is evicted before b, given that they have one tenant.
 func Compare(a, b Candidate) int {
 	return cmp.Or(cmp.Compare(a.Rank, b.Rank), a.LastUse.Compare(b.LastUse))
 }
@@ -107,14 +111,14 @@ func (b budget) evictWhile(candidates []Candidate, short func(disk int) bool) (v
 
 // Surplus returns what must go because other programs have written into minFree or its margin, or a capacity was
 // lowered. It ignores Unwritten, since running downloads have made their own room.
-func (s Snapshot) Surplus() (victims []Candidate) {
+func (s Snapshot) Surplus(tenants Tenants) (victims []Candidate) {
 	for _, purpose := range []Purpose{ForPod, forMargin} {
 		free := s.budget(purpose, nil)
 		for i, d := range s {
 			free.filesystem[i] = d.Headroom(purpose)
 		}
 		overdrawn := func(disk int) bool { return !free.on(disk).Covers(Space{}) }
-		victims, _ = free.evictWhile(free.candidates(purpose, Space{}), overdrawn)
+		victims, _ = free.evictWhile(tenants.order(free.candidates(purpose, Space{}), nil, purpose), overdrawn)
 		if len(victims) > 0 {
 			break
 		}

@@ -17,6 +17,8 @@ type Request struct {
 	Affinity Affinity
 	// Listing marks an on-demand entry. It may exceed the limits a little, so that its pod can start on a full disk.
 	Listing bool
+	// Tenant is the namespace that asks. It is the same for all requests of a plan.
+	Tenant string
 }
 
 // Affinity is how much a request wants one disk.
@@ -67,7 +69,7 @@ type Plan struct {
 }
 
 // Plan finds room for all of the requests or for none.
-func (s Snapshot) Plan(requests []Request, purpose Purpose) Plan {
+func (s Snapshot) Plan(requests []Request, purpose Purpose, tenants Tenants) Plan {
 	var total Space
 	for _, r := range requests {
 		if r.Affinity == Requires {
@@ -75,17 +77,17 @@ func (s Snapshot) Plan(requests []Request, purpose Purpose) Plan {
 		}
 		total = Space{min(total.Bytes+r.Size.Bytes, Unlimited), min(total.Inodes+r.Size.Inodes, Unlimited)}
 	}
-	all := s.budget(purpose, nil).candidates(purpose, total)
-	unused := slices.DeleteFunc(slices.Clone(all), func(c Candidate) bool { return c.Rank > LinkedFrom })
-	plan := s.planWith(unused, EvictsUnused, requests, purpose)
-	if plan.Cost == NoRoom && len(all) > len(unused) {
-		return s.planWith(all, EvictsWanted, requests, purpose)
+	all := tenants.order(s.budget(purpose, nil).candidates(purpose, total), requests, purpose)
+	first := slices.DeleteFunc(slices.Clone(all), func(c Candidate) bool { return c.Rank > LinkedFrom && !c.beyondShare })
+	plan := s.planWith(first, requests, purpose)
+	if plan.Cost == NoRoom && len(all) > len(first) {
+		return s.planWith(all, requests, purpose)
 	}
 	return plan
 }
 
 // planWith places the requests as if all candidates were gone, and then evicts only as many as that placement needs.
-func (s Snapshot) planWith(candidates []Candidate, cost Cost, requests []Request, purpose Purpose) Plan {
+func (s Snapshot) planWith(candidates []Candidate, requests []Request, purpose Purpose) Plan {
 	p := &placer{
 		disks: s, requests: requests, free: s.budget(purpose, nil), obtainable: s.budget(purpose, candidates),
 		firstCandidate: make([]int, len(s)), chosen: make([]int, len(requests)),
@@ -105,10 +107,13 @@ func (s Snapshot) planWith(candidates []Candidate, cost Cost, requests []Request
 		sameFilesystem := func(chosen int) bool { return s[chosen].Device == s[disk].Device }
 		return !p.free.filesystem[disk].Covers(Space{}) && slices.ContainsFunc(p.chosen, sameFilesystem)
 	})
-	if len(victims)+len(more) == 0 {
-		cost = Free
+	plan := Plan{Cost: Free, Disks: p.chosen, Victims: append(victims, more...)}
+	for _, c := range plan.Victims {
+		if plan.Cost = max(plan.Cost, EvictsUnused); c.Rank > LinkedFrom {
+			plan.Cost = EvictsWanted
+		}
 	}
-	return Plan{Cost: cost, Disks: p.chosen, Victims: append(victims, more...)}
+	return plan
 }
 
 // placer searches for a disk for each request.

@@ -52,11 +52,11 @@ func TestEvictionOrderAndWhoMayEvictWhat(t *testing.T) {
 	full := Snapshot{diskOf("a", 80, all...)}
 	for purpose, reach := range map[Purpose]int64{ForOptional: 4, ForPrefetch: 5, ForRetry: 5, ForPod: 8} {
 		for count := int64(1); count <= reach; count++ {
-			plan := full.Plan(requests(10*count), purpose)
+			plan := full.Plan(requests(10*count), purpose, nil)
 			assert.Equal(t, order[:count], ids(plan.Victims))
 			assert.Equal(t, count > 5, plan.Cost == EvictsWanted)
 		}
-		assert.Equal(t, Plan{Cost: NoRoom}, full.Plan(requests(10*reach+1), purpose))
+		assert.Equal(t, Plan{Cost: NoRoom}, full.Plan(requests(10*reach+1), purpose, nil))
 	}
 }
 
@@ -101,7 +101,7 @@ func TestPlacement(t *testing.T) {
 			requests: []Request{{Size: Space{Bytes: 40}, Affinity: Prefers}}, on: []string{"b"},
 		},
 	} {
-		plan := Snapshot(c.disks).Plan(c.requests, ForPod)
+		plan := Snapshot(c.disks).Plan(c.requests, ForPod, nil)
 		var on []string
 		for _, disk := range plan.Disks {
 			on = append(on, c.disks[disk].Name)
@@ -126,25 +126,25 @@ func TestLimitsOfAFilesystem(t *testing.T) {
 	s[0].Unwritten.Bytes, s[1].Unwritten.Bytes = 100, 300
 	assert.Equal(t, Space{1000, 900}, s.Unreserved(0, ForPod))
 	assert.Equal(t, Space{800, 888}, s.Unreserved(1, ForPrefetch))
-	assert.Equal(t, NoRoom, s.Plan(requests(600, 600), ForPod).Cost)
-	assert.Equal(t, NoRoom, s.Plan([]Request{{Size: Space{Inodes: 901}}}, ForPod).Cost)
-	assert.ErrorContains(t, s.Shortage([]Request{{Size: Space{Inodes: 901}}}, ForPod), "of which 100 must stay free")
+	assert.Equal(t, NoRoom, s.Plan(requests(600, 600), ForPod, nil).Cost)
+	assert.Equal(t, NoRoom, s.Plan([]Request{{Size: Space{Inodes: 901}}}, ForPod, nil).Cost)
+	assert.ErrorContains(t, s.Shortage([]Request{{Size: Space{Inodes: 901}}}, ForPod, nil), "of which 100 must stay free")
 
 	listing := Request{Size: Space{Bytes: 60}, Listing: true}
-	assert.Equal(t, Free, shared(1600).Plan([]Request{listing}, ForPod).Cost)
+	assert.Equal(t, Free, shared(1600).Plan([]Request{listing}, ForPod, nil).Cost)
 	s = shared(1600)
 	s[1].Listings.Bytes = 60
-	assert.Equal(t, NoRoom, s.Plan([]Request{listing}, ForPod).Cost)
+	assert.Equal(t, NoRoom, s.Plan([]Request{listing}, ForPod, nil).Cost)
 }
 
 func TestSurplus(t *testing.T) {
 	all := []Candidate{
 		candidate("unused", Unused, 1, 50), candidate("retry", AwaitingRetry, 1, 50), candidate("prefetched", Prefetched, 1, 50),
 	}
-	assert.Empty(t, shared(1800, all...).Surplus())
-	assert.Equal(t, []string{"unused"}, ids(shared(1790, all...).Surplus()))
-	assert.Equal(t, []string{"unused", "prefetched"}, ids(shared(1600, all...).Surplus()))
-	assert.Equal(t, []string{"unused", "retry"}, ids(shared(1500, all...).Surplus()))
+	assert.Empty(t, shared(1800, all...).Surplus(nil))
+	assert.Equal(t, []string{"unused"}, ids(shared(1790, all...).Surplus(nil)))
+	assert.Equal(t, []string{"unused", "prefetched"}, ids(shared(1600, all...).Surplus(nil)))
+	assert.Equal(t, []string{"unused", "retry"}, ids(shared(1500, all...).Surplus(nil)))
 }
 
 func TestAQueueIsReadOnlyAsFarAsNeeded(t *testing.T) {
@@ -155,7 +155,7 @@ func TestAQueueIsReadOnlyAsFarAsNeeded(t *testing.T) {
 			read++
 		}
 	}}
-	assert.Len(t, Snapshot{d}.Plan(requests(5), ForPod).Victims, 5)
+	assert.Len(t, Snapshot{d}.Plan(requests(5), ForPod, nil).Victims, 5)
 	assert.LessOrEqual(t, read, int64(5))
 
 	read = 0
@@ -164,7 +164,7 @@ func TestAQueueIsReadOnlyAsFarAsNeeded(t *testing.T) {
 			read++
 		}
 	}
-	assert.Equal(t, NoRoom, Snapshot{d}.Plan(requests(5), ForOptional).Cost)
+	assert.Equal(t, NoRoom, Snapshot{d}.Plan(requests(5), ForOptional, nil).Cost)
 	assert.Zero(t, read, "a page looks at nothing that it may not evict")
 }
 
@@ -185,7 +185,7 @@ func TestRandomPlans(t *testing.T) {
 			s, largest = append(s, d), max(largest, d.Capacity)
 		}
 		asked := requests(1+random.Int64N(60), 1+random.Int64N(30), 1+random.Int64N(30))[:1+random.IntN(3)]
-		plan := s.Plan(asked, ForPod)
+		plan := s.Plan(asked, ForPod, nil)
 		if len(asked) == 1 {
 			require.Equal(t, asked[0].Size.Bytes > largest, plan.Cost == NoRoom)
 		}

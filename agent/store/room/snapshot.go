@@ -1,8 +1,8 @@
 // Package room decides on which disk a new entry goes, and what is evicted to make room for it. docs/space.md has the
 // rules. The package is pure: requests and a Snapshot go in and a Plan comes out, with no lock, I/O or clock.
 //
-// The eviction order is in order.go. The limits are in this file's type budget, which is where
-// a further limit such as a quota belongs.
+// The eviction order is in order.go, and between tenants in fair.go. The disks' limits are in this file's type budget,
+// and the tenants' in quota.go.
 package room
 
 import (
@@ -12,12 +12,13 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
 const (
 	// Unlimited is more bytes or inodes than any disk has, and small enough that sums do not overflow.
-	Unlimited = 1 << 55
+	Unlimited = amount.Unlimited
 	// spareInodes stay free even if minFree is 0.
 	spareInodes = 16
 	// Unless minFree is 0, one inode in inodeShare stays free. kubelet evicts pods below one in 20.
@@ -62,7 +63,7 @@ type Disk struct {
 	MinFree    int64
 	// Unwritten is reserved, but still counted in Free. Listings is what on-demand entries take, without their pages.
 	Unwritten, Listings Space
-	// Queues each yield candidates in the order of Compare. They are read only as far as needed, so that a plan
+	// Queues each yield one tenant's candidates in the order of Compare. They are read only as far as needed, so that a plan
 	// takes no longer in a large cache.
 	Queues []iter.Seq[Candidate]
 }
@@ -126,13 +127,35 @@ func (b budget) add(disk int, size Space) {
 	}
 }
 
+// Obtainable returns what a pod could take in all and on one disk, if that many bytes were evicted from each disk.
+func (s Snapshot) Obtainable(evictable []int64) (total, largest int64) {
+	b := s.budget(ForPod, nil)
+	for disk, bytes := range evictable {
+		b.add(disk, Space{Bytes: bytes})
+	}
+	for disk := range s {
+		largest = max(largest, b.on(disk).Bytes)
+	}
+	for disk := range s {
+		taken := max(b.on(disk).Bytes, 0)
+		b.add(disk, Space{Bytes: -taken})
+		total += taken
+	}
+	return total, largest
+}
+
 // BytesText formats a size for a message.
 func BytesText(bytes int64) string { return humanize.IBytes(uint64(max(bytes, 0))) }
 
 // Shortage returns NoSpace, with figures from which a reader can work out that the requests do not fit.
-func (s Snapshot) Shortage(requests []Request, purpose Purpose) error {
+func (s Snapshot) Shortage(requests []Request, purpose Purpose, tenants Tenants) error {
 	var need Space
-	obtainable := s.budget(purpose, s.budget(purpose, nil).candidates(purpose, Space{Unlimited, Unlimited}))
+	all := s.budget(purpose, nil).candidates(purpose, Space{Unlimited, Unlimited})
+	evictable, except := tenants.order(all, requests, purpose), ""
+	if len(evictable) < len(all) {
+		except = ", except those within other namespaces' fair shares,"
+	}
+	obtainable := s.budget(purpose, evictable)
 	for _, r := range requests {
 		need = need.Plus(r.Size)
 		obtainable.add(r.Disk, r.Staged)
@@ -155,7 +178,7 @@ func (s Snapshot) Shortage(requests []Request, purpose Purpose) error {
 		}
 	}
 	return fault.New(fault.NoSpace, "no room for %s in this node's cache (%s), "+
-		"counting unused entries as free and running downloads as complete: "+
+		"counting unused entries as free%s and running downloads as complete: "+
 		"wait for other jobs to end, add to cache.disks, or lower cache.minFree",
-		BytesText(need.Bytes), strings.Join(parts, "; "))
+		BytesText(need.Bytes), strings.Join(parts, "; "), except)
 }

@@ -7,6 +7,14 @@ rules:
 - apiGroups:
   - ""
   resources:
+  - namespaces
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - ""
+  resources:
   - nodes
   - services
   verbs:
@@ -117,6 +125,23 @@ rules:
   - jobcaches/status
   verbs:
   - update
+- apiGroups:
+  - jobcache.dev
+  resources:
+  - nodecaches
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - jobcache.dev
+  resources:
+  - sharedjobcaches
+  verbs:
+  - create
+  - delete
+  - list
+  - update
+  - watch
 - apiGroups:
   - jobset.x-k8s.io
   resources:

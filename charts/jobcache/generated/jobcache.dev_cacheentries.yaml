@@ -26,18 +26,25 @@ spec:
     - jsonPath: .status.refCount
       name: Refs
       type: integer
-    - jsonPath: .status.fetchedBytes
-      name: Fetched
-      type: integer
-    - jsonPath: .status.diskBytes
-      name: On-Disk
-      type: integer
-    - jsonPath: .spec.uri
-      name: URI
+    - jsonPath: .status.size
+      name: Size
+      type: string
+    - jsonPath: .status.item
+      name: Item
+      type: string
+    - jsonPath: .spec.version
+      name: Version
+      type: string
+    - jsonPath: .status.heldBy
+      name: Held-By
       type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .spec.uri
+      name: URI
+      priority: 1
+      type: string
     - jsonPath: .spec.visibility
       name: Visibility
       priority: 1
@@ -144,8 +151,8 @@ spec:
                 type: array
                 x-kubernetes-list-type: atomic
               tenantNamespace:
-                description: tenantNamespace is the only namespace that may use a
-                  private entry.
+                description: tenantNamespace is the namespace whose JobCaches alone
+                  may use a private entry.
                 maxLength: 63
                 type: string
                 x-kubernetes-validations:
@@ -292,6 +299,14 @@ spec:
                 description: 'fetchedFrom is where most of the bytes came from: Origin,
                   or Peer for other nodes.'
                 type: string
+              heldBy:
+                description: 'heldBy names the namespaces whose pods or prefetches
+                  hold the entry: the first three, and how many more there are.'
+                type: string
+              item:
+                description: item is the name that the entry's latest pod has for
+                  it. If that is not known, it is the end of the URI.
+                type: string
               jobs:
                 description: jobs lists the first 32 jobs that use the entry.
                 items:
@@ -349,6 +364,10 @@ spec:
                   entry on this node.
                 format: int32
                 type: integer
+              size:
+                description: size is diskBytes, for people to read. During a download
+                  it is how much has come, as in "12 MiB of 2.0 GiB".
+                type: string
             type: object
         required:
         - spec

@@ -31,6 +31,41 @@ groups:
         annotations:
           summary: Fetches on {{ $labels.node }} keep failing with {{ $labels.result }}.
           description: Pods there are waiting. Their events, and the agent's log, name the item and the cause.
+      - alert: JobCacheFull
+        expr: max by (node) (jobcache_refused_volumes{reason="NoSpace"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Pods on {{ $labels.node }} wait for room in its cache.
+          description: Run `kubectl jobcache top namespaces --node {{ $labels.node }}`. Give the largest a quota, or add to cache.disks.
+      - alert: JobCacheNearlyFull
+        expr: sum by (node) (jobcache_space_room_bytes) / sum by (node) (jobcache_space_used_bytes + jobcache_space_available_bytes) < 0.1
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: The cache on {{ $labels.node }} can make room for less than a tenth of its capacity.
+          description: Running pods hold the rest, or other programs have filled its filesystem.
+      - alert: JobCacheQuotaReached
+        expr: max by (node) (jobcache_refused_volumes{reason="QuotaExceeded"}) > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: Pods on {{ $labels.node }} wait because their namespace is at its quota.
+          description: Run `kubectl jobcache doctor` to see which namespace.
+      - alert: JobCachePodWaitingLong
+        expr: max by (node) (jobcache_longest_wait_seconds) > 1800
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: A pod on {{ $labels.node }} has waited for its items for more than 30 minutes.
+          description: Run `kubectl jobcache doctor` to see which pod.
+      - alert: JobCacheAgentLagging
+        expr: max by (node) (workqueue_depth{job="jobcache", component="agent"}) > 100
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The jobcache agent on {{ $labels.node }} is behind with its reports.
+          description: Placement and prefetch use old figures for the node. Look at the agent's CPU, and at the API server's latency.
       - alert: JobCacheChurning
         expr: sum by (node) (increase(jobcache_evicted_bytes_total[1h])) / sum by (node) (jobcache_space_used_bytes + jobcache_space_available_bytes) > 1
         for: 1h

@@ -32,6 +32,9 @@ terminationMessagePolicy: FallbackToLogsOnError
 - --namespace={{ .Release.Namespace }}
 - --verbosity={{ .Values.verbosity | default 0 }}
 - --retention={{ include "jobcache.text" .Values.cache.retention }}{{ if not (kindIs "string" .Values.cache.retention) }}s{{ end }}
+{{- if hasKey .Values.cache "maxRetention" }}
+- --max-retention={{ include "jobcache.text" .Values.cache.maxRetention }}{{ if not (kindIs "string" .Values.cache.maxRetention) }}s{{ end }}
+{{- end }}
 {{- range .Values.sources.allow }}
 {{ include "jobcache.arg" (print "--allow=" .) }}
 {{- end }}

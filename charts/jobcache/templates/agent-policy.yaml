@@ -7,7 +7,7 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-      - {apiGroups: [jobcache.dev], apiVersions: ["*"], resources: [cacheentries, cacheentries/status], operations: [CREATE, UPDATE, DELETE]}
+      - {apiGroups: [jobcache.dev], apiVersions: ["*"], resources: [cacheentries, cacheentries/status, nodecaches], operations: [CREATE, UPDATE, DELETE]}
       - {apiGroups: [""], apiVersions: ["*"], resources: [nodes], operations: [UPDATE]}
       - {apiGroups: [events.k8s.io], apiVersions: ["*"], resources: [events], operations: [CREATE, UPDATE]}
   matchConditions:
@@ -27,7 +27,7 @@ spec:
       expression: >-
         variables.node != '' && variables.node == (
           variables.kind == 'CacheEntry' ? variables.before.spec.nodeName :
-          variables.kind == 'Node' ? variables.before.metadata.name :
+          variables.kind in ['Node', 'NodeCache'] ? variables.before.metadata.name :
           variables.before.regarding.kind == 'Node' ? variables.before.regarding.name : '')
     - message: an agent may create a CacheEntry only under its own node's name, and may neither request a prefetch nor set annotations
       reason: Forbidden

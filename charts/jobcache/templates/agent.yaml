@@ -52,6 +52,9 @@ spec:
             {{- if .Values.onDemand.enabled }}
             - --keeper-dir=/keeper
             {{- end }}
+            {{- if .Values.agent.metricsByNamespace }}
+            - --metrics-by-namespace
+            {{- end }}
             {{- if .Values.peers.enabled }}
             - --peer-address=:7443
             {{- end }}

@@ -30,6 +30,9 @@ spec:
           args:
             - controller
             {{- include "jobcache.commonArgs" . | nindent 12 }}
+            {{- if hasKey .Values.cache "namespaceQuota" }}
+            {{- include "jobcache.arg" (print "--namespace-quota=" (include "jobcache.text" .Values.cache.namespaceQuota)) | nindent 12 }}
+            {{- end }}
             {{- range .Values.sources.namespaces }}
             - --source-namespace={{ . }}
             {{- end }}

@@ -67,17 +67,20 @@ spec:
       matchExpressions:
         - {key: jobcache.dev/use, operator: Exists}
   variables:
+    - name: owner
+      expression: object.metadata.?annotations[?'jobcache.dev/namespace'].orValue('').trim()
     - name: jobCaches
       expression: >-
-        [string(object.metadata.labels['jobcache.dev/use'])] +
-        object.metadata.?annotations[?'jobcache.dev/also-use'].orValue('').findAll('[a-z0-9.-]+')
+        [(variables.owner == '' ? '' : string(variables.owner) + '/') + string(object.metadata.labels['jobcache.dev/use'])] +
+        object.metadata.?annotations[?'jobcache.dev/also-use'].orValue('').findAll('[a-z0-9./-]+')
     - name: chosen
       expression: object.metadata.?annotations[?'jobcache.dev/containers'].orValue('').findAll('[a-z0-9-]+')
     - name: volumes
       expression: object.spec.?volumes.orValue([]).filter(v, v.?csi.?driver.orValue('') == 'jobcache.dev')
     - name: missing
       expression: >-
-        variables.jobCaches.filter(name, !variables.volumes.exists(v, v.csi.?volumeAttributes.?jobCache.orValue('') == name))
+        variables.jobCaches.filter(name, !variables.volumes.exists(v,
+          ['', request.namespace + '/'].exists(own, own + v.csi.?volumeAttributes.?jobCache.orValue('') == name)))
     - name: unserved
       expression: >-
         (object.spec.?initContainers.orValue([]) + object.spec.containers).filter(c,

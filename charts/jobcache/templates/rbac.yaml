@@ -44,3 +44,13 @@ rules:
     resources: [jobcaches]
     # Reading is not for the role view, since a URI may hold a credential.
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "jobcache.metadata" "jobcache-view" | nindent 2 }}
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  - apiGroups: [jobcache.dev]
+    resources: [sharedjobcaches]
+    verbs: [get, list, watch]

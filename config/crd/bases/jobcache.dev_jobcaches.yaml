@@ -26,6 +26,9 @@ spec:
     - jsonPath: .status.revision
       name: Revision
       type: string
+    - jsonPath: .status.size
+      name: Size
+      type: string
     - jsonPath: .status.jobCount
       name: Jobs
       type: integer
@@ -450,12 +453,66 @@ spec:
                 description: |-
                   retention is how long entries stay on a node after the last job there has used them. If several JobCaches share
                   an entry, the longest retention counts. An entry can be evicted earlier if the node needs space.
-                  The default is the chart's cache.retention.
+                  The default is the chart's cache.retention. A longer time than its cache.maxRetention counts as that.
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:
                 - message: must be a duration such as 90s, 10m or 168h
                   rule: self.matches('^(0|([0-9]{1,5}([.][0-9]{1,3})?(ms|s|m|h)){1,4})$')
+              shareWith:
+                description: shareWith lets the pods of other namespaces use this
+                  JobCache, with its credentials, which they never see.
+                properties:
+                  namespaceSelector:
+                    description: namespaceSelector matches the labels of those namespaces.
+                      An empty selector matches all.
+                    properties:
+                      matchExpressions:
+                        description: matchExpressions is a list of label selector
+                          requirements. The requirements are ANDed.
+                        items:
+                          description: |-
+                            A label selector requirement is a selector that contains values, a key, and an operator that
+                            relates the key and values.
+                          properties:
+                            key:
+                              description: key is the label key that the selector
+                                applies to.
+                              type: string
+                            operator:
+                              description: |-
+                                operator represents a key's relationship to a set of values.
+                                Valid operators are In, NotIn, Exists and DoesNotExist.
+                              type: string
+                            values:
+                              description: |-
+                                values is an array of string values. If the operator is In or NotIn,
+                                the values array must be non-empty. If the operator is Exists or DoesNotExist,
+                                the values array must be empty. This array is replaced during a strategic
+                                merge patch.
+                              items:
+                                type: string
+                              type: array
+                              x-kubernetes-list-type: atomic
+                          required:
+                          - key
+                          - operator
+                          type: object
+                        type: array
+                        x-kubernetes-list-type: atomic
+                      matchLabels:
+                        additionalProperties:
+                          type: string
+                        description: |-
+                          matchLabels is a map of {key,value} pairs. A single {key,value} in the matchLabels
+                          map is equivalent to an element of matchExpressions, whose key field is "key", the
+                          operator is "In", and the values array contains only "value". The requirements are ANDed.
+                        type: object
+                    type: object
+                    x-kubernetes-map-type: atomic
+                required:
+                - namespaceSelector
+                type: object
               staleIfError:
                 description: |-
                   staleIfError lets new jobs start on an item's last known version while its source is unreachable.
@@ -580,7 +637,8 @@ spec:
                       type: string
                     visibility:
                       description: visibility is Public if all namespaces share a
-                        node's copy, and Private if only this one uses it.
+                        node's copy, and Private if only this one and those that it
+                        is shared with use it.
                       enum:
                       - Public
                       - Private
@@ -613,6 +671,10 @@ spec:
                     name:
                       description: name is the owner's or the pod's name, or the label's
                         value.
+                      type: string
+                    namespace:
+                      description: namespace is that of the job's pods, if it is not
+                        the JobCache's.
                       type: string
                     revision:
                       description: revision is the one that the job is pinned to.
@@ -697,6 +759,31 @@ spec:
                   - jobCount
                   type: object
                 maxItems: 64
+                type: array
+                x-kubernetes-list-type: atomic
+              size:
+                description: size is that of the items together, as published, for
+                  people to read. A + means that some item's is unknown.
+                type: string
+              usedBy:
+                description: usedBy lists the other namespaces that have some of those
+                  jobs, by name. It has at most 256.
+                items:
+                  description: NamespaceJobs counts the jobs of one namespace.
+                  properties:
+                    jobCount:
+                      description: jobCount is the number of its jobs that use the
+                        JobCache.
+                      format: int32
+                      type: integer
+                    name:
+                      description: name of the namespace.
+                      type: string
+                  required:
+                  - jobCount
+                  - name
+                  type: object
+                maxItems: 256
                 type: array
                 x-kubernetes-list-type: atomic
             type: object

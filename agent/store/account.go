@@ -95,14 +95,11 @@ func (a *accounts) quotaLocked(namespace string) int64 {
 // allLocked returns the figures of every namespace that has any.
 func (a *accounts) allLocked() room.Tenants {
 	all := maps.Clone(a.sums)
-	for _, d := range a.store.disks {
-		for set, dir := range d.paged {
-			if bytes, _ := set.Stats(); bytes > 0 {
-				namespace, held := dir.pageTenantLocked()
-				t := all[namespace]
-				if t.Stored += bytes; held {
-					t.Pages += bytes
-				}
+	for _, d := range onlineDisks(a.store.disks) {
+		for namespace, group := range d.pages.Groups() {
+			if t := all[namespace]; group.Bytes() > 0 {
+				t.Pages += group.Bytes()
+				t.Stored += group.Bytes()
 				all[namespace] = t
 			}
 		}
@@ -173,6 +170,7 @@ func (e *entry) rechargeLocked() {
 	e.store.accounts.add(e.charges, -1)
 	e.charges = c
 	e.store.accounts.add(c, 1)
+	e.assignPagesLocked()
 }
 
 // usedByLocked makes the entry count for a namespace that uses it, if that has less of the cache than the present one.
@@ -184,16 +182,15 @@ func (e *entry) usedByLocked(namespace string) {
 	}
 }
 
-// pageTenantLocked returns the namespace that an on-demand directory's pages count for, and whether its pods use them.
-// Of several it is the one with the largest quota, so that a small quota does not limit what the others can cache.
-func (dir *directory) pageTenantLocked() (namespace string, held bool) {
-	e := dir.entry
-	switch {
-	case e == nil:
-		return dir.footprint.Tenant, false
-	case len(e.charges.pods) == 0:
-		return e.tenant, false
+// assignPagesLocked makes an on-demand entry's pages count for one of the namespaces whose pods use it. That is the one
+// with the largest quota, so that a small quota does not limit what the others can cache.
+func (e *entry) assignPagesLocked() {
+	if e.ready == nil || e.ready.pages == nil || len(e.charges.pods) == 0 {
+		return
 	}
-	a := &dir.store.accounts
-	return slices.MaxFunc(e.charges.pods, func(x, y string) int { return cmp.Compare(a.quotaLocked(x), a.quotaLocked(y)) }), true
+	a, now := &e.store.accounts, e.ready.pages.Tenant()
+	largest := slices.MaxFunc(e.charges.pods, func(x, y string) int { return cmp.Compare(a.quotaLocked(x), a.quotaLocked(y)) })
+	if !slices.Contains(e.charges.pods, now) || a.quotaLocked(largest) > a.quotaLocked(now) {
+		e.ready.pages.Assign(largest)
+	}
 }

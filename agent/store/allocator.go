@@ -237,16 +237,15 @@ func (d *disk) admitPage(set *pages.Set, size room.Space, add func() bool) (done
 		s.wakeLocked()
 		return onlyPages
 	}
-	for replaced := false; !s.closed() && d.paged[set] != nil; {
-		beyondQuota, ok := s.accounts.admitPageLocked(d.paged[set], size)
+	for replaced := false; !s.closed(); {
+		beyondQuota, ok := s.accounts.admitPageLocked(set.Tenant(), size)
 		if !ok {
 			return nil
 		} else if len(beyondQuota) > 0 {
 			replace(beyondQuota)
 			continue
 		}
-		snapshot, request := a.snapshotLocked(), room.Request{Size: size, Disk: d.index, Affinity: room.Requires}
-		request.Tenant, _ = d.paged[set].pageTenantLocked()
+		snapshot, request := a.snapshotLocked(), room.Request{Size: size, Disk: d.index, Affinity: room.Requires, Tenant: set.Tenant()}
 		plan := snapshot.Plan([]room.Request{request}, room.ForOptional, s.accounts.allLocked())
 		switch {
 		// A filesystem may show freed blocks late, and more evictions would not hurry it.

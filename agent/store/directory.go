@@ -153,7 +153,9 @@ func (dir *directory) deleteLocked() {
 	s.allocator.lastWalk.free = nil
 	if err == nil {
 		delete(d.directories, dir)
-		delete(d.paged, dir.pages)
+		if dir.pages != nil {
+			dir.pages.Unassign()
+		}
 		return
 	}
 	if firstTry && !s.closed() {

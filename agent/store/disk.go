@@ -61,8 +61,6 @@ type disk struct {
 	listings    room.Space
 	queues      evictionQueues
 	pages       *pages.Pool
-	// paged has the directory of each set of pages that has been published and is not deleted yet.
-	paged map[*pages.Set]*directory
 	// damaged names the copies that were withheld when the disk went offline. The disk may not have recorded that.
 	damaged set[string]
 	// workers counts the goroutines that may write to the disk in the background.
@@ -90,7 +88,7 @@ func newDisks(s *Store) ([]*disk, error) {
 		seen[root], seen[c.Name] = true, true
 		disks = append(disks, &disk{
 			Disk: c, store: s, index: i, root: root, damaged: set[string]{},
-			queues: evictionQueues{}, paged: map[*pages.Set]*directory{},
+			queues:   evictionQueues{},
 			capacity: c.Capacity.Of(room.Unlimited), deletions: make(chan struct{}, maxDeletions),
 		})
 	}
@@ -207,9 +205,8 @@ func (d *disk) stateLocked() room.Disk {
 	for _, queue := range d.queues {
 		state.Queues = append(state.Queues, queue.candidates)
 	}
-	for set, dir := range d.paged {
-		tenant, _ := dir.pageTenantLocked()
-		state.Queues = append(state.Queues, set.Candidates(tenant))
+	for _, group := range d.pages.Groups() {
+		state.Queues = append(state.Queues, group.Candidates)
 	}
 	for _, f := range d.store.fills {
 		if f.dir.disk == d && f.current() {
@@ -247,7 +244,6 @@ func (d *disk) markOfflineLocked(cause error) {
 	}
 	lost := d.directories
 	d.offline, d.directories, d.charged, d.listings = cause, nil, 0, room.Space{}
-	clear(d.paged)
 	for dir := range lost {
 		if dir.withholds > 0 {
 			d.damaged[dir.name] = true

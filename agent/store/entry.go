@@ -137,7 +137,7 @@ func (e *entry) publishLocked(dir *directory) {
 	e.store.entries.byLineage.add(e.spec.Lineage, dir)
 	if dir.pages != nil {
 		e.store.pages.Publish(e.spec.Key, dir.pages)
-		dir.disk.paged[dir.pages] = dir
+		dir.pages.Assign(e.tenant)
 	}
 	e.changedLocked()
 }

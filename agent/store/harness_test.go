@@ -127,7 +127,7 @@ func (n *node) try(h Hold, fill writer) (*Lease, error) {
 func (n *node) prefetch(item content.Item, fill writer) error {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
-	return n.Prefetch(ctx, item.Entry, "tenant", 5*time.Minute, fill.fill)
+	return n.Prefetch(ctx, item.Entry, "default", 5*time.Minute, fill.fill)
 }
 
 func (n *node) get(h Hold) *Lease {

@@ -60,7 +60,7 @@ func TestModel(t *testing.T) {
 	}
 	t.Log(seen)
 	if seen["seeds"] == *modelSeeds {
-		for _, what := range []string{"granted", "NoSpace", "SourceUnavailable", "crash", "damage", "evicted", "kept", "displaced"} {
+		for _, what := range []string{"granted", "NoSpace", "QuotaExceeded", "SourceUnavailable", "crash", "damage", "evicted", "kept", "displaced"} {
 			require.Positive(t, seen[what], "no run reached %s", what)
 		}
 	}
@@ -85,7 +85,34 @@ func newModel(t *testing.T, seed uint64) *model {
 		Disks:       []Disk{{Path: t.TempDir(), Capacity: amount.Bytes(450 * kib)}, {Path: t.TempDir(), Capacity: amount.Bytes(300 * kib)}},
 		beforeWrite: m.mayCrash,
 	})
+	m.setQuotas()
 	return m
+}
+
+// modelQuotas leaves "tenant 0" with none. The prefetches are those of "default".
+var modelQuotas = map[string]int64{"tenant 1": 300 * kib, "default": 400 * kib}
+
+func (m *model) setQuotas() {
+	for namespace, bytes := range modelQuotas {
+		m.SetQuota(namespace, amount.Quota(fmt.Sprint(bytes)))
+	}
+}
+
+// checkQuotas adds up the snapshots, and so does not rely on the store's own sums.
+func (m *model) checkQuotas() {
+	held := map[string]int64{}
+	for _, key := range m.Keys() {
+		shot, _ := m.Snapshot(key)
+		for _, namespace := range shot.Holders {
+			held[namespace] += shot.DiskBytes
+		}
+	}
+	for namespace, quota := range modelQuotas {
+		counted := m.tenant(namespace)
+		require.LessOrEqual(m.t, held[namespace], counted.Pods+counted.Prefetches)
+		require.LessOrEqual(m.t, counted.Pods, quota, namespace)
+		require.LessOrEqual(m.t, counted.Prefetches, quota, namespace)
+	}
 }
 
 // mayCrash ends every goroutine that is about to write, from the crash on. That leaves the disks as SIGKILL would.
@@ -147,7 +174,7 @@ func (m *model) prefetch(item content.Item) {
 func (m *model) prefetched() map[content.Key]string {
 	disks := map[content.Key]string{}
 	for key := range m.kept {
-		if shot, _ := m.Snapshot(key); shot.State == Ready && !m.isDamaged(Leased{Path: m.entries.byKey[key].ready.readyPath(dataName)}) {
+		if shot, _ := m.Snapshot(key); shot.State == Ready && !shot.OverQuota && !m.isDamaged(Leased{Path: m.entries.byKey[key].ready.readyPath(dataName)}) {
 			disks[key] = shot.Disk
 		}
 	}
@@ -163,7 +190,8 @@ func (m *model) checkDisplaced(before map[content.Key]string, forPod bool) {
 		require.True(m.t, forPod, "a kept entry goes only for a pod")
 		for _, other := range m.Keys() {
 			shot, _ := m.Snapshot(other)
-			require.False(m.t, shot.Disk == disk && !shot.Held, "a kept entry goes after the unused ones")
+			own := m.entries.byKey[other].tenant == m.entries.byKey[key].tenant
+			require.False(m.t, own && shot.Disk == disk && !shot.Held, "a kept entry goes after its tenant's unused ones")
 		}
 	}
 }
@@ -227,7 +255,7 @@ func (m *model) acquire(h Hold) (granted bool) {
 		if before != nil && !slices.ContainsFunc(before.Entries, m.isDamaged) {
 			require.Equal(m.t, before, lease)
 		}
-	case reason == fault.NoSpace:
+	case reason.Is(fault.LacksRoom):
 		m.seen[string(reason)]++
 		if before == nil {
 			m.forget(h.ID)
@@ -295,6 +323,8 @@ func (m *model) reopen(inDoubt string) {
 		m.seen["evicted"]++
 	}
 	m.restart()
+	m.setQuotas()
+	m.sweep()
 	// The mark of a prefetch lasts only on an entry that is ready.
 	maps.DeleteFunc(m.kept, func(key content.Key, _ bool) bool {
 		shot, _ := m.Snapshot(key)
@@ -305,6 +335,7 @@ func (m *model) reopen(inDoubt string) {
 
 func (m *model) check() {
 	m.requireAccounted()
+	m.checkQuotas()
 	for i, stats := range m.Stats().Disks {
 		require.LessOrEqual(m.t, stats.UsedBytes, m.disks[i].capacity, "capacity is kept")
 	}
@@ -367,8 +398,14 @@ func (m *model) drain() {
 	for key := range m.kept {
 		m.CancelPrefetch(key)
 	}
+	m.pass(time.Hour)
+	for _, item := range m.items { // What fits a quota starts once the other pods have ended.
+		m.get(inNamespace("tenant 1", holdOf("last", item)))
+		require.NoError(m.t, m.Release("last"))
+	}
 	m.pass(2 * time.Hour)
 	m.settle()
+	require.Empty(m.t, m.accounts.sums)
 	for _, area := range topDirs {
 		require.Empty(m.t, m.list(area))
 	}

@@ -194,21 +194,20 @@ func (a *accounts) releaseLocked(namespace string, release room.Release) {
 // oldestPagesLocked returns that many bytes of the pages that count against a namespace's quota.
 func (a *accounts) oldestPagesLocked(namespace string, bytes int64) []room.Candidate {
 	var queues []iter.Seq[room.Candidate]
-	for _, d := range a.store.disks {
-		for set, dir := range d.paged {
-			if tenant, held := dir.pageTenantLocked(); held && tenant == namespace {
-				queues = append(queues, set.Candidates(tenant))
+	for _, d := range onlineDisks(a.store.disks) {
+		for tenant, group := range d.pages.Groups() {
+			if tenant == namespace {
+				queues = append(queues, group.Candidates)
 			}
 		}
 	}
 	return room.Oldest(queues, bytes)
 }
 
-// admitPageLocked returns the pages that a new page of a directory must replace to stay within its tenant's quota.
-func (a *accounts) admitPageLocked(dir *directory, size room.Space) (replaced []room.Candidate, ok bool) {
-	namespace, held := dir.pageTenantLocked()
+// admitPageLocked returns the pages that a new one must replace to stay within a namespace's quota.
+func (a *accounts) admitPageLocked(namespace string, size room.Space) (replaced []room.Candidate, ok bool) {
 	t, limited := a.limitedLocked(namespace)
-	if !held || !limited {
+	if !limited {
 		return nil, true
 	}
 	release, ok := t.Admit(size.Bytes, room.ForOptional)

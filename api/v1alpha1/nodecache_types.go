@@ -66,7 +66,7 @@ type NamespaceUsage struct {
 	// prefetchBytes is the size of the further entries that it prefetches.
 	// +optional
 	PrefetchBytes int64 `json:"prefetchBytes,omitempty"`
-	// pageBytes is the size of the cached pages of its pods' OnDemand items.
+	// pageBytes is the size of the cached pages that its pods have read of OnDemand items.
 	// +optional
 	PageBytes int64 `json:"pageBytes,omitempty"`
 	// storedBytes is its part of usedBytes, unused entries included. Each entry counts for one namespace.

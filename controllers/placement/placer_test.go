@@ -30,13 +30,13 @@ func TestMain(m *testing.M) {
 }
 
 func TestAReplicaRemovesTheGateWhileADeadLeaderHoldsTheLease(t *testing.T) {
-	api, namespace := envtest.Client(t), envtest.Namespace(t)
+	api, namespace := envtest.Client(t, v1alpha1.AddToScheme), envtest.Namespace(t)
 	named := metav1.ObjectMeta{Namespace: namespace, Name: "test"}
 	require.NoError(t, api.Create(t.Context(), &coordinationv1.Lease{ObjectMeta: named, Spec: coordinationv1.LeaseSpec{
 		HolderIdentity: new("dead"), LeaseDurationSeconds: new(int32(3600)), RenewTime: new(metav1.NowMicro()),
 	}}))
 	mgr, err := manager.New(envtest.Config(t), manager.Options{
-		LeaderElection: true, LeaderElectionID: named.Name, LeaderElectionNamespace: namespace,
+		Scheme: api.Scheme(), LeaderElection: true, LeaderElectionID: named.Name, LeaderElectionNamespace: namespace,
 		Metrics: metricsserver.Options{BindAddress: "0"}, Controller: config.Controller{SkipNameValidation: new(true)},
 	})
 	require.NoError(t, err)

@@ -65,6 +65,7 @@ func TestAgentWritesOnlyItsOwnNodesObjects(t *testing.T) {
 		"create another's entry":  create("n2", "n2"),
 		"take another's name":     create("n2", "n1"),
 		"vouch for itself":        agent.Create(ctx, vouched),
+		"report another's room":   agent.Create(ctx, &v1alpha1.NodeCache{ObjectMeta: metav1.ObjectMeta{Name: "n9"}}),
 		"touch another node":      patch("n2", `{}`),
 		"label its node":          patch("n1", `{"metadata":{"labels":{"trusted":"yes"}}}`),
 		"cordon its node":         patch("n1", `{"spec":{"unschedulable":true}}`),

@@ -34,8 +34,7 @@ type user struct {
 func newUser(t *testing.T, namespaceLabels ...map[string]string) *user {
 	t.Helper()
 	c := sandbox.Connect(t, v1alpha1.AddToScheme)
-	// The nodes share a disk that may have less than 15% free.
-	installed.Do(func() { c.Install(t, sandbox.Values{}) })
+	installed.Do(func() { c.Install(t, sandbox.Values{"agent": sandbox.Values{"metricsByNamespace": true}}) })
 	return &user{Cluster: c, t: t, ns: c.Namespace(t, namespaceLabels...)}
 }
 

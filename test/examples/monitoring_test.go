@@ -41,6 +41,7 @@ func TestMonitoring(t *testing.T) {
 	// Rates need a sample from before the traffic.
 	prometheus.await(t, fmt.Sprintf(`sum(up{job="jobcache"}) == %d`, len(u.Nodes(t))+len(u.Controllers(t))))
 
+	u.kubectl("annotate", "namespace", u.ns, v1alpha1.AnnotationQuota+"=50%")
 	table := v1alpha1.File{Item: v1alpha1.Item{URI: u.Origin(t).Put("table", make([]byte, 1<<20))}}
 	u.Create(t, &v1alpha1.JobCache{ObjectMeta: metav1.ObjectMeta{Namespace: u.ns, Name: "table"}, Spec: v1alpha1.JobCacheSpec{Files: []v1alpha1.File{table}}})
 	u.RunPod(t, sandbox.Pod(u.ns, "miss", "true", sandbox.Use("table")))

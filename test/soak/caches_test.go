@@ -24,16 +24,24 @@ type cache struct {
 	metav1.ObjectMeta
 	items  []*item
 	maxAge time.Duration
+	// sharedWith is the namespace, if any, whose jobs use it besides its own.
+	sharedWith string
 	// streams gives its files that policy, unless they are on demand.
 	streams bool
 	// options is its spec, but for the items and maxAge.
 	options v1alpha1.JobCacheSpec
 }
 
-// createCaches gives each of two tenants every item, so that they share the public ones.
+// createCaches gives each of two tenants every item, so that they share the public ones. The second has a quota,
+// and so has a third tenant, which has no Secrets and uses those of the first's JobCaches that are shared with it.
 func (s *soak) createCaches(random *rand.Rand) {
-	for range 2 {
+	guest := s.Namespace(s.t)
+	s.setQuota(guest)
+	for tenant := range 2 {
 		namespace := s.Namespace(s.t)
+		if tenant == 1 {
+			s.setQuota(namespace)
+		}
 		for name, data := range s.sources.secrets {
 			s.Create(s.t, &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name}, Data: data})
 		}
@@ -51,6 +59,12 @@ func (s *soak) createCaches(random *rand.Rand) {
 				c.options.WorkingDirLinks = true
 			case 3:
 				c.maxAge = 10 * time.Second
+			}
+			if tenant == 0 {
+				c.sharedWith = guest
+				c.options.ShareWith = &v1alpha1.ShareWith{
+					NamespaceSelector: &metav1.LabelSelector{MatchLabels: map[string]string{corev1.LabelMetadataName: guest}},
+				}
 			}
 			s.caches = append(s.caches, c)
 			s.apply(c)

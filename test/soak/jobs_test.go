@@ -112,7 +112,12 @@ func (s *soak) newJob(name string, p plan, random *rand.Rand) *job {
 		options = append(options, sandbox.Annotation(v1alpha1.AnnotationSplitOf, c.items[0].Name),
 			sandbox.Annotation(v1alpha1.AnnotationSplitSize, "1Mi"), sandbox.Annotation(v1alpha1.AnnotationSectionSize, "1Mi"))
 	}
-	batch := sandbox.Job(c.Namespace, name, pods, script, options...)
+	namespace := c.Namespace
+	if c.sharedWith != "" && random.IntN(2) == 0 {
+		namespace, options = c.sharedWith, append(options, sandbox.Annotation(v1alpha1.AnnotationNamespace, c.Namespace))
+		s.counts["jobs of a shared JobCache"]++
+	}
+	batch := sandbox.Job(namespace, name, pods, script, options...)
 	// Later pods meet later versions, and a pod that restarts in place is mounted again.
 	batch.Spec.Parallelism, batch.Spec.BackoffLimit = &atOnce, new(int32(100))
 	batch.Spec.Template.Spec.RestartPolicy = []corev1.RestartPolicy{corev1.RestartPolicyNever, corev1.RestartPolicyOnFailure}[random.IntN(2)]
@@ -142,6 +147,7 @@ func envFromField(name, path string) sandbox.Option {
 // tend takes each job's next steps, and deletes those that have ended.
 func (s *soak) tend(ctx context.Context) {
 	s.watchSpace(ctx)
+	s.watchQuotas(ctx)
 	s.jobs = slices.DeleteFunc(s.jobs, func(j *job) bool {
 		s.deleteAbandoned(ctx, j)
 		s.advance(ctx, j)

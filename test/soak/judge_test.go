@@ -146,7 +146,7 @@ func (j *judge) checkLabel(ctx context.Context, r *run, name, revision string) (
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
 	defer cancel()
 	var pod corev1.Pod
-	if j.client.Get(ctx, client.ObjectKey{Namespace: r.cache.Namespace, Name: name}, &pod) != nil {
+	if j.client.Get(ctx, client.ObjectKey{Namespace: r.GetNamespace(), Name: name}, &pod) != nil {
 		return "" // The pod has just gone, or the API server is down.
 	}
 	if label := pod.Labels["jobcache.dev/revision"]; label == "" || label != revision {
@@ -163,7 +163,7 @@ func (j *judge) checkItem(r *run, pod, revision string, it *item, digest string)
 	// A service may move on once all of its pods have died. If one has not, its next report differs, and fails.
 	mayMove := r.isService() && !r.rolledBack.Load() && j.excused(r.job, mayKillPods)
 	wrong := digest != unreadable && digest != "" && !slices.Contains(it.since(time.Time{}), digest)
-	damaged := wrong && j.heldDamage(podItem{r.cache.Namespace, pod, it.Name})
+	damaged := wrong && j.heldDamage(podItem{r.GetNamespace(), pod, it.Name})
 	inRevision := itemOfRevision{r.cache, revision, it}
 	j.mu.Lock()
 	defer j.mu.Unlock()

@@ -17,6 +17,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	reference "github.com/jobcache/jobcache/internal/job"
 	"github.com/jobcache/jobcache/test/sandbox"
 )
 
@@ -143,7 +144,7 @@ func (s *soak) rollTo(ctx context.Context, j *job, r *run, counted string) bool 
 func deletePin(withRevision bool) step {
 	return func(ctx context.Context, s *soak, j *job) bool {
 		pods, podsErr := s.podsOf(ctx, j)
-		pins, pinsErr := s.Pins(ctx, j.GetNamespace(), j.cache.Name)
+		pins, pinsErr := s.Pins(ctx, j.GetNamespace(), reference.Reference(j.GetNamespace(), client.ObjectKeyFromObject(j.cache.object())))
 		if errors.Join(podsErr, pinsErr) != nil || len(pods) == 0 {
 			return false
 		}

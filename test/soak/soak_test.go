@@ -26,6 +26,7 @@ const (
 
 	// The caches' settings.
 	capacity  = 64 * mib
+	quota     = 40 * mib
 	retention = 15 * time.Second
 
 	disk  = "/mnt/soak"
@@ -41,6 +42,8 @@ type soak struct {
 
 	sources *sources
 	caches  []*cache
+	// limited has the namespaces that have a quota.
+	limited map[string]bool
 	judge   *judge
 	space   *spaceWatch
 	damager *damager
@@ -62,7 +65,7 @@ func TestSoak(t *testing.T) {
 	// Each has its own stream, so that a seed gives the same sequences however they interleave.
 	stream := func(n uint64) *rand.Rand { return rand.New(rand.NewPCG(seed, n)) }
 
-	s := &soak{Cluster: c, t: t, counts: map[string]int{}}
+	s := &soak{Cluster: c, t: t, counts: map[string]int{}, limited: map[string]bool{}}
 	s.install()
 	s.sources = startSources(t, c, stream(1))
 	s.damager = startDamager(t, c, s.nodes, stream(5))
@@ -82,6 +85,7 @@ func TestSoak(t *testing.T) {
 	s.damager.requireAllEnded()
 	require.Positive(t, s.counts["jobs completed"])
 	require.Positive(t, s.counts["pins deleted"])
+	require.Positive(t, s.counts["jobs of a shared JobCache"])
 	s.requireNoLeak(fresh)
 }
 

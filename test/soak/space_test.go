@@ -59,6 +59,13 @@ func (s *soak) watchSpace(ctx context.Context) {
 	}
 	for _, event := range events.Items {
 		id := fmt.Sprint(event.UID, event.Count)
+		if !s.space.judged[id] && strings.Contains(event.Message, "QuotaExceeded") {
+			s.space.judged[id] = true
+			s.counts["QuotaExceeded warnings"]++
+			if !s.limited[event.Namespace] && event.LastTimestamp.After(s.installed) {
+				s.t.Errorf("pod %s has no quota, and was told: %s", event.InvolvedObject.Name, event.Message)
+			}
+		}
 		if s.space.judged[id] || event.LastTimestamp.Time.Before(s.installed) || !strings.Contains(event.Message, "NoSpace") {
 			continue
 		}

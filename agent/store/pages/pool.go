@@ -5,9 +5,7 @@
 package pages
 
 import (
-	"cmp"
 	"fmt"
-	"iter"
 	"os"
 	"slices"
 	"sync"
@@ -25,8 +23,6 @@ const (
 	nameFormat = "%x-%x-%x-%x"
 	// nameBytes is charged for a page's name in its directory.
 	nameBytes = 128
-	// A Batch has this fraction of the pages that are evicted before it, and at least one.
-	batchShare = 16
 )
 
 // Pool is the pages of all entries on one disk. Its exported fields connect it to the store.
@@ -42,6 +38,7 @@ type Pool struct {
 
 	// A page counts in bytes from when it is admitted until its file is deleted.
 	bytes, unwritten, flushing atomic.Int64
+	groups                     map[string]*Group
 }
 
 // Usage returns what the pages take, and the part of that which is still being written.
@@ -55,8 +52,9 @@ type Set struct {
 	byNumber       sync.Map
 	bytes, fetched atomic.Int64
 	writeBacks     chan struct{}
-	// sorted belongs to byLastUse.
-	sorted []*page
+	// counting keeps bytes in step with those of group. Readers take it only to drop a bad page.
+	counting sync.Mutex
+	group    *Group
 }
 
 // page is one file of a Set.
@@ -68,7 +66,7 @@ type page struct {
 	checksum uint64
 
 	state, lastUse atomic.Int64
-	// sortedUse is what lastUse was when the page was put into Set.sorted.
+	// sortedUse is what lastUse was when the page was put into Group.sorted.
 	sortedUse int64
 }
 
@@ -105,10 +103,18 @@ func (s *Set) add(p *page) bool {
 	p.sortedUse = -1
 	_, exists := s.byNumber.LoadOrStore(p.number, p)
 	if !exists {
-		s.bytes.Add(p.size().Bytes)
+		s.count(p.size().Bytes)
 		s.pool.bytes.Add(p.size().Bytes)
 	}
 	return !exists
+}
+
+func (s *Set) count(bytes int64) {
+	s.counting.Lock()
+	defer s.counting.Unlock()
+	if s.bytes.Add(bytes); s.group != nil {
+		s.group.bytes.Add(bytes)
+	}
 }
 
 // Stats returns what the listed pages take, and the bytes that have been put since Load. A nil Set has none.
@@ -126,65 +132,8 @@ func (s *Set) Delete() {
 	}
 }
 
-// Candidates yields the pages for eviction, the least recently used first, with a Batch as each ID. Batches grow with
-// the number of pages before them, so a large plan has few candidates and evicts little too much.
-// Calls must not overlap.
-func (s *Set) Candidates(tenant string) iter.Seq[room.Candidate] {
-	return func(yield func(room.Candidate) bool) {
-		var batch Batch
-		var before int
-		for p := range s.byLastUse {
-			batch = append(batch, p)
-			if len(batch) > before/batchShare {
-				if !yield(batch.candidate(tenant)) {
-					return
-				}
-				before, batch = before+len(batch), nil
-			}
-		}
-		if len(batch) > 0 {
-			yield(batch.candidate(tenant))
-		}
-	}
-}
-
-// byLastUse yields the pages, the least recently used first.
-//
-// Readers only note the time, so the order is made here. A page that was used or added after the last sort is newer
-// than all that were not. The sorted list therefore stays right if it skips them, and is extended when it runs out.
-func (s *Set) byLastUse(yield func(*page) bool) {
-	outdated := func(p *page) bool { return p.lastUse.Load() != p.sortedUse || !p.listed() }
-	for len(s.sorted) > 0 && outdated(s.sorted[0]) {
-		s.sorted = s.sorted[1:]
-	}
-	for _, p := range s.sorted {
-		if !outdated(p) && !yield(p) {
-			return
-		}
-	}
-	s.sorted = slices.DeleteFunc(s.sorted, outdated)
-	var newer []*page
-	for _, value := range s.byNumber.Range {
-		if p := value.(*page); outdated(p) {
-			p.sortedUse = p.lastUse.Load()
-			newer = append(newer, p)
-		}
-	}
-	slices.SortFunc(newer, func(a, b *page) int { return cmp.Compare(a.sortedUse, b.sortedUse) })
-	s.sorted = append(s.sorted, newer...)
-	slices.Values(newer)(yield)
-}
-
 // Batch is pages that are evicted together.
 type Batch []*page
-
-func (b Batch) candidate(tenant string) room.Candidate {
-	c := room.Candidate{ID: b, Rank: room.Unused, LastUse: time.Unix(0, b[0].sortedUse), Tenant: tenant}
-	for _, p := range b {
-		c.Size = c.Size.Plus(p.size())
-	}
-	return c
-}
 
 // Unlist hides the pages from readers. It returns those that were still listed, which the caller must Delete.
 func (b Batch) Unlist() Batch {
@@ -192,7 +141,7 @@ func (b Batch) Unlist() Batch {
 		if !p.set.byNumber.CompareAndDelete(p.number, p) {
 			return true
 		}
-		p.set.bytes.Add(-p.size().Bytes)
+		p.set.count(-p.size().Bytes)
 		return false
 	})
 }

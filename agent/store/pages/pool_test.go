@@ -41,6 +41,7 @@ func load(t *testing.T, dir string) *fixture {
 	var err error
 	f.set, err = pool.Load(dir, "")
 	require.NoError(t, err)
+	f.set.Assign("tenant")
 	f.index.Publish(f.key, f.set)
 	t.Cleanup(f.writers.Wait)
 	return f
@@ -59,7 +60,7 @@ func TestCandidatesAreAlwaysInTheOrderOfLastUse(t *testing.T) {
 		order := slices.SortedFunc(maps.Keys(lastUse), func(a, b int64) int { return cmp.Compare(lastUse[a], lastUse[b]) })
 		order = order[:1+random.IntN(len(order))]
 		var got []int64
-		for c := range f.set.Candidates("") {
+		for c := range f.set.group.Candidates {
 			for _, p := range c.ID.(Batch) {
 				got = append(got, p.number)
 			}

@@ -20,7 +20,7 @@ const (
 	otherWanted
 )
 
-// fairOrder is the state of Tenants.order.
+// fairOrder is the state of Snapshot.order.
 type fairOrder struct {
 	tenants   Tenants
 	requester string
@@ -32,13 +32,16 @@ type fairOrder struct {
 // order puts candidates in the order of eviction for some requests. They must be sorted by Compare, which stays the
 // order within each tenant.
 //
-// A tenant's fair share is an equal part of what the cache would store. That adapts to whichever limit has made it full.
+// A tenant's fair share is an equal part of what the cache stores and still has room for, under whichever limit.
 // A prefetch or a page that takes its tenant beyond its share gets nothing of what others have within theirs.
-func (t Tenants) order(candidates []Candidate, requests []Request, purpose Purpose) []Candidate {
+func (s Snapshot) order(candidates []Candidate, requests []Request, purpose Purpose, t Tenants) []Candidate {
 	if len(candidates) == 0 || len(t) == 0 {
 		return candidates
 	}
-	o := t.newOrder(requests)
+	o := t.newOrder(requests, s.budget(purpose, nil).takeAll())
+	if len(o.stored) < 2 {
+		return candidates
+	}
 	var queues [][]Candidate
 	at := map[string]int{}
 	for _, c := range candidates {
@@ -70,20 +73,16 @@ func (t Tenants) order(candidates []Candidate, requests []Request, purpose Purpo
 	return ordered
 }
 
-func (t Tenants) newOrder(requests []Request) fairOrder {
-	o := fairOrder{tenants: t, stored: map[string]int64{}}
+func (t Tenants) newOrder(requests []Request, free int64) fairOrder {
+	o, total := fairOrder{tenants: t, stored: map[string]int64{}}, free
 	for namespace, tenant := range t {
 		if tenant.Stored > 0 {
-			o.stored[namespace] = tenant.Stored
+			o.stored[namespace], total = tenant.Stored, total+tenant.Stored
 		}
 	}
 	for _, r := range requests {
 		o.requester = r.Tenant
 		o.stored[r.Tenant] = min(o.stored[r.Tenant]+r.Size.Beyond(r.Staged).Bytes, Unlimited)
-	}
-	var total int64
-	for _, bytes := range o.stored {
-		total += bytes
 	}
 	o.share = total / int64(max(len(o.stored), 1))
 	return o

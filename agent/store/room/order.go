@@ -118,7 +118,7 @@ func (s Snapshot) Surplus(tenants Tenants) (victims []Candidate) {
 			free.filesystem[i] = d.Headroom(purpose)
 		}
 		overdrawn := func(disk int) bool { return !free.on(disk).Covers(Space{}) }
-		victims, _ = free.evictWhile(tenants.order(free.candidates(purpose, Space{}), nil, purpose), overdrawn)
+		victims, _ = free.evictWhile(s.order(free.candidates(purpose, Space{}), nil, purpose, tenants), overdrawn)
 		if len(victims) > 0 {
 			break
 		}

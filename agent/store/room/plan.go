@@ -77,7 +77,7 @@ func (s Snapshot) Plan(requests []Request, purpose Purpose, tenants Tenants) Pla
 		}
 		total = Space{min(total.Bytes+r.Size.Bytes, Unlimited), min(total.Inodes+r.Size.Inodes, Unlimited)}
 	}
-	all := tenants.order(s.budget(purpose, nil).candidates(purpose, total), requests, purpose)
+	all := s.order(s.budget(purpose, nil).candidates(purpose, total), requests, purpose, tenants)
 	first := slices.DeleteFunc(slices.Clone(all), func(c Candidate) bool { return c.Rank > LinkedFrom && !c.beyondShare })
 	plan := s.planWith(first, requests, purpose)
 	if plan.Cost == NoRoom && len(all) > len(first) {

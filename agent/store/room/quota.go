@@ -16,7 +16,7 @@ type Tenant struct {
 	// Pods is the entries that its pods use or wait for, and Prefetches the further ones that it prefetches. Each counts
 	// in full, whoever else holds it, and with its expected size before it is whole.
 	Pods, Prefetches int64
-	// Pages is those of the on-demand entries that its pods use.
+	// Pages is those that its pods have read of on-demand entries.
 	Pages int64
 	// Stored is what is on the disks for it, unused entries included. Here each byte counts for one tenant.
 	Stored int64

@@ -136,12 +136,17 @@ func (s Snapshot) Obtainable(evictable []int64) (total, largest int64) {
 	for disk := range s {
 		largest = max(largest, b.on(disk).Bytes)
 	}
-	for disk := range s {
+	return b.takeAll(), largest
+}
+
+// takeAll uses up the budget's bytes, and returns how many they were.
+func (b budget) takeAll() (total int64) {
+	for disk := range b.disks {
 		taken := max(b.on(disk).Bytes, 0)
 		b.add(disk, Space{Bytes: -taken})
 		total += taken
 	}
-	return total, largest
+	return total
 }
 
 // BytesText formats a size for a message.
@@ -151,7 +156,7 @@ func BytesText(bytes int64) string { return humanize.IBytes(uint64(max(bytes, 0)
 func (s Snapshot) Shortage(requests []Request, purpose Purpose, tenants Tenants) error {
 	var need Space
 	all := s.budget(purpose, nil).candidates(purpose, Space{Unlimited, Unlimited})
-	evictable, except := tenants.order(all, requests, purpose), ""
+	evictable, except := s.order(all, requests, purpose, tenants), ""
 	if len(evictable) < len(all) {
 		except = ", except those within other namespaces' fair shares,"
 	}

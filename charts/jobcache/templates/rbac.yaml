@@ -48,7 +48,7 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  {{- include "jobcache.metadata" "jobcache-view" | nindent 2 }}
+  {{- include "jobcache.metadata" "jobcache-view-shared" | nindent 2 }}
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [jobcache.dev]

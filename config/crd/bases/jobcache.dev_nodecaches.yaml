@@ -79,8 +79,8 @@ spec:
                       maxLength: 63
                       type: string
                     pageBytes:
-                      description: pageBytes is the size of the cached pages of its
-                        pods' OnDemand items.
+                      description: pageBytes is the size of the cached pages that
+                        its pods have read of OnDemand items.
                       format: int64
                       type: integer
                     podBytes:

@@ -95,3 +95,79 @@ tests:
             exp_annotations:
               summary: jobcache holds some pods for more than 5 s before they are scheduled.
               description: Look at the controller's CPU, and at the API server's latency.
+
+  - name: a full cache, and neither a short wait nor a quota
+    interval: 1m
+    input_series:
+      - {series: 'jobcache_refused_volumes{node="n1", reason="NoSpace"}', values: 1x40}
+      - {series: 'jobcache_refused_volumes{node="n2", reason="NoSpace"}', values: 0x35 1x5}
+      - {series: 'jobcache_refused_volumes{node="n2", reason="QuotaExceeded"}', values: 1x40}
+    alert_rule_test:
+      - eval_time: 40m
+        alertname: JobCacheFull
+        exp_alerts:
+          - exp_labels: {severity: warning, node: n1}
+            exp_annotations:
+              summary: Pods on n1 wait for room in its cache.
+              description: Run `kubectl jobcache top namespaces --node n1`. Give the largest a quota, or add to cache.disks.
+
+  - name: a quota, and neither a short wait nor a full cache
+    interval: 1m
+    input_series:
+      - {series: 'jobcache_refused_volumes{node="n1", reason="QuotaExceeded"}', values: 1x40}
+      - {series: 'jobcache_refused_volumes{node="n2", reason="QuotaExceeded"}', values: 0x35 1x5}
+      - {series: 'jobcache_refused_volumes{node="n2", reason="NoSpace"}', values: 1x40}
+    alert_rule_test:
+      - eval_time: 40m
+        alertname: JobCacheQuotaReached
+        exp_alerts:
+          - exp_labels: {severity: info, node: n1}
+            exp_annotations:
+              summary: Pods on n1 wait because their namespace is at its quota.
+              description: Run `kubectl jobcache doctor` to see which namespace.
+
+  - name: a cache of unused entries is not nearly full
+    interval: 1m
+    input_series:
+      - {series: 'jobcache_space_room_bytes{node="n1"}', values: 5x40}
+      - {series: 'jobcache_space_used_bytes{node="n1", disk="/a"}', values: 99x40}
+      - {series: 'jobcache_space_available_bytes{node="n1", disk="/a"}', values: 1x40}
+      - {series: 'jobcache_space_room_bytes{node="n2"}', values: 90x40}
+      - {series: 'jobcache_space_used_bytes{node="n2", disk="/a"}', values: 99x40}
+      - {series: 'jobcache_space_available_bytes{node="n2", disk="/a"}', values: 1x40}
+    alert_rule_test:
+      - eval_time: 40m
+        alertname: JobCacheNearlyFull
+        exp_alerts:
+          - exp_labels: {severity: info, node: n1}
+            exp_annotations:
+              summary: The cache on n1 can make room for less than a tenth of its capacity.
+              description: Running pods hold the rest, or other programs have filled its filesystem.
+
+  - name: a long wait
+    interval: 1m
+    input_series:
+      - {series: 'jobcache_longest_wait_seconds{node="n1"}', values: 0+60x40}
+      - {series: 'jobcache_longest_wait_seconds{node="n2"}', values: 600x40}
+    alert_rule_test:
+      - eval_time: 40m
+        alertname: JobCachePodWaitingLong
+        exp_alerts:
+          - exp_labels: {severity: info, node: n1}
+            exp_annotations:
+              summary: A pod on n1 has waited for its items for more than 30 minutes.
+              description: Run `kubectl jobcache doctor` to see which pod.
+
+  - name: the burst of reports after a restart is no lag
+    interval: 1m
+    input_series:
+      - {series: 'workqueue_depth{job="jobcache", component="agent", node="n1"}', values: 500x40}
+      - {series: 'workqueue_depth{job="jobcache", component="agent", node="n2"}', values: 0x35 5000x5}
+    alert_rule_test:
+      - eval_time: 40m
+        alertname: JobCacheAgentLagging
+        exp_alerts:
+          - exp_labels: {severity: warning, node: n1}
+            exp_annotations:
+              summary: The jobcache agent on n1 is behind with its reports.
+              description: Placement and prefetch use old figures for the node. Look at the agent's CPU, and at the API server's latency.

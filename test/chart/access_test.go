@@ -1,6 +1,7 @@
 package chart
 
 import (
+	"slices"
 	"strings"
 	"testing"
 
@@ -23,7 +24,9 @@ func TestJobCachesAreReadByEditorsAndNotByViewers(t *testing.T) {
 		for _, target := range []string{"view", "edit"} {
 			if role.Labels["rbac.authorization.k8s.io/aggregate-to-"+target] == "true" {
 				for _, rule := range role.Rules {
-					verbs[target] = append(verbs[target], rule.Verbs...)
+					if !slices.Equal(rule.Resources, []string{"sharedjobcaches"}) {
+						verbs[target] = append(verbs[target], rule.Verbs...)
+					}
 				}
 			}
 		}

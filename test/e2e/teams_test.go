@@ -119,6 +119,7 @@ func TestFiveNamespacesShareOnePrivateModel(t *testing.T) {
 		outsider.waiting("shares no JobCache", "also", "own", read, sandbox.Annotation(v1alpha1.AnnotationAlsoUse, reference))
 		outsider.waiting("ChecksumMismatch", "digest", "guess", read, onN1)
 		owner.WaitEvent(t, byVolume, "shares no JobCache")
+		owner.WaitPhase(t, byVolume, corev1.PodPending)
 		assert.Empty(t, owner.mounts(byVolume))
 		assert.Empty(t, owner.Kubectl(t, "get", "sjc", "--namespace", outsider.ns, "--output", "name"))
 	})

@@ -196,6 +196,9 @@ func (c *cluster) growTo(b *testing.B, nodes int) {
 			return err
 		}
 		c.tokens.Store(node.Name, token.Status.Token)
+		if err := c.api.Create(ctx, nodeCache(node.Name, index)); err != nil {
+			return err
+		}
 		for dataset := index % warmEvery; dataset < len(c.datasets); dataset += warmEvery {
 			for _, entry := range c.datasets[dataset] {
 				object := entryobject.New(node, entry)
@@ -211,6 +214,18 @@ func (c *cluster) growTo(b *testing.B, nodes int) {
 		return nil
 	})
 	c.nodes = nodes
+}
+
+// nodeCache reports no room on one node in 21, so that each pod is steered away from some.
+func nodeCache(node string, index int) *v1alpha1.NodeCache {
+	status := v1alpha1.NodeCacheStatus{CapacityBytes: 1 << 40, ReportTime: metav1.Now()}
+	if index%21 != 0 {
+		status.RoomBytes, status.LargestRoomBytes = 1<<39, 1<<39
+	}
+	for i := range 10 {
+		status.Namespaces = append(status.Namespaces, v1alpha1.NamespaceUsage{Name: fmt.Sprint("team-", i), PodBytes: 1 << 30})
+	}
+	return &v1alpha1.NodeCache{ObjectMeta: metav1.ObjectMeta{Name: node}, Status: status}
 }
 
 func cached(entry content.Entry) v1alpha1.CacheEntryStatus {

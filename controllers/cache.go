@@ -69,7 +69,7 @@ func trimNode(node *corev1.Node) {
 
 func trimEntry(entry *v1alpha1.CacheEntry) {
 	for i, ref := range entry.Status.Jobs {
-		entry.Status.Jobs[i] = v1alpha1.JobReference{ID: ref.ID, Revisions: ref.Revisions}
+		entry.Status.Jobs[i] = v1alpha1.JobReference{Namespace: ref.Namespace, ID: ref.ID, Revisions: ref.Revisions}
 	}
 }
 

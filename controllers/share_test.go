@@ -1,6 +1,8 @@
 package controllers_test
 
 import (
+	"maps"
+	"slices"
 	"strings"
 	"testing"
 
@@ -82,9 +84,14 @@ func TestASharedJobCacheServesUntilItsUserIsDropped(t *testing.T) {
 	lateAssignment := node.assign(late)
 	require.True(t, lateAssignment.MustCommit)
 	user.license("none")
-	assert.Equal(t, fault.NotFound, fault.ReasonOf(node.commitPin(late, lateAssignment, "digest")))
+	assert.Equal(t, fault.NotShared, fault.ReasonOf(node.commitPin(late, lateAssignment, "digest")))
 	_, err := node.tryAssign(late, nil)
-	assert.Equal(t, fault.NotFound, fault.ReasonOf(err))
+	assert.Equal(t, fault.NotShared, fault.ReasonOf(err))
+	eventually(t, func(c *assert.CollectT) {
+		_, err := node.access(late, item.Key)
+		require.True(c, brokerapi.Withdrawn(err))
+		require.Equal(c, fault.NotShared, fault.ReasonOf(node.call(brokerapi.PathWanted, claimOf(late), &struct{}{})))
+	})
 	assert.ErrorContains(t, user.try(newPod("replica", usingShared(owner.namespace, "model"), ownedBy("ReplicaSet", "web"))), "spec.shareWith")
 
 	var access brokerapi.Access
@@ -140,10 +147,14 @@ func TestAnAssignmentHasItsNamespacesQuota(t *testing.T) {
 	tn := newTenant(t)
 	tn.resolved("data", files(tn.serve("file", "bytes")))
 	node := tn.agent()
-	pod := tn.pod("task", using("data"), on(node))
+	other := files(tn.serve("other", "more bytes"))
+	other.MountPath = "/other"
+	tn.resolved("other", other)
+	pod := tn.pod("task", using("data"), split("also-use=other"), on(node))
 	assert.Empty(t, node.assign(pod).Quota)
 	tn.setQuota("25%")
 	eventually(t, func(c *assert.CollectT) { require.Equal(c, amount.Quota("25%"), node.assign(pod).Quota) })
+	assert.Equal(t, []int64{10}, slices.Collect(maps.Values(node.assign(pod).Alongside)))
 }
 
 func (tn *tenant) setQuota(quota string) {

@@ -168,6 +168,9 @@ func (w *wait) askBroker(ctx context.Context) (err error) {
 	switch reason := fault.ReasonOf(err); {
 	case reason == brokerapi.ClaimEnded:
 		return errors.Join(err, w.Store.Release(w.ID))
+	case reason == fault.NotShared:
+		w.assignment, w.failure = nil, nil
+		return errors.Join(err, w.Store.Release(w.ID))
 	case reason == fault.ControllerUnavailable && w.assignment != nil:
 		return nil
 	}
@@ -176,7 +179,9 @@ func (w *wait) askBroker(ctx context.Context) (err error) {
 
 func (w *wait) serve(ctx context.Context) error {
 	revision := w.assignment.Revision
-	lease, err := w.acquire(ctx, store.Hold{ID: w.ID, Job: w.assignment.Job, Anchor: w.anchor(), Revision: revision, Claim: w.Claim})
+	lease, err := w.acquire(ctx, store.Hold{
+		ID: w.ID, Job: w.assignment.Job, Anchor: w.anchor(), Revision: revision, Claim: w.Claim, Alongside: w.assignment.Alongside,
+	})
 	if err != nil {
 		return err
 	}

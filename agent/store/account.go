@@ -4,9 +4,19 @@ import (
 	"cmp"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/jobcache/jobcache/agent/store/room"
 	"github.com/jobcache/jobcache/internal/amount"
+)
+
+const (
+	// quotaMemory is how long the quota of a namespace that has nothing on the node is kept.
+	quotaMemory = 10 * time.Minute
+	// largestCharge caps a size that a source only claims, far above any disk, so that sums of many cannot overflow.
+	largestCharge = 1 << 48
+	// maxUsers is how many of an entry's latest users are remembered.
+	maxUsers = 16
 )
 
 // accounts keeps the sum of the entries' charges for each namespace.
@@ -15,7 +25,12 @@ type accounts struct {
 	// sums has no Quota and no pages, since those change without the mutex.
 	sums room.Tenants
 	// quotas has those that set a limit.
-	quotas map[string]amount.Quota
+	quotas map[string]knownQuota
+}
+
+type knownQuota struct {
+	amount.Quota
+	since time.Time
 }
 
 // charges is what one entry counts for.
@@ -61,13 +76,10 @@ func (s *Store) Usage() Usage {
 	return usage
 }
 
-// Namespaces returns those that have a part of the cache or a quota, sorted.
+// Namespaces returns those that have a part of the cache, sorted.
 func (s *Store) Namespaces() (names []string) {
-	s.locked(func() {
-		names = slices.AppendSeq(slices.Collect(maps.Keys(s.accounts.sums)), maps.Keys(s.accounts.quotas))
-	})
-	slices.Sort(names)
-	return slices.DeleteFunc(slices.Compact(names), func(name string) bool { return name == "" })
+	s.locked(func() { names = slices.Sorted(maps.Keys(s.accounts.allLocked())) })
+	return slices.DeleteFunc(names, func(name string) bool { return name == "" })
 }
 
 // QuotaBytes returns a namespace's quota on this node, or room.Unlimited.
@@ -142,8 +154,6 @@ func (a *accounts) add(c charges, sign int64) {
 
 // rechargeLocked must follow every change to an entry's size, holds or tenant.
 func (e *entry) rechargeLocked() {
-	// A size that a source only claims is capped far above any disk, so that sums of many cannot overflow.
-	const largest = 1 << 48
 	c := charges{storedFor: e.tenant, heldBytes: max(entryOverhead.Bytes+bounded(e.spec.EagerSize()), e.demand.size.Bytes)}
 	for _, dir := range []*directory{e.ready, e.staged, e.packed} {
 		if dir != nil {
@@ -155,7 +165,7 @@ func (e *entry) rechargeLocked() {
 	} else if e.staged != nil {
 		c.heldBytes = max(c.heldBytes, e.staged.size.Bytes)
 	}
-	c.heldBytes = min(c.heldBytes, largest)
+	c.heldBytes = min(c.heldBytes, largestCharge)
 	for h := range e.holds {
 		if !h.isPrefetch() && !slices.Contains(c.pods, h.Job.Namespace) {
 			c.pods = append(c.pods, h.Job.Namespace)
@@ -173,13 +183,37 @@ func (e *entry) rechargeLocked() {
 	e.assignPagesLocked()
 }
 
-// usedByLocked makes the entry count for a namespace that uses it, if that has less of the cache than the present one.
-// A namespace that scans much can so not get another's entry evicted by using it too.
+// usedByLocked notes one of the entry's users. The caller then calls changedLocked.
 func (e *entry) usedByLocked(namespace string) {
-	sums := e.store.accounts.sums
-	if e.tenant == "" || namespace != "" && sums[namespace].Stored <= sums[e.tenant].Stored-e.charges.storedBytes {
-		e.tenant = namespace
+	if namespace == "" {
+		return
 	}
+	e.users = append(slices.DeleteFunc(e.users, func(user string) bool { return user == namespace }), namespace)
+	e.users, e.tenant = e.users[max(len(e.users)-maxUsers, 0):], cmp.Or(e.tenant, namespace)
+}
+
+// rebalanceLocked makes an entry that several have used count for the one that stores least. A namespace that scans
+// much can so not get another's entry evicted by using it too. Each move evens the sums, so none is undone at once.
+func (e *entry) rebalanceLocked() {
+	if len(e.users) < 2 || e.charges.storedBytes == 0 {
+		return
+	}
+	a := &e.store.accounts
+	least := slices.MinFunc(e.users, func(x, y string) int { return cmp.Compare(a.storedLocked(x), a.storedLocked(y)) })
+	if a.storedLocked(least)+e.charges.storedBytes < a.storedLocked(e.tenant) {
+		e.tenant = least
+		e.changedLocked()
+	}
+}
+
+func (a *accounts) storedLocked(namespace string) int64 {
+	stored := a.sums[namespace].Stored
+	for _, d := range a.store.disks {
+		if d.offline == nil {
+			stored += d.pages.BytesOf(namespace)
+		}
+	}
+	return stored
 }
 
 // assignPagesLocked makes an on-demand entry's pages count for one of the namespaces whose pods use it. That is the one

@@ -100,10 +100,16 @@ func (s *Store) Prefetch(
 			a.hold.Job.Namespace, a.refusal = namespace, a.hold.refusal
 			err = e.admitPrefetchLocked(namespace)
 		})
-		if err != nil {
-			return err
+		if err == nil {
+			err = a.waitForOne(ctx)
 		}
-		return a.waitForOne(ctx)
+		s.entries.with(wanted.Key, func(e *entry) {
+			if err != nil {
+				e.prefetchFailedLocked(namespace)
+			}
+			s.accounts.enforceLocked()
+		})
+		return err
 	})
 }
 
@@ -271,6 +277,7 @@ func (a *acquisition) startFillsLocked(ctx context.Context, missing []*binding) 
 		a.startFillLocked(ctx, b, s.disks[plan.Disks[i]], requests[i].Size)
 	}
 	s.assignSlotsLocked()
+	s.accounts.enforceLocked()
 	return nil
 }
 

@@ -18,6 +18,8 @@ type entry struct {
 	// prefetchers has the namespaces whose quotas have room for the prefetch. With none, the entry ranks as unused.
 	prefetchers set[string]
 	// tenant is the namespace whose fair share the entry counts for. It is empty if that is not known.
+	// It is chosen among users, the latest namespaces to have held the entry.
+	users   []string
 	tenant  string
 	charges charges
 	// itemName is what the latest pod calls the entry.

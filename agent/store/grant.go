@@ -65,6 +65,7 @@ func (h *hold) grantLocked(ctx context.Context, dirs []*directory) (*Lease, erro
 		for _, b := range h.bindings { // Holders may have changed.
 			b.entry.changedLocked()
 		}
+		s.accounts.enforceLocked()
 		return &g.lease, nil
 	}
 	if before == nil {

@@ -27,6 +27,9 @@ type Hold struct {
 	Revision content.Revision `json:"revision"`
 	// Claim is the pod in whose name a running pod's bytes are fetched.
 	Claim brokerapi.Claim `json:"claim,omitzero"`
+	// Alongside has the sizes of the entries of the pod's other volumes. The quota must have room for those too, or two
+	// pods could each get one volume and wait for the other for ever.
+	Alongside map[content.Key]int64 `json:"-"`
 }
 
 func (h Hold) clone() Hold {

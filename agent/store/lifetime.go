@@ -134,7 +134,7 @@ func (e *entry) restoreUsageLocked(dir *directory) {
 		retention = max(stored.expiry.Sub(now), 0)
 	}
 	retention = min(retention, e.store.config.MaxRetention)
-	e.tenant = cmp.Or(e.tenant, dir.footprint.Tenant, dir.footprint.Entry.Namespace)
+	e.usedByLocked(cmp.Or(dir.footprint.Tenant, dir.footprint.Entry.Namespace))
 	if wasPrefetched {
 		e.prefetchers[e.tenant] = true // until its real requesters ask again
 		e.addPrefetchLocked(dir.footprint.Entry, retention)

@@ -13,11 +13,12 @@ import (
 	"github.com/jobcache/jobcache/internal/fault"
 )
 
-// SetQuota limits what a namespace may hold, until the store is closed. If it holds more, it loses pages and prefetches
-// within a second. Its pods keep what they have.
+// SetQuota limits what a namespace may hold. If it holds more, it loses pages and prefetches within a second. Its pods
+// keep what they have. Call it before each new hold, since the quota of a namespace that has nothing is forgotten.
 func (s *Store) SetQuota(namespace string, quota amount.Quota) {
 	s.locked(func() {
-		if s.accounts.quotas[namespace] = quota; quota.Of(1) == room.Unlimited {
+		s.accounts.quotas[namespace] = knownQuota{quota, s.config.now()}
+		if !quota.Limits() {
 			delete(s.accounts.quotas, namespace)
 		}
 	})
@@ -34,30 +35,30 @@ func (s *Store) KeepPrefetchFor(key content.Key, namespaces []string) {
 	})
 }
 
-// admitLocked makes room for growth in a namespace's quota, or returns QuotaExceeded.
-func (a *accounts) admitLocked(namespace string, t room.Tenant, growth int64, purpose room.Purpose) error {
-	release, ok := t.Admit(growth, purpose)
-	if !ok {
-		return t.Refusal(namespace, growth, purpose)
-	}
-	a.releaseLocked(namespace, release)
-	return nil
-}
-
 // admitLocked drops a pending hold whose entries take its namespace's pods past the quota. before is what those held
 // without them. A hold that adds nothing passes, so that a service can be scaled even after its quota was lowered.
+// Pages and prefetches give way only once the disks have taken the hold too.
 func (h *hold) admitLocked(before int64) error {
-	a := &h.store.accounts
-	t, limited := a.limitedLocked(h.Job.Namespace)
+	namespace := h.Job.Namespace
+	t, limited := h.store.accounts.limitedLocked(namespace)
 	growth := t.Pods - before
 	if !limited || growth <= 0 || h.granted() {
 		return nil
 	}
-	t.Pods = before
-	err := a.admitLocked(h.Job.Namespace, t, growth, room.ForPod)
-	if err != nil {
-		h.dropLocked(err)
+	for key, size := range h.Alongside {
+		switch e := h.store.entries.byKey[key]; {
+		case e == nil:
+			growth += entryOverhead.Bytes + min(bounded(size), largestCharge)
+		case !slices.Contains(e.charges.pods, namespace):
+			growth += e.charges.heldBytes
+		}
 	}
+	t.Pods = before
+	if _, ok := t.Admit(growth, room.ForPod); ok {
+		return nil
+	}
+	err := t.Refusal(namespace, growth, room.ForPod)
+	h.dropLocked(err)
 	return err
 }
 
@@ -66,19 +67,30 @@ func (e *entry) admitPrefetchLocked(namespace string) error {
 	if e.prefetchers[namespace] {
 		return nil
 	}
-	a := &e.store.accounts
-	if t, limited := a.limitedLocked(namespace); limited && !slices.Contains(e.charges.pods, namespace) {
-		if err := a.admitLocked(namespace, t, e.charges.heldBytes, room.ForPrefetch); err != nil {
-			if e.ready == nil && e.fill == nil {
-				e.prefetch.refuseLocked(err)
-			}
-			return err
+	t, limited := e.store.accounts.limitedLocked(namespace)
+	if _, ok := t.Admit(e.charges.heldBytes, room.ForPrefetch); !ok && limited && !slices.Contains(e.charges.pods, namespace) {
+		err := t.Refusal(namespace, e.charges.heldBytes, room.ForPrefetch)
+		if e.ready == nil && e.fill == nil {
+			e.prefetch.refuseLocked(err)
 		}
+		return err
 	}
 	e.prefetchers[namespace] = true
 	e.usedByLocked(namespace)
-	e.changedLocked()
+	if e.rechargeLocked(); !e.isEmpty() {
+		e.changedLocked()
+	}
 	return nil
+}
+
+func (e *entry) isEmpty() bool { return e.ready == nil && e.staged == nil }
+
+// prefetchFailedLocked frees the quota that a prefetch has with nothing to show for it. Its next try asks again.
+func (e *entry) prefetchFailedLocked(namespace string) {
+	if e.isEmpty() {
+		delete(e.prefetchers, namespace)
+		e.rechargeLocked()
+	}
 }
 
 // dropPrefetcherLocked stops counting a prefetched entry for a namespace. If it then counts for none, a whole entry can
@@ -128,8 +140,9 @@ func (f *fill) admitGrowthLocked(size room.Space) {
 			purpose, held = room.ForPod, &t.Pods
 		}
 		*held -= e.charges.heldBytes
-		if err := a.admitLocked(namespace, t, size.Bytes, purpose); err != nil {
-			refusals[namespace], last = err, err
+		if _, ok := t.Admit(size.Bytes, purpose); !ok {
+			last = t.Refusal(namespace, size.Bytes, purpose)
+			refusals[namespace] = last
 		}
 	}
 	if last == nil {
@@ -158,8 +171,13 @@ func (a *accounts) enforceLocked() {
 	if len(a.quotas) == 0 {
 		return
 	}
-	for namespace, t := range a.allLocked() {
-		a.releaseLocked(namespace, t.Excess())
+	all := a.allLocked()
+	for namespace, quota := range a.quotas {
+		if t, present := all[namespace]; present {
+			a.releaseLocked(namespace, t.Excess())
+		} else if a.store.config.now().Sub(quota.since) > quotaMemory {
+			delete(a.quotas, namespace)
+		}
 	}
 }
 

@@ -98,11 +98,10 @@ func TestAScanDoesNotFlushAnotherNamespacesModel(t *testing.T) {
 	n.get(inNamespace("serving", holdOf("model", model)))
 	require.NoError(t, n.Release("model"))
 	n.restart()
+	n.cache(model) // That does not make it the scanner's.
 	for i := range 20 {
 		n.cache(file(fmt.Sprint(i), 500*kib))
-		if i == 10 {
-			n.cache(model) // That does not make it the scanner's.
-		}
+		n.sweep()
 	}
 	table := n.paged()
 	n.put(table, 0, 1, 2, 3, 4)
@@ -137,4 +136,28 @@ func TestRoomIsWhatNoPodHolds(t *testing.T) {
 	assert.Equal(t, 6*mib-n.shot(held).DiskBytes, usage.RoomBytes)
 	assert.Equal(t, 2*mib, usage.LargestRoomBytes)
 	assert.Equal(t, usage.UsedBytes, n.tenant("default").Stored)
+}
+
+func TestTwoPodsNeverEachGetHalfOfWhatTheyNeed(t *testing.T) {
+	n := newNode(t, 4*mib)
+	n.SetQuota("default", "1Mi")
+	volume := func(name, other string) Hold {
+		h := holdOf(name, file(name, 400*kib))
+		h.Alongside = map[content.Key]int64{content.KeyOf(other): 400 * kib}
+		return h
+	}
+	n.get(volume("a", "b"))
+	_ = n.fails(volume("c", "d"), n.write, fault.QuotaExceeded)
+	n.get(volume("b", "a"))
+}
+
+func TestWhatFailsTakesNoQuotaFromAPrefetch(t *testing.T) {
+	n := newNode(t, mib)
+	n.SetQuota("default", "900Ki")
+	n.get(inNamespace("other", holdOf("theirs", file("theirs", 400*kib))))
+	require.Error(t, n.prefetch(file("bad", 500*kib), failWith(fault.New(fault.ChecksumMismatch, "injected"))))
+	model := file("model", 450*kib)
+	require.NoError(t, n.prefetch(model, n.write))
+	_ = n.fails(holdOf("large", file("large", 800*kib)), n.write, fault.NoSpace)
+	assert.False(t, n.shot(model).OverQuota)
 }

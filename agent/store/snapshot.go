@@ -32,7 +32,7 @@ type Snapshot struct {
 	Held bool
 	// Prefetched is true from Prefetch to CancelPrefetch, whatever the State.
 	Prefetched bool
-	// OverQuota is true for a prefetched entry that no namespace's quota has room for.
+	// OverQuota is true for a prefetched entry that counts for no namespace's quota, and so ranks as unused.
 	OverQuota bool
 	// Holders are the namespaces whose pods or prefetches hold it, sorted.
 	Holders []string

@@ -175,6 +175,7 @@ func (f *fill) reserveLocked(total room.Space) error {
 			f.unconfirmed = plan.Cost != room.Free
 			f.dir.chargeLocked(size)
 			s.allocator.evictLocked(plan.Victims)
+			s.accounts.enforceLocked()
 		case f.inBackground():
 			f.cancel(nil) // What it has staged stays for the next pod, which may evict more.
 		default:

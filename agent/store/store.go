@@ -103,7 +103,7 @@ func Open(config Config) (_ *Store, err error) {
 	}
 	config.MaxRetention = cmp.Or(config.MaxRetention, math.MaxInt64)
 	s := &Store{config: config}
-	s.accounts = accounts{store: s, sums: room.Tenants{}, quotas: map[string]amount.Quota{}}
+	s.accounts = accounts{store: s, sums: room.Tenants{}, quotas: map[string]knownQuota{}}
 	s.entries = entryTable{store: s, byKey: map[content.Key]*entry{}, byDigest: index{}, byLineage: index{}}
 	s.holds = holdTable{store: s, byID: map[string]*hold{}, pins: map[string]int{}}
 	s.allocator = allocator{store: s, postponed: set[*directory]{}}

@@ -54,6 +54,7 @@ func (s *Store) sweep() error {
 			e.clearLocked()
 		}
 		e.expireFailuresLocked(now)
+		e.rebalanceLocked()
 		diskBytes, fetchedBytes := e.progress()
 		if progress := [2]int64{diskBytes, fetchedBytes}; progress != e.reported {
 			e.reported, s.changed = progress, append(s.changed, key)

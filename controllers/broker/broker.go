@@ -21,8 +21,6 @@ import (
 	"github.com/jobcache/jobcache/controllers/pin"
 	"github.com/jobcache/jobcache/controllers/quota"
 	"github.com/jobcache/jobcache/controllers/revision"
-	"github.com/jobcache/jobcache/controllers/share"
-	"github.com/jobcache/jobcache/internal/amount"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/internal/fault"
@@ -45,19 +43,10 @@ type Broker struct {
 type nothing struct{}
 
 func (b *Broker) wanted(ctx context.Context, node string, claim brokerapi.Claim) (nothing, error) {
-	_, _, err := b.waitingPod(ctx, node, claim)
-	return nothing{}, err
-}
-
-// quotas lets an agent learn of changes, and of the quotas of pods that it has mounted before a restart.
-func (b *Broker) quotas(ctx context.Context, _ string, namespaces []string) (found map[string]amount.Quota, err error) {
-	found = map[string]amount.Quota{}
-	for _, namespace := range namespaces {
-		if found[namespace], err = b.Quotas.Of(ctx, namespace); err != nil {
-			return nil, err
-		}
+	if _, _, err := b.waitingPod(ctx, node, claim); err != nil {
+		return nothing{}, err
 	}
-	return found, nil
+	return nothing{}, b.checkShareSoon(ctx, claim)
 }
 
 // assign returns the revision that a pod gets, and pins the pod's job if it has no pin yet.
@@ -69,7 +58,7 @@ func (b *Broker) assign(
 	if err != nil {
 		return brokerapi.Assignment{}, err
 	}
-	if err := share.Check(ctx, b.Client.Live, claim.Namespace, claim.JobCache); err != nil {
+	if err := b.checkShare(ctx, claim); err != nil {
 		return brokerapi.Assignment{}, err
 	}
 	use := pin.Use{Pod: pod, Job: podJob, JobCache: claim.JobCache, Waited: request.Waited}
@@ -90,6 +79,9 @@ func (b *Broker) assign(
 	}
 	if assignment.Quota, err = b.Quotas.Of(ctx, claim.Namespace); err != nil {
 		return brokerapi.Assignment{}, err
+	}
+	if assignment.Quota.Limits() {
+		assignment.Alongside = b.alongside(ctx, pod, podJob, claim.JobCache)
 	}
 	assignment.Delay, err = b.alignEnvironment(ctx, node, claim, pinned.Record)
 	if err == nil && !assignment.MustCommit {
@@ -144,7 +136,7 @@ func (b *Broker) commitPin(ctx context.Context, node string, request brokerapi.C
 		return nothing{}, err
 	}
 	jobCache := request.Claim.JobCache
-	if err := share.Check(ctx, b.Client.Live, pod.Namespace, jobCache); err != nil {
+	if err := b.checkShare(ctx, request.Claim); err != nil {
 		return nothing{}, err
 	}
 	pinned, err := b.Pinner.Cached(ctx, podJob, jobCache)
@@ -217,9 +209,13 @@ func (b *Broker) requestedItem(
 func (b *Broker) awaitedItem(
 	ctx context.Context, node string, request brokerapi.AccessRequest,
 ) (*revision.Record, *revision.Item, error) {
-	_, podJob, err := b.waitingPod(ctx, node, request.Claim)
+	pod, podJob, err := b.waitingPod(ctx, node, request.Claim)
 	if err != nil {
 		return nil, nil, err
+	}
+	mounted := job.PinCopyOf(pod, request.Claim.JobCache) != nil
+	if !mounted && fault.ReasonOf(b.checkShareSoon(ctx, request.Claim)) == fault.NotShared {
+		return nil, nil, errNotAssigned
 	}
 	pinned, err := b.Pinner.Live(ctx, podJob, request.Claim.JobCache)
 	if apierrors.IsNotFound(err) {

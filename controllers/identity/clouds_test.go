@@ -44,11 +44,11 @@ func TestAWS(t *testing.T) {
 		}
 	}
 
-	forDirectory := w.requireReads("reader", "s3://team/dir/", "data")
+	forDirectory := w.requireReads("reader", "s3://team/dir/")
 	w.requireDenied(forDirectory, "s3://team/", "s3://team/dir-2/", "s3://team/file", "s3://other/dir/")
-	w.requireDenied(w.requireReads("reader", "s3a://team/file", "data"), "s3://team/file-2", "s3://team/dir/")
-	w.requireDenied(w.requireReads("reader", "s3://team/"+oddName+"/", "data"), "s3://team/file")
-	w.requireDenied(w.requireReads("reader", "s3://team/"+long, "data"), "s3://team/file")
+	w.requireDenied(w.requireReads("reader", "s3a://team/file"), "s3://team/file-2", "s3://team/dir/")
+	w.requireDenied(w.requireReads("reader", "s3://team/"+oddName+"/"), "s3://team/file")
+	w.requireDenied(w.requireReads("reader", "s3://team/"+long), "s3://team/file")
 	w.requireDenied(w.secret("stranger", "s3://team/dir/"), "s3://team/dir/")
 
 	writer, err := minio.New(strings.TrimPrefix(aws.URL, "http://"), &minio.Options{Region: "us-east-1", Creds: credentials.NewStaticV4(
@@ -109,13 +109,13 @@ func TestGoogle(t *testing.T) {
 	}
 
 	for _, name := range []string{"direct", "acting"} {
-		w.requireDenied(w.requireReads(name, "gs://team/dir/", "data"), "gs://team/", "gs://team/dir-2/", "gs://team/file", "gs://other/dir/")
-		w.requireDenied(w.requireReads(name, "gs://team/file", "data"), "gs://team/file-2", "gs://team/dir/")
-		w.requireDenied(w.requireReads(name, "gs://team/"+oddName+"/", "data"), "gs://team/file")
+		w.requireDenied(w.requireReads(name, "gs://team/dir/"), "gs://team/", "gs://team/dir-2/", "gs://team/file", "gs://other/dir/")
+		w.requireDenied(w.requireReads(name, "gs://team/file"), "gs://team/file-2", "gs://team/dir/")
+		w.requireDenied(w.requireReads(name, "gs://team/"+oddName+"/"), "gs://team/file")
 	}
 	assert.EqualValues(t, 2, google.Exchanges.Load(), "an account's items share one exchange")
 
-	whole := w.requireReads("acting", "gs://"+cloud.FineGrainedBucket+"/file", "data")
+	whole := w.requireReads("acting", "gs://"+cloud.FineGrainedBucket+"/file")
 	assert.Equal(t, gcs.ReadScope, google.ScopeOf(whole.Text(gcs.TokenKey)))
 	login := w.secret("acting", "oci://europe-docker.pkg.dev/project/models/chat:v1")
 	assert.Equal(t, "oauth2accesstoken https://www.googleapis.com/auth/cloud-platform.read-only", login.Text("username")+" "+google.ScopeOf(login.Text("password")))
@@ -141,8 +141,8 @@ func TestAzure(t *testing.T) {
 		}
 	}
 
-	w.requireDenied(w.requireReads("reader", "abfss://data@team.dfs.core.windows.net/dir/", "data"), "az://other@team/dir/")
-	w.requireDenied(w.requireReads("reader", "az://data@team/"+oddName, "data"), "az://data@team/file", "az://data@team/dir/")
+	w.requireDenied(w.requireReads("reader", "abfss://data@team.dfs.core.windows.net/dir/"), "az://other@team/dir/")
+	w.requireDenied(w.requireReads("reader", "az://data@team/"+oddName), "az://data@team/file", "az://data@team/dir/")
 	named, err := w.trySecret("reader", "az://data/file", source.Secret{"azure-storage-account": []byte("team\n")})
 	require.NoError(t, err)
 	assert.Equal(t, storage.URL, named.Text(azure.EndpointKey))
@@ -165,5 +165,5 @@ func TestAzure(t *testing.T) {
 		proxy.ServeHTTP(rw, r)
 	})) + "/{account}"
 	w.enable("azure", chart)
-	assert.NotEmpty(t, w.requireReads("reader", "az://data@team/file", "data").Text(azure.TokenKey))
+	assert.NotEmpty(t, w.requireReads("reader", "az://data@team/file").Text(azure.TokenKey))
 }

@@ -16,8 +16,8 @@ import (
 )
 
 // token returns one of an account's. With no audience, it is for the API server.
-func (w *world) token(name string, audiences ...string) *authenticationv1.TokenRequest {
-	token, err := w.cluster.CoreV1().ServiceAccounts(w.namespace).CreateToken(w.t.Context(), name,
+func (w *world) readerToken(audiences ...string) *authenticationv1.TokenRequest {
+	token, err := w.cluster.CoreV1().ServiceAccounts(w.namespace).CreateToken(w.t.Context(), "reader",
 		&authenticationv1.TokenRequest{Spec: authenticationv1.TokenRequestSpec{Audiences: audiences}}, metav1.CreateOptions{})
 	require.NoError(w.t, err)
 	return token
@@ -69,7 +69,7 @@ func TestNothingThatATenantWritesLeadsACredentialElsewhere(t *testing.T) {
 	_, err := w.exchanger.Account(t.Context(), "jobcache", "jobcache-controller", w.parse("az://data@team/file"))
 	require.ErrorContains(t, err, "jobcache's own namespace")
 
-	charts["aws"]["audience"] = w.token("reader").Spec.Audiences[0]
+	charts["aws"]["audience"] = w.readerToken().Spec.Audiences[0]
 	w.enable("aws", charts["aws"])
 	_, err = w.trySecret("reader", "s3://team/file", nil)
 	require.ErrorContains(t, err, "the API server accepts tokens for the audience")

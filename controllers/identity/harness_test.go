@@ -98,14 +98,14 @@ func (w *world) fetch(uri string, secret source.Secret) (map[string]string, erro
 }
 
 // requireReads checks that an account reads a URI, which has one file with this text.
-func (w *world) requireReads(name, uri, text string) source.Secret {
+func (w *world) requireReads(name, uri string) source.Secret {
 	w.t.Helper()
 	secret := w.secret(name, uri)
 	files, err := w.fetch(uri, secret)
 	require.NoError(w.t, err, uri)
 	require.Len(w.t, files, 1)
 	for _, got := range files {
-		require.Equal(w.t, text, got)
+		require.Equal(w.t, "data", got)
 	}
 	return secret
 }

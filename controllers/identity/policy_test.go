@@ -44,7 +44,7 @@ func TestTheChartLetsTheControllerMakeOnlyTokensForACloud(t *testing.T) {
 		return controller.CoreV1().ServiceAccounts(namespace).CreateToken(
 			t.Context(), "reader", &authenticationv1.TokenRequest{Spec: spec}, metav1.CreateOptions{})
 	}
-	short, own := new(int64(600)), w.token("reader").Spec.Audiences[0]
+	short, own := new(int64(600)), w.readerToken().Spec.Audiences[0]
 	require.EventuallyWithT(t, func(c *assert.CollectT) {
 		_, err := request(w.namespace, short)
 		assert.ErrorContains(c, err, "only for the audience")

@@ -65,11 +65,11 @@ func TestGooglesClientAcceptsTheTestServer(t *testing.T) {
 		}
 		return source.Secret{gcs.EndpointKey: []byte(google.URL), gcs.TokenKey: []byte(got.AccessToken)}, nil
 	}
-	secret, err := narrowed(w.token("reader", cloud.GooglePool).Status.Token)
+	secret, err := narrowed(w.readerToken(cloud.GooglePool).Status.Token)
 	require.NoError(t, err)
 	_, err = w.fetch("gs://team/file", secret)
 	require.NoError(t, err)
-	_, err = narrowed(w.token("reader").Status.Token)
+	_, err = narrowed(w.readerToken().Status.Token)
 	assert.ErrorContains(t, err, "invalid_grant")
 }
 
@@ -86,9 +86,9 @@ func TestMicrosoftsClientAcceptsTheTestServer(t *testing.T) {
 		require.NoError(t, err)
 		return client.AcquireTokenByCredential(t.Context(), []string{"https://storage.azure.com/.default"})
 	}
-	got, err := signIn(w.token("reader", cloud.AzureAudience).Status.Token)
+	got, err := signIn(w.readerToken(cloud.AzureAudience).Status.Token)
 	require.NoError(t, err)
 	assert.Equal(t, "https://storage.azure.com", entra.ScopeOf(got.AccessToken))
-	_, err = signIn(w.token("reader").Status.Token)
+	_, err = signIn(w.readerToken().Status.Token)
 	assert.ErrorContains(t, err, "AADSTS700213")
 }

@@ -76,7 +76,7 @@ func (p *Placer) dataOf(ctx context.Context, pod *corev1.Pod) (podData, error) {
 			items = append(items, more...)
 		}
 	}
-	data.cachedBytes, err = p.cachedBytesMemo.of(ctx, p.Client, items)
+	data.cachedBytes, err = p.cachedBytesMemo.of(ctx, p.Client, pod.Namespace, items)
 	return data, err
 }
 
@@ -151,8 +151,9 @@ type cachedBytes struct {
 }
 
 // need is the room that a node must have for a list of items. An item that it has, but that no pod holds, counts as
-// needed, since the node has counted it as room. largest is the largest item that it must fetch.
-type need struct{ total, largest int64 }
+// needed, since the node has counted it as room. largest is the largest item that it must fetch, and inQuota
+// what the namespace's pods do not hold there yet.
+type need struct{ total, largest, inQuota int64 }
 
 func (c *cachedBytes) needOn(node string) need {
 	if found, ok := c.needs[node]; ok {
@@ -161,10 +162,13 @@ func (c *cachedBytes) needOn(node string) need {
 	return c.fullNeed
 }
 
-func needOf(sizes []int64, states []inventory.State, held []bool) (n need) {
+func needOf(namespace string, sizes []int64, states []inventory.State, held []*v1alpha1.CacheEntry) (n need) {
 	for i, size := range sizes {
-		if !held[i] {
+		if held[i] == nil {
 			n.total += size
+		}
+		if held[i] == nil || !slices.ContainsFunc(held[i].Status.Jobs, func(j v1alpha1.JobReference) bool { return j.Namespace == namespace }) {
+			n.inQuota += size
 		}
 		if states[i] < inventory.Fetching {
 			n.largest = max(n.largest, size)
@@ -185,14 +189,14 @@ const (
 	cachedBytesMemoSize = 64
 )
 
-// cachedBytesMemo remembers recent counts, by the keys of their items.
+// cachedBytesMemo remembers recent counts, by their namespace and the keys of their items.
 type cachedBytesMemo struct {
 	mu     sync.Mutex
 	recent *cache.LRUExpireCache
 }
 
-func (w *cachedBytesMemo) of(ctx context.Context, c client.Reader, items []content.Item) (*cachedBytes, error) {
-	var key []byte
+func (w *cachedBytesMemo) of(ctx context.Context, c client.Reader, namespace string, items []content.Item) (*cachedBytes, error) {
+	key := []byte(namespace + "/")
 	seen := map[content.Key]bool{}
 	items = slices.DeleteFunc(slices.Clone(items), func(item content.Item) bool { // Items with one key are one entry.
 		duplicate := seen[item.Key]
@@ -212,7 +216,7 @@ func (w *cachedBytesMemo) of(ctx context.Context, c client.Reader, items []conte
 		return nil, err
 	}
 	found := &cachedBytes{nodes: make(map[string]nodeBytes, len(states.Nodes)), needs: make(map[string]need, len(states.Nodes))}
-	found.fullNeed = needOf(states.Sizes, make([]inventory.State, len(items)), make([]bool, len(items)))
+	found.fullNeed = needOf(namespace, states.Sizes, make([]inventory.State, len(items)), make([]*v1alpha1.CacheEntry, len(items)))
 	size := func(i int) int64 { return max(items[i].Size, 1) } // An item of unknown size still counts.
 	for i := range items {
 		found.total += size(i)
@@ -228,7 +232,7 @@ func (w *cachedBytesMemo) of(ctx context.Context, c client.Reader, items []conte
 				held.fetching += size(i)
 			}
 		}
-		found.nodes[name], found.needs[name] = held, needOf(states.Sizes, itemStates, states.Held[name])
+		found.nodes[name], found.needs[name] = held, needOf(namespace, states.Sizes, itemStates, states.Held[name])
 	}
 	w.recent.Add(string(key), found, cachedBytesTTL)
 	return found, nil

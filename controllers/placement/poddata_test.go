@@ -40,7 +40,7 @@ func TestAnOnDemandItemCountsForWhatIsOnDisk(t *testing.T) {
 		{Entry: content.Entry{Key: "paged", Size: 1000, OnDemand: true}},
 	}
 	w := cachedBytesMemo{recent: cache.NewLRUExpireCache(1)}
-	found, err := w.of(t.Context(), readyOn{diskBytes: map[string]int64{"none": 0, "some": 300, "all": 4096}}, items)
+	found, err := w.of(t.Context(), readyOn{diskBytes: map[string]int64{"none": 0, "some": 300, "all": 4096}}, "tenant", items)
 	require.NoError(t, err)
 	assert.Equal(t, map[string]nodeBytes{"none": {ready: 50}, "some": {ready: 350}, "all": {ready: 1050}}, found.nodes)
 }

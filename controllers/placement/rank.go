@@ -65,17 +65,18 @@ func choose(pod *corev1.Pod, data podData, nodes map[string]*node) choice {
 	if avoids {
 		feasible = rooms.with
 	}
-	chosen := byData(pod, data, ownFavourites(pod, feasible))
+	favourites := ownFavourites(pod, feasible)
+	chosen := byData(pod, data, slices.Clone(favourites))
 	if len(chosen.nodes) > 0 {
 		chosen.nominee = chosen.nodes[0].name
 	}
 	switch {
 	case avoids && len(chosen.nodes) > 0:
-		chosen.roomTerms = rooms.terms(pod, fallbackWeight)
+		chosen.roomTerms = rooms.terms(pod, chosen, favourites)
 	case avoids:
-		chosen.roomTerms, chosen.basis = rooms.terms(pod, firstWeight), basisRoom
-		if len(rooms.with) <= maxPreferred && !hasSoftPodConstraints(pod) { // The scheduler's sample may miss so few.
-			withDriver := slices.DeleteFunc(slices.Clone(rooms.with), func(n *node) bool { return !n.hasDriver })
+		chosen.roomTerms, chosen.basis = rooms.terms(pod, chosen, favourites), basisRoom
+		withDriver := slices.DeleteFunc(slices.Clone(rooms.with), func(n *node) bool { return !n.hasDriver })
+		if len(withDriver) <= maxPreferred && !hasSoftPodConstraints(pod) { // The scheduler's sample may miss so few.
 			chosen.nominee = rendezvous(podHash(pod), withDriver, 1)[0].name
 		}
 	case len(rooms.without) > 0:

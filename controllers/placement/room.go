@@ -41,8 +41,7 @@ type roomFilter struct {
 	overQuota int
 }
 
-// filterByRoom takes a node that has not reported for one with room. Where it cannot tell, it assumes that an item which
-// some pod holds on a node is held by this pod's namespace.
+// filterByRoom takes a node that has not reported for one with room.
 func filterByRoom(namespace string, data podData, nodes []*node) (f roomFilter) {
 	f.with = make([]*node, 0, len(nodes))
 	capacity, quota := int64(-1), int64(0)
@@ -52,11 +51,11 @@ func filterByRoom(namespace string, data podData, nodes []*node) (f roomFilter) 
 			capacity, quota = n.room.capacity, data.quota.Of(n.room.capacity)
 		}
 		switch {
-		case n.room == nil || need.total == 0:
+		case n.room == nil || need.inQuota == 0:
 			f.with = append(f.with, n)
 		case need.largest > 0 && (need.total > n.room.total || need.largest > n.room.largest):
 			f.without = append(f.without, n)
-		case n.room.podBytes[namespace]+need.total > quota:
+		case n.room.podBytes[namespace]+need.inQuota > quota:
 			f.without, f.overQuota = append(f.without, n), f.overQuota+1
 		default:
 			f.with = append(f.with, n)
@@ -80,10 +79,23 @@ func (f roomFilter) warning(data podData) string {
 // terms returns affinity terms that prefer the nodes with room. They name the nodes without, if those are few, so that
 // nodes which join later count as having room. A pod cannot start on a full node, so there are enough copies of the
 // term to outweigh the pod's own node preferences.
-func (f roomFilter) terms(pod *corev1.Pod, weight int32) []corev1.PreferredSchedulingTerm {
-	named, operator := f.without, corev1.NodeSelectorOpNotIn
+func (f roomFilter) terms(pod *corev1.Pod, chosen choice, favourites []*node) []corev1.PreferredSchedulingTerm {
+	named, operator, weight := f.without, corev1.NodeSelectorOpNotIn, int32(firstWeight)
+	if len(chosen.nodes) > 0 {
+		weight = fallbackWeight
+	}
 	if len(named) > maxNamedForRoom {
-		named, operator = rendezvous(podHash(pod), f.with, maxNamedForRoom), corev1.NodeSelectorOpIn
+		// The list must not favour other nodes over those that have the data, or that the pod itself prefers.
+		names := namesOf(chosen.nodes)
+		named, operator = slices.DeleteFunc(slices.Clone(favourites), func(n *node) bool { return !slices.Contains(names, n.name) }), corev1.NodeSelectorOpIn
+		for _, more := range [][]*node{favourites, f.with} {
+			more = slices.DeleteFunc(slices.Clone(more), func(n *node) bool { return !n.hasDriver })
+			for _, n := range rendezvous(podHash(pod), more, maxNamedForRoom) {
+				if len(named) < maxNamedForRoom && !slices.Contains(named, n) {
+					named = append(named, n)
+				}
+			}
+		}
 	}
 	hostnames := make([]string, len(named))
 	for i, n := range named {

@@ -35,7 +35,7 @@ func TestAnS3ListingThatWasPinnedByETagsAloneIsRecovered(t *testing.T) {
 	}))
 	defer gateway.Close()
 	secret := source.Secret{"AWS_ENDPOINT_URL": []byte(gateway.URL)}
-	item, _, err := resolveURI(t, "s3://bucket/dir/", false, credentials{secret: secret})
+	item, _, err := resolveURI(t, "s3://bucket/dir/", false, secret)
 	require.NoError(t, err)
 	pinned, err := listing.Write(nil, listing.Of(content.Blob{Path: "a", Version: "etag", Size: 4, ModTime: pinnedAt}))
 	require.NoError(t, err)

@@ -77,7 +77,7 @@ func TestAForgottenListingIsThatOfThePinnedCommitOrDigest(t *testing.T) {
 		item, packed, err := resolveURI(t, c.publish("old"), false, c.secret)
 		require.NoError(t, err)
 		c.publish("new")
-		again, err := NewAccess(loopbackResolver(t)).relist(t.Context(), &Record{}, &item, c.secret)
+		again, err := NewAccess(loopbackResolver(t)).relist(t.Context(), &Record{}, &item, credentials{secret: c.secret})
 		require.NoError(t, err, item.URI)
 		assert.Equal(t, packed, again)
 	}

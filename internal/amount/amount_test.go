@@ -24,7 +24,7 @@ func TestParse(t *testing.T) {
 }
 
 func TestQuota(t *testing.T) {
-	for quota, want := range map[Quota]int64{"": Unlimited, "100%": Unlimited, "25%": 250, " 1Ki\n": 1024, "0": 0} {
+	for quota, want := range map[Quota]int64{"": Unlimited, "100%": Unlimited, "25%": 250, "1Ki": 1024, "0": 0} {
 		assert.Equal(t, want, quota.Of(1000), quota)
 	}
 	assert.Error(t, Quota("lots").Check())

@@ -21,3 +21,6 @@ func (q Quota) Of(capacity int64) int64 {
 	}
 	return parsed.Of(capacity)
 }
+
+// Limits reports whether the quota sets a limit.
+func (q Quota) Limits() bool { return q.Of(1) != Unlimited }

@@ -104,6 +104,8 @@ type Assignment struct {
 	Delay time.Duration `json:"delay,omitempty"`
 	// Quota is that of the pod's namespace.
 	Quota amount.Quota `json:"quota,omitempty"`
+	// Alongside has the sizes of the entries of the pod's other volumes, if there is a quota.
+	Alongside map[content.Key]int64 `json:"alongside,omitempty"`
 }
 
 // CommitPinRequest says that the node has an assignment's items, and is about to mount them in a pod.

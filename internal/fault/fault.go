@@ -37,10 +37,16 @@ const (
 	Abandoned Reason = "Abandoned"
 )
 
+// NotShared means that a pod may not use another namespace's JobCache, or that there is none. Users see it as NotFound.
+const NotShared Reason = "NotShared"
+
 // Public returns the reason as users see it in events, conditions and metrics.
 func (r Reason) Public() Reason {
-	if r == ControllerUnavailable || r == Abandoned {
+	switch r {
+	case ControllerUnavailable, Abandoned:
 		return Internal
+	case NotShared:
+		return NotFound
 	}
 	return r
 }

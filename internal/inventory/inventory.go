@@ -42,8 +42,8 @@ type Inventory struct {
 	OnDemandBytes map[string]int64
 	// Sizes has the room that each item takes before a pod starts. Once a node has an item, that is known for an archive.
 	Sizes []int64
-	// Held maps a node's name to whether a pod there uses or waits for each item.
-	Held map[string][]bool
+	// Held maps a node's name to each item's entry that a pod there uses or waits for, or to nil.
+	Held map[string][]*v1alpha1.CacheEntry
 	// BadContent is set if a node has found that an item's bytes are wrong, and no node has that item ready.
 	BadContent *BadContent
 }
@@ -97,7 +97,7 @@ var StateChanged = predicate.Funcs{UpdateFunc: func(e event.UpdateEvent) bool {
 // Collect builds the inventory of items from the informer cache.
 func Collect(ctx context.Context, cache client.Reader, items []content.Item) (Inventory, error) {
 	inventory := Inventory{
-		Nodes: map[string][]State{}, OnDemandBytes: map[string]int64{}, Sizes: make([]int64, len(items)), Held: map[string][]bool{},
+		Nodes: map[string][]State{}, OnDemandBytes: map[string]int64{}, Sizes: make([]int64, len(items)), Held: map[string][]*v1alpha1.CacheEntry{},
 	}
 	for i, item := range items {
 		inventory.Sizes[i] = min(max(item.EagerSize(), 0), amount.Unlimited)
@@ -111,9 +111,11 @@ func Collect(ctx context.Context, cache client.Reader, items []content.Item) (In
 			entry := &entries[e]
 			node, state := entry.Spec.NodeName, StateOf(entry)
 			if inventory.Nodes[node] == nil {
-				inventory.Nodes[node], inventory.Held[node] = make([]State, len(items)), make([]bool, len(items))
+				inventory.Nodes[node], inventory.Held[node] = make([]State, len(items)), make([]*v1alpha1.CacheEntry, len(items))
 			}
-			inventory.Held[node][i] = inventory.Held[node][i] || entry.Status.RefCount > 0 && state >= Fetching
+			if entry.Status.RefCount > 0 && state >= Fetching {
+				inventory.Held[node][i] = entry
+			}
 			if !item.OnDemand && state == Ready {
 				inventory.Sizes[i] = max(inventory.Sizes[i], min(entry.Status.DiskBytes, amount.Unlimited))
 			}

@@ -26,6 +26,12 @@ const (
 	longWait    = 10 * time.Minute
 )
 
+// currentCaches leaves out old reports, since a NodeCache outlives its agent.
+func (d *doctor) currentCaches(ctx context.Context) ([]v1alpha1.NodeCache, error) {
+	caches, err := d.nodeCaches(ctx)
+	return slices.DeleteFunc(caches, func(cache v1alpha1.NodeCache) bool { return d.Clock.Since(cache.Status.ReportTime.Time) > staleReport }), err
+}
+
 func (d *doctor) nodeCaches(ctx context.Context) ([]v1alpha1.NodeCache, error) {
 	var list v1alpha1.NodeCacheList
 	err := d.Client.List(ctx, &list)
@@ -70,13 +76,13 @@ func (d *doctor) reports(ctx context.Context) (string, error) {
 	d.noteAll(Warning, "agents that run another image than the controller", older,
 		"let `kubectl rollout status daemonset/jobcache-agent` finish; a node that is down can hold it up")
 	d.noteAll(Warning, "agents that have not reported for a while", stale,
-		"placement and these checks use old figures for them; read their logs, and check their nodes' clocks and their way to the API server")
+		"placement uses old figures for them; read their logs, and check their nodes' clocks and their way to the API server")
 	return "every ready agent is up to date", nil
 }
 
 // room finds the caches that pods have filled. One that is full of unused entries is as it should be.
 func (d *doctor) room(ctx context.Context) (string, error) {
-	caches, err := d.nodeCaches(ctx)
+	caches, err := d.currentCaches(ctx)
 	var full, nearly []string
 	for _, cache := range caches {
 		status, waiting := cache.Status, 0
@@ -104,7 +110,7 @@ func (d *doctor) room(ctx context.Context) (string, error) {
 }
 
 func (d *doctor) quotas(ctx context.Context) (string, error) {
-	caches, err := d.nodeCaches(ctx)
+	caches, err := d.currentCaches(ctx)
 	if err != nil {
 		return "", err
 	}

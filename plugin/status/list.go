@@ -16,6 +16,7 @@ import (
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/internal/job"
 	"github.com/jobcache/jobcache/plugin/session"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 )
 
 // List is what -o prints when no JobCache is named.
@@ -58,8 +59,12 @@ func RunList(ctx context.Context, s *session.Session, allNamespaces bool) error 
 	} else if err := s.Client.List(ctx, &shared, where); err != nil {
 		return err
 	}
-	err := cmp.Or(s.Client.List(ctx, &jobCaches, where),
-		s.Client.List(ctx, &pods, where, client.MatchingFields{"status.phase": string(corev1.PodPending)}))
+	err := s.Client.List(ctx, &jobCaches, where)
+	if apierrors.IsForbidden(err) && !allNamespaces { // The role view can see only what is shared.
+		fmt.Fprintln(s.ErrOut, "You may not list this namespace's own JobCaches, so only shared ones are shown.")
+		err = nil
+	}
+	err = cmp.Or(err, s.Client.List(ctx, &pods, where, client.MatchingFields{"status.phase": string(corev1.PodPending)}))
 	if err != nil && allNamespaces {
 		return session.NeedsClusterRights("status -A", err)
 	} else if err != nil {

@@ -18,8 +18,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/golang-jwt/jwt/v5"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/oauth2/jws"
 	"k8s.io/client-go/kubernetes"
 )
 
@@ -198,14 +198,19 @@ func (g *Google) impersonate(w http.ResponseWriter, r *http.Request) {
 
 // signIn takes an assertion that a JSONKey has signed.
 func (g *Google) signIn(w http.ResponseWriter, r *http.Request) {
-	assertion := r.PostFormValue("assertion")
-	if claims, err := jws.Decode(assertion); err == nil {
-		if key, ok := g.keys.Load(claims.Iss); ok && jws.Verify(assertion, key.(*rsa.PublicKey)) == nil {
-			g.writeToken(w, grant{principal: claims.Iss, scope: claims.Scope})
-			return
-		}
+	var claims struct {
+		jwt.RegisteredClaims
+		Scope string `json:"scope"`
 	}
-	refuse(w, "invalid_grant", "Invalid JWT Signature.")
+	_, err := jwt.ParseWithClaims(r.PostFormValue("assertion"), &claims, func(*jwt.Token) (any, error) {
+		key, _ := g.keys.Load(claims.Issuer)
+		return key, nil
+	}, jwt.WithValidMethods([]string{"RS256"}))
+	if err != nil {
+		refuse(w, "invalid_grant", "Invalid JWT Signature.")
+		return
+	}
+	g.writeToken(w, grant{principal: claims.Issuer, scope: claims.Scope})
 }
 
 func (g *Google) authorize(r *http.Request) (status int, message string) {

@@ -26,6 +26,14 @@ type Group struct {
 // Groups yields each tenant that has a set, with its pages.
 func (pool *Pool) Groups() iter.Seq2[string, *Group] { return maps.All(pool.groups) }
 
+// BytesOf returns what a tenant's listed pages take.
+func (pool *Pool) BytesOf(tenant string) int64 {
+	if g := pool.groups[tenant]; g != nil {
+		return g.Bytes()
+	}
+	return 0
+}
+
 // Tenant returns whom the set's pages count for.
 func (s *Set) Tenant() string {
 	if s.group == nil {

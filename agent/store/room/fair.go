@@ -33,14 +33,15 @@ type fairOrder struct {
 // order within each tenant.
 //
 // A tenant's fair share is an equal part of what the cache stores and still has room for, under whichever limit.
-// A prefetch or a page that takes its tenant beyond its share gets nothing of what others have within theirs.
+// Only for a pod does a tenant that is beyond its share get what others have within theirs. Entries whose tenant is not
+// known have no share.
 func (s Snapshot) order(candidates []Candidate, requests []Request, purpose Purpose, t Tenants) []Candidate {
-	if len(candidates) == 0 || len(t) == 0 {
-		return candidates
+	if len(candidates) == 0 {
+		return nil
 	}
 	o := t.newOrder(requests, s.budget(purpose, nil).takeAll())
 	if len(o.stored) < 2 {
-		return candidates
+		return slices.DeleteFunc(slices.Clone(candidates), func(c Candidate) bool { return c.onlyBeyondShare })
 	}
 	var queues [][]Candidate
 	at := map[string]int{}
@@ -60,12 +61,14 @@ func (s Snapshot) order(candidates []Candidate, requests []Request, purpose Purp
 		}
 		c := queues[first][0]
 		next, _ := o.stepOf(c)
-		if next == othersUnused && (purpose == ForOptional || purpose == ForPrefetch) && o.stored[o.requester] > o.share {
+		if next == othersUnused && purpose != ForPod && purpose != forMargin && o.stored[o.requester] > o.share {
 			break
 		}
-		c.beyondShare = next == wantedBeyondShare
-		ordered, queues[first] = append(ordered, c), queues[first][1:]
-		o.stored[c.Tenant] -= c.Size.Bytes
+		c.beyondShare, queues[first] = next == wantedBeyondShare, queues[first][1:]
+		if !c.onlyBeyondShare || c.beyondShare && c.Tenant != o.requester {
+			ordered = append(ordered, c)
+			o.stored[c.Tenant] -= c.Size.Bytes
+		}
 		if len(queues[first]) == 0 {
 			queues = slices.Delete(queues, first, first+1)
 		}
@@ -76,8 +79,8 @@ func (s Snapshot) order(candidates []Candidate, requests []Request, purpose Purp
 func (t Tenants) newOrder(requests []Request, free int64) fairOrder {
 	o, total := fairOrder{tenants: t, stored: map[string]int64{}}, free
 	for namespace, tenant := range t {
-		if tenant.Stored > 0 {
-			o.stored[namespace], total = tenant.Stored, total+tenant.Stored
+		if total += tenant.Stored; tenant.Stored > 0 && namespace != "" {
+			o.stored[namespace] = tenant.Stored
 		}
 	}
 	for _, r := range requests {
@@ -98,11 +101,11 @@ func (o fairOrder) stepOf(c Candidate) (_ step, beyond int64) {
 		return unusedBeyondQuota, stored - tenant.Quota
 	case unused && stored > o.share:
 		return unusedBeyondShare, stored - o.share
-	case unused && c.Tenant == o.requester:
+	case unused && (c.Tenant == o.requester || c.Tenant == ""):
 		return ownUnused, 0
 	case unused:
 		return othersUnused, 0
-	case stored > o.share:
+	case stored > o.share || known && stored > tenant.Quota:
 		return wantedBeyondShare, stored - o.share
 	}
 	return otherWanted, 0

@@ -61,6 +61,8 @@ type Candidate struct {
 	disk int
 	// beyondShare marks something wanted that goes before other tenants' unused entries.
 	beyondShare bool
+	// onlyBeyondShare marks what the purpose may evict only from another tenant that is beyond its share.
+	onlyBeyondShare bool
 }
 
 // Compare is negative if a is evicted before b, given that they have one tenant.
@@ -77,8 +79,12 @@ func (b budget) candidates(purpose Purpose, wanted Space) (merged []Candidate) {
 				break
 			}
 			for c := range queue {
-				if c.Rank > lastRank[purpose] {
+				if c.Rank > max(lastRank[purpose], AwaitingRetry) {
 					break
+				}
+				// No quota counts what deleted pods have left, so a tenant could otherwise keep the whole cache with it.
+				if c.onlyBeyondShare = c.Rank > lastRank[purpose]; c.onlyBeyondShare && c.Rank != AwaitingRetry {
+					continue
 				}
 				// The margin is not worth what a download needs, or what a pod is about to ask for.
 				if purpose == forMargin && (c.Rank == LinkedFrom || c.Rank == AwaitingRetry) {

@@ -8,6 +8,7 @@ package room
 import (
 	"fmt"
 	"iter"
+	"slices"
 	"strings"
 
 	"github.com/dustin/go-humanize"
@@ -157,7 +158,8 @@ func (s Snapshot) Shortage(requests []Request, purpose Purpose, tenants Tenants)
 	var need Space
 	all := s.budget(purpose, nil).candidates(purpose, Space{Unlimited, Unlimited})
 	evictable, except := s.order(all, requests, purpose, tenants), ""
-	if len(evictable) < len(all) {
+	kept := func(c Candidate) bool { return c.onlyBeyondShare }
+	if len(slices.DeleteFunc(slices.Clone(evictable), kept)) < len(slices.DeleteFunc(all, kept)) {
 		except = ", except those within other namespaces' fair shares,"
 	}
 	obtainable := s.budget(purpose, evictable)

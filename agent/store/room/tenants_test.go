@@ -19,9 +19,9 @@ func of(id string, rank Rank, lastUse, bytes int64) Candidate {
 	return c
 }
 
-// cacheOf returns a disk with a queue for each tenant.
-func cacheOf(capacity int64, candidates ...Candidate) (Snapshot, Tenants) {
-	d, tenants, queues := diskOf("disk", capacity, candidates...), Tenants{}, map[string][]Candidate{}
+// cacheOf returns a disk of 100 bytes with a queue for each tenant.
+func cacheOf(candidates ...Candidate) (Snapshot, Tenants) {
+	d, tenants, queues := diskOf("disk", 100, candidates...), Tenants{}, map[string][]Candidate{}
 	for _, c := range candidates {
 		tenants[c.Tenant] = Tenant{Quota: Unlimited, Stored: tenants[c.Tenant].Stored + c.Size.Bytes}
 		queues[c.Tenant] = append(queues[c.Tenant], c)
@@ -38,7 +38,7 @@ func asks(tenant string, bytes int64) []Request {
 }
 
 func TestEvictionTakesFromWhoeverIsMostBeyondAFairShare(t *testing.T) {
-	s, tenants := cacheOf(100, of("m-model", Unused, 1, 40), of("s1", Unused, 2, 20), of("s2", Unused, 3, 20), of("s3", Unused, 4, 20))
+	s, tenants := cacheOf(of("m-model", Unused, 1, 40), of("s1", Unused, 2, 20), of("s2", Unused, 3, 20), of("s3", Unused, 4, 20))
 	assert.Equal(t, []string{"s1"}, ids(s.Plan(asks("s", 20), ForPod, tenants).Victims), "a scan evicts its own")
 	assert.Equal(t, []string{"s1", "m-model"}, ids(s.Plan(asks("x", 30), ForPod, tenants).Victims), "then the two are level")
 	assert.Equal(t, []string{"s1", "s2", "s3", "m-model"}, ids(s.Plan(asks("s", 90), ForPod, tenants).Victims), "a pod is not stranded")
@@ -48,10 +48,17 @@ func TestEvictionTakesFromWhoeverIsMostBeyondAFairShare(t *testing.T) {
 	tenants["m"] = Tenant{Quota: 30, Stored: 40}
 	assert.Equal(t, []string{"m-model"}, ids(s.Plan(asks("s", 20), ForPod, tenants).Victims), "beyond its quota")
 
-	s, tenants = cacheOf(100, of("m-model", Unused, 1, 20), of("h1", Prefetched, 2, 35), of("h2", Prefetched, 3, 35), of("s1", Unused, 4, 10))
+	s, tenants = cacheOf(of("m-model", Unused, 1, 20), of("h1", Prefetched, 2, 35), of("h2", Prefetched, 3, 35), of("s1", Unused, 4, 10))
 	plan := s.Plan(asks("s", 15), ForPod, tenants)
 	assert.Equal(t, []string{"s1", "h1"}, ids(plan.Victims), "prefetches beyond a share go before what a third has within its")
 	assert.Equal(t, EvictsWanted, plan.Cost)
+
+	s, tenants = cacheOf(of("h1", AwaitingRetry, 1, 50), of("h2", AwaitingRetry, 2, 50))
+	assert.Equal(t, []string{"h1"}, ids(s.Plan(asks("m", 50), ForPrefetch, tenants).Victims), "what deleted pods have left")
+	assert.Equal(t, NoRoom, s.Plan(asks("m", 51), ForPrefetch, tenants).Cost, "but not within their share")
+
+	s, tenants = cacheOf(candidate("from before tenants were recorded", Unused, 1, 40), of("m1", Unused, 2, 10))
+	assert.Equal(t, EvictsUnused, s.Plan(asks("m", 95), ForPrefetch, tenants).Cost)
 }
 
 // simulation is a node whose pods, prefetches and pages come and go, with every decision taken from this package.

@@ -19,6 +19,7 @@ import (
 	"github.com/jobcache/jobcache/agent/budget"
 	"github.com/jobcache/jobcache/agent/csi"
 	"github.com/jobcache/jobcache/agent/fill"
+	"github.com/jobcache/jobcache/agent/fusemount"
 	"github.com/jobcache/jobcache/agent/localize"
 	"github.com/jobcache/jobcache/agent/metrics"
 	"github.com/jobcache/jobcache/agent/mount"
@@ -98,7 +99,7 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 	// The keeper must get the mounts that are made while the CSI server stops.
 	untilReturn, leaveKeeper := context.WithCancel(context.WithoutCancel(ctx))
 	defer leaveKeeper()
-	localizer := &localize.Localizer{Store: cache, Broker: broker, Fill: filler.For, OnDemand: onDemand, Metrics: counts}
+	localizer := &localize.Localizer{Store: cache, Broker: broker, Fill: filler.For, OnDemand: onDemand, Metrics: counts, IDMappableFUSE: fusemount.IDMappable()}
 	whole := &report.Node{NodeName: options.NodeName, Store: cache, Waiting: localizer.Waiting, Client: mgr.GetClient()}
 	registered := make(chan struct{})
 	server := &csi.Server{

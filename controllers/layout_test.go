@@ -202,7 +202,7 @@ func TestAPodAlsoUsesOtherJobCaches(t *testing.T) {
 		many += fmt.Sprintf("n%d,", i)
 	}
 	for names, refusal := range map[string]string{
-		"same": "another mountPath", "below": "another mountPath", "other/libs": "cannot be a JobCache's name", many: "at most 16",
+		"same": "another mountPath", "below": "another mountPath", "other/libs/more": "cannot be a JobCache's name", many: "at most 16",
 		"missing": `annotation jobcache.dev/also-use: there is no JobCache "missing"`,
 	} {
 		err := tn.try(newPod("refused", using("data"), also(names), ownedBy("ReplicaSet", "retries")))

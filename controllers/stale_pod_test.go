@@ -14,6 +14,7 @@ import (
 	"github.com/jobcache/jobcache/controllers/broker"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/pin"
+	"github.com/jobcache/jobcache/controllers/quota"
 	"github.com/jobcache/jobcache/controllers/revision"
 	"github.com/jobcache/jobcache/internal/job"
 )
@@ -45,7 +46,7 @@ func (a *agent) viaStaleReplica(pod *corev1.Pod) *agent {
 	require.NoError(a.tn, err)
 	launchers, err := job.NewLaunchers(nil)
 	require.NoError(a.tn, err)
-	b := &broker.Broker{Client: c, Pinner: &pin.Pinner{Client: c, Revisions: revisions, Launchers: launchers}}
+	b := &broker.Broker{Client: c, Quotas: quota.Quotas{Cache: c}, Pinner: &pin.Pinner{Client: c, Revisions: revisions, Launchers: launchers}}
 	mux := http.NewServeMux()
 	for path, handler := range b.Handlers("system:serviceaccount:" + ownNamespace + ":" + agentAccount) {
 		mux.Handle(path, handler)

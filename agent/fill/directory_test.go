@@ -190,12 +190,12 @@ func TestTheSourcesDigests(t *testing.T) {
 func TestAStoredChecksumIsVerifiedButIdentifiesNothing(t *testing.T) {
 	const digits = "123456789"
 	for _, checksum := range []string{"crc32c:e3069283", "md5:25f9e794323b453885f5181f1b624d0b"} {
-		blob, s := content.Blob{Path: "f", Version: "1", Checksum: checksum}, newStage(t)
+		blob, s := content.Blob{Path: "f", Checksum: checksum}, newStage(t)
 		requireFault(t, newBucket(t).add(blob, []byte("123456780")).fill(t.Context(), s), fault.ChecksumMismatch, "upload the file again")
 		dir := newBucket(t).add(blob, []byte(digits))
 		dir.requireFills(s, files{"f": digits}, "f")
 
-		dir.blobs[0].Version = "2"
+		dir.blobs[0].Version, dir.data["2"] = "2", []byte(digits)
 		next := newStage(t)
 		next.predecessor = s
 		dir.requireFills(next, files{"f": digits}, "f")

@@ -12,6 +12,7 @@ import (
 
 	"github.com/go-logr/logr"
 	"golang.org/x/sys/unix"
+	"k8s.io/apimachinery/pkg/util/version"
 )
 
 const (
@@ -38,6 +39,14 @@ type Options struct {
 func Available() bool {
 	fd, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0)
 	return err == nil && unix.Close(fd) == nil
+}
+
+// IDMappable reports whether this kernel lets a FUSE mount be id-mapped, as every volume of a pod with hostUsers: false is.
+func IDMappable() bool {
+	var system unix.Utsname
+	_ = unix.Uname(&system) // It fails only for a bad pointer.
+	release, err := version.ParseGeneric(unix.ByteSliceToString(system.Release[:]))
+	return err == nil && release.AtLeast(version.MajorMinor(6, 12))
 }
 
 // Mount mounts a new connection at path, an existing directory or file, and serves it until its last mount is gone.

@@ -67,7 +67,7 @@ func (s *Session) newServer(files FileSystem, log logr.Logger) (*server, error) 
 	}
 	return &server{fd: fd, files: files, reached: reached, protocol: fuse.NewProtocolServer(files, &fuse.MountOptions{
 		MaxWrite: maxRead, MaxBackground: maxBackground, ExplicitDataCacheControl: true,
-		DisabledCapabilities: disabled, MaxStackDepth: 1,
+		DisabledCapabilities: disabled, MaxStackDepth: 1, IDMappedMount: true,
 		Logger: slog.NewLogLogger(logr.ToSlogHandler(log.V(2)), slog.LevelInfo),
 	})}, nil
 }

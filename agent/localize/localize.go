@@ -48,6 +48,8 @@ type Localizer struct {
 	Fill     func(brokerapi.Claim) store.FillFunc
 	OnDemand *ondemand.Service
 	Metrics  *metrics.Metrics
+	// IDMappableFUSE says that pods with a user namespace can have FUSE mounts.
+	IDMappableFUSE bool
 
 	mu sync.Mutex
 	// waits has the volumes that a call is working on, and those whose last publish failed.

@@ -179,6 +179,13 @@ func (w *wait) askBroker(ctx context.Context) (err error) {
 
 func (w *wait) serve(ctx context.Context) error {
 	revision := w.assignment.Revision
+	if w.assignment.UserNamespace && !w.IDMappableFUSE {
+		if i := slices.IndexFunc(revision.Items, func(item content.Item) bool { return item.OnDemand }); i >= 0 {
+			return fault.New(fault.InvalidSpec, "item %q: before Linux 6.12, a pod with hostUsers: false cannot have fetchPolicy OnDemand; "+
+				"use Eager, or run the pod on a newer node", revision.Items[i].Name)
+		}
+		revision.Items = notStreamed(revision.Items)
+	}
 	lease, err := w.acquire(ctx, store.Hold{
 		ID: w.ID, Job: w.assignment.Job, Anchor: w.anchor(), Revision: revision, Claim: w.Claim, Alongside: w.assignment.Alongside,
 	})
@@ -236,18 +243,23 @@ func (w *wait) remount(ctx context.Context) (done bool, err error) {
 func (w *wait) acquire(ctx context.Context, hold store.Hold) (*store.Lease, error) {
 	ctx, cancel := context.WithTimeout(ctx, checkInterval)
 	defer cancel()
-	items := hold.Revision.Items
-	if slices.ContainsFunc(items, func(item content.Item) bool { return item.Streaming }) && !w.OnDemand.CanStream() {
-		hold.Revision.Items = slices.Clone(items)
-		for i := range items {
-			hold.Revision.Items[i].Streaming = false
-		}
+	if slices.ContainsFunc(hold.Revision.Items, func(item content.Item) bool { return item.Streaming }) && !w.OnDemand.CanStream() {
+		hold.Revision.Items = notStreamed(hold.Revision.Items)
 	}
 	lease, err := w.Store.Acquire(ctx, hold, w.Fill(w.Claim))
 	if _, failed := errors.AsType[*store.EntryError](err); err != nil && !failed && ctx.Err() != nil {
 		return nil, fault.New(reasonFetching, "%s; the pod starts when that is done", w.progress(hold.Revision))
 	}
 	return lease, err
+}
+
+// notStreamed returns a copy of items in which Streaming ones act as Eager.
+func notStreamed(items []content.Item) []content.Item {
+	items = slices.Clone(items)
+	for i := range items {
+		items[i].Streaming = false
+	}
+	return items
 }
 
 func (w *wait) progress(revision content.Revision) string {

@@ -41,6 +41,8 @@ type node struct {
 	// moveTo, if set, is the version to which a failure moves the job.
 	moveTo  string
 	commits []string
+	// edit, if set, changes each assignment.
+	edit func(*brokerapi.Assignment)
 }
 
 func inBubble(t *testing.T, test func(t *testing.T, n *node)) {
@@ -83,10 +85,14 @@ func (n *node) Assign(_ context.Context, request brokerapi.AssignmentRequest) (b
 		n.version = cmp.Or(n.moveTo, n.version)
 	}
 	entry := content.Entry{Key: content.KeyOf(n.version), Kind: content.File, Size: 1, Version: n.version}
-	return brokerapi.Assignment{
+	assignment := brokerapi.Assignment{
 		Serial: n.version, MustCommit: true, Remedy: "Roll it out anew.", Job: content.Job{ID: "job", Namespace: "team"},
 		Revision: content.Revision{ID: n.version, Retention: time.Hour, Items: []content.Item{{Name: "item", Entry: entry}}},
-	}, n.brokerErr
+	}
+	if n.edit != nil {
+		n.edit(&assignment)
+	}
+	return assignment, n.brokerErr
 }
 
 func (n *node) CommitPin(_ context.Context, request brokerapi.CommitPinRequest) error {
@@ -217,5 +223,30 @@ func TestAVolumeIsMountedAgainWithNoController(t *testing.T) {
 		require.NoError(t, mount.Detach(n.volume.Target)) // as in a reboot
 		n.version, n.brokerErr = "2", errControllerDown
 		n.requirePublishes("1")
+	})
+}
+
+func TestAPodWithAUserNamespaceOnAnOldKernel(t *testing.T) {
+	inBubble(t, func(t *testing.T, n *node) {
+		n.edit = func(a *brokerapi.Assignment) { a.UserNamespace, a.Revision.Items[0].OnDemand = true, true }
+		_, err := n.publish()
+		assert.ErrorContains(t, err, "before Linux 6.12")
+
+		n.edit = func(a *brokerapi.Assignment) { a.UserNamespace, a.Revision.Items[0].Streaming = true, true }
+		n.OnDemand.Dir = t.TempDir()
+		n.requirePublishes("1")
+		assert.False(t, n.Store.Holds()[0].Revision.Items[0].Streaming)
+	})
+}
+
+func TestAPodWhoseShareEndsLetsGoOfItsEntries(t *testing.T) {
+	inBubble(t, func(t *testing.T, n *node) {
+		n.fetched = func(string) error {
+			n.set(func() { n.brokerErr = fault.New(fault.NotShared, "it is not shared") })
+			return nil
+		}
+		_, err := n.publish()
+		assert.Equal(t, fault.NotFound, fault.ReasonOf(err).Public())
+		assert.Empty(t, n.Store.Holds())
 	})
 }

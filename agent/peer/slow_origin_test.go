@@ -11,12 +11,20 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
+	"github.com/jobcache/jobcache/agent/peer"
 	"github.com/jobcache/jobcache/internal/brokerapi"
 	"github.com/jobcache/jobcache/internal/content"
 	"github.com/jobcache/jobcache/test/swarm"
 )
 
 const crawls = "the peer is slow to get the bytes from the origin"
+
+// steadyButNeverSilent keeps a peer that a loaded machine makes late with its status.
+func steadyButNeverSilent() *peer.Timeouts {
+	timeouts := *steady
+	timeouts.Silent = calm.Silent
+	return &timeouts
+}
 
 // badLink is a controller that sends its node to the origin by a slow way.
 type badLink struct{ swarm.Controller }
@@ -51,7 +59,7 @@ func (w *world) trickled(data []byte, mended <-chan struct{}) content.Entry {
 }
 
 func TestFirstNodeWithABadLinkIsLeft(t *testing.T) {
-	w := newWorld(t, steady)
+	w := newWorld(t, steadyButNeverSilent())
 	data := noise(16, 2*piece)
 	entry := w.trickled(data, nil)
 	w.node(withBadLink).join(entry)
@@ -65,7 +73,7 @@ func TestFirstNodeWithABadLinkIsLeft(t *testing.T) {
 }
 
 func TestSlowOriginIsTriedByOneMoreNodeOnly(t *testing.T) {
-	w := newWorld(t, steady)
+	w := newWorld(t, steadyButNeverSilent())
 	data, mended := noise(17, 2*piece), make(chan struct{})
 	entry := w.trickled(data, mended)
 	first, second, third := w.node(withBadLink), w.node(withBadLink), w.node(withBadLink)

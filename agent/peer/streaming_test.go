@@ -8,6 +8,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/jobcache/jobcache/agent/budget"
 	"github.com/jobcache/jobcache/agent/fill"
 	"github.com/jobcache/jobcache/internal/content"
 )
@@ -62,6 +63,7 @@ func TestAFileWithADigestIsReadEarlyOnlyWithAManifest(t *testing.T) {
 	follower.stop()
 	first.allowance.Store(int64(len(data)) * 3 / 4)
 	first.pause.Store(int64(time.Millisecond))
+	late.Filler.Budget.Connections = budget.NewPool(4) // With more, all pieces could come at once.
 	late.begin(entry)
 	require.NoError(t, late.readEarly(t.Context(), entry, data, len(data)-10, 10), "the last piece comes before the others")
 }

@@ -34,7 +34,9 @@ func remove(ctx context.Context, c client.Client, key client.ObjectKey) error {
 		return client.IgnoreNotFound(err)
 	}
 	before := node.DeepCopy()
-	node.Spec.Taints = slices.DeleteFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == v1alpha1.TaintAgentNotReady })
+	node.Spec.Taints = slices.DeleteFunc(node.Spec.Taints, func(taint corev1.Taint) bool {
+		return taint.Key == v1alpha1.TaintAgentNotReady || taint.Key == v1alpha1.TaintAgentNotReadyForAutoscaler
+	})
 	if len(node.Spec.Taints) == len(before.Spec.Taints) {
 		return nil
 	}

@@ -70,6 +70,9 @@ const GateJobCache = "jobcache.dev/wait-for-jobcache"
 // TaintAgentNotReady keeps pods off a new node. The agent removes it once kubelet knows the driver.
 const TaintAgentNotReady = "jobcache.dev/agent-not-ready"
 
+// TaintAgentNotReadyForAutoscaler is the same taint under a key that cluster-autoscaler knows to be temporary.
+const TaintAgentNotReadyForAutoscaler = "startup-taint.cluster-autoscaler.kubernetes.io/jobcache"
+
 // Condition types.
 const (
 	// ConditionResolved is true while a JobCache's sources are pinned.

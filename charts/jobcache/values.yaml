@@ -123,12 +123,27 @@ peers:
 # kubelet's directory on the nodes. It must match kubelet's --root-dir.
 kubeletDir: /var/lib/kubelet
 
+# Whether the cluster is OpenShift. If true, the agent and the keeper may use the SCC privileged, and the other pods
+# leave their user id to the cluster.
+openShift: false
+
 # How much to log, from 0 to 5.
 verbosity: 0
 
 controller:
   # Every replica serves the webhooks and the agents, so with two, pods keep starting while one is down.
   replicas: 2
+  # Whether to run on the nodes' network, for a control plane that cannot reach pod addresses. Each replica then needs
+  # a node of its own.
+  hostNetwork: false
+  # The ports that it listens on. With hostNetwork, choose ones that are free on the nodes.
+  ports:
+    # For the webhooks and the agents.
+    https: 9443
+    # For Prometheus.
+    metrics: 8080
+    # For kubelet's probes.
+    probes: 8081
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 1Gi}

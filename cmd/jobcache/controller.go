@@ -20,14 +20,17 @@ import (
 
 func controllerCommand() *cobra.Command {
 	options := controllers.Options{
-		Port: 9443, MetricsAddress: metricsAddress, ProbeAddress: probeAddress, RevisionGrace: time.Minute,
-		Endpoints: schemes.Endpoints{},
+		RevisionGrace: time.Minute,
+		Endpoints:     schemes.Endpoints{},
 	}
 	command := &cobra.Command{
 		Use: "controller", Short: "Check sources, pin jobs, and serve the webhook and the agents", Args: cobra.NoArgs,
 	}
 	flags := command.Flags()
 	flags.StringVar(&options.Namespace, "namespace", "jobcache", "the namespace that jobcache is installed in")
+	flags.IntVar(&options.Port, "port", 9443, "where to serve the webhooks and the agents")
+	flags.StringVar(&options.MetricsAddress, "metrics-address", metricsAddress, "where to serve metrics")
+	flags.StringVar(&options.ProbeAddress, "probe-address", probeAddress, "where to answer kubelet's probes")
 	flags.StringVar(&options.BaseURI, "base-uri", "",
 		"completes a URI with no scheme, if its JobCache has no baseURI; the default is $JOBCACHE_BASE_URI")
 	flags.DurationVar(&options.Retention, "retention", 10*time.Minute,

@@ -26,6 +26,7 @@ import (
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/job"
 	"github.com/jobcache/jobcache/internal/peercert"
+	"k8s.io/utils/ptr"
 )
 
 // Broker serves the calls of package brokerapi.
@@ -72,7 +73,7 @@ func (b *Broker) assign(
 	}
 	assignment := brokerapi.Assignment{
 		Serial: pinned.Serial, Job: pinned.Job, Revision: pinned.Record.Revision(pinned.Serial),
-		Committed: pinned.Committed, Remedy: b.Pinner.Remedy(use),
+		Committed: pinned.Committed, Remedy: b.Pinner.Remedy(use), UserNamespace: !ptr.Deref(pod.Spec.HostUsers, true),
 		// A service's pin can move until the moment that one of its pods is mounted, and a share can end until then.
 		MustCommit: !pinned.Committed || len(pinned.Digests) > 0 || b.Pinner.Launchers.IsService(podJob) ||
 			job.IsShared(claim.JobCache),

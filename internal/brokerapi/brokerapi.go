@@ -104,6 +104,8 @@ type Assignment struct {
 	Delay time.Duration `json:"delay,omitempty"`
 	// Quota is that of the pod's namespace.
 	Quota amount.Quota `json:"quota,omitempty"`
+	// UserNamespace says that the pod has hostUsers: false.
+	UserNamespace bool `json:"userNamespace,omitempty"`
 	// Alongside has the sizes of the entries of the pod's other volumes, if there is a quota.
 	Alongside map[content.Key]int64 `json:"alongside,omitempty"`
 }

@@ -126,7 +126,8 @@ func (d *doctor) webhook(ctx context.Context) (string, error) {
 		d.note(Failed, "it is not called, so labelled pods are refused", install)
 	case strings.Contains(err.Error(), `failed calling webhook "inject.jobcache.dev"`):
 		d.note(Failed, err.Error(),
-			"get a controller ready, and let the control plane reach port 9443 of its pods through any firewall")
+			"get a controller ready, and let the control plane reach its pods' port https, 9443 by default, through any firewall; "+
+				"if it cannot reach pod addresses at all, set the chart's controller.hostNetwork")
 	default:
 		d.note(Skipped, "a trial pod did not get as far: "+err.Error(), "")
 	}

@@ -12,6 +12,8 @@ import (
 
 	"github.com/jobcache/jobcache/test/need"
 	"github.com/jobcache/jobcache/test/sandbox"
+	appsv1 "k8s.io/api/apps/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
 )
 
 var workloads = map[string]string{"agent": "DaemonSet/jobcache-agent", "controller": "Deployment/jobcache-controller"}
@@ -79,5 +81,19 @@ func TestPodValuesReachBothComponents(t *testing.T) {
 		assert.Equal(t, "high", pod.Spec.PriorityClassName)
 		assert.Equal(t, "b", pod.Labels["team"])
 		assert.Equal(t, "c", pod.Annotations["note"])
+	}
+}
+
+func TestOnOpenShiftOnlyTheNodesPodsNameAUser(t *testing.T) {
+	objects := Render(t, "--set", "openShift=true")
+	for name, object := range objects {
+		assert.NotContains(t, string(object), "65532", name)
+	}
+	var binding rbacv1.RoleBinding
+	objects.Get(t, "RoleBinding/jobcache-privileged", &binding)
+	for i, name := range []string{"DaemonSet/jobcache-agent", "DaemonSet/jobcache-keeper"} {
+		var set appsv1.DaemonSet
+		objects.Get(t, name, &set)
+		assert.Equal(t, set.Spec.Template.Spec.ServiceAccountName, binding.Subjects[i].Name)
 	}
 }

@@ -148,3 +148,16 @@ func TestChartUninstallStrandsNothing(t *testing.T) {
 	assert.Equal(t, "rows", w.run("cleared", "table", "cat /jobcache/table", sandbox.At("n2")))
 	w.waitRefs("n1", uri, 0)
 }
+
+func TestChartPutsTheControllerOnTheHostNetwork(t *testing.T) {
+	w := newWorld(t)
+	w.reinstall(sandbox.Values{"controller": sandbox.Values{
+		"hostNetwork": true, "ports": sandbox.Values{"https": 19443, "metrics": 19080, "probes": 19081},
+	}})
+	for _, controller := range w.Controllers(t) {
+		assert.Equal(t, controller.Status.HostIP, controller.Status.PodIP)
+	}
+	w.jobCache("table", files(w.origin.Put("table", []byte("rows"))))
+	w.waitAdmitting("table")
+	assert.Equal(t, "rows", w.run("task", "table", "cat /jobcache/table"))
+}

@@ -34,10 +34,10 @@ func TestNewNode(t *testing.T) {
 	w.jobCache("table", files(tableURI))
 	w.jobCache("model", files(modelURI))
 
-	node, there := w.ownNode(v1alpha1.TaintAgentNotReady + "=true:NoSchedule")
+	node, there := w.ownNode(v1alpha1.TaintAgentNotReady+"=true:NoSchedule", v1alpha1.TaintAgentNotReadyForAutoscaler+"=true:NoSchedule")
 	w.Agent(t, node)
 	object := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: node}}
-	w.WaitFor(t, object, "to lose the start-up taint alone", func() error {
+	w.WaitFor(t, object, "to lose the start-up taints alone", func() error {
 		if len(object.Spec.Taints) != 1 || object.Spec.Taints[0].Key != "own" {
 			return fmt.Errorf("its taints are %v", object.Spec.Taints)
 		}

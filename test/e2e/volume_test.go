@@ -40,7 +40,7 @@ func TestJobsShareOneCopyOnEachNode(t *testing.T) {
 		}
 		return nil
 	})
-	assert.Regexp(t, `env +True +Resolved +`+jc.Status.Revision+` +2 +2 `, w.Kubectl(t, "get", "jc", "--namespace", w.ns))
+	assert.Regexp(t, `env +True +Resolved +`+jc.Status.Revision+` +[0-9]+ KiB +2 +2 `, w.Kubectl(t, "get", "jc", "--namespace", w.ns))
 }
 
 // onSharedNodes keeps other tests' own nodes from counting in a spread.

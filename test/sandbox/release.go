@@ -132,7 +132,10 @@ func (c *Cluster) checkLeader(ctx context.Context) error {
 		return err
 	}
 	holder := ptr.Deref(lease.Spec.HolderIdentity, "")
-	if !slices.ContainsFunc(controllers, func(pod corev1.Pod) bool { return strings.HasPrefix(holder, pod.Name) }) {
+	leads := func(pod corev1.Pod) bool { // A holder begins with its host name.
+		return strings.HasPrefix(holder, pod.Name) || pod.Spec.HostNetwork && strings.HasPrefix(holder, pod.Spec.NodeName+"_")
+	}
+	if !slices.ContainsFunc(controllers, leads) {
 		return fmt.Errorf("the leader is %q", holder)
 	}
 	return nil

@@ -115,6 +115,7 @@ nodeSelector:
   {{- merge (dict "kubernetes.io/os" "linux") ($component.nodeSelector | default dict) | toYaml | nindent 2 }}
 tolerations:
   - {key: jobcache.dev/agent-not-ready, operator: Exists}
+  - {key: startup-taint.cluster-autoscaler.kubernetes.io/jobcache, operator: Exists}
   {{- with $component.tolerations }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
@@ -130,8 +131,10 @@ enableServiceLinks: false
 {{- define "jobcache.restricted" -}}
 securityContext:
   runAsNonRoot: true
+  {{- if not .Values.openShift }}
   runAsUser: 65532
   runAsGroup: 65532
+  {{- end }}
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
@@ -152,4 +155,9 @@ securityContext:
 {{- end }}
 {{- end }}
 {{- toJson $enabled }}
+{{- end }}
+
+{{/* The controller's ports, as JSON. The defaults are repeated here for helm upgrade --reuse-values. */}}
+{{- define "jobcache.controllerPorts" -}}
+{{ merge (dict) (.Values.controller.ports | default dict) (dict "https" 9443 "metrics" 8080 "probes" 8081) | toJson }}
 {{- end }}

@@ -36,11 +36,12 @@ spec:
         !has(variables.now.spec.requestedBy) && !has(variables.now.metadata.finalizers) &&
         !has(variables.now.metadata.annotations) &&
         (size(variables.node) > 220 || variables.now.metadata.name == variables.node + '.' + variables.now.spec.key)
-    - message: on its Node, an agent may only remove the taint jobcache.dev/agent-not-ready
+    - message: on its Node, an agent may only remove jobcache's start-up taints
       reason: Forbidden
       expression: >-
         variables.kind != 'Node' ||
-        variables.now.spec.?taints.orValue([]) == variables.before.spec.?taints.orValue([]).filter(t, t.key != 'jobcache.dev/agent-not-ready')
+        variables.now.spec.?taints.orValue([]) == variables.before.spec.?taints.orValue([]).filter(t,
+          !(t.key in ['jobcache.dev/agent-not-ready', 'startup-taint.cluster-autoscaler.kubernetes.io/jobcache']))
         {{- range list "spec.?podCIDR" "spec.?podCIDRs" "spec.?providerID" "spec.?unschedulable" "spec.?configSource" "spec.?externalID" "metadata.?labels" "metadata.?annotations" "metadata.?finalizers" "metadata.?ownerReferences" }}
         && variables.now.{{ . }} == variables.before.{{ . }}
         {{- end }}

@@ -4,6 +4,8 @@ apiVersion: storage.k8s.io/v1
 kind: CSIDriver
 metadata:
   {{- include "jobcache.metadata" "jobcache.dev" | nindent 2 }}
+    # Without this, OpenShift lets only privileged namespaces have our volumes.
+    security.openshift.io/csi-ephemeral-volume-profile: restricted
 spec:
   volumeLifecycleModes: [Ephemeral]
   attachRequired: false

@@ -1,3 +1,4 @@
+{{- $ports := include "jobcache.controllerPorts" . | fromJson -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -6,7 +7,12 @@ metadata:
 spec:
   replicas: {{ .Values.controller.replicas }}
   strategy:
+    {{- if .Values.controller.hostNetwork }}
+    # A new pod may need the ports of an old one's node.
+    rollingUpdate: {maxUnavailable: 1, maxSurge: 100%}
+    {{- else }}
     rollingUpdate: {maxUnavailable: 0, maxSurge: 100%}
+    {{- end }}
   selector:
     matchLabels:
       {{- include "jobcache.selector" "controller" | nindent 6 }}
@@ -15,6 +21,13 @@ spec:
       {{- include "jobcache.podMetadata" (list . "controller") | nindent 6 }}
     spec:
       serviceAccountName: jobcache-controller
+      {{- if .Values.controller.hostNetwork }}
+      {{- if .Values.openShift }}
+      {{- fail "controller.hostNetwork cannot be combined with openShift, whose control plane reaches pods; unset it" }}
+      {{- end }}
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
       {{- include "jobcache.scheduling" (list . "controller") | nindent 6 }}
       topologySpreadConstraints:
         - maxSkew: 1
@@ -29,6 +42,9 @@ spec:
           {{- include "jobcache.image" . | nindent 10 }}
           args:
             - controller
+            - --port={{ int $ports.https }}
+            - --metrics-address=:{{ int $ports.metrics }}
+            - --probe-address=:{{ int $ports.probes }}
             {{- include "jobcache.commonArgs" . | nindent 12 }}
             {{- if hasKey .Values.cache "namespaceQuota" }}
             {{- include "jobcache.arg" (print "--namespace-quota=" (include "jobcache.text" .Values.cache.namespaceQuota)) | nindent 12 }}
@@ -60,9 +76,9 @@ spec:
                 secretKeyRef: {name: jobcache-sources, key: baseURI}
             {{- include "jobcache.proxyEnv" . | nindent 12 }}
           ports:
-            - {name: https, containerPort: 9443}
-            - {name: metrics, containerPort: 8080}
-            - {name: probes, containerPort: 8081}
+            - {name: https, containerPort: {{ int $ports.https }}}
+            - {name: metrics, containerPort: {{ int $ports.metrics }}}
+            - {name: probes, containerPort: {{ int $ports.probes }}}
           {{- include "jobcache.probes" . | nindent 10 }}
           # It serves on until the API server and the nodes have heard that it is leaving.
           lifecycle:

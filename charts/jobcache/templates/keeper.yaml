@@ -17,6 +17,9 @@ spec:
       {{- include "jobcache.podMetadata" (list . "keeper") | nindent 6 }}
     spec:
       automountServiceAccountToken: false
+      {{- if .Values.openShift }}
+      serviceAccountName: jobcache-keeper
+      {{- end }}
       {{- include "jobcache.scheduling" (list . "agent") | nindent 6 }}
       containers:
         - name: keeper

@@ -1,6 +1,7 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- /* The API server has no pod to select it by, so the webhook's port is open to all. The broker on it checks tokens. */}}
-{{- range $component, $ports := dict "controller" (list 9443 8080) "agent" (list 8080) }}
+{{- $own := include "jobcache.controllerPorts" . | fromJson }}
+{{- range $component, $ports := dict "controller" (list (int $own.https) (int $own.metrics)) "agent" (list 8080) }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

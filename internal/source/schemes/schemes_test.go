@@ -40,7 +40,7 @@ func TestEverySchemeOpensAndNames(t *testing.T) {
 }
 
 func TestUnknownSchemeListsTheKnown(t *testing.T) {
-	_, err := New(config(t, "gs://bucket/a"))
+	_, err := New(config(t, "ftp://host/a"))
 	assert.Equal(t, fault.InvalidSpec, fault.ReasonOf(err))
-	assert.ErrorContains(t, err, "hdfs, hf, http, https, oci, s3, s3a, swebhdfs, webhdfs")
+	assert.ErrorContains(t, err, "gs, hdfs, hf, http, https, oci, s3, s3a, swebhdfs")
 }

@@ -157,7 +157,7 @@ func TestChartPutsTheControllerOnTheHostNetwork(t *testing.T) {
 	for _, controller := range w.Controllers(t) {
 		assert.Equal(t, controller.Status.HostIP, controller.Status.PodIP)
 	}
-	w.jobCache("table", files(w.origin.Put("table", []byte("rows"))))
-	w.waitAdmitting("table")
-	assert.Equal(t, "rows", w.run("task", "table", "cat /jobcache/table"))
+	w.jobCache("data", files(w.origin.Put("table", []byte("rows"))))
+	w.waitAdmitting("data")
+	assert.Equal(t, "rows", w.run("task", "data", "cat /jobcache/table"))
 }

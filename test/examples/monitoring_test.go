@@ -32,7 +32,7 @@ import (
 var (
 	grafanaVariables = strings.NewReplacer("$__rate_interval", "10m", "$__range", "10m", "$node", "n1|n2")
 	legendLabel      = regexp.MustCompile(`{{(\w+)}}`)
-	threshold        = regexp.MustCompile(` (==|>) \d+$`)
+	threshold        = regexp.MustCompile(` (==|>|<) [\d.]+$`)
 )
 
 func TestMonitoring(t *testing.T) {

@@ -85,7 +85,6 @@ func TestSoak(t *testing.T) {
 	s.damager.requireAllEnded()
 	require.Positive(t, s.counts["jobs completed"])
 	require.Positive(t, s.counts["pins deleted"])
-	require.Positive(t, s.counts["jobs of a shared JobCache"])
 	s.requireNoLeak(fresh)
 }
 
@@ -116,7 +115,8 @@ func (s *soak) churn(length time.Duration, forJobs, forFaults *rand.Rand) {
 	s.damager.wantEachKind() // It takes the longest, so it does not wait for its turn in the deck.
 	for dealt := 0; !s.t.Failed(); time.Sleep(tick) {
 		damageDone := len(s.damager.neverFound()) == 0 || time.Since(started) > length+patience
-		if time.Since(started) >= length && damageDone && dealt >= len(faults) && s.counts["jobs"] >= kindsOfJob {
+		jobsDone := s.counts["jobs"] >= kindsOfJob && s.counts["jobs of a shared JobCache"] > 0
+		if time.Since(started) >= length && damageDone && dealt >= len(faults) && jobsDone {
 			break
 		}
 		ctx, cancel := context.WithTimeout(s.t.Context(), time.Minute)

@@ -5,6 +5,7 @@ WORKDIR /src
 COPY go.mod go.sum ./
 RUN go mod download
 COPY . .
+ARG VERSION
 RUN hack/build bin/jobcache && hack/rootfs bin/jobcache /rootfs
 
 FROM scratch

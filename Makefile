@@ -1,14 +1,18 @@
 IMAGE ?= jobcache:dev
 # Each costs `make dist` a compile of every dependency.
 PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
+# Where the krew manifest of `make dist` says that the plugin's archives are.
+DOWNLOAD_URL ?= https://example.org/jobcache
 # The image's tags. Tools and tests that use them too share its compiled packages.
 export TAGS := isal,netgo,osusergo
-export RUN KEEP RELEASED
+# The image of the pods that `make test-cluster` runs.
+BUSYBOX ?= busybox:stable
+export RUN KEEP RELEASED VERSION
 
 # $(call with,GROUPS) COMMAND runs a command with those groups of programs, installing any that are missing.
 with = PATH=$$(hack/tools $(1)) &&
 
-.PHONY: help build image plugin dist generate check-generated lint test test-unit test-e2e test-examples soak fuzz demo down bench bench-listings bench-scale
+.PHONY: help build image plugin dist generate check-generated lint test test-unit test-e2e test-vm test-cluster test-dist test-examples soak fuzz demo down bench bench-listings bench-scale
 
 help: ## List the targets.
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
@@ -20,10 +24,11 @@ image: build ## Write dist/image.tar, tagged IMAGE, with no Docker engine.
 	hack/image bin/jobcache '$(IMAGE)' dist/image.tar
 
 plugin: ## Build bin/kubectl-jobcache.
-	go build -tags $(TAGS) -buildvcs=false -ldflags '-s -w' -o bin/kubectl-jobcache ./cmd/kubectl-jobcache
+	go build -tags $(TAGS) -buildvcs=false -ldflags '-s -w -X github.com/jobcache/jobcache/internal/version.stamped=$(VERSION)' -o bin/kubectl-jobcache ./cmd/kubectl-jobcache
 
-dist: image ## Write the image, the chart's archive, and the plugin for each of PLATFORMS to dist/.
-	$(call with,lint) hack/dist '$(IMAGE)' $(PLATFORMS)
+dist: IMAGE = jobcache
+dist: ## Write a release to dist/release. Give VERSION=1.2.3, and IMAGE and DOWNLOAD_URL for where it will be published.
+	$(call with,build dist) VERSION='$(or $(VERSION),0.0.0-dev)' hack/dist '$(IMAGE)' '$(DOWNLOAD_URL)' $(PLATFORMS)
 
 generate: ## Regenerate the deep-copy code, CRDs and RBAC, the chart's copies, docs/reference.md and docs/performance.svg.
 	GOFLAGS="$$GOFLAGS -tags=$(TAGS)" hack/generate
@@ -42,6 +47,18 @@ test-unit: ## Run the unit and envtest tests. RUN=PATTERN selects tests.
 
 test-e2e: ## Run the upgrade test, the e2e tests and one round of the soak in the sandbox, as root. RUN=PATTERN selects tests; KEEP=1 leaves it up.
 	hack/test e2e
+
+test-vm: plugin ## Run the e2e tests that touch the node in a virtual machine, as root. RUN and KEEP work as for test-e2e.
+	hack/test-vm
+
+test-cluster: plugin ## Run the e2e tests that break nothing on your own cluster. Give CLUSTER=KUBECONFIG-FILE and ADDRESS=IP.
+	hack/test-cluster '$(CLUSTER)' '$(ADDRESS)' '$(BUSYBOX)'
+
+test-dist: ## Make a release and use each part of it, build the Dockerfile, and run the arm64 image under emulation, as root.
+	$(MAKE) dist VERSION=1.2.3-test IMAGE=jobcache
+	$(call with,dist-test) VERSION=1.2.3-test hack/build-dockerfile jobcache:dockerfile dist/dockerfile.tar
+	$(call with,sources dist dist-test) hack/with-sandbox hack/test-in-sandbox dist -timeout 60m
+	$(call with,dist dist-test) hack/test-arm64
 
 test-examples: ## Run the examples, and Prometheus, in the sandbox, as root. RUN and KEEP work as for test-e2e.
 	$(call with,sources archives examples) go run -tags $(TAGS) ./test/prepare && data=$$(hack/example-data) && \

@@ -75,7 +75,7 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 	var counts *metrics.Metrics // They are made from the store, before it has any fill.
 	cache, err := store.Open(store.Config{
 		Disks: options.Disks, MinFree: options.MinFree, Retention: options.Retention, MaxRetention: options.MaxRetention,
-		Log: log.FromContext(ctx).WithName("store"), Changed: entries.Changed,
+		Log: log.FromContext(ctx).WithName("store"), Changed: entries.Changed, Label: store.LabelForPods(),
 		Scale: options.Budget.Scale, Flushed: func(took time.Duration) { counts.Spent(stage.Flushing, took) },
 	})
 	if err != nil {

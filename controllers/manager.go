@@ -68,6 +68,7 @@ type Options struct {
 	Endpoints schemes.Endpoints
 	// Identity says which clouds items may reach with a serviceAccountName.
 	Identity identity.Config
+	Runtimes inject.Runtimes
 	// BaseURI, Retention and StaleIfError apply to a JobCache that sets none.
 	BaseURI      string
 	Retention    time.Duration
@@ -182,7 +183,7 @@ func addControllers(
 	}
 
 	server := mgr.GetWebhookServer()
-	injector := &inject.Webhook{Client: c, Pinner: pinner, BaseURI: options.BaseURI}
+	injector := &inject.Webhook{Client: c, Pinner: pinner, BaseURI: options.BaseURI, Runtimes: options.Runtimes}
 	server.Register(inject.Path, injector.Handler(mgr.GetScheme()))
 	server.Register(validate.PathJobCache,
 		admission.WithValidator[*v1alpha1.JobCache](mgr.GetScheme(), validate.JobCaches{Resolver: resolver, MaxRetention: options.MaxRetention}))
@@ -191,6 +192,7 @@ func addControllers(
 	quotas := quota.Quotas{Cache: c, Default: options.NamespaceQuota}
 	agentBroker := &broker.Broker{
 		Client: c, Pinner: pinner, Access: access, Events: events, Tracker: tracker, Authority: rotator.Peers, Quotas: quotas,
+		Runtimes: options.Runtimes,
 	}
 	for path, handler := range agentBroker.Handlers(agentUser) {
 		server.Register(path, handler)

@@ -188,11 +188,30 @@ func (a *app) purge() *cobra.Command {
 }
 
 func (a *app) doctor() *cobra.Command {
-	return &cobra.Command{
+	var o doctor.Options
+	cmd := &cobra.Command{
 		Use: "doctor", Short: "Check the installation, and print how to fix each problem",
-		Args: cobra.NoArgs, ValidArgsFunction: cobra.NoFileCompletions,
+		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: a.withSession(func(ctx context.Context, s *session.Session, _ string) error {
-			return doctor.Run(ctx, s, a.Scrape)
+			return doctor.Run(ctx, s, a.Scrape, o)
 		}),
 	}
+	flags := cmd.Flags()
+	flags.BoolVar(&o.Live, "live", false, "also run pods that fetch and read small items, and then delete them")
+	flags.StringSliceVar(&o.Nodes, "node", nil, "the nodes for --live (default: one of each kind, and at least two)")
+	flags.StringVar(&o.RuntimeClass, "runtime-class", "", "the RuntimeClass of the pods that read, for --live")
+	flags.DurationVar(&o.Timeout, "timeout", 3*time.Minute, "how long each step of --live may take")
+	registerCompletion(cmd, "node", a.completeNames(nodeKind))
+	cmd.Args = func(cmd *cobra.Command, args []string) error {
+		for _, flag := range []string{"node", "runtime-class", "timeout"} {
+			if flags.Changed(flag) && !o.Live {
+				return fmt.Errorf("--%s is for the live check; add --live", flag)
+			}
+		}
+		if o.Timeout < time.Second {
+			return errors.New("--timeout must be at least 1s")
+		}
+		return cobra.NoArgs(cmd, args)
+	}
+	return cmd
 }

@@ -22,6 +22,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/version"
 	"github.com/jobcache/jobcache/plugin/agents"
 	"github.com/jobcache/jobcache/plugin/generic"
 	"github.com/jobcache/jobcache/plugin/session"
@@ -61,8 +62,8 @@ func Run(ctx context.Context, host Host, argv []string) error {
 func (a *app) command() *cobra.Command {
 	root := &cobra.Command{
 		Use: "kubectl-jobcache", Short: "Submit, inspect and purge the files that jobcache keeps on nodes",
-		Annotations:  map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl jobcache"},
-		SilenceUsage: true, SilenceErrors: true,
+		Annotations: map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl jobcache"},
+		Version:     version.String(), SilenceUsage: true, SilenceErrors: true,
 	}
 	root.SetIn(a.Streams.In)
 	root.SetOut(a.Streams.Out)

@@ -16,6 +16,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/version"
 )
 
 // specVersion is the version of CSI that we speak.
@@ -101,7 +102,7 @@ type identity struct {
 }
 
 func (identity) GetPluginInfo(context.Context, *spec.GetPluginInfoRequest) (*spec.GetPluginInfoResponse, error) {
-	return &spec.GetPluginInfoResponse{Name: v1alpha1.DriverName, VendorVersion: v1alpha1.GroupVersion.Version}, nil
+	return &spec.GetPluginInfoResponse{Name: v1alpha1.DriverName, VendorVersion: version.String()}, nil
 }
 
 func (identity) GetPluginCapabilities(context.Context, *spec.GetPluginCapabilitiesRequest) (*spec.GetPluginCapabilitiesResponse, error) {

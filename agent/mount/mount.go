@@ -11,6 +11,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// A runtime that binds the volume without the mounts inside it shows their mount points. Those must not pass for empty
+// items, so only root may open them, and root finds a hint.
+const (
+	mountPointMode = 0o000
+	// HiddenHint is a broken link in a directory's mount point, and the text of a file's.
+	HiddenHint = "jobcache: this item is hidden because the runtime's bind mounts are not recursive. See the chart's value runtimes"
+)
+
 // Entry is a file or directory, and its name in the volume.
 type Entry struct {
 	Name, Path string
@@ -56,12 +64,15 @@ func place(view string, entry Entry) (linked bool, err error) {
 		return placed.Ino == info.Ino && placed.Dev_major == info.Dev_major && placed.Dev_minor == info.Dev_minor, nil
 	}
 	if info.Mode&unix.S_IFMT == unix.S_IFDIR {
-		return false, os.Mkdir(at, 0o755)
+		if err := os.Mkdir(at, mountPointMode); err != nil {
+			return false, err
+		}
+		return false, os.Symlink("missing", filepath.Join(at, HiddenHint))
 	}
 	if err := os.Link(entry.Path, at); !errors.Is(err, unix.EXDEV) && !errors.Is(err, unix.EMLINK) {
 		return true, err
 	}
-	return false, os.WriteFile(at, nil, 0o444)
+	return false, os.WriteFile(at, []byte(HiddenHint+"\n"), mountPointMode)
 }
 
 // assemble returns a detached copy of view with binds mounted in it.

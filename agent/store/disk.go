@@ -153,6 +153,12 @@ func (d *disk) open() error {
 	case int(stat.Uid) != os.Geteuid(): // That user could read and forge entries.
 		return fmt.Errorf("%s belongs to user %d, not to the agent: remove it", rootName, stat.Uid)
 	}
+	if label := s.config.Label; label != "" {
+		// A filesystem that takes no labels, such as one mounted with context=, may be readable all the same.
+		if err := relabel(s.ctx, d.root, label); err != nil {
+			s.config.Log.Error(err, "Pods may be denied this disk's files: mount it with context="+label, "disk", d.Name)
+		}
+	}
 	err = lock.Chmod(0o700)
 	for _, name := range topDirs {
 		err = cmp.Or(err, makeDir(d.path(name), 0o700))

@@ -47,7 +47,9 @@ type Config struct {
 	Retention time.Duration
 	// MaxRetention, if set, caps every retention.
 	MaxRetention time.Duration
-	Log          logr.Logger
+	// Label, if set, is the SELinux label for all files.
+	Label string
+	Log   logr.Logger
 	// Changed is called when an entry's snapshot has changed or gone. It is called from any goroutine, also during
 	// Open, and must not block.
 	Changed func(content.Key)

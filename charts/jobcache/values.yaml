@@ -123,6 +123,14 @@ peers:
 # kubelet's directory on the nodes. It must match kubelet's --root-dir.
 kubeletDir: /var/lib/kubelet
 
+# Some runtimes, such as Kata, bind a volume without the mounts inside it. So a pod with a RuntimeClass gets one more
+# mount for each item, unless the class is known to bind recursively. docs/nodes.md has the details.
+runtimes:
+  # The RuntimeClasses that bind recursively, besides runc, crun, gvisor and NVIDIA's.
+  recursiveClasses: []
+  # Whether pods that name no RuntimeClass need those mounts too. Set it if the nodes' default runtime is Kata.
+  nonRecursiveDefault: false
+
 # Whether the cluster is OpenShift. If true, the agent and the keeper may use the SCC privileged, and the other pods
 # leave their user id to the cluster.
 openShift: false

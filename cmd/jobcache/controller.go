@@ -8,9 +8,8 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-	"sigs.k8s.io/controller-runtime/pkg/client/config"
-
 	"github.com/spf13/pflag"
+	"sigs.k8s.io/controller-runtime/pkg/client/config"
 
 	"github.com/jobcache/jobcache/controllers"
 	"github.com/jobcache/jobcache/internal/amount"
@@ -49,6 +48,10 @@ func controllerCommand() *cobra.Command {
 	})
 	flags.StringArrayVar(&options.SourceNamespaces, "source-namespace", nil,
 		"a namespace whose pods and Services every tenant may reach, or * for all; repeatable")
+	flags.StringArrayVar(&options.Runtimes.RecursiveClasses, "recursive-runtime-class", nil,
+		"a RuntimeClass that binds a volume with the mounts inside it; repeatable")
+	flags.BoolVar(&options.Runtimes.NonRecursiveDefault, "non-recursive-default-runtime", false,
+		"the default runtime binds a volume without the mounts inside it")
 	flags.Func("endpoint", "the default server of a scheme, as s3=URL or hf=URL; repeatable", options.Endpoints.Set)
 	flags.Func("workload-identity", "the chart's workloadIdentity, as JSON", func(text string) error {
 		return json.Unmarshal([]byte(text), &options.Identity)

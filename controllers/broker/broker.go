@@ -12,6 +12,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/client-go/tools/events"
 	"k8s.io/client-go/util/retry"
+	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
@@ -26,17 +27,17 @@ import (
 	"github.com/jobcache/jobcache/internal/fault"
 	"github.com/jobcache/jobcache/internal/job"
 	"github.com/jobcache/jobcache/internal/peercert"
-	"k8s.io/utils/ptr"
 )
 
 // Broker serves the calls of package brokerapi.
 type Broker struct {
-	Client  kube.Client
-	Pinner  *pin.Pinner
-	Access  *revision.Access
-	Events  events.EventRecorder
-	Tracker *peers.Tracker
-	Quotas  quota.Quotas
+	Client   kube.Client
+	Pinner   *pin.Pinner
+	Access   *revision.Access
+	Events   events.EventRecorder
+	Tracker  *peers.Tracker
+	Quotas   quota.Quotas
+	Runtimes inject.Runtimes
 	// Authority returns the certificate authority for peers.
 	Authority func() (*peercert.Authority, error)
 }
@@ -102,7 +103,7 @@ func (b *Broker) alignEnvironment(
 		if err != nil {
 			return err
 		}
-		delay, err = inject.Align(ctx, b.Client, pod, record)
+		delay, err = inject.Align(ctx, b.Client, pod, record, b.Runtimes)
 		return err
 	})
 	return delay, err

@@ -29,14 +29,17 @@ const kubeletRereads = 2*time.Minute + 6*time.Second
 // was edited between the pod's admission and its job's pin. It returns how long the mount must then
 // wait, since kubelet starts containers from the copy of the pod with which it began to wait for volumes.
 // A pod that cannot be made to agree is ended, so that its owner replaces it.
-func Align(ctx context.Context, c client.Writer, pod *corev1.Pod, record *revision.Record) (time.Duration, error) {
+func Align(ctx context.Context, c client.Writer, pod *corev1.Pod, record *revision.Record, runtimes Runtimes) (time.Duration, error) {
 	layouts, reference := injected(pod), job.Reference(pod.Namespace, record.Owner())
+	wanted := layoutOf(record)
+	wanted.jobCache = reference
+	if misfit := runtimes.checkItemMounts(pod, wanted); misfit != nil {
+		return 0, cmp.Or(end(ctx, c, pod), misfit)
+	}
 	i := slices.IndexFunc(layouts, func(l layout) bool { return l.jobCache == reference })
 	if i < 0 {
 		return 0, nil
 	}
-	wanted := layoutOf(record)
-	wanted.jobCache = reference
 	if !slices.Contains(awaited(pod), reference) {
 		wanted.mountPath = layouts[i].mountPath // It was the spec's when the pod was created.
 	}

@@ -28,9 +28,10 @@ const maxJobCaches = 16
 
 // Webhook mutates pods as they are created. It asks no source and writes nothing, and may be called again for the same pod.
 type Webhook struct {
-	Client  kube.Client
-	Pinner  *pin.Pinner
-	BaseURI string
+	Client   kube.Client
+	Pinner   *pin.Pinner
+	BaseURI  string
+	Runtimes Runtimes
 }
 
 // warningsKey finds in a context the warnings of its request, since an admission.Defaulter cannot return any.
@@ -54,18 +55,23 @@ func warn(ctx context.Context, more ...string) {
 
 // Default implements admission.Defaulter.
 func (w *Webhook) Default(ctx context.Context, pod *corev1.Pod) error {
+	request, err := admission.RequestFromContext(ctx)
+	if err != nil {
+		return err
+	}
+	pod.Namespace = request.Namespace
 	makeReadOnly(pod)
 	name, labelled := pod.Labels[v1alpha1.LabelUse]
 	if !labelled {
 		excludeFromBackup(pod)
-		return nil
+		return w.mountItems(ctx, pod, nil)
 	}
 	if name == "" {
 		return fmt.Errorf("the label %s is empty; set it to the name of a JobCache, or remove it", v1alpha1.LabelUse)
 	}
 	warn(ctx, validate.PodWarnings(&pod.ObjectMeta)...)
 	// Every refusal names the JobCache, which is how `kubectl jobcache status` finds it.
-	err := w.inject(ctx, pod)
+	err = w.inject(ctx, pod)
 	if named := fmt.Sprintf("JobCache %q", job.LabelledCache(pod)); err != nil && !strings.Contains(err.Error(), named) {
 		return fmt.Errorf("%s: %w", named, err)
 	}
@@ -73,11 +79,6 @@ func (w *Webhook) Default(ctx context.Context, pod *corev1.Pod) error {
 }
 
 func (w *Webhook) inject(ctx context.Context, pod *corev1.Pod) error {
-	request, err := admission.RequestFromContext(ctx)
-	if err != nil {
-		return err
-	}
-	pod.Namespace = request.Namespace
 	names, err := jobCachesOf(pod)
 	if err != nil {
 		return err
@@ -100,6 +101,11 @@ func (w *Webhook) inject(ctx context.Context, pod *corev1.Pod) error {
 		}
 	}
 	guessLayouts(pod, layouts)
+	for _, mount := range w.Runtimes.nonRecursiveMounts(pod) {
+		if slices.Contains(names, mount.jobCache) {
+			mount.forgetItems()
+		}
+	}
 	removeWrongGuesses(pod, layouts)
 	if err := layouts[0].checkSplit(pod); err != nil {
 		return err
@@ -109,6 +115,9 @@ func (w *Webhook) inject(ctx context.Context, pod *corev1.Pod) error {
 		return err
 	}
 	if err := mount(pod, chosen, layouts); err != nil {
+		return err
+	}
+	if err := w.mountItems(ctx, pod, layouts); err != nil {
 		return err
 	}
 	setEnvironment(pod, chosen, layouts)

@@ -13,7 +13,10 @@ export KUBECACHEDIR=$DIR/kubectl-cache
 unset {http,https,all}_proxy {HTTP,HTTPS,ALL}_PROXY # no proxy can be reached from inside
 
 node_address() { echo "10.77.0.$((10 + ${1#n}))"; }
+node_mac() { printf '02:77:00:00:00:%02x\n' $((10 + ${1#n})); }
 pod_subnet() { echo "10.78.${1#n}.0/24"; }
+
+is_vm() { [[ -e $DIR/hosts/$1/kernel ]]; } # NODE
 
 die() {
   echo "sandbox: $*" >&2
@@ -21,7 +24,7 @@ die() {
 }
 
 await() { # WHAT COMMAND...
-  local deadline=$((SECONDS + 180)) output
+  local deadline=$((SECONDS + ${AWAIT_SECONDS:-180})) output
   until output=$("${@:2}" 2>&1); do
     ((SECONDS < deadline)) || die "gave up waiting for $1. $output"
     if [[ ${BOOTING:-} && -e $DIR/crashing ]]; then die "$(<"$DIR/crashing") keeps exiting"; fi
@@ -43,6 +46,12 @@ announce_host() { # HOST
   mount -t proc proc /proc
 }
 
+# join_bridge takes the link that is named after a node, in the control plane's network namespace.
+join_bridge() { # NODE NAMESPACE
+  nsenter --net="$2" ip link set "$1" master br0 up
+  nsenter --net="$2" ip route replace "$(pod_subnet "$1")" via "$(node_address "$1")"
+}
+
 # supervise keeps a program running in the background, except while the file PROGRAM.held exists.
 supervise() { # HOST PROGRAM ARGUMENT...
   local state=$DIR/hosts/$1/$2 exits=0
@@ -58,12 +67,12 @@ supervise() { # HOST PROGRAM ARGUMENT...
 }
 
 # import_images brings this node's runtime up to date with the images loaded so far, oldest first.
-import_images() { # NODE
+import_images() { # NODE [COMMAND-THAT-RUNS-ANOTHER-ON-IT...]
   local image receipt
   for image in "$DIR"/images/*.tar; do
     receipt=$DIR/hosts/$1/imported-${image##*/}
     [[ ! -e $receipt ]] || continue
-    ctr --namespace k8s.io images import "$image" >/dev/null
+    "${@:2}" ctr --namespace k8s.io images import - <"$image" >/dev/null
     touch "$receipt"
   done
 }

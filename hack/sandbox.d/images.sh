@@ -28,7 +28,11 @@ load_image() { # ARCHIVE
   mv "$copy.part" "$copy"
   for node in $(nodes); do
     init_pid "$node" >/dev/null || continue
-    on_node "$node" bash -ec "source $DIR/scripts/common.sh; import_images $node" &
+    if is_vm "$node"; then
+      import_images "$node" on_vm "$node" &
+    else
+      on_node "$node" bash -ec "source $DIR/scripts/common.sh; import_images $node" &
+    fi
     imports+=($!)
   done
   for import in "${imports[@]}"; do wait "$import" || failed=1; done

@@ -10,7 +10,13 @@ require_running() {
   init_pid "$1" >/dev/null || die "$1 is stopped: run 'hack/sandbox start $1'"
 }
 
-on_node() { nsenter --target "$(init_pid "$1")" --mount --uts --ipc --net --pid --cgroup env -u TMPDIR "${@:2}"; }
+on_node() { # NODE COMMAND...
+  if is_vm "$1"; then
+    on_vm "$@"
+  else
+    nsenter --target "$(init_pid "$1")" --mount --uts --ipc --net --pid --cgroup env -u TMPDIR "${@:2}"
+  fi
+}
 
 in_control_mounts() { nsenter --target "$(init_pid control)" --mount --pid "$@"; }
 
@@ -31,19 +37,24 @@ create_filesystem() { # NODE
 create_node() { # NODE [KUBELET-FLAG...]
   local host=$DIR/hosts/$1 directory
   mkdir -p "$host/disks"
-  if ! create_filesystem "$1"; then
+  if [[ ${JOBCACHE_SANDBOX_KERNEL:-} ]]; then
+    create_vm "$1" "$JOBCACHE_SANDBOX_KERNEL"
+  elif create_filesystem "$1"; then
+    for directory in "${PRIVATE_DIRECTORIES[@]}"; do mkdir -p "$host/root$directory"; done
+    chmod 1777 "$host/root/tmp"
+  else
     rm -rf "$host"
     die "could not make a filesystem of size '$NODE_DISK_SIZE' for $1"
   fi
-  for directory in "${PRIVATE_DIRECTORIES[@]}"; do mkdir -p "$host/root$directory"; done
-  chmod 1777 "$host/root/tmp"
   printf '%s\n' "${@:2}" | sed '/^$/d' >"$host/kubelet-flags"
   create_kubeconfig "$1" "/O=system:nodes/CN=system:node:$1" "$(node_address "$1")"
 }
 
 start_node() { # NODE
+  local script=init-node
   cat /proc/sys/kernel/random/uuid >"$DIR/hosts/$1/boot-id"
-  host_command "$1" init-node --uts --ipc --cgroup
+  ! is_vm "$1" || script=init-vm
+  host_command "$1" $script --uts --ipc --cgroup
   # The node attaches itself to the control plane's bridge through descriptor 3.
   (cd / && exec_in_cgroup "$1" "${HOST_COMMAND[@]}") \
     >>"$DIR/logs/$1.log" 2>&1 </dev/null 3<"/proc/$(init_pid control)/ns/net"
@@ -62,6 +73,11 @@ node_ready() {
 ready_or_dead() { ! init_pid "$1" || if apiserver_held; then kubelet_healthy "$1"; else node_ready "$1"; fi; }
 
 await_node() {
+  local AWAIT_SECONDS=180
+  if is_vm "$1"; then
+    AWAIT_SECONDS=$VM_BOOT_SECONDS
+    await_vm "$1"
+  fi
   await "$1 to be ready" ready_or_dead "$1"
   init_pid "$1" >/dev/null || die "$1 failed to boot: $(tail -n 5 "$DIR/logs/$1.log")"
 }
@@ -101,13 +117,13 @@ remove_node() {
   require_node "$1"
   stop_node "$1"
   on_control kubectl delete node "$1" --ignore-not-found >/dev/null
-  in_control_mounts umount --lazy "$DIR/hosts/$1/filesystem"
+  is_vm "$1" || in_control_mounts umount --lazy "$DIR/hosts/$1/filesystem"
   rm -rf --one-file-system "$DIR/hosts/$1"
 }
 
 restart_kubelet() {
   require_running "$1"
-  kill_program "$1" kubelet
+  if is_vm "$1"; then on_vm "$1" systemctl restart kubelet; else kill_program "$1" kubelet; fi
   await "$1's kubelet" kubelet_healthy "$1"
 }
 
@@ -119,6 +135,7 @@ disk_file() { # NODE NAME
 add_disk() { # NODE NAME SIZE
   local file
   require_running "$1"
+  ! is_vm "$1" || die "$1 is a virtual machine, which takes no further disks"
   file=$(disk_file "$1" "$2")
   [[ ! -e $file ]] || die "$1 has a disk named $2 already"
   if ! { truncate --size "$3" "$file" && mkfs.ext4 -q -m 0 -b 4096 "$file" &&

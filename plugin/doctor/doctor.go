@@ -60,20 +60,22 @@ func (d *doctor) noteAll(verdict Verdict, problem string, names []string, fix st
 	}
 }
 
-// Run runs every check that the user has permission for. It changes nothing in the cluster.
-func Run(ctx context.Context, s *session.Session, scrape agents.Scraper) error {
+// Run runs every check that the user has permission for. Only the live check changes anything in the cluster.
+func Run(ctx context.Context, s *session.Session, scrape agents.Scraper, o Options) error {
 	d := &doctor{Session: s, scrape: scrape}
-	for i, check := range []struct {
+	type check struct {
 		name string
 		// run adds a finding for each problem, and returns the text to show if it found none.
 		run func(context.Context) (string, error)
-	}{
+	}
+	checks := []check{
 		{"Kubernetes", d.kubernetes},
 		{"API", d.api},
 		{"CSI driver", d.driver},
 		{"Controller", d.controller},
 		{"Webhook", d.webhook},
 		{"Agents", d.agents},
+		{"Hosts", d.hosts},
 		{"Keepers", d.keepers},
 		{"Disks", d.disks},
 		{"JobCaches", d.jobCaches},
@@ -82,11 +84,15 @@ func Run(ctx context.Context, s *session.Session, scrape agents.Scraper) error {
 		{"Room", d.room},
 		{"Quotas", d.quotas},
 		{"Pods", d.pods},
-	} {
+	}
+	if o.Live {
+		checks = append(checks, check{liveCheck, func(ctx context.Context) (string, error) { return "", d.live(ctx, o) }})
+	}
+	for i, check := range checks {
 		before := len(d.Findings)
 		d.check = check.name
 		switch okDetail, err := check.run(ctx); {
-		case apierrors.IsForbidden(err):
+		case apierrors.IsForbidden(err) && check.name != liveCheck: // That one was asked for.
 			d.note(Skipped, "it needs more rights", "")
 		case err != nil && (i == 0 || ctx.Err() != nil):
 			return err // The cluster cannot be reached, so every other check would fail too.

@@ -40,7 +40,7 @@ func (o *observer) waiting(ctx context.Context, r *Report) (all []Waiting, err e
 	if err := o.Client.List(ctx, &events, client.InNamespace(r.Namespace), warnings); err != nil {
 		return nil, err
 	}
-	slices.SortStableFunc(events.Items, func(a, b corev1.Event) int { return lastSeen(a).Compare(lastSeen(b)) })
+	slices.SortStableFunc(events.Items, func(a, b corev1.Event) int { return LastSeen(a).Compare(LastSeen(b)) })
 	latest := map[types.UID]corev1.Event{}
 	for _, event := range events.Items {
 		if event.Reason == "FailedMount" || event.Reason == "FailedCreate" {
@@ -57,14 +57,15 @@ func (o *observer) waiting(ctx context.Context, r *Report) (all []Waiting, err e
 		owner := event.InvolvedObject
 		_, refusal, _ := strings.Cut(event.Message, `"inject.jobcache.dev" denied the request: `)
 		if latest[owner.UID].UID == event.UID && strings.Contains(refusal, fmt.Sprintf("JobCache %q", r.Name)) &&
-			o.Clock.Since(lastSeen(event)) < refusalShownFor {
+			o.Clock.Since(LastSeen(event)) < refusalShownFor {
 			all = append(all, Waiting{Kind: owner.Kind, Name: owner.Name, Why: "a pod of it was refused: " + refusal})
 		}
 	}
 	return all, nil
 }
 
-func lastSeen(event corev1.Event) time.Time {
+// LastSeen returns when an event last happened.
+func LastSeen(event corev1.Event) time.Time {
 	switch {
 	case event.Series != nil:
 		return event.Series.LastObservedTime.Time

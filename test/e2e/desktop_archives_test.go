@@ -31,7 +31,7 @@ func windowsZip(t *testing.T, names ...string) []byte {
 
 func TestDesktopArchivesAndEditableCopies(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
+	w := newHarmlessWorld(t)
 	spec := withArchives(
 		files(w.origin.Put("eager.ini", []byte("line\n")), w.origin.Put("lazy.ini", []byte("line\n"))),
 		w.origin.Put("western", windowsZip(t, "R\x82sum\x82/Gr\x94\xe1e.txt")),

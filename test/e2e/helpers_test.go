@@ -7,6 +7,7 @@ package e2e
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -18,12 +19,14 @@ import (
 
 	"github.com/stretchr/testify/require"
 	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/util/retry"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/internal/job"
 	"github.com/jobcache/jobcache/test/origin"
 	"github.com/jobcache/jobcache/test/sandbox"
 )
@@ -46,6 +49,8 @@ type world struct {
 	t      *testing.T
 	ns     string
 	origin *origin.Server
+	// first and second are two nodes that other tests use too.
+	first, second string
 }
 
 func newWorld(t *testing.T, namespaceLabels ...map[string]string) *world {
@@ -57,7 +62,29 @@ func newWorld(t *testing.T, namespaceLabels ...map[string]string) *world {
 		c.Install(t, values(nil))
 		installed.usual = true
 	}
-	return &world{Cluster: c, t: t, ns: c.Namespace(t, namespaceLabels...), origin: c.Origin(t)}
+	return &world{Cluster: c, t: t, ns: c.Namespace(t, namespaceLabels...), origin: c.Origin(t), first: "n1", second: "n2"}
+}
+
+// newHarmlessWorld is newWorld for a test that breaks nothing, and needs only the API server, its namespace and its
+// origin. hack/test-cluster runs the tests that call it on a user's own cluster, which has jobcache already.
+func newHarmlessWorld(t *testing.T, namespaceLabels ...map[string]string) *world {
+	t.Helper()
+	if !sandbox.OnOwnCluster() {
+		return newWorld(t, namespaceLabels...)
+	}
+	c := sandbox.ConnectToOwnCluster(t, v1alpha1.AddToScheme)
+	var nodes corev1.NodeList
+	var drivers storagev1.CSINodeList
+	require.NoError(t, errors.Join(c.Client.List(t.Context(), &nodes), c.Client.List(t.Context(), &drivers)))
+	var usable []string
+	for _, node := range nodes.Items {
+		hasDriver := func(d storagev1.CSINode) bool { return d.Name == node.Name && job.HasDriver(&d) }
+		if len(node.Spec.Taints) == 0 && slices.ContainsFunc(drivers.Items, hasDriver) {
+			usable = append(usable, node.Name)
+		}
+	}
+	require.GreaterOrEqual(t, len(usable), 2, "the tests need two nodes with an agent and no taint: install jobcache first")
+	return &world{Cluster: c, t: t, ns: c.Namespace(t, namespaceLabels...), origin: c.Origin(t), first: usable[0], second: usable[1]}
 }
 
 // values are the usual ones, with some top-level keys replaced.
@@ -191,10 +218,12 @@ func (w *world) waitRefs(node, uri string, refs int32) *v1alpha1.CacheEntry {
 	})
 }
 
-// waitEvicted waits until an entry is gone from the API, and from its node's default disk.
+// waitEvicted waits until an entry is gone from the API, and in the sandbox from its node's default disk.
 func (w *world) waitEvicted(entry *v1alpha1.CacheEntry) {
 	w.t.Helper()
-	w.waitOnNode(entry.Spec.NodeName, "the entry to leave the disk", `! compgen -G "$1/*/$2*"`, storeDir, entry.Spec.Key)
+	if !sandbox.OnOwnCluster() {
+		w.waitOnNode(entry.Spec.NodeName, "the entry to leave the disk", `! compgen -G "$1/*/$2*"`, storeDir, entry.Spec.Key)
+	}
 	sandbox.Eventually(w.t, "the CacheEntry to go", func(ctx context.Context) error {
 		if err := w.Client.Get(ctx, client.ObjectKeyFromObject(entry), &v1alpha1.CacheEntry{}); err != nil {
 			return client.IgnoreNotFound(err)

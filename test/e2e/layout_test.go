@@ -14,7 +14,7 @@ import (
 
 func TestHadoopsHabits(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, map[string]string{"pod-security.kubernetes.io/enforce": "restricted"})
+	w := newHarmlessWorld(t, map[string]string{"pod-security.kubernetes.io/enforce": "restricted"})
 	archive, _ := packedTree(t, 3)
 	task := withArchives(files(w.origin.Put("mapper.py", []byte("#!/bin/sh\necho mapped\n"))), w.origin.Put("env.tgz", archive)+"#my%20env")
 	task.WorkingDirLinks = true

@@ -76,7 +76,7 @@ func TestMistakesAreToldAtApply(t *testing.T) {
 
 func TestAVolumeThatAPodNamesItselfIsMadeReadOnly(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
+	w := newHarmlessWorld(t)
 	pod := sandbox.Pod(w.ns, "own", "true", sandbox.CSIVolume("table", "/cache"))
 	pod.Spec.Volumes[0].CSI.ReadOnly = nil
 	require.NoError(t, w.Client.Create(t.Context(), pod, client.DryRunAll))

@@ -25,6 +25,16 @@ import (
 
 func restartAlways(pod *corev1.PodTemplateSpec) { pod.Spec.RestartPolicy = corev1.RestartPolicyAlways }
 
+// ranAgain is a check for WaitFor.
+func ranAgain(pod *corev1.Pod) func() error {
+	return func() error {
+		if status := pod.Status.ContainerStatuses[0]; status.RestartCount == 0 || status.State.Running == nil {
+			return fmt.Errorf("it is %v", status.State)
+		}
+		return nil
+	}
+}
+
 // TestNewNode follows a node from its first boot, through its agent's and its kubelet's deaths, to its deletion.
 func TestNewNode(t *testing.T) {
 	t.Parallel()
@@ -167,12 +177,7 @@ func TestNodeLosesPower(t *testing.T) {
 
 	assert.Equal(t, sum(data["half"]), w.output(loader))
 	for _, pod := range []*corev1.Pod{service, hurt} {
-		w.WaitFor(t, pod, "to run again", func() error {
-			if status := pod.Status.ContainerStatuses[0]; status.RestartCount == 0 || status.State.Running == nil {
-				return fmt.Errorf("it is %v", status.State)
-			}
-			return nil
-		})
+		w.WaitFor(t, pod, "to run again", ranAgain(pod))
 	}
 	assert.Equal(t, sum(data["whole"])+digest, w.Exec(t, service, "sha256sum </jobcache/whole; cd /jobcache/env; "+treeDigest))
 	assert.Equal(t, sum(data["short"])+sum(data["missing"]), w.Exec(t, hurt, "sha256sum </jobcache/short; sha256sum </jobcache/missing"))

@@ -113,7 +113,7 @@ func TestSuspendedJobKeepsItsPinAndAFinishedOneLeavesNone(t *testing.T) {
 
 func TestSparkApplicationsOfOneNotebookAreSeparateJobs(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
+	w := newHarmlessWorld(t)
 	w.jobCache("table", files(w.origin.Put("table", []byte("one"))))
 	notebook, driver := w.StartPod(t, sandbox.Pod(w.ns, "notebook", sandbox.Idle)), w.start("driver", "table")
 	executor := func(name, application string, owner *corev1.Pod) string {

@@ -19,16 +19,16 @@ import (
 
 func TestReferencesCountJobsAndTheEntryThenExpires(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
+	w := newHarmlessWorld(t)
 	uri := w.origin.Put("table", noise(1, mib))
 	spec := files(uri)
 	spec.Retention = &metav1.Duration{Duration: 15 * time.Second}
 	w.jobCache("table", spec)
-	here := sandbox.At("n1")
+	here := sandbox.At(w.first)
 
 	a1, a2 := w.start("a1", "table", here, inJob("a")), w.start("a2", "table", here, inJob("a"))
 	lone := w.StartPod(t, w.pod("lone", "table", "until [ -e /tmp/end ]; do sleep 0.2; done", here))
-	entry := w.waitRefs("n1", uri, 2)
+	entry := w.waitRefs(w.first, uri, 2)
 	reference := func(kind, name string, pod *corev1.Pod) v1alpha1.JobReference {
 		return v1alpha1.JobReference{
 			Namespace: w.ns, Kind: kind, Name: name, ID: pod.Labels[v1alpha1.LabelJobID],
@@ -44,17 +44,19 @@ func TestReferencesCountJobsAndTheEntryThenExpires(t *testing.T) {
 	assert.ElementsMatch(t, []v1alpha1.JobReference{reference("Label", "a", a1), reference("Pod", "lone", lone)}, entry.Status.Jobs)
 	assert.EqualValues(t, mib, entry.Status.FetchedBytes)
 	assert.GreaterOrEqual(t, entry.Status.DiskBytes, int64(mib))
-	assert.Equal(t, "/var/lib/jobcache", entry.Status.Disk)
+	if !sandbox.OnOwnCluster() {
+		assert.Equal(t, "/var/lib/jobcache", entry.Status.Disk)
+	}
 	assert.Nil(t, entry.Status.EvictionTime)
 
 	w.Delete(t, a1)
 	_, _ = w.TryExec(lone, "touch /tmp/end") // the pod may end before the answer comes
 	w.WaitPhase(t, lone, corev1.PodSucceeded)
-	assert.Equal(t, "a", w.waitRefs("n1", uri, 1).Status.Jobs[0].Name, "a finished pod lets go, and a job's other pod holds on")
+	assert.Equal(t, "a", w.waitRefs(w.first, uri, 1).Status.Jobs[0].Name, "a finished pod lets go, and a job's other pod holds on")
 
 	released := time.Now().Truncate(time.Second)
 	w.Delete(t, a2)
-	entry = w.waitRefs("n1", uri, 0)
+	entry = w.waitRefs(w.first, uri, 0)
 	require.NotNil(t, entry.Status.EvictionTime)
 	assert.WithinRange(t, entry.Status.EvictionTime.Time, released.Add(15*time.Second), time.Now().Add(15*time.Second))
 	w.waitEvicted(entry)

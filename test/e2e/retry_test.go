@@ -37,7 +37,7 @@ func TestDownloadOutlivesItsPod(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			w := newWorld(t)
+			w := newHarmlessWorld(t)
 			uri := w.origin.Put("item", data)
 			spec := files(uri)
 			if c.archive {
@@ -48,17 +48,17 @@ func TestDownloadOutlivesItsPod(t *testing.T) {
 
 			// As a launcher does: each try is a new pod, and so a new job. The second takes the download over.
 			for _, name := range []string{"first", "second"} {
-				pod := w.pod(name, "item", c.read, sandbox.At("n1"))
+				pod := w.pod(name, "item", c.read, sandbox.At(w.first))
 				w.Create(t, pod)
 				w.reached(gate)
-				w.waitFetching("n1", uri, 1)
+				w.waitFetching(w.first, uri, 1)
 				w.Delete(t, pod)
-				assert.NotNil(t, w.waitFetching("n1", uri, 0).Status.EvictionTime)
+				assert.NotNil(t, w.waitFetching(w.first, uri, 0).Status.EvictionTime)
 				gate = w.origin.Hold("item", mib) // progress, so that the source is not given up
 			}
 			gate.Release()
-			w.waitRefs("n1", uri, 0)
-			assert.Equal(t, sum(data), w.run("third", "item", c.read, sandbox.At("n1")))
+			w.waitRefs(w.first, uri, 0)
+			assert.Equal(t, sum(data), w.run("third", "item", c.read, sandbox.At(w.first)))
 			assert.InEpsilon(t, len(data), w.origin.Sent("item").Bytes, 0.25)
 		})
 	}

@@ -19,20 +19,20 @@ const readTable = `echo "$JOBCACHE_FILES"; cat "$JOBCACHE_FILES"`
 
 func TestJobKeepsItsBytesAndEnvironment(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
+	w := newHarmlessWorld(t)
 	jc := w.jobCache("table", files(w.origin.Put("table", []byte("one"))))
 	const one = "/jobcache/table\none"
-	running := w.start("old-1", "table", inJob("old"), sandbox.At("n1"))
+	running := w.start("old-1", "table", inJob("old"), sandbox.At(w.first))
 
 	w.edit(jc, func() {
 		jc.Spec = files(w.origin.Put("other", []byte("two")))
 		jc.Spec.MountPath = "/elsewhere"
 	})
 	assert.Equal(t, "/elsewhere/other\ntwo", w.run("new", "table", readTable))
-	assert.Equal(t, one, w.run("old-2", "table", readTable, inJob("old"), sandbox.At("n1")))
+	assert.Equal(t, one, w.run("old-2", "table", readTable, inJob("old"), sandbox.At(w.first)))
 
 	w.Delete(t, jc)
-	assert.Equal(t, one, w.run("old-3", "table", readTable, inJob("old"), sandbox.At("n2")), "a cold node, and no JobCache")
+	assert.Equal(t, one, w.run("old-3", "table", readTable, inJob("old"), sandbox.At(w.second)), "a cold node, and no JobCache")
 	assert.Equal(t, one, w.Exec(t, running, readTable))
 }
 
@@ -55,12 +55,12 @@ func TestChangedSourceNeverReachesAnOlderJob(t *testing.T) {
 
 func TestStaleIfErrorCoversAnOutageButNoRefusal(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
+	w := newHarmlessWorld(t)
 	spec := files(w.origin.Put("table", []byte("one")))
 	spec.StaleIfError = &metav1.Duration{Duration: time.Hour}
 	jc := w.jobCache("table", spec)
 	const read = "cat /jobcache/table"
-	here := sandbox.At("n2")
+	here := sandbox.At(w.second)
 	running := w.start("running", "table", here)
 	w.waitReason(jc, v1alpha1.ConditionReady, v1alpha1.ReasonResolved)
 
@@ -80,12 +80,12 @@ func TestStaleIfErrorCoversAnOutageButNoRefusal(t *testing.T) {
 
 func TestMaxAgeSparesTheSourceUntilTheSpecChanges(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
+	w := newHarmlessWorld(t)
 	spec := files(w.origin.Put("table", []byte("one")))
 	spec.MaxAge = &metav1.Duration{Duration: time.Hour}
 	jc := w.jobCache("table", spec)
 	const read = "cat /jobcache/table"
-	here := sandbox.At("n1")
+	here := sandbox.At(w.first)
 	w.waitReason(jc, v1alpha1.ConditionReady, v1alpha1.ReasonResolved)
 	assert.Equal(t, "one", w.run("first", "table", read, here))
 

@@ -50,14 +50,14 @@ func onSharedNodes(pod *corev1.PodTemplateSpec) {
 
 func TestRestrictedPodSeesItsItemsAndEnvironment(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, map[string]string{"pod-security.kubernetes.io/enforce": "restricted"})
+	w := newHarmlessWorld(t, map[string]string{"pod-security.kubernetes.io/enforce": "restricted"})
 	archive, digest := packedTree(t, 20)
 	lookup := w.origin.Put("look up $(HOME).dat", []byte("table\n"))
 	spec := withArchives(files(lookup, w.origin.Put("b", nil)+"#empty"), w.origin.Put("env.tgz", archive))
 	spec.MountPath = "/data/cache"
 	jc := w.jobCache("items", spec)
 
-	pod := w.start("reader", "items", sandbox.Restricted(54321), sandbox.At("n1"), func(pod *corev1.PodTemplateSpec) {
+	pod := w.start("reader", "items", sandbox.Restricted(54321), sandbox.At(w.first), func(pod *corev1.PodTemplateSpec) {
 		pod.Spec.SecurityContext.FSGroup = new(int64(777))
 		before := *pod.Spec.Containers[0].DeepCopy()
 		before.Name, before.Command = "before", []string{"/data/cache/env.tgz/link"}
@@ -165,7 +165,7 @@ func TestBadItemSaysWhyAndItsPodStartsOnceFixed(t *testing.T) {
 
 func TestWaitingPodsEnvironmentFollowsARenamedItem(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
+	w := newHarmlessWorld(t)
 	jc := w.jobCache("table", files(w.origin.URL("tabel")))
 	pod := w.waiting("NotFound", "task", "table", `echo "$JOBCACHE_FILES"; cat "$JOBCACHE_FILES"`)
 	w.edit(jc, func() { jc.Spec = files(w.origin.Put("table", []byte("rows\n"))) })

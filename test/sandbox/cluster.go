@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -44,15 +45,35 @@ type Cluster struct {
 	Config    *rest.Config
 	Client    client.WithWatch
 	Clientset kubernetes.Interface
+
+	// address is where the nodes reach this process.
+	address string
 }
 
 // Connect returns the sandbox that this process runs in. Its client knows the built-in types and those that addToScheme adds.
 func Connect(t testing.TB, addToScheme ...func(*runtime.Scheme) error) *Cluster {
 	t.Helper()
 	// Only `hack/sandbox exec` sets this, so KUBECONFIG cannot be the user's own cluster.
-	if os.Getenv("JOBCACHE_SANDBOX_ADDRESS") != Address {
+	if os.Getenv("JOBCACHE_SANDBOX_ADDRESS") != Address || OnOwnCluster() {
 		need.Missing(t, "to run under `hack/sandbox exec`, as `make test-e2e` does")
 	}
+	return connect(t, Address, addToScheme)
+}
+
+// OnOwnCluster reports whether hack/test-cluster has pointed the tests at a cluster of the user's own.
+func OnOwnCluster() bool { return ownAddress() != "" }
+
+func ownAddress() string { return os.Getenv("JOBCACHE_OWN_CLUSTER_ADDRESS") }
+
+// ConnectToOwnCluster returns that cluster. Only tests that break nothing may use it.
+func ConnectToOwnCluster(t testing.TB, addToScheme ...func(*runtime.Scheme) error) *Cluster {
+	t.Helper()
+	require.True(t, OnOwnCluster(), "run `make test-cluster`")
+	return connect(t, ownAddress(), addToScheme)
+}
+
+func connect(t testing.TB, address string, addToScheme []func(*runtime.Scheme) error) *Cluster {
+	t.Helper()
 	config, err := clientcmd.BuildConfigFromFlags("", os.Getenv("KUBECONFIG"))
 	require.NoError(t, err)
 	config.QPS, config.Burst = 1000, 2000
@@ -64,7 +85,7 @@ func Connect(t testing.TB, addToScheme ...func(*runtime.Scheme) error) *Cluster 
 	for _, add := range addToScheme {
 		require.NoError(t, add(scheme))
 	}
-	c := &Cluster{Config: config}
+	c := &Cluster{Config: config, address: address}
 	c.Client, err = client.NewWithWatch(config, client.Options{Scheme: scheme})
 	require.NoError(t, err)
 	c.Clientset, err = kubernetes.NewForConfig(config)
@@ -76,7 +97,7 @@ func Connect(t testing.TB, addToScheme ...func(*runtime.Scheme) error) *Cluster 
 // It sees a pod's requests come from the pod's node: see NodeAddress.
 func (c *Cluster) Origin(t testing.TB) *origin.Server {
 	t.Helper()
-	server, err := origin.Start(Address + ":0")
+	server, err := origin.Start(net.JoinHostPort(c.address, "0"))
 	require.NoError(t, err)
 	t.Cleanup(server.Down)
 	return server

@@ -14,6 +14,7 @@ import (
 
 func control(t testing.TB, args ...string) string {
 	t.Helper()
+	require.False(t, OnOwnCluster(), "this is only for the sandbox")
 	return mustRun(t, RepositoryPath("hack/sandbox"), args...)
 }
 
@@ -89,7 +90,18 @@ func (c *Cluster) AddNode(t testing.TB, kubeletFlags ...string) string {
 // AddNodeOfSize is AddNode for a node whose filesystem has a size such as "1G", or the default one if that is empty.
 func (c *Cluster) AddNodeOfSize(t testing.TB, size string, kubeletFlags ...string) string {
 	t.Helper()
-	command := append([]string{"JOBCACHE_SANDBOX_DISK=" + size, RepositoryPath("hack/sandbox"), "add"}, kubeletFlags...)
+	return c.addNode(t, "JOBCACHE_SANDBOX_DISK="+size, kubeletFlags)
+}
+
+// AddVM is AddNode for a virtual machine with a kernel such as "6.12".
+func (c *Cluster) AddVM(t testing.TB, kernel string, kubeletFlags ...string) string {
+	t.Helper()
+	return c.addNode(t, "JOBCACHE_SANDBOX_KERNEL="+kernel, kubeletFlags)
+}
+
+func (c *Cluster) addNode(t testing.TB, setting string, kubeletFlags []string) string {
+	t.Helper()
+	command := append([]string{setting, RepositoryPath("hack/sandbox"), "add"}, kubeletFlags...)
 	node := strings.TrimSpace(mustRun(t, "env", command...))
 	t.Cleanup(func() {
 		if strings.Contains(control(t, "status"), node+" ") {
@@ -97,6 +109,12 @@ func (c *Cluster) AddNodeOfSize(t testing.TB, size string, kubeletFlags ...strin
 		}
 	})
 	return node
+}
+
+// RebootNode has a virtual machine shut down in order and boot again, and waits until it is Ready.
+func (c *Cluster) RebootNode(t testing.TB, node string) {
+	t.Helper()
+	control(t, "reboot", node)
 }
 
 // RemoveNode stops a node as StopNode does, and deletes its disks and its Node object.

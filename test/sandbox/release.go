@@ -58,6 +58,7 @@ func (c *Cluster) TryInstallReleased(t testing.TB, directory string, values Valu
 
 func install(t testing.TB, chart string, values Values, flags ...string) error {
 	t.Helper()
+	require.False(t, OnOwnCluster(), "this is only for the sandbox")
 	encoded, err := json.Marshal(values)
 	require.NoError(t, err)
 	file := filepath.Join(t.TempDir(), "values.json")

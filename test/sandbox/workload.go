@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"maps"
+	"os"
 
 	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
@@ -55,13 +56,17 @@ func DaemonSet(namespace, name, script string, options ...Option) *appsv1.Daemon
 }
 
 func podTemplate(script string, options []Option) corev1.PodTemplateSpec {
+	image, pull := Image, corev1.PullNever
+	if OnOwnCluster() {
+		image, pull = os.Getenv("JOBCACHE_OWN_CLUSTER_IMAGE"), corev1.PullIfNotPresent
+	}
 	template := corev1.PodTemplateSpec{Spec: corev1.PodSpec{
 		RestartPolicy: corev1.RestartPolicyNever,
 		// With 0, the object would vanish before kubelet has unmounted its volumes.
 		TerminationGracePeriodSeconds: new(int64(1)),
 		AutomountServiceAccountToken:  new(false),
 		Containers: []corev1.Container{{
-			Name: Container, Image: Image, ImagePullPolicy: corev1.PullNever, Command: []string{"sh", "-ec", script},
+			Name: Container, Image: image, ImagePullPolicy: pull, Command: []string{"sh", "-ec", script},
 		}},
 	}}
 	for _, option := range options {
@@ -93,7 +98,17 @@ func Use(jobCache string) Option { return Label("jobcache.dev/use", jobCache) }
 // At has the scheduler put the pod on a node.
 func At(node string) Option {
 	return func(pod *corev1.PodTemplateSpec) {
-		pod.Spec.NodeSelector = merged(pod.Spec.NodeSelector, map[string]string{corev1.LabelHostname: node})
+		if !OnOwnCluster() {
+			pod.Spec.NodeSelector = merged(pod.Spec.NodeSelector, map[string]string{corev1.LabelHostname: node})
+			return
+		}
+		// There the host name's label may differ from the node's name.
+		named := corev1.NodeSelectorRequirement{Key: metav1.ObjectNameField, Operator: corev1.NodeSelectorOpIn, Values: []string{node}}
+		pod.Spec.Affinity = &corev1.Affinity{NodeAffinity: &corev1.NodeAffinity{
+			RequiredDuringSchedulingIgnoredDuringExecution: &corev1.NodeSelector{
+				NodeSelectorTerms: []corev1.NodeSelectorTerm{{MatchFields: []corev1.NodeSelectorRequirement{named}}},
+			},
+		}}
 	}
 }
 

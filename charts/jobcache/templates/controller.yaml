@@ -66,6 +66,12 @@ spec:
             {{- with include "jobcache.clouds" . | fromJson }}
             {{- include "jobcache.arg" (print "--workload-identity=" (toJson .)) | nindent 12 }}
             {{- end }}
+            {{- range (.Values.runtimes).recursiveClasses }}
+            {{- include "jobcache.arg" (print "--recursive-runtime-class=" .) | nindent 12 }}
+            {{- end }}
+            {{- if (.Values.runtimes).nonRecursiveDefault }}
+            - --non-recursive-default-runtime
+            {{- end }}
             {{- range .Values.launchers }}
             {{- include "jobcache.arg" (print "--launcher=" (toJson .)) | nindent 12 }}
             {{- end }}

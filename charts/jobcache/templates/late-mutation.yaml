@@ -36,7 +36,8 @@ webhooks:
     sideEffects: None
     timeoutSeconds: 10
     admissionReviewVersions: [v1]
-  # Velero must not copy such a volume either. That is no reason to refuse a pod.
+  # Velero must not copy such a volume either, and some runtimes need a mount for each of its items. Neither is a reason
+  # to refuse a pod while no controller answers: one that lacks those mounts is ended before it starts.
   - name: no-backup.jobcache.dev
     clientConfig:
       service: {name: jobcache-controller, namespace: {{ .Release.Namespace }}, path: /inject, port: 443}

@@ -1,4 +1,5 @@
-IMAGE ?= jobcache:dev
+# With no tag, `make dist` uses VERSION.
+IMAGE ?= jobcache$(if $(filter dist,$(MAKECMDGOALS)),,:dev)
 # Each costs `make dist` a compile of every dependency.
 PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 # Where the krew manifest of `make dist` says that the plugin's archives are.
@@ -26,7 +27,6 @@ image: build ## Write dist/image.tar, tagged IMAGE, with no Docker engine.
 plugin: ## Build bin/kubectl-jobcache.
 	go build -tags $(TAGS) -buildvcs=false -ldflags '-s -w -X github.com/jobcache/jobcache/internal/version.stamped=$(VERSION)' -o bin/kubectl-jobcache ./cmd/kubectl-jobcache
 
-dist: IMAGE = jobcache
 dist: ## Write a release to dist/release. Give VERSION=1.2.3, and IMAGE and DOWNLOAD_URL for where it will be published.
 	$(call with,build dist) VERSION='$(or $(VERSION),0.0.0-dev)' hack/dist '$(IMAGE)' '$(DOWNLOAD_URL)' $(PLATFORMS)
 

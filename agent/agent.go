@@ -66,6 +66,9 @@ func Run(ctx context.Context, restConfig *rest.Config, options Options) (err err
 	if err := errors.Join(csi.CheckKubeletDir(options.KubeletDir, options.PodUID), mount.Supported()); err != nil {
 		return err
 	}
+	if err := csi.CheckRuntime(options.KubeletDir, options.PodUID); err != nil {
+		return err
+	}
 	syscall.Umask(0o022) // Any UID must be able to read what we write.
 	mgr, err := newManager(restConfig, options)
 	if err != nil {

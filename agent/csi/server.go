@@ -15,6 +15,7 @@ import (
 	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
+	"github.com/jobcache/jobcache/agent/mount"
 	"github.com/jobcache/jobcache/api/v1alpha1"
 	"github.com/jobcache/jobcache/internal/version"
 )
@@ -40,6 +41,17 @@ func CheckKubeletDir(dir, podUID string) error {
 			"set kubeletDir to kubelet's --root-dir: %w", dir, err)
 	}
 	return nil
+}
+
+// CheckRuntime fails if the runtime of the pod with this UID binds kubelet's directory without the mounts inside it.
+// The agent would then not see its earlier mounts, and other pods of that runtime would not see their items.
+func CheckRuntime(kubeletDir, podUID string) error {
+	token := filepath.Join(kubeletDir, "pods", podUID, "volumes/kubernetes.io~projected/token") // always a tmpfs
+	if mounted, err := mount.Attached(token); mounted || err != nil {
+		return err
+	}
+	return errors.New("the agent's runtime leaves out the mounts inside a volume, as Kata does; " +
+		"set the chart's runtimes.agentClass to a RuntimeClass with runc or crun")
 }
 
 // socket is where kubelet finds the driver.

@@ -11,12 +11,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A runtime that binds the volume without the mounts inside it shows their mount points. Those must not pass for empty
-// items, so only root may open them, and root finds a hint.
+// A runtime that binds the volume without the mounts inside it shows their mount points, if it was taken for one that
+// does not. They must not pass for empty items, so only root may open them, and root finds a hint.
 const (
 	mountPointMode = 0o000
 	// HiddenHint is a broken link in a directory's mount point, and the text of a file's.
-	HiddenHint = "jobcache: this item is hidden because the runtime's bind mounts are not recursive. See the chart's value runtimes"
+	HiddenHint = "jobcache: this item is hidden because the runtime's bind mounts are not recursive. See the chart's runtimes.recursiveClasses"
 )
 
 // Entry is a file or directory, and its name in the volume.

@@ -155,7 +155,7 @@ func (d *disk) open() error {
 	}
 	if label := s.config.Label; label != "" {
 		// A filesystem that takes no labels, such as one mounted with context=, may be readable all the same.
-		if err := relabel(s.ctx, d.root, label); err != nil {
+		if err := relabel(s.ctx, d.root, label, entryDepth); err != nil {
 			s.config.Log.Error(err, "Pods may be denied this disk's files: mount it with context="+label, "disk", d.Name)
 		}
 	}

@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"io/fs"
+	"os"
 	"path/filepath"
 	"strings"
 
@@ -18,6 +18,8 @@ const (
 	labelAttribute = "security.selinux"
 	// sharedLabel has no categories, so every container may read it, whichever ones it has itself.
 	sharedLabel = "system_u:object_r:container_file_t:s0"
+	// entryDepth is how far an entry's directory is below the store's.
+	entryDepth = 2
 )
 
 // LabelForPods returns the SELinux label that cached files need on this node, or "" if they need none.
@@ -40,27 +42,30 @@ func labelOf(path string) string {
 	return strings.TrimSuffix(string(label[:n]), "\x00")
 }
 
-// relabel gives a label to a directory and all that is in it. New files then inherit the label.
-// The directory itself comes last, so if it has the label there is nothing to do.
-func relabel(ctx context.Context, directory, label string) error {
-	if labelOf(directory) == label {
+// relabel gives a label to path and all that is below it. New files then inherit the label.
+// Down to depth, a directory is labelled after its contents, so a later call skips what an interrupted one has finished.
+func relabel(ctx context.Context, path, label string, depth int) error {
+	if labelOf(path) == label {
 		return nil
 	}
 	var refused error
-	set := func(path, shownAs string) {
-		if err := unix.Lsetxattr(path, labelAttribute, []byte(label), 0); err != nil {
-			refused = &fs.PathError{Op: "label", Path: shownAs, Err: err}
-		}
-	}
-	_, err := walk(ctx, directory, func(parent int, relative string, _ *unix.Stat_t) bool {
-		if relative != "" && refused == nil {
-			set(fmt.Sprintf("/proc/self/fd/%d/%s", parent, filepath.Base(relative)), relative)
+	_, err := walk(ctx, path, func(parent int, relative string, _ *unix.Stat_t) bool {
+		switch {
+		case relative == "" || refused != nil:
+		case depth > 0:
+			refused = relabel(ctx, path+relative, label, depth-1)
+			return false
+		default:
+			refused = setLabel(fmt.Sprintf("/proc/self/fd/%d/%s", parent, filepath.Base(relative)), label)
 		}
 		return refused == nil
 	})
 	if err := cmp.Or(refused, err); err != nil {
 		return err
 	}
-	set(directory, directory)
-	return refused
+	return setLabel(path, label)
+}
+
+func setLabel(path, label string) error {
+	return os.NewSyscallError("lsetxattr", unix.Lsetxattr(path, labelAttribute, []byte(label), 0))
 }

@@ -26,7 +26,7 @@ func TestRelabelReachesTheLongestPathAndFollowsNoLink(t *testing.T) {
 	defer deepest.Close()
 	before := labelOf(outside)
 
-	require.NoError(t, relabel(t.Context(), cache, sharedLabel))
+	require.NoError(t, relabel(t.Context(), cache, sharedLabel, entryDepth))
 	for _, path := range []string{cache, filepath.Join(cache, "link"), fmt.Sprintf("/proc/self/fd/%d/.", deepest.Fd())} {
 		assert.Equal(t, sharedLabel, labelOf(path), path)
 	}

@@ -128,8 +128,9 @@ kubeletDir: /var/lib/kubelet
 runtimes:
   # The RuntimeClasses that bind recursively, besides runc, crun, gvisor and NVIDIA's.
   recursiveClasses: []
-  # Whether pods that name no RuntimeClass need those mounts too. Set it if the nodes' default runtime is Kata.
-  nonRecursiveDefault: false
+  # If the nodes' default runtime is such a one, the agent does not start. Then name a RuntimeClass with runc or crun
+  # here. The agent and the keeper use it, and pods that name no class get those mounts too.
+  agentClass: ""
 
 # Whether the cluster is OpenShift. If true, the agent and the keeper may use the SCC privileged, and the other pods
 # leave their user id to the cluster.

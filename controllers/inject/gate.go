@@ -131,7 +131,8 @@ func (g *Gate) checkGuesses(ctx context.Context, pod *corev1.Pod) (layouts []lay
 		if wanted.guessed {
 			err = missing(pod.Namespace, given.jobCache)
 		}
-		if err := cmp.Or(err, wanted.invalid, wanted.checkFit(pod, given.mountPath)); err != nil {
+		misfit := cmp.Or(wanted.checkFit(pod, given.mountPath), g.Webhook.Runtimes.checkItemMounts(pod, wanted))
+		if err := cmp.Or(err, wanted.invalid, misfit); err != nil {
 			return nil, given.jobCache, err
 		}
 		layouts[i] = wanted

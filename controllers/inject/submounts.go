@@ -21,6 +21,9 @@ import (
 // builtInRecursive are the usual names of the RuntimeClasses for runc, crun, NVIDIA's wrappers of them, and gVisor.
 var builtInRecursive = []string{"runc", "crun", "nvidia", "nvidia-cdi", "nvidia-legacy", "nvidia-experimental", "gvisor"}
 
+// untrustedWorkload is containerd's older way to choose a runtime such as Kata.
+const untrustedWorkload = "io.kubernetes.cri.untrusted-workload"
+
 // Runtimes says which runtimes bind a volume recursively.
 type Runtimes struct {
 	// NonRecursiveDefault is about the runtime of pods that name no RuntimeClass.
@@ -32,7 +35,7 @@ type Runtimes struct {
 func (r Runtimes) recursive(pod *corev1.Pod) bool {
 	class := ptr.Deref(pod.Spec.RuntimeClassName, "")
 	if class == "" {
-		return !r.NonRecursiveDefault
+		return !r.NonRecursiveDefault && pod.Annotations[untrustedWorkload] != "true"
 	}
 	return slices.Contains(builtInRecursive, class) || slices.Contains(r.RecursiveClasses, class)
 }
@@ -82,22 +85,30 @@ func (m nonRecursiveMount) forgetItems() {
 }
 
 // mountItems gives each item a mount of its own wherever it needs one. known has the layouts that were already read.
-func (w *Webhook) mountItems(ctx context.Context, pod *corev1.Pod, known []layout) error {
-	waitUntil := time.Now().Add(checkPatience)
+// retried is what retriedIfRefused said of the pod as it came.
+func (w *Webhook) mountItems(ctx context.Context, pod *corev1.Pod, known []layout, retried bool) error {
 	for _, mount := range w.Runtimes.nonRecursiveMounts(pod) {
 		i := slices.IndexFunc(known, func(l layout) bool { return l.jobCache == mount.jobCache })
 		if i < 0 {
 			if !job.IsReference(mount.jobCache) {
 				continue // The agent reports it.
 			}
-			l, err := w.layoutOfOwnVolume(ctx, pod, mount.jobCache, waitUntil)
+			l, err := w.layoutOfOwnVolume(ctx, pod, mount.jobCache)
 			if err != nil {
 				return fmt.Errorf("volume %q: %w", mount.Name, err)
 			}
 			i, known = len(known), append(known, l)
 		}
 		if known[i].guessed && len(known[i].names()) == 0 {
-			continue // A restored pod keeps the mounts that it had.
+			switch {
+			case slices.ContainsFunc(mount.container.VolumeMounts, mount.isItem): // A restored pod keeps what it had.
+			case retried:
+				return fmt.Errorf("volume %q: %w", mount.Name, missing(pod.Namespace, mount.jobCache))
+			default:
+				warn(ctx, fmt.Sprintf("container %q needs a mount for each item, so this pod will fail: "+
+					"create it again after JobCache %q", mount.container.Name, mount.jobCache))
+			}
+			continue
 		}
 		mount.forgetItems()
 		for _, name := range known[i].names() {
@@ -110,17 +121,13 @@ func (w *Webhook) mountItems(ctx context.Context, pod *corev1.Pod, known []layou
 	return nil
 }
 
-// layoutOfOwnVolume is for a volume that the pod declares itself.
-func (w *Webhook) layoutOfOwnVolume(ctx context.Context, pod *corev1.Pod, jobCache string, waitUntil time.Time) (layout, error) {
+// layoutOfOwnVolume is for a volume that the pod declares itself. Only the names matter, so it waits for no check.
+func (w *Webhook) layoutOfOwnVolume(ctx context.Context, pod *corev1.Pod, jobCache string) (layout, error) {
 	podsJob, err := w.Pinner.Launchers.Identify(ctx, w.Client, pod, job.Caches(pod))
 	if err != nil {
 		return layout{}, err
 	}
-	l, err := w.layout(ctx, podsJob, jobCache, waitUntil)
-	if l.guessed && retriedIfRefused(pod) {
-		return l, missing(pod.Namespace, jobCache)
-	}
-	return l, err
+	return w.layout(ctx, podsJob, jobCache, time.Now())
 }
 
 // checkItemMounts fails with LayoutChanged if a container would see one of the layout's items as empty, or has a mount

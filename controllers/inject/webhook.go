@@ -64,7 +64,7 @@ func (w *Webhook) Default(ctx context.Context, pod *corev1.Pod) error {
 	name, labelled := pod.Labels[v1alpha1.LabelUse]
 	if !labelled {
 		excludeFromBackup(pod)
-		return w.mountItems(ctx, pod, nil)
+		return w.mountItems(ctx, pod, nil, retriedIfRefused(pod))
 	}
 	if name == "" {
 		return fmt.Errorf("the label %s is empty; set it to the name of a JobCache, or remove it", v1alpha1.LabelUse)
@@ -87,6 +87,7 @@ func (w *Webhook) inject(ctx context.Context, pod *corev1.Pod) error {
 	if err != nil {
 		return err
 	}
+	retried := retriedIfRefused(pod)
 	layouts, waitUntil := make([]layout, len(names)), time.Now().Add(checkPatience)
 	for i, name := range names {
 		if layouts[i], err = w.layout(ctx, podsJob, name, waitUntil); err != nil {
@@ -94,7 +95,7 @@ func (w *Webhook) inject(ctx context.Context, pod *corev1.Pod) error {
 		}
 		if layouts[i].guessed {
 			err := fmt.Errorf("%s: %w", namedBy(i), missing(pod.Namespace, name))
-			if retriedIfRefused(pod) {
+			if retried {
 				return err
 			}
 			warn(ctx, err.Error()+". The pod waits until then")
@@ -117,7 +118,7 @@ func (w *Webhook) inject(ctx context.Context, pod *corev1.Pod) error {
 	if err := mount(pod, chosen, layouts); err != nil {
 		return err
 	}
-	if err := w.mountItems(ctx, pod, layouts); err != nil {
+	if err := w.mountItems(ctx, pod, layouts, retried); err != nil {
 		return err
 	}
 	setEnvironment(pod, chosen, layouts)

@@ -80,6 +80,7 @@ await_node() {
   fi
   await "$1 to be ready" ready_or_dead "$1"
   init_pid "$1" >/dev/null || die "$1 failed to boot: $(tail -n 5 "$DIR/logs/$1.log")"
+  ! is_vm "$1" || on_vm "$1" chcpu --enable 1 >/dev/null # init-vm says why
 }
 
 boot_node() {

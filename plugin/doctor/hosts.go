@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"net/url"
 	"slices"
 	"strings"
 
@@ -16,21 +17,26 @@ import (
 
 const defaultKubeletDir = "/var/lib/kubelet"
 
-// flagOf returns the value of a flag of a pod's first container.
-func flagOf(pod *corev1.Pod, name string) string {
-	for _, arg := range pod.Spec.Containers[0].Args {
-		if value, ok := strings.CutPrefix(arg, "--"+name+"="); ok {
-			return value
+// flagsOf returns the values of each flag of one of the chart's pods, whose own container is named after its component.
+func flagsOf(pod *corev1.Pod) url.Values {
+	flags := url.Values{}
+	for _, container := range pod.Spec.Containers {
+		if container.Name != pod.Labels["app.kubernetes.io/component"] {
+			continue
+		}
+		for _, arg := range container.Args {
+			name, value, _ := strings.Cut(arg, "=")
+			flags.Add(name, value)
 		}
 	}
-	return ""
+	return flags
 }
 
 // otherKubeletDir returns the kubeletDir for a node whose distribution does not use the default, if the agent there has
 // the default and it does not work.
 func otherKubeletDir(node *corev1.Node, agent *corev1.Pod) string {
 	switch {
-	case flagOf(agent, "kubelet-dir") != defaultKubeletDir:
+	case flagsOf(agent).Get("--kubelet-dir") != defaultKubeletDir:
 	// MicroK8s links the default to its own directory, so the agent gets ready, and then can mount nothing.
 	case node.Labels["microk8s.io/cluster"] == "true":
 		return "/var/snap/microk8s/common/var/lib/kubelet"

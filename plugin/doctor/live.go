@@ -15,7 +15,11 @@ import (
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
+	nodev1 "k8s.io/api/node/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
@@ -49,6 +53,16 @@ type live struct {
 	hasFUSE, hasPeers bool
 	// server owns the run's other objects.
 	server *corev1.Pod
+	// objects has all that were created, and have not been seen to be gone.
+	objects []client.Object
+}
+
+func (l *live) create(ctx context.Context, object client.Object) error {
+	err := l.Client.Create(ctx, object)
+	if err == nil {
+		l.objects = append(l.objects, object)
+	}
+	return err
 }
 
 // reading is one pod's use of the items that were made for a node.
@@ -63,7 +77,7 @@ func (d *doctor) live(ctx context.Context, o Options) (err error) {
 		return err
 	}
 	l.server = l.serverPod()
-	if err := l.Client.Create(ctx, l.server); err != nil {
+	if err := l.create(ctx, l.server); err != nil {
 		return err
 	}
 	// An interrupt cleans up too.
@@ -111,6 +125,13 @@ func (l *live) prepare(ctx context.Context) error {
 		return errors.New("it needs the controller and a ready agent")
 	}
 	l.template = deployments.Items[controller].Spec.Template.Spec
+	if deployments.Items[controller].Namespace != l.Namespace {
+		l.template.ImagePullSecrets = nil // They are not in this namespace.
+	}
+	suits, err := l.runtimeSelector(ctx)
+	if err != nil {
+		return err
+	}
 	for _, node := range l.Nodes {
 		if agentOn[node] == nil {
 			return fmt.Errorf("--node %q is not a node with a ready agent; `kubectl jobcache top` lists the nodes", node)
@@ -118,14 +139,26 @@ func (l *live) prepare(ctx context.Context) error {
 	}
 	l.nodes = slices.Compact(slices.Sorted(slices.Values(l.Nodes)))
 	if len(l.nodes) == 0 {
-		l.nodes = oneOfEachKind(slices.DeleteFunc(nodes.Items, func(node corev1.Node) bool { return agentOn[node.Name] == nil }))
+		l.nodes = oneOfEachKind(slices.DeleteFunc(nodes.Items, func(node corev1.Node) bool {
+			return agentOn[node.Name] == nil || !suits.Matches(labels.Set(node.Labels))
+		}))
 	}
 	if len(l.nodes) == 0 {
-		return errors.New("no ready agent has a node")
+		return errors.New("no node with a ready agent suits --runtime-class")
 	}
-	agent := agentOn[l.nodes[0]]
-	l.hasFUSE, l.hasPeers = flagOf(agent, "keeper-dir") != "", flagOf(agent, "peer-address") != ""
+	flags := flagsOf(agentOn[l.nodes[0]])
+	l.hasFUSE, l.hasPeers = flags.Has("--keeper-dir"), flags.Has("--peer-address")
 	return nil
+}
+
+// runtimeSelector matches the nodes that have the readers' runtime.
+func (l *live) runtimeSelector(ctx context.Context) (labels.Selector, error) {
+	if l.RuntimeClass == "" {
+		return labels.Everything(), nil
+	}
+	var class nodev1.RuntimeClass
+	err := l.Client.Get(ctx, client.ObjectKey{Name: l.RuntimeClass}, &class)
+	return labels.SelectorFromSet(ptr.Deref(class.Scheduling, nodev1.Scheduling{}).NodeSelector), err
 }
 
 // oneOfEachKind returns a node for each combination of system, kernel, runtime and architecture. It returns at least two
@@ -169,7 +202,7 @@ func (l *live) createJobCaches(ctx context.Context, i int) error {
 	for kind, spec := range specs {
 		// With a retention of its own, an entry waits for the peer whatever the chart's default is.
 		spec.MountPath, spec.Retention = "/"+kind, &metav1.Duration{Duration: 2 * l.Timeout.Round(time.Second)}
-		if err := l.Client.Create(ctx, &v1alpha1.JobCache{ObjectMeta: l.metadata(fmt.Sprint(i, "-", kind)), Spec: spec}); err != nil {
+		if err := l.create(ctx, &v1alpha1.JobCache{ObjectMeta: l.metadata(fmt.Sprint(i, "-", kind)), Spec: spec}); err != nil {
 			return err
 		}
 	}
@@ -181,7 +214,7 @@ func (l *live) read(
 	ctx context.Context, readings []reading, notePassed func(context.Context, reading) error,
 ) (passed []string, err error) {
 	for _, r := range readings {
-		if err := l.Client.Create(ctx, r.pod); err != nil {
+		if err := l.create(ctx, r.pod); err != nil {
 			return nil, err
 		}
 	}
@@ -196,15 +229,17 @@ func (l *live) read(
 			continue
 		}
 		if findings[probe.Streamed] == probe.NotStreamed {
-			l.note(Warning, fmt.Sprintf("%s: item %q: %s", r.node, probe.Streamed, probe.NotStreamed),
-				"load the kernel module fuse on the node")
+			if l.RuntimeClass == "" { // A sandboxed runtime hides which filesystem a file is on.
+				l.note(Warning, fmt.Sprintf("%s: item %q: %s", r.node, probe.Streamed, probe.NotStreamed),
+					"the node may only have been slow; if this repeats, read its agent's log")
+			}
 			delete(findings, probe.Streamed)
 		}
 		maps.DeleteFunc(findings, func(_, problem string) bool { return problem == "" })
 		for _, name := range slices.Sorted(maps.Keys(findings)) {
 			l.note(Failed, fmt.Sprintf("%s: item %q: %s", r.node, name, findings[name]),
-				"if the runtime's bind mounts are not recursive, as with Kata, set the chart's runtimes to say so; "+
-					"if SELinux denies it, the agent's log says why")
+				"if the runtime binds volumes as Kata does, give its RuntimeClass a name that is not runc's, crun's, gVisor's, "+
+					"NVIDIA's or in the chart's runtimes.recursiveClasses; if SELinux denies it, the agent's log says why")
 		}
 		if len(findings) == 0 {
 			passed = append(passed, r.node)
@@ -258,23 +293,20 @@ func (l *live) entries(ctx context.Context, node string) ([]v1alpha1.CacheEntry,
 
 // cleanUp deletes the run's objects, has the agents delete its entries, and waits for both.
 func (l *live) cleanUp(ctx context.Context) error {
-	err := l.Client.Delete(ctx, l.server, client.PropagationPolicy(metav1.DeletePropagationForeground))
-	if client.IgnoreNotFound(err) != nil {
+	if err := l.Client.Delete(ctx, l.server); client.IgnoreNotFound(err) != nil {
 		return err
 	}
-	left := 0
-	err = l.await(ctx, l.Clock.Now().Add(l.Timeout), func() (bool, error) {
-		// The server goes last, so after this no pod can add an entry.
-		err := l.Client.Get(ctx, client.ObjectKeyFromObject(l.server), &corev1.Pod{})
-		if client.IgnoreNotFound(err) != nil {
-			return false, err
-		}
-		gone := err != nil
-		left, err = l.purge(ctx)
-		return gone && left == 0, err
+	entries := 0
+	err := l.await(ctx, l.Clock.Now().Add(l.Timeout), func() (_ bool, err error) {
+		l.objects = slices.DeleteFunc(l.objects, func(object client.Object) bool {
+			return apierrors.IsNotFound(l.Client.Get(ctx, client.ObjectKeyFromObject(object), object))
+		})
+		entries, err = l.purge(ctx)
+		return len(l.objects) == 0 && entries == 0, err
 	})
 	if err != nil {
-		return fmt.Errorf("cleaning up the pod %s, what it owns, and %s: %w", l.server.Name, session.Count(left, "entry", "entries"), err)
+		return fmt.Errorf("cleaning up %s and %s of %s: %w",
+			session.Count(len(l.objects), "object", "objects"), session.Count(entries, "entry", "entries"), l.name, err)
 	}
 	return nil
 }

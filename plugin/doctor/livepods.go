@@ -37,7 +37,7 @@ func (l *live) metadata(suffix string) metav1.ObjectMeta {
 	metadata := metav1.ObjectMeta{Namespace: l.Namespace, Name: l.name + "-" + suffix}
 	if l.server != nil {
 		metadata.OwnerReferences = []metav1.OwnerReference{
-			{APIVersion: "v1", Kind: "Pod", Name: l.server.Name, UID: l.server.UID, BlockOwnerDeletion: new(true)},
+			{APIVersion: "v1", Kind: "Pod", Name: l.server.Name, UID: l.server.UID},
 		}
 	}
 	return metadata
@@ -49,7 +49,15 @@ func (l *live) pod(suffix, node string, args ...string) *corev1.Pod {
 	onNode := corev1.NodeSelectorTerm{MatchFields: []corev1.NodeSelectorRequirement{
 		{Key: metav1.ObjectNameField, Operator: corev1.NodeSelectorOpIn, Values: []string{node}},
 	}}
-	return &corev1.Pod{ObjectMeta: l.metadata(suffix), Spec: corev1.PodSpec{
+	// A ResourceQuota may demand these, and a LimitRange that they are close.
+	withCPU := func(cpu string) corev1.ResourceList {
+		return corev1.ResourceList{corev1.ResourceCPU: resource.MustParse(cpu), corev1.ResourceMemory: resource.MustParse("128Mi")}
+	}
+	metadata := l.metadata(suffix)
+	// A mesh's proxy would keep the agents from the server.
+	metadata.Labels = map[string]string{"sidecar.istio.io/inject": "false", "istio.io/dataplane-mode": "none"}
+	metadata.Annotations = map[string]string{"linkerd.io/inject": "disabled"}
+	return &corev1.Pod{ObjectMeta: metadata, Spec: corev1.PodSpec{
 		Affinity: &corev1.Affinity{NodeAffinity: &corev1.NodeAffinity{
 			RequiredDuringSchedulingIgnoredDuringExecution: &corev1.NodeSelector{NodeSelectorTerms: []corev1.NodeSelectorTerm{onNode}},
 		}},
@@ -60,10 +68,7 @@ func (l *live) pod(suffix, node string, args ...string) *corev1.Pod {
 		Containers: []corev1.Container{{
 			Name: "probe", Image: model.Image, ImagePullPolicy: corev1.PullIfNotPresent, Args: append([]string{"probe"}, args...),
 			SecurityContext: model.SecurityContext, TerminationMessagePolicy: corev1.TerminationMessageFallbackToLogsOnError,
-			Resources: corev1.ResourceRequirements{ // A ResourceQuota may demand these.
-				Requests: corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("1m"), corev1.ResourceMemory: resource.MustParse("32Mi")},
-				Limits:   corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("1"), corev1.ResourceMemory: resource.MustParse("256Mi")},
-			},
+			Resources: corev1.ResourceRequirements{Requests: withCPU("100m"), Limits: withCPU("400m")},
 		}},
 	}}
 }
@@ -83,9 +88,9 @@ func (l *live) reader(role, node string, i int, withFUSE bool) *corev1.Pod {
 		args = append(args, path.Join("/", fuse, probe.Streamed), path.Join("/", fuse, probe.OnDemand))
 	}
 	pod := l.pod(fmt.Sprint(i, "-", role), node, args...)
-	pod.Labels = map[string]string{v1alpha1.LabelUse: l.seed(i) + "-" + eager}
+	pod.Labels[v1alpha1.LabelUse] = l.seed(i) + "-" + eager
 	if withFUSE {
-		pod.Annotations = map[string]string{v1alpha1.AnnotationAlsoUse: l.seed(i) + "-" + fuse}
+		pod.Annotations[v1alpha1.AnnotationAlsoUse] = l.seed(i) + "-" + fuse
 	}
 	if l.RuntimeClass != "" {
 		pod.Spec.RuntimeClassName = &l.RuntimeClass
@@ -95,38 +100,39 @@ func (l *live) reader(role, node string, i int, withFUSE bool) *corev1.Pod {
 
 // findings waits for a reader to end, and returns what it found wrong with each item.
 func (l *live) findings(ctx context.Context, pod *corev1.Pod, deadline time.Time) (findings map[string]string, err error) {
-	succeeded := func(pod *corev1.Pod) bool { return pod.Status.Phase == corev1.PodSucceeded }
+	// The pod itself may never end, if a webhook has given it a sidecar.
+	succeeded := func(pod *corev1.Pod) bool { return ended(pod) != nil && ended(pod).ExitCode == 0 }
 	if err := l.awaitPod(ctx, pod, deadline, succeeded); err != nil {
 		return nil, err
 	}
-	if err := json.Unmarshal([]byte(terminationMessage(pod)), &findings); err != nil {
+	if err := json.Unmarshal([]byte(ended(pod).Message), &findings); err != nil {
 		return nil, fmt.Errorf("the pod %s left no findings: %w", pod.Name, err)
 	}
 	return findings, nil
 }
 
-// terminationMessage is empty until the probe's container has ended.
-func terminationMessage(pod *corev1.Pod) string {
+// ended returns how the probe's container has ended, or nil.
+func ended(pod *corev1.Pod) *corev1.ContainerStateTerminated {
 	i := slices.IndexFunc(pod.Status.ContainerStatuses, func(c corev1.ContainerStatus) bool { return c.Name == "probe" })
-	if i < 0 || pod.Status.ContainerStatuses[i].State.Terminated == nil {
-		return ""
+	if i < 0 {
+		return nil
 	}
-	return pod.Status.ContainerStatuses[i].State.Terminated.Message
+	return pod.Status.ContainerStatuses[i].State.Terminated
 }
 
 // awaitPod updates pod until it is as wanted. Its error says what stood in the way.
 func (l *live) awaitPod(ctx context.Context, pod *corev1.Pod, deadline time.Time, wanted func(*corev1.Pod) bool) error {
 	err := l.await(ctx, deadline, func() (bool, error) {
 		err := l.Client.Get(ctx, client.ObjectKeyFromObject(pod), pod)
-		return wanted(pod) || job.Finished(pod), err
+		return wanted(pod) || ended(pod) != nil || job.Finished(pod), err
 	})
 	switch {
 	case err != nil && !errors.Is(err, errTimeout):
 		return err
 	case wanted(pod):
 		return nil
-	case terminationMessage(pod) != "":
-		return fmt.Errorf("the pod %s failed: %s", pod.Name, terminationMessage(pod))
+	case ended(pod) != nil:
+		return fmt.Errorf("the pod %s failed: %s %s", pod.Name, ended(pod).Reason, ended(pod).Message)
 	}
 	warning, err := l.lastWarning(ctx, pod)
 	return errors.Join(fmt.Errorf("the pod %s is %s: %s", pod.Name, pod.Status.Phase, cmp.Or(warning, "--timeout may be too short")), err)

@@ -81,11 +81,7 @@ func (d *doctor) readGuard(ctx context.Context) (*namespaceGuard, error) {
 	newest := slices.MaxFunc(pods, func(a, b corev1.Pod) int {
 		return a.CreationTimestamp.Compare(b.CreationTimestamp.Time)
 	})
-	flags := map[string][]string{}
-	for _, arg := range newest.Spec.Containers[0].Args {
-		name, value, _ := strings.Cut(arg, "=")
-		flags[name] = append(flags[name], value)
-	}
+	flags := flagsOf(&newest)
 	if slices.Contains(flags["--source-namespace"], addresses.AllNamespaces) {
 		return nil, nil
 	}

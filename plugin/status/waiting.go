@@ -55,7 +55,7 @@ func (o *observer) waiting(ctx context.Context, r *Report) (all []Waiting, err e
 	}
 	for _, event := range events.Items {
 		owner := event.InvolvedObject
-		_, refusal, _ := strings.Cut(event.Message, `"inject.jobcache.dev" denied the request: `)
+		_, refusal, _ := strings.Cut(event.Message, `.jobcache.dev" denied the request: `)
 		if latest[owner.UID].UID == event.UID && strings.Contains(refusal, fmt.Sprintf("JobCache %q", r.Name)) &&
 			o.Clock.Since(LastSeen(event)) < refusalShownFor {
 			all = append(all, Waiting{Kind: owner.Kind, Name: owner.Name, Why: "a pod of it was refused: " + refusal})

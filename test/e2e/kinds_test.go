@@ -103,6 +103,18 @@ func TestRuntimeWithoutSubmounts(t *testing.T) {
 		w.jobCache("late", k.Spec)
 		w.WaitEvent(t, early, "needs a mount for each item")
 		w.WaitPhase(t, early, corev1.PodFailed)
+		assert.Equal(t, "LayoutChanged", early.Status.Reason)
+	})
+
+	step(t, "an agent does not start with such a runtime, as it would get if that were the default", func() {
+		agent := corev1.PodTemplateSpec{Spec: w.Agent(t, "n1").Spec}
+		agent.Spec.RestartPolicy = corev1.RestartPolicyNever
+		kata(&agent)
+		pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: sandbox.Release, Name: w.ns}, Spec: agent.Spec}
+		w.Create(t, pod)
+		defer w.Delete(t, pod)
+		w.WaitPhase(t, pod, corev1.PodFailed)
+		assert.Contains(t, w.Logs(t, pod), "set the chart's runtimes.agentClass")
 	})
 
 	step(t, "under a name that passes for recursive, items do not look empty, and doctor says what to set", func() {
@@ -115,7 +127,7 @@ func TestRuntimeWithoutSubmounts(t *testing.T) {
 		require.NotEmpty(t, findings)
 		assert.Equal(t, doctor.Failed, findings[0].Verdict)
 		assert.Contains(t, findings[0].Detail, `n1: item "archive"`)
-		assert.Contains(t, findings[0].Fix, "the chart's runtimes")
+		assert.Contains(t, findings[0].Fix, "runtimes.recursiveClasses")
 	})
 }
 

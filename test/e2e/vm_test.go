@@ -81,7 +81,7 @@ func TestVMReadInFlightOutlastsTheAgent(t *testing.T) {
 			defer never.Release()
 			// The reads begin together, since one that waits long for its source fails.
 			reader := func(name, script string) *corev1.Pod {
-				return w.StartPod(t, w.pod(name, "all", "trap 'go=1' USR1; until [ $go ]; do sleep 0.5; done; "+script, sandbox.At(vm)))
+				return w.StartPod(t, w.pod(name, "all", "trap : USR1; sleep 2147483647 & wait || true; "+script, sandbox.At(vm)))
 			}
 			readers := map[*corev1.Pod]string{
 				reader("streamed", "sha256sum </jobcache/streamed"):                                      sum(data["streamed"]),
@@ -93,7 +93,7 @@ func TestVMReadInFlightOutlastsTheAgent(t *testing.T) {
 				w.Kubectl(t, "rollout", "restart", "daemonset/jobcache-keeper", "--namespace", sandbox.Release)
 				w.WaitReady(t)
 			}
-			w.OnNode(t, vm, `pkill -USR1 -f '^sh -ec trap .go=1'`)
+			w.OnNode(t, vm, `pkill -USR1 -f '^sh -ec trap : USR1'`)
 			w.waitOnNode(vm, "every reader to wait in the kernel",
 				`[ "$(ps -eo wchan:30,comm | grep -cE '^(folio_wait|request_wait|fuse).* (sha256sum|dd|cat)$')" = 4 ]`)
 

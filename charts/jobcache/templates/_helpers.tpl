@@ -122,6 +122,9 @@ tolerations:
 {{- with $component.priorityClassName }}
 priorityClassName: {{ quote . }}
 {{- end }}
+{{- if and (eq (last .) "agent") ($root.Values.runtimes).agentClass }}
+runtimeClassName: {{ quote $root.Values.runtimes.agentClass }}
+{{- end }}
 {{- with $root.Values.imagePullSecrets }}
 imagePullSecrets: {{ toJson . }}
 {{- end }}

@@ -69,7 +69,7 @@ spec:
             {{- range (.Values.runtimes).recursiveClasses }}
             {{- include "jobcache.arg" (print "--recursive-runtime-class=" .) | nindent 12 }}
             {{- end }}
-            {{- if (.Values.runtimes).nonRecursiveDefault }}
+            {{- if (.Values.runtimes).agentClass }}
             - --non-recursive-default-runtime
             {{- end }}
             {{- range .Values.launchers }}

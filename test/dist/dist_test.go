@@ -94,7 +94,7 @@ func TestKrewInstallsThePlugin(t *testing.T) {
 
 func TestGoInstallWorksInAClone(t *testing.T) {
 	assert.Equal(t, "kubectl jobcache version "+version+"\n", shell(t, `git clone --quiet "$1" "$2/clone"; cd "$2/clone"; git tag "v$3"
-		GOBIN=$2 CGO_ENABLED=0 go install -trimpath ./cmd/kubectl-jobcache; "$2/kubectl-jobcache" --version`,
+		GOBIN=$2 CGO_ENABLED=0 go install -trimpath -buildvcs=true ./cmd/kubectl-jobcache; "$2/kubectl-jobcache" --version`,
 		sandbox.RepositoryPath("."), t.TempDir(), version))
 }
 

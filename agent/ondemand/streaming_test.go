@@ -3,6 +3,7 @@ package ondemand_test
 import (
 	"bytes"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -143,14 +144,14 @@ func TestAWholeStreamedFileIsReadWithoutTheAgent(t *testing.T) {
 	n.waitWhole()
 	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	require.NoError(t, err)
-	defer unix.Close(fd)
 	n.waitHolds(n.keeper, 1)
 	if hasPassthrough(t) {
 		kill(n.agent)
 	}
 	got := make([]byte, len(data))
 	_, err = unix.Pread(fd, got, 0)
-	require.NoError(t, err)
+	// The next agent must not inherit it. Without passthrough, it would wait for its own answer as it closed it.
+	require.NoError(t, errors.Join(err, unix.Close(fd)))
 	assert.True(t, bytes.Equal(data, got))
 
 	kill(n.agent)

@@ -73,9 +73,9 @@ node_ready() {
 ready_or_dead() { ! init_pid "$1" || if apiserver_held; then kubelet_healthy "$1"; else node_ready "$1"; fi; }
 
 await_node() {
-  local AWAIT_SECONDS=180
   if is_vm "$1"; then
-    AWAIT_SECONDS=$VM_BOOT_SECONDS
+    # shellcheck disable=SC2034 # await uses it
+    local AWAIT_SECONDS=$VM_BOOT_SECONDS
     await_vm "$1"
   fi
   await "$1 to be ready" ready_or_dead "$1"

@@ -20,7 +20,7 @@ import (
 	"github.com/jobcache/jobcache/test/sandbox"
 )
 
-// kinds is a JobCache with one item of each kind. Its script reads them all in /jobcache, and runs a program of each.
+// kinds is the JobCache "all", with one item of each kind. Its script reads them all in /jobcache, and runs a program of each.
 type kinds struct {
 	*v1alpha1.JobCache
 	script, want string
@@ -28,7 +28,8 @@ type kinds struct {
 	streaming *origin.Gate
 }
 
-func (w *world) everyKind(name string) *kinds {
+func (w *world) everyKind() *kinds {
+	const name = "all"
 	program := func(word string) []byte {
 		return append([]byte("#!/bin/sh\necho "+word+"; exit\n"), noise(word[0], 2*mib)...)
 	}
@@ -57,7 +58,7 @@ func (w *world) everyKind(name string) *kinds {
 func TestEveryKindOfItem(t *testing.T) {
 	t.Parallel()
 	w := newHarmlessWorld(t, map[string]string{"pod-security.kubernetes.io/enforce": "restricted"})
-	k := w.everyKind("all")
+	k := w.everyKind()
 	pods := []*corev1.Pod{
 		w.start("first", "all", sandbox.At(w.first), sandbox.Restricted(1001)),
 		w.start("second", "all", sandbox.At(w.second), sandbox.Restricted(1002)),
@@ -80,7 +81,7 @@ func (w *world) withoutSubmounts(name string) sandbox.Option {
 func TestRuntimeWithoutSubmounts(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	here, kata, k := sandbox.At("n1"), w.withoutSubmounts(w.ns), w.everyKind("all")
+	here, kata, k := sandbox.At("n1"), w.withoutSubmounts(w.ns), w.everyKind()
 
 	step(t, "a pod gets its files, with the label or with a volume of its own, and so does one with the subPath .", func() {
 		own, dot := sandbox.CSIVolume("all", "/jobcache"), func(pod *corev1.PodTemplateSpec) { pod.Spec.Containers[0].VolumeMounts[0].SubPath = "." }

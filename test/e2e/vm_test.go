@@ -38,7 +38,7 @@ func (w *world) deleteAgent() { w.Delete(w.t, w.Agent(w.t, vm)) }
 
 func TestVMConfinedPodsRead(t *testing.T) {
 	w := newWorld(t)
-	here, user, k := sandbox.At(vm), sandbox.Restricted(1001), w.everyKind("all")
+	here, user, k := sandbox.At(vm), sandbox.Restricted(1001), w.everyKind()
 	const label = `tr -d '\0' </proc/self/attr/current; echo; `
 	pods := map[string]*corev1.Pod{}
 
@@ -123,7 +123,7 @@ func TestVMGoesDownDuringAFill(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t)
-			here, k, half := sandbox.At(vm), w.everyKind("all"), noise(73, 48*mib)
+			here, k, half := sandbox.At(vm), w.everyKind(), noise(73, 48*mib)
 			archive, digest := packedTree(t, 2000)
 			w.jobCache("half", withArchives(files(w.origin.Put("half", half)), w.origin.Put("tree", archive)))
 			file, tree := w.origin.Hold("half", 40*mib), w.origin.Hold("tree", int64(len(archive)/2))
@@ -162,7 +162,7 @@ const isRemapped = `awk '$2 == 0 { exit 1 }' /proc/self/uid_map; `
 func TestVMUserNamespaces(t *testing.T) {
 	t.Run("Linux 6.1 cannot id-map FUSE", func(t *testing.T) {
 		w := newWorld(t)
-		here, k := sandbox.At(vm), w.everyKind("all")
+		here, k := sandbox.At(vm), w.everyKind()
 		w.waiting("before Linux 6.12", "refused", "all", "true", here, inUserNamespace)
 
 		spec := *k.Spec.DeepCopy()
@@ -180,7 +180,7 @@ func TestVMUserNamespaces(t *testing.T) {
 		node := w.AddVM(t, "6.12", "--register-with-taints=own=yes:NoSchedule")
 		require.True(t, strings.HasPrefix(w.OnNode(t, node, "uname -r"), "6.12."))
 		w.Agent(t, node)
-		k := w.everyKind("all")
+		k := w.everyKind()
 		var pods []*corev1.Pod
 		for i, option := range []sandbox.Option{inUserNamespace, sandbox.Restricted(1001)} {
 			pods = append(pods, w.start(fmt.Sprint("reader-", i), "all", onOwnNode(node), inUserNamespace, option))

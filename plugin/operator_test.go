@@ -169,6 +169,7 @@ Failed CSI driver: there is no CSIDriver jobcache.dev
 Failed Controller: it has no pod
 Failed Webhook: a labelled pod would start without its items
 Failed Agents: there is none
+Skipped Hosts: there is no agent
 OK Keepers: none, so no item can be read on demand
 Skipped Disks: no agent is ready to ask
 `)
@@ -202,6 +203,7 @@ Failed Agents: keeps ending with "set kubeletDir": agent-crashing on crashing
 Failed Agents: Linux is older than 5.12: old
 Failed Agents: kubelet does not know the driver: unregistered
 Warning Agents: nodes without one, where a labelled pod would wait: bare
+OK Hosts: none is known to need other directories
 Warning Keepers: nodes without one, where on-demand reads would not outlast the agent: crashing
 Failed Disks: full, read-only, failing or missing: /b on good
 Warning Disks: the metrics cannot be read: unregistered

@@ -94,7 +94,7 @@ func (d *doctor) hosts(ctx context.Context) (string, error) {
 	for _, problem := range slices.Sorted(maps.Keys(nodesWith)) {
 		d.noteAll(Failed, problem, nodesWith[problem], fixes[problem])
 	}
-	return "the chart's directories suit the nodes", nil
+	return "none is known to need other directories", nil
 }
 
 type podVolume struct {

@@ -107,6 +107,10 @@ func (g *Gate) Reconcile(ctx context.Context, request reconcile.Request) (reconc
 		// No kubelet has the pod, so its status is ours to end.
 		changed.Status.Phase, changed.Status.Reason = corev1.PodFailed, string(reason)
 		changed.Status.Message = fmt.Sprintf("JobCache %q: %v", jobCache, err)
+		// kubectl would show this condition's reason in place of the pod's.
+		changed.Status.Conditions = slices.DeleteFunc(changed.Status.Conditions, func(condition corev1.PodCondition) bool {
+			return condition.Reason == corev1.PodReasonSchedulingGated
+		})
 		if err := c.Status().Patch(ctx, changed, unchanged); err != nil {
 			return reconcile.Result{}, kube.IgnoreStale(err)
 		}

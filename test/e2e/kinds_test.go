@@ -104,7 +104,7 @@ func TestRuntimeWithoutSubmounts(t *testing.T) {
 		w.jobCache("late", k.Spec)
 		w.WaitEvent(t, early, "needs a mount for each item")
 		w.WaitPhase(t, early, corev1.PodFailed)
-		assert.Equal(t, "LayoutChanged", early.Status.Reason)
+		assert.Contains(t, w.Kubectl(t, "get", "pod", early.Name, "--namespace", w.ns), "LayoutChanged")
 	})
 
 	step(t, "an agent does not start with such a runtime, as it would get if that were the default", func() {
@@ -121,7 +121,9 @@ func TestRuntimeWithoutSubmounts(t *testing.T) {
 	step(t, "under a name that passes for recursive, items do not look empty, and doctor says what to set", func() {
 		const class = "nvidia-experimental"
 		misnamed := w.withoutSubmounts(class)
-		assert.Equal(t, mount.HiddenHint+"\n"+mount.HiddenHint+"\n", w.run("root", "all", "ls /jobcache/env; cat /jobcache/lazy", here, misnamed))
+		withoutSELinux := sandbox.At("n2") // SELinux denies root too.
+		assert.Equal(t, mount.HiddenHint+"\n"+mount.HiddenHint+"\n",
+			w.run("root", "all", "ls /jobcache/env; cat /jobcache/lazy", withoutSELinux, misnamed))
 		assert.Regexp(t, `(?s)env.*Permission denied.*lazy.*Permission denied`,
 			w.run("user", "all", "exec 2>&1; ! ls /jobcache/env; ! cat /jobcache/lazy", here, misnamed, sandbox.Restricted(1001)))
 		findings := w.liveFindings("--node", "n1", "--runtime-class", class)

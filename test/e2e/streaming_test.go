@@ -95,13 +95,20 @@ func TestStreaming(t *testing.T) {
 
 func TestOnDemandPagesComeFromPeers(t *testing.T) {
 	t.Parallel()
-	w, data := newWorld(t), noise(63, 16*mib)
+	const pages = 32
+	w, data := newWorld(t), noise(63, pages*mib)
 	uri := w.origin.Put("table", data)
 	w.jobCache("table", onDemand(files(uri)))
 	assert.Equal(t, sum(data), w.run("first", "table", "sha256sum </jobcache/table", inJob("both"), sandbox.At("n1")))
-	w.waitEntry("n1", uri, "to have all pages", func(entry *v1alpha1.CacheEntry) bool { return entry.Status.FetchedBytes == 16*mib })
+	w.waitEntry("n1", uri, "to have all pages", func(entry *v1alpha1.CacheEntry) bool { return entry.Status.FetchedBytes == pages*mib })
 	w.origin.ResetCounts()
-	assert.Equal(t, sum(data), w.run("second", "table", "sha256sum </jobcache/table", inJob("both"), sandbox.At("n2")))
+	second := w.start("second", "table", inJob("both"), sandbox.At("n2"))
+	// A read does not wait for a peer that is slow to connect, and one quick read of all pages can end sooner than that.
+	// These reads go backwards, so that none is read ahead.
+	for read := int64(1); read <= pages && w.origin.Sent("table").Bytes >= (read-1)*mib; read++ {
+		w.Exec(t, second, fmt.Sprintf("dd if=/jobcache/table of=/dev/null bs=1M count=1 skip=%d", pages-read))
+	}
+	assert.Equal(t, sum(data), w.Exec(t, second, "sha256sum </jobcache/table"))
 	assert.Less(t, w.origin.Sent("table").Bytes, int64(len(data)))
 	assert.Positive(t, w.Metrics(t, w.Agent(t, "n2")).Sum("jobcache_read_external_bytes_total", `fetch="ondemand"`, `from="peer"`))
 }

@@ -14,6 +14,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/jobcache/jobcache/api/v1alpha1"
+	"github.com/jobcache/jobcache/controllers/inject"
 	"github.com/jobcache/jobcache/controllers/kube"
 	"github.com/jobcache/jobcache/controllers/peers"
 	"github.com/jobcache/jobcache/controllers/pin"
@@ -77,7 +78,7 @@ func trimPod(pod *corev1.Pod) {
 	maps.DeleteFunc(pod.Annotations, func(key, _ string) bool {
 		ours := strings.HasPrefix(key, v1alpha1.GroupVersion.Group+"/") ||
 			strings.HasPrefix(key, v1alpha1.AnnotationPinPrefix)
-		return !ours && key != batchv1.JobCompletionIndexAnnotation
+		return !ours && key != batchv1.JobCompletionIndexAnnotation && key != inject.UntrustedWorkload
 	})
 	gated := placement.Gated(pod)
 	if !gated {

@@ -51,6 +51,7 @@ func TestAPodWaitsForItsJobCache(t *testing.T) {
 		"another path":         {nil, at("/other"), ""},
 		"links":                {[]podOption{workingIn("/work")}, linked, ""},
 		"a class path":         {nil, onClasspath, ""},
+		"a mount per item":     {[]podOption{annotated(inject.UntrustedWorkload, "true")}, same, ""},
 	} {
 		t.Run(name, func(t *testing.T) {
 			tn := newTenant(t)

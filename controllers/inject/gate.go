@@ -9,6 +9,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/events"
 	"sigs.k8s.io/controller-runtime/pkg/builder"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -107,10 +108,10 @@ func (g *Gate) Reconcile(ctx context.Context, request reconcile.Request) (reconc
 		// No kubelet has the pod, so its status is ours to end.
 		changed.Status.Phase, changed.Status.Reason = corev1.PodFailed, string(reason)
 		changed.Status.Message = fmt.Sprintf("JobCache %q: %v", jobCache, err)
-		// kubectl would show this condition's reason in place of the pod's.
-		changed.Status.Conditions = slices.DeleteFunc(changed.Status.Conditions, func(condition corev1.PodCondition) bool {
-			return condition.Reason == corev1.PodReasonSchedulingGated
-		})
+		// While this condition's reason is SchedulingGated, kubectl shows that in place of the pod's.
+		changed.Status.Conditions = []corev1.PodCondition{
+			{Type: corev1.PodScheduled, Status: corev1.ConditionFalse, Reason: string(reason), LastTransitionTime: metav1.Now()},
+		}
 		if err := c.Status().Patch(ctx, changed, unchanged); err != nil {
 			return reconcile.Result{}, kube.IgnoreStale(err)
 		}

@@ -21,8 +21,8 @@ import (
 // builtInRecursive are the usual names of the RuntimeClasses for runc, crun, NVIDIA's wrappers of them, and gVisor.
 var builtInRecursive = []string{"runc", "crun", "nvidia", "nvidia-cdi", "nvidia-legacy", "nvidia-experimental", "gvisor"}
 
-// untrustedWorkload is containerd's older way to choose a runtime such as Kata.
-const untrustedWorkload = "io.kubernetes.cri.untrusted-workload"
+// UntrustedWorkload is containerd's older way to choose a runtime such as Kata.
+const UntrustedWorkload = "io.kubernetes.cri.untrusted-workload"
 
 // Runtimes says which runtimes bind a volume recursively.
 type Runtimes struct {
@@ -35,7 +35,7 @@ type Runtimes struct {
 func (r Runtimes) recursive(pod *corev1.Pod) bool {
 	class := ptr.Deref(pod.Spec.RuntimeClassName, "")
 	if class == "" {
-		return !r.NonRecursiveDefault && pod.Annotations[untrustedWorkload] != "true"
+		return !r.NonRecursiveDefault && pod.Annotations[UntrustedWorkload] != "true"
 	}
 	return slices.Contains(builtInRecursive, class) || slices.Contains(r.RecursiveClasses, class)
 }

@@ -7,23 +7,25 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/jobcache/jobcache/test/need"
 	"github.com/jobcache/jobcache/test/sandbox"
-	appsv1 "k8s.io/api/apps/v1"
-	rbacv1 "k8s.io/api/rbac/v1"
 )
-
-var workloads = map[string]string{"agent": "DaemonSet/jobcache-agent", "controller": "Deployment/jobcache-controller"}
 
 func podOf(t *testing.T, objects Objects, component string) corev1.PodTemplateSpec {
 	t.Helper()
 	var workload struct {
 		Spec struct{ Template corev1.PodTemplateSpec }
 	}
-	objects.Get(t, workloads[component], &workload)
+	kind := "DaemonSet"
+	if component == "controller" {
+		kind = "Deployment"
+	}
+	objects.Get(t, kind+"/jobcache-"+component, &workload)
 	return workload.Spec.Template
 }
 
@@ -43,7 +45,7 @@ func TestEachAlertFires(t *testing.T) {
 func TestPodMonitorFindsBothComponents(t *testing.T) {
 	monitor, objects := RenderMonitoring(t).PodMonitor, Render(t)
 	require.Len(t, monitor.PodMetricsEndpoints, 1)
-	for component := range workloads {
+	for _, component := range []string{"agent", "controller"} {
 		pod := podOf(t, objects, component)
 		assert.Subset(t, pod.Labels, monitor.Selector.MatchLabels)
 		assert.Equal(t, "jobcache", pod.Labels[monitor.JobLabel], "the alerts name this job")
@@ -66,7 +68,7 @@ func TestEachPartOfMonitoringIsOptionalAndTakesLabels(t *testing.T) {
 }
 
 func TestPodValuesReachBothComponents(t *testing.T) {
-	for component := range workloads {
+	for _, component := range []string{"agent", "controller"} {
 		pod := podOf(t, Render(t, "--set-json", `imagePullSecrets=[{"name": "pull"}]`,
 			"--set", "image.repository=example.org/jc,image.tag=v1,image.pullPolicy=Always",
 			"--set-json", component+`={"resources": {"limits": {"cpu": "3"}}, "tolerations": [{"key": "gpu", "operator": "Exists"}],

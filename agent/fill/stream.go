@@ -26,7 +26,9 @@ func (a *attempt) allowReaders(l *layout, files *listing.Listing) (end func()) {
 	})
 	l.reserved = func() {
 		a.onReceive.Store(&allow)
-		time.AfterFunc(firstByteWait, allow)
+		if !a.staging.IsRetry() { // Otherwise one slow refusal would start the pods that earlier ones held back.
+			time.AfterFunc(firstByteWait, allow)
+		}
 	}
 	return func() {
 		allowed := a.onReceive.Swap(nil) != nil

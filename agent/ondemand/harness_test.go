@@ -147,13 +147,20 @@ func (n *node) waitHolds(process *exec.Cmd, count int) {
 	}, deadline, 10*time.Millisecond)
 }
 
-func (n *node) call(c command) (a answer) {
+func (n *node) call(c command) answer {
+	n.t.Helper()
+	a := n.try(c)
+	require.Empty(n.t, a.Error)
+	return a
+}
+
+// try is call for a command that may fail.
+func (n *node) try(c command) (a answer) {
 	n.t.Helper()
 	require.NoError(n.t, n.commands.Encode(c))
 	line, err := n.answers.ReadBytes('\n')
 	require.NoError(n.t, err)
 	require.NoError(n.t, json.Unmarshal(line, &a))
-	require.Empty(n.t, a.Error)
 	return a
 }
 
@@ -244,13 +251,19 @@ func noise(seed byte, size int) []byte {
 // publish mounts a pod's volume, and returns the item's path. The pod is "NAMESPACE.NAME", or in the namespace of its own name.
 func (n *node) publish(pod, jobCache string) string {
 	n.t.Helper()
+	volume := n.newVolume(pod, jobCache)
+	n.call(command{Publish: volume})
+	return volume.Target + "/data"
+}
+
+func (n *node) newVolume(pod, jobCache string) *localize.Volume {
+	n.t.Helper()
 	namespace, _, _ := strings.Cut(pod, ".")
 	volume := n.volume(pod)
 	volume.Claim = brokerapi.Claim{Namespace: namespace, JobCache: jobCache, Pod: pod}
 	require.NoError(n.t, os.MkdirAll(filepath.Dir(volume.Target), 0o755))
 	n.t.Cleanup(func() { require.NoError(n.t, mount.Detach(volume.Target)) })
-	n.call(command{Publish: &volume})
-	return volume.Target + "/data"
+	return &volume
 }
 
 func (n *node) volume(pod string) localize.Volume {

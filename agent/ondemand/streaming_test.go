@@ -23,6 +23,11 @@ import (
 // stream is serve for a Streaming item, with a sha256 if that is set.
 func (n *node) stream(size int, digestOf []byte) []byte {
 	data := n.serve(size)
+	n.setStreaming(digestOf)
+	return data
+}
+
+func (n *node) setStreaming(digestOf []byte) {
 	n.locked(func() {
 		it := n.items["table"]
 		it.OnDemand, it.Streaming = false, true
@@ -31,7 +36,6 @@ func (n *node) stream(size int, digestOf []byte) []byte {
 		}
 		n.items["table"] = it
 	})
-	return data
 }
 
 func (n *node) waitWhole() {

@@ -126,6 +126,13 @@ func (st *Staging) Streamed() (streamed bool) {
 	return streamed
 }
 
+// IsRetry reports whether the last try at the entry failed in a way that this one may meet again.
+func (st *Staging) IsRetry() (retry bool) {
+	f := st.fill
+	f.store.locked(func() { retry = f.entry.byScope[f.scope].err != nil || f.entry.byScope[everyone].err != nil })
+	return retry
+}
+
 // SetReadable says whether pods with a Streaming item may start. Reserve all of the entry's room first.
 func (st *Staging) SetReadable(readable bool) {
 	f := st.fill

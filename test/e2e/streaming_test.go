@@ -80,7 +80,8 @@ func TestStreaming(t *testing.T) {
 		gate.Release()
 		assert.Contains(t, w.Exec(t, pod, read+" 2>&1 || true"), "Input/output error")
 		assert.Contains(t, w.WaitEvent(t, pod, "SourceChanged").Message, `item "data"`)
-		w.waiting("SourceChanged", "late", "changing", read, sandbox.At("n2"), user, inJob("changing"))
+		// A node that has not seen the failure would start the pod if the origin took over a second to refuse.
+		w.waiting("SourceChanged", "late", "changing", read, there, user, inJob("changing"))
 		w.Delete(t, pod)
 		assert.Empty(t, w.mounts(pod))
 	})

@@ -9,7 +9,7 @@ import (
 )
 
 const (
-	// firstByteWait is how long a Streaming pod waits for the download's first byte. If the source refuses within
+	// firstByteWait is how long a Streaming pod waits for the first byte of a first try. If the source refuses within
 	// that time, the pod does not start, and gets the reason as an event.
 	firstByteWait = time.Second
 	// keepProgress is how long a try's whole files stay readable after it. That covers a flush, or a back-off.

@@ -67,9 +67,15 @@ func (e *entry) showLossLocked(cause error) {
 	}
 }
 
+// lastFailures returns those that apply to a scope: its own, and everyone's. One that never happened has no err.
+func (f *failures) lastFailures(scope string) (own, shared failure) {
+	return f.byScope[scope], f.byScope[everyone]
+}
+
 // recentFailure returns the failure whose back-off still applies to a scope, or nil.
 func (f *failures) recentFailure(scope string, now time.Time) error {
-	for _, last := range []failure{f.byScope[scope], f.byScope[everyone]} {
+	own, shared := f.lastFailures(scope)
+	for _, last := range []failure{own, shared} {
 		if now.Before(last.retryAt) {
 			return last.err
 		}

@@ -129,7 +129,10 @@ func (st *Staging) Streamed() (streamed bool) {
 // IsRetry reports whether the last try at the entry failed in a way that this one may meet again.
 func (st *Staging) IsRetry() (retry bool) {
 	f := st.fill
-	f.store.locked(func() { retry = f.entry.byScope[f.scope].err != nil || f.entry.byScope[everyone].err != nil })
+	f.store.locked(func() {
+		own, shared := f.entry.lastFailures(f.scope)
+		retry = own.err != nil || shared.err != nil
+	})
 	return retry
 }
 

@@ -15,6 +15,7 @@ import (
 
 	"github.com/jobcache/jobcache/agent/blob"
 	"github.com/jobcache/jobcache/internal/content"
+	"github.com/jobcache/jobcache/test/need"
 )
 
 // bytesRead is how much this process has read so far.
@@ -36,7 +37,7 @@ func TestHolesAreHashedWithoutBeingRead(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, file.Truncate(size))
 	if hole, _ := file.Seek(0, unix.SEEK_HOLE); hole != 0 {
-		t.Skip("the filesystem does not say where holes are")
+		need.Missing(t, "a filesystem that says where holes are")
 	}
 
 	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)

@@ -80,8 +80,11 @@ func TestStreaming(t *testing.T) {
 		gate.Release()
 		assert.Contains(t, w.Exec(t, pod, read+" 2>&1 || true"), "Input/output error")
 		assert.Contains(t, w.WaitEvent(t, pod, "SourceChanged").Message, `item "data"`)
-		// A node that has not seen the failure would start the pod if the origin took over a second to refuse.
 		w.waiting("SourceChanged", "late", "changing", read, there, user, inJob("changing"))
+		// A node that has not seen the failure starts the pod if the origin takes over a second to refuse.
+		elsewhere := w.pod("elsewhere", "changing", read, sandbox.At("n2"), user, inJob("changing"))
+		w.Create(t, elsewhere)
+		w.WaitEvent(t, elsewhere, "SourceChanged")
 		w.Delete(t, pod)
 		assert.Empty(t, w.mounts(pod))
 	})
